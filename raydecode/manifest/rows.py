@@ -1,0 +1,41 @@
+"""The table that every kind of manifest is turned into.
+
+A row table holds the user's columns as they will be output, ``row_id``, and the request
+columns below. The request columns are typed, resolved copies that never reach an output.
+"""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+ROW_ID = "row_id"
+
+PREFIX = "__raydecode_"
+URI = PREFIX + "uri"
+OFFSET = PREFIX + "offset"
+LENGTH = PREFIX + "length"
+SIZE = PREFIX + "size"
+FRAME_INDEX = PREFIX + "frame_index"
+TIMESTAMP = PREFIX + "timestamp"
+START = PREFIX + "start"
+END = PREFIX + "end"
+PROBLEM = PREFIX + "problem"
+
+REQUEST_SCHEMA = pa.schema(
+    [
+        (URI, pa.string()),  # An absolute path or a URL. Null only where PROBLEM is set.
+        (OFFSET, pa.int64()),  # Never null: 0 for a whole file.
+        (LENGTH, pa.int64()),  # Null: to the end of the file.
+        (SIZE, pa.int64()),  # The video's bytes, where a listing or `length` tells them.
+        (FRAME_INDEX, pa.list_(pa.int64())),  # One entry for a frame, more for a clip, or null.
+        (TIMESTAMP, pa.list_(pa.float64())),  # Likewise. At most one of the two is set.
+        (START, pa.float64()),
+        (END, pa.float64()),
+        (PROBLEM, pa.string()),  # Why the row asks for nothing that can be delivered, or null.
+    ]
+)
+
+
+def user_columns(schema: pa.Schema) -> list[str]:
+    """The names of the user's own columns in a row table."""
+    return [name for name in schema.names if name != ROW_ID and not name.startswith(PREFIX)]
