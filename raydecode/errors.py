@@ -17,6 +17,7 @@ ErrorKind = Literal[
     "damaged",
     "out_of_range",
     "too_large",
+    "changed",
     "crashed",
     "timed_out",
 ]

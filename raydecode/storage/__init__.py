@@ -1,1 +1,24 @@
 """Byte ranges of local files and of objects on any fsspec store."""
+
+from __future__ import annotations
+
+from raydecode.stats import Stats
+from raydecode.storage.local import LocalSource
+from raydecode.storage.locations import StorageOptions, is_local
+from raydecode.storage.source import ByteSource, VideoId
+
+__all__ = ["ByteSource", "VideoId", "open_source"]
+
+
+def open_source(
+    video: VideoId,
+    stats: Stats,
+    storage_options: StorageOptions | None = None,
+    size_hint: int | None = None,
+) -> ByteSource:
+    """Open a video's bytes. A local ``uri`` must be a plain path."""
+    if is_local(video.uri):
+        return LocalSource(video, stats)
+    from raydecode.storage.remote import RemoteSource
+
+    return RemoteSource(video, stats, storage_options, size_hint)

@@ -44,11 +44,14 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
 
 
-def filesystem(location: str, storage_options: StorageOptions | None) -> tuple[Any, str]:
+def filesystem(
+    location: str, storage_options: StorageOptions | None, *, own_retries: bool = False
+) -> tuple[Any, str]:
     """The fsspec file system that holds a location, and the location's path in it.
 
     ``storage_options`` go to every remote store, or, keyed by protocol, each to its own:
-    ``{"s3": {"anon": True}, "https": {"headers": {...}}}``.
+    ``{"s3": {"anon": True}, "https": {"headers": {...}}}``. With ``own_retries`` the caller
+    retries, so the client must not: nested retries would take minutes to notice an outage.
     """
     if is_local(location):
         return fsspec.filesystem("file"), absolute(location)
@@ -59,6 +62,7 @@ def filesystem(location: str, storage_options: StorageOptions | None) -> tuple[A
         options.setdefault("use_listings_cache", False)
         options["config_kwargs"] = {
             "max_pool_connections": CONNECTIONS,
+            "retries": {"mode": "standard", "total_max_attempts": 1 if own_retries else 6},
             **options.get("config_kwargs", {}),
         }
     try:
