@@ -1,0 +1,1 @@
+"""One video: its index, the plan for some of its frames, and their decoding. No Ray here."""

@@ -1,0 +1,56 @@
+"""The decoders, behind one small interface."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+from typing import Literal
+
+from raydecode.errors import BackendError
+from raydecode.video.backends.interface import DecodeError, Decoder, Picture, Pixels
+from raydecode.video.index import Stream
+
+__all__ = ["BackendName", "DecodeError", "Decoder", "Picture", "Pixels", "choose", "open_decoder"]
+
+BackendName = Literal["torchcodec", "pyav"]
+
+_log = logging.getLogger("raydecode")
+
+
+def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
+    """The back end for a job. Only ``"auto"`` falls back, and it says so."""
+    if wanted == "pyav":
+        return "pyav"
+    if (problem := _torchcodec_problem()) is None:
+        return "torchcodec"
+    if wanted == "torchcodec":
+        raise BackendError(f'TorchCodec can\'t be loaded: {problem}, or use backend="pyav"')
+    _announce_fallback(problem)
+    return "pyav"
+
+
+def open_decoder(backend: BackendName, stream: Stream) -> Decoder:
+    module = importlib.import_module(f"raydecode.video.backends.{backend}_decoder")
+    decoder: Decoder = module.open_decoder(stream)
+    return decoder
+
+
+@functools.cache
+def _torchcodec_problem() -> str | None:
+    try:
+        importlib.import_module("raydecode.video.backends.torchcodec_decoder").self_test()
+    except Exception as error:
+        text = str(error)
+        if "libnvrtc" in text or "libcudart" in text:
+            return "it is a CUDA build and torch is not; install both from the same index"
+        if "FFmpeg" in text or "libav" in text:
+            return "FFmpeg's shared libraries are missing; install FFmpeg"
+        first_line = text.strip().partition("\n")[0]
+        return f"{type(error).__name__}: {first_line}; install torchcodec 1.x"
+    return None
+
+
+@functools.cache
+def _announce_fallback(problem: str) -> None:
+    _log.warning("Decoding with PyAV, because TorchCodec can't be loaded: %s", problem)

@@ -1,0 +1,107 @@
+"""PyAV's decoder, on the FFmpeg in its wheel."""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from collections.abc import Mapping
+from typing import Any, cast
+
+import av
+import numpy as np
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
+from av.video.codeccontext import VideoCodecContext
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from raydecode.errors import VideoError
+from raydecode.video.backends.interface import DecodeError, Picture, Pixels
+from raydecode.video.index import Stream
+
+# A reformatter keeps its scaler from one video to the next, but only one thread may use it.
+_thread = threading.local()
+
+
+class _Picture:
+    __slots__ = ("_frame", "packet")
+
+    def __init__(self, frame: av.VideoFrame) -> None:
+        self._frame = frame
+        self.packet = frame.pts
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._frame.height, self._frame.width
+
+    def checksum(self) -> int:
+        frame = self._frame
+        total = zlib.crc32(f"{self.shape} {frame.colorspace} {frame.color_range}".encode())
+        if frame.format.name not in ("yuv420p", "yuvj420p"):
+            return zlib.crc32(np.ascontiguousarray(self.to_rgb()).data, total)
+        for plane in frame.planes:
+            rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
+            total = zlib.crc32(np.ascontiguousarray(rows[:, : plane.width]).data, total)
+        return total
+
+    def to_rgb(self) -> Pixels:
+        if not hasattr(_thread, "reformatter"):
+            _thread.reformatter = VideoReformatter()
+        try:
+            # Bicubic is what TorchCodec uses for the chroma of odd sizes.
+            frame = _thread.reformatter.reformat(
+                self._frame, format="rgb24", interpolation=Interpolation.BICUBIC, threads=1
+            )
+        except av.FFmpegError as error:
+            raise VideoError("unsupported_codec", f"can't convert to RGB: {error}") from None
+        pixels: Pixels = frame.to_ndarray()
+        return pixels.copy() if frame is self._frame else pixels
+
+
+class _Decoder:
+    def __init__(self, context: VideoCodecContext) -> None:
+        self._context = context
+
+    def decode(
+        self, data: bytes, number: int, side_data: Mapping[str, bytes] | None = None
+    ) -> list[Picture]:
+        # Unlike `av.Packet(data)`, this has the padding that decoders read into.
+        packet = av.Packet(len(data))
+        packet.update(data)
+        packet.pts = number
+        for name, value in (side_data or {}).items():
+            kind = packet_sidedata_type_from_literal(cast(Any, name))
+            extra = cast(Any, PacketSideData)(kind, len(value))
+            extra.update(value)
+            packet.set_sidedata(extra)
+        try:
+            return [_Picture(frame) for frame in self._context.decode(packet)]
+        except av.FFmpegError as error:
+            raise DecodeError(str(error.strerror)) from None
+
+    def finish(self) -> list[Picture]:
+        try:
+            return [_Picture(frame) for frame in self._context.decode(None)]
+        except av.FFmpegError:
+            return []  # The engine notices the pictures that are missing.
+        finally:
+            self._context.flush_buffers()
+
+
+def open_decoder(stream: Stream) -> _Decoder:
+    codec = stream.codec
+    try:
+        context = cast(VideoCodecContext, av.CodecContext.create(codec.decoder, "r"))
+        context.thread_count = 1
+        context.extradata = codec.extradata or None
+        context.codec_tag = codec.tag.to_bytes(4, "little").decode("latin-1")
+        context.bits_per_coded_sample = codec.bits_per_coded_sample
+        context.width, context.height = codec.width, codec.height
+        if codec.pixel_format:
+            context.pix_fmt = codec.pixel_format
+        context.color_range, context.colorspace = codec.color_range, codec.color_space
+        context.reorder_depth = codec.reorder_depth
+        context.open()
+    except (av.FFmpegError, ValueError) as error:
+        raise VideoError(
+            "unsupported_codec", f"PyAV's FFmpeg can't open this {codec.name} stream: {error}"
+        ) from None
+    return _Decoder(context)

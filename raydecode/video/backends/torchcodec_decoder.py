@@ -1,0 +1,122 @@
+"""TorchCodec's packet decoder, on the system's FFmpeg."""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from collections.abc import Mapping
+from fractions import Fraction
+
+import numpy as np
+from torchcodec.decoders import (  # type: ignore[attr-defined]
+    ColorConverter,
+    Packet,
+    RawFrame,
+    VideoCodecParameters,
+    VideoPacketDecoder,
+)
+
+from raydecode.errors import VideoError
+from raydecode.video.backends.interface import DecodeError, Picture, Pixels
+from raydecode.video.index import Stream
+
+_SIDE_DATA = {"new_extradata": "New Extradata", "palette": "Palette"}
+_RANGES = {1: "tv", 2: "pc"}
+_SPACES = {
+    0: "gbr",
+    1: "bt709",
+    4: "fcc",
+    5: "bt470bg",
+    6: "smpte170m",
+    7: "smpte240m",
+    8: "ycgco",
+    9: "bt2020nc",
+    10: "bt2020c",
+}
+
+# A converter keeps its scaler from one video to the next, but only one thread may use it.
+_thread = threading.local()
+
+
+def self_test() -> None:
+    """Raise unless FFmpeg really loads. TorchCodec itself imports without it."""
+    VideoPacketDecoder(VideoCodecParameters("h264", time_base=Fraction(1)), "cpu")
+
+
+class _Picture:
+    __slots__ = ("_frame", "packet")
+
+    def __init__(self, frame: RawFrame) -> None:
+        self._frame = frame
+        self.packet = frame.pts
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._frame.height, self._frame.width
+
+    def checksum(self) -> int:
+        frame = self._frame
+        try:
+            planes = [plane.numpy() for plane in frame.planes]
+        except RuntimeError:
+            planes = [self.to_rgb()]  # Palettes and packed bits have no planes to show.
+        total = zlib.crc32(f"{self.shape} {frame.color_space} {frame.color_range}".encode())
+        for plane in planes:
+            total = zlib.crc32(np.ascontiguousarray(plane).data, total)
+        return total
+
+    def to_rgb(self) -> Pixels:
+        if not hasattr(_thread, "converter"):
+            _thread.converter = ColorConverter("cpu")
+        try:
+            pixels: Pixels = _thread.converter.convert(self._frame).data.numpy()
+        except RuntimeError as error:
+            del _thread.converter
+            raise VideoError("unsupported_codec", f"can't convert to RGB: {error}") from None
+        return pixels.transpose(1, 2, 0)
+
+
+class _Decoder:
+    def __init__(self, parameters: VideoCodecParameters) -> None:
+        self._decoder = VideoPacketDecoder(parameters, "cpu")
+
+    def decode(
+        self, data: bytes, number: int, side_data: Mapping[str, bytes] | None = None
+    ) -> list[Picture]:
+        extra = (
+            {_SIDE_DATA[name]: value for name, value in side_data.items()} if side_data else None
+        )
+        try:
+            frames = self._decoder.decode(Packet.from_bytes(data, pts=number, side_data=extra))
+        except RuntimeError as error:
+            raise DecodeError(str(error)) from None
+        return [_Picture(frame) for frame in frames]
+
+    def finish(self) -> list[Picture]:
+        frames = self._decoder.drain()
+        self._decoder.reset()
+        return [_Picture(frame) for frame in frames]
+
+
+def open_decoder(stream: Stream) -> _Decoder:
+    codec = stream.codec
+    parameters = VideoCodecParameters(
+        codec.name,
+        time_base=Fraction(1),
+        extradata=codec.extradata or None,
+        codec_tag=codec.tag or None,
+        bits_per_coded_sample=codec.bits_per_coded_sample or None,
+        width=codec.width or None,
+        height=codec.height or None,
+        pixel_format=codec.pixel_format,
+        color_range=_RANGES.get(codec.color_range),
+        color_space=_SPACES.get(codec.color_space),
+        video_delay=codec.reorder_depth,
+    )
+    try:
+        return _Decoder(parameters)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise VideoError(
+            "unsupported_codec", f"TorchCodec's FFmpeg can't open this {codec.name} stream: {cause}"
+        ) from None

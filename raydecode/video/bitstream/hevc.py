@@ -1,0 +1,151 @@
+"""HEVC packets (ITU-T H.265, section 7.3)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from raydecode.video.bitstream.bits import Bits, Malformed
+from raydecode.video.bitstream.nal import (
+    FILM_GRAIN_SEI,
+    NalInspector,
+    bits_at,
+    read_units,
+    sei_messages,
+)
+from raydecode.video.index import DISPOSABLE, OPEN, START, CodecParameters
+
+_LEADING = range(6, 10)
+_BLA, _IDR, _CRA = range(16, 19), (19, 20), 21
+_VPS, _SPS, _PPS, _END_OF_SEQUENCE, _END_OF_STREAM, _PREFIX_SEI = 32, 33, 34, 36, 37, 39
+
+
+@dataclass(frozen=True)
+class _Sps:
+    top_layer: int
+    plane_bits: int
+    order_bits: int
+
+
+@dataclass(frozen=True)
+class _Pps:
+    sps: int
+    has_output_flag: bool
+    extra_bits: int
+
+
+class HevcInspector(NalInspector):
+    def __init__(self, codec: CodecParameters) -> None:
+        self._sps: dict[int, _Sps] = {}
+        self._pps: dict[int, _Pps] = {}
+        self._sequence_ended = False
+        super().__init__(codec)
+
+    def _read_record(self, record: bytes) -> list[bytes]:
+        self._length_size = (record[21] & 3) + 1
+        units: list[bytes] = []
+        at = 23
+        for _ in range(record[22]):
+            at = read_units(record, at + 3, int.from_bytes(record[at + 1 : at + 3]), units)
+        return units
+
+    def _inspect(self, data: bytes, is_key: bool) -> int:
+        flags = pictures = first_slice = 0
+        kept = False
+        spans = self._split(data)
+        for start, stop in spans:
+            kind = data[start] >> 1
+            if data[start] & 0x81 or data[start + 1] >> 3:
+                kept = True  # Another layer, such as alpha or a second view.
+            elif kind < _VPS:
+                first_slice = first_slice or start
+                if data[start + 2] & 0x80:
+                    pictures += 1
+                    flags = self._slice_header(kind, data, start, stop)
+            elif kind in (_VPS, _SPS, _PPS):
+                kept = True
+                self._in_band(data[start:stop])
+            elif kind in (_END_OF_SEQUENCE, _END_OF_STREAM):
+                kept = self._sequence_ended = True
+            elif kind == _PREFIX_SEI:
+                self._sei(data[start:stop])
+        if not first_slice and (not spans or any(data[start] & 0x80 for start, _ in spans)):
+            raise Malformed
+        if first_slice:
+            flags |= self._check_blanks(data, first_slice)
+        if kept or pictures != 1:
+            flags &= ~DISPOSABLE
+        return flags | self._count(pictures)
+
+    def _slice_header(self, kind: int, data: bytes, start: int, stop: int) -> int:
+        bits = bits_at(data, start + 2, min(stop, start + 20))
+        bits.read(1)
+        random_access = kind >= _BLA[0]
+        if random_access and bits.read(1) and not self._is_first and kind != _CRA:
+            self._doubt("a keyframe discards the pictures before it")
+        pps = self._pps.get(bits.golomb())
+        sps = self._sps.get(pps.sps) if pps else None
+        if pps is None or sps is None:
+            self._doubt("a picture comes before its codec parameters")
+            return 0
+        bits.read(pps.extra_bits)
+        if bits.golomb() > 2:
+            raise Malformed
+        if pps.has_output_flag and not bits.read(1):
+            self._doubt("some pictures are marked as not for output")
+        bits.read(sps.plane_bits)
+        spliced = kind in _BLA or (kind == _CRA and self._sequence_ended)
+        if spliced:
+            self._doubt("the stream is spliced at an open keyframe, where decoders drop pictures")
+        self._sequence_ended = False
+        layer = (data[start + 1] & 7) - 1
+        sublayer_only = kind < _BLA[0] and kind % 2 == 0
+        self._place(
+            0 if kind in _IDR else bits.read(sps.order_bits),
+            sps.order_bits,
+            resets=kind in _IDR or spliced,
+            anchors=layer == 0 and not sublayer_only and kind not in _LEADING,
+        )
+        if random_access:
+            return START if kind in _IDR else START | OPEN
+        # Higher temporal layers may refer to a sub-layer non-reference picture.
+        return DISPOSABLE if sublayer_only and layer == sps.top_layer else 0
+
+    def _sei(self, unit: bytes) -> None:
+        if any(kind == FILM_GRAIN_SEI for kind, _ in sei_messages(unit[2:])):
+            self._doubt("film grain settings carry over between packets")
+
+    def _parameter_set(self, unit: bytes) -> None:
+        kind = unit[0] >> 1
+        if unit[0] & 1 or unit[1] >> 3:
+            return
+        bits = bits_at(unit, 2, 256)
+        if kind == _VPS:
+            self._remember((kind, bits.read(4)), unit)
+        elif kind == _SPS:
+            self._remember((kind, self._read_sps(bits)), unit)
+        elif kind == _PPS:
+            number, sps = bits.golomb(), bits.golomb()
+            self._pps[number] = _Pps(sps, bool(bits.read(2) & 1), bits.read(3))
+            self._remember((kind, number), unit)
+
+    def _read_sps(self, bits: Bits) -> int:
+        top_layer = bits.read(8) >> 1 & 7
+        bits.read(96)
+        present = [bits.read(2) for _ in range(top_layer)]
+        if top_layer:
+            bits.read(2 * (8 - top_layer))
+        bits.read(sum(88 * (flags >> 1) + 8 * (flags & 1) for flags in present))
+        number, chroma = bits.golomb(), bits.golomb()
+        planes = bits.read(1) if chroma == 3 else 0
+        width, height = bits.golomb(), bits.golomb()
+        if bits.read(1):
+            width -= (bits.golomb() + bits.golomb()) * (2 if chroma in (1, 2) else 1)
+            height -= (bits.golomb() + bits.golomb()) * (2 if chroma == 1 else 1)
+        bits.golomb(), bits.golomb()
+        order_bits = bits.golomb() + 4
+        if order_bits > 16:
+            raise Malformed
+        if self._is_first or self.picture_size is None:
+            self.picture_size = (height, width)
+        self._sps[number] = _Sps(top_layer, 2 * planes, order_bits)
+        return number

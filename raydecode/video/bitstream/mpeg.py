@@ -1,0 +1,71 @@
+"""MPEG-1, MPEG-2 and MPEG-4 part 2 packets."""
+
+from __future__ import annotations
+
+import re
+
+from raydecode.video.bitstream.bits import Malformed
+from raydecode.video.bitstream.inspector import Inspector
+from raydecode.video.index import OPEN, START, CodecParameters
+
+_PICTURE, _SEQUENCE = b"\0\0\1\0", b"\0\0\1\xb3"
+_VOP = b"\0\0\1\xb6"
+_VOP_OR_GROUP = re.compile(rb"\x00\x00\x01[\xb3\xb6]")
+_PLACEHOLDER_BYTES = 12
+
+
+class _AnchoredInspector(Inspector):
+    """B-frames are shown before the I- or P-frame that precedes them in the file."""
+
+    def __init__(self, codec: CodecParameters) -> None:
+        super().__init__(codec)
+        self.may_reorder = True
+        self._anchor = 0
+        self._between = 0
+
+    def _place(self, is_b_frame: bool) -> None:
+        if is_b_frame:
+            self._between += 1
+            self.order = self._between
+        else:
+            self._between = self._anchor
+            self.order = self._anchor = self._anchor + (1 << 20)
+
+
+class Mpeg2Inspector(_AnchoredInspector):
+    def _inspect(self, data: bytes, is_key: bool) -> int:
+        at = data.find(_PICTURE)
+        if at < 0:
+            if b"\0\0\1" not in data:
+                raise Malformed
+            return self._count(0)
+        coding_type = data[at + 5] >> 3 & 7
+        self._place(coding_type == 3)
+        # A sequence header resets the quantiser matrices, which pictures may have changed.
+        starts = coding_type == 1 and _SEQUENCE in data[:at]
+        return self._count(data.count(_PICTURE)) | (START | OPEN if starts else 0)
+
+
+class Mpeg4Inspector(_AnchoredInspector):
+    def __init__(self, codec: CodecParameters) -> None:
+        super().__init__(codec)
+        self.needs_first_packet = True
+
+    def _inspect(self, data: bytes, is_key: bool) -> int:
+        first = _VOP_OR_GROUP.search(data)
+        at = data.find(_VOP)
+        if first is None or at < 0:
+            if len(data) > _PLACEHOLDER_BYTES and not data.strip(b"\0"):
+                raise Malformed
+            return self._count(0)
+        headers = data[: first.start()]
+        if self._is_first:
+            # These name the encoder, whose bugs FFmpeg works around.
+            self.setup = headers
+        elif headers and headers not in self.setup and headers not in self.codec.extradata:
+            self._doubt("new codec parameters arrive mid-stream")
+        coding_type = data[at + 4] >> 6
+        self._place(coding_type == 2)
+        if len(data) - at <= _PLACEHOLDER_BYTES:
+            return self._count(0)
+        return self._count(data.count(_VOP)) | (START | OPEN if coding_type == 0 else 0)

@@ -1,0 +1,104 @@
+"""Indexes a video by decoding all of it: slow, and right whatever its timestamps say."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import replace
+
+import numpy as np
+
+from raydecode.errors import VideoError
+from raydecode.video import timing
+from raydecode.video.backends import DecodeError, Picture
+from raydecode.video.feed import Feed
+from raydecode.video.fetch import Fetcher
+from raydecode.video.index import CUT_OFF, DAMAGED, HIDDEN, SHOWN, START, Loss, Survey, VideoIndex
+
+
+def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoIndex:
+    """Count pictures up to the first loss, keeping a checksum of each. ``feed`` must be new."""
+    packets = survey.packets
+    loss = _known_loss(survey)
+    origins, checksums, sent_by_then = array("q"), array("I"), array("q")
+
+    def count(pictures: list[Picture], sent: int) -> None:
+        for picture in pictures:
+            origin = origin_of(picture, survey)
+            if origin is not None:
+                origins.append(origin)
+                checksums.append(picture.checksum())
+                sent_by_then.append(sent)
+
+    starts = np.flatnonzero(packets.having(START))
+    first_start = int(starts[0]) if len(starts) else len(packets)
+    stop = loss.packet if loss else len(packets)
+    for number, data in enumerate(fetcher.read(np.arange(stop))):
+        try:
+            count(feed.send(number, data), number)
+        except DecodeError as error:
+            # A recording that was joined late starts with packets that no decoder can use.
+            if packets.flags[number] & SHOWN or (origins and _must_decode(survey, number)):
+                loss = Loss(number, "damaged", f"the decoder rejected packet {number}: {error}")
+                break
+    else:
+        number = stop
+    count(feed.finish(), number)
+
+    frame_packet = np.array(origins, np.int64)
+    expected = packets.having(SHOWN) & ~packets.having(HIDDEN)
+    expected[: max(first_start, int(frame_packet[0]) if len(origins) else 0)] = False
+    expected[frame_packet[frame_packet >= 0]] = False
+    dropped = np.flatnonzero(expected[:number])
+    if len(dropped) and not (frame_packet < 0).any() and survey.stream.codec.name != "mpeg4":
+        number = int(dropped[0])
+        loss = Loss(number, "damaged", f"the decoder gave no picture for packet {number}")
+
+    num_frames = good = len(origins)
+    if loss:
+        # A picture still held back at the loss may have had lost ones before it.
+        good = int(np.searchsorted(np.array(sent_by_then, np.int64), loss.packet))
+        before = int(((frame_packet >= 0) & (frame_packet < loss.packet)).sum())
+        after = int((~packets.having(HIDDEN))[loss.packet :].sum())
+        num_frames = max(before, good) + after + loss.missing_frames
+    if not good:
+        if loss:
+            raise VideoError(loss.kind, f"no frame can be decoded: {loss.cause}")
+        raise VideoError("damaged", f"none of the {len(packets)} packets decodes to a picture")
+    survey = replace(survey, loss=loss)
+    times = timing.times_as_counted(survey, frame_packet[:good], num_frames)
+    return VideoIndex(
+        survey,
+        np.pad(frame_packet[:good], (0, num_frames - good), constant_values=-1),
+        times,
+        timing.duration(survey, times),
+        np.array(checksums[:good], np.uint32),
+    )
+
+
+def origin_of(picture: Picture, survey: Survey) -> int | None:
+    """The packet behind a frame, -1 if unknown, or None for a picture that is no frame."""
+    number = picture.packet
+    if number is None or not 0 <= number < len(survey.packets):
+        return -1
+    return None if survey.packets.flags[number] & HIDDEN else number
+
+
+def _must_decode(survey: Survey, number: int) -> bool:
+    """Whether a packet that promises no picture still has to be accepted by the decoder."""
+    # H.264 and HEVC packets without that promise lack references, parameters or a picture.
+    return survey.stream.codec.name not in ("h264", "hevc") and survey.packets.size[number] > 12
+
+
+def _known_loss(survey: Survey) -> Loss | None:
+    """The first loss that shows without decoding. Junk before the first keyframe is none."""
+    packets = survey.packets
+    broken = packets.having(DAMAGED | CUT_OFF)
+    if survey.stream.container in ("mpegts", "mpeg"):
+        broken[: int(np.argmax(packets.having(START)))] = False
+    number = int(np.argmax(broken))
+    if not broken[number] or (survey.loss and survey.loss.packet <= number):
+        return survey.loss
+    missing = survey.loss.missing_frames if survey.loss else 0
+    if packets.flags[number] & CUT_OFF:
+        return Loss(number, "truncated", f"the file ends before packet {number}", missing)
+    return Loss(number, "damaged", f"packet {number} is damaged", missing)

@@ -1,0 +1,152 @@
+"""What is known about a video before any of its frames is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydecode.errors import ErrorKind, VideoError
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+NO_TIME = int(np.iinfo(np.int64).min)
+
+# A packet's flags. Plain integers, because `enum.IntFlag` costs microseconds an operation.
+KEY = 1  # The container calls it a keyframe.
+START = 2  # Decoding may start here.
+OPEN = 4  # A start whose followers may refer to packets before it.
+HIDDEN = 8  # Decoded, but cut by an edit list.
+DISPOSABLE = 16  # No other packet refers to it.
+DAMAGED = 32  # Its bytes are not a valid picture.
+CUT_OFF = 64  # Its bytes lie past the end of the file.
+SHOWN = 128  # Its bitstream says that it gives exactly one picture.
+ZERO_TAIL = 256  # It ends in zeros, which is padding or the start of a blanked block.
+
+
+@dataclass(frozen=True)
+class CodecParameters:
+    """What a decoder needs besides the packets. Names and numbers are FFmpeg's."""
+
+    name: str
+    decoder: str
+    extradata: bytes
+    tag: int
+    width: int
+    height: int
+    bits_per_coded_sample: int
+    pixel_format: str | None
+    color_range: int
+    color_space: int
+    reorder_depth: int = 0
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The video stream of a container."""
+
+    container: str
+    number: int
+    codec: CodecParameters
+    time_base: Fraction
+    frame_seconds: float
+    """The nominal length of a frame, for where timestamps are missing."""
+    quarter_turns: int = 0
+    """Counterclockwise turns that make a picture upright, after any mirroring."""
+    mirrored: bool = False
+
+
+@dataclass(frozen=True)
+class Packets:
+    """A stream's packets in file order, which is decoding order."""
+
+    offset: Ints
+    size: Ints
+    pts: Ints
+    dts: Ints
+    flags: NDArray[np.uint16]
+    last_duration: int
+    """How long the frame with the latest timestamp lasts; 0 if unknown."""
+    checksum: NDArray[np.uint32] | None = None
+    """Set where packets are not plain byte ranges, and so must be demuxed and recognised."""
+    side_data: Mapping[int, Mapping[str, bytes]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+    def having(self, flags: int) -> NDArray[np.bool_]:
+        return np.not_equal(self.flags & flags, 0)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The place from which frames can't be numbered, and why."""
+
+    packet: int
+    kind: ErrorKind
+    cause: str
+    missing_frames: int = 0
+    """About how many frames the container promised beyond those that it has packets for."""
+
+    def error(self, frame: int) -> VideoError:
+        return VideoError(self.kind, f"frame {frame} is lost: {self.cause}")
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a container and its bitstream headers say, without decoding."""
+
+    stream: Stream
+    packets: Packets
+    picture_size: tuple[int, int]
+    """The first picture's height and width as declared. Never used to size a buffer."""
+    setup: bytes
+    """Headers from the first packet, which every decoder must see before it starts elsewhere."""
+    inspected: bool
+    """False if only the header was read. Packets are then inspected as they are fetched."""
+    distrust: str | None
+    """Why timestamps and keyframes can't be relied on for seeking, if they can't."""
+    loss: Loss | None = None
+
+
+@dataclass(frozen=True)
+class VideoIndex:
+    """A survey, and the frames that its packets give, in presentation order."""
+
+    survey: Survey
+    frame_packet: Ints
+    """The packet that gives each frame, or -1 if unknown."""
+    times: Floats
+    duration: float
+    frame_checksum: NDArray[np.uint32] | None = None
+    """On the sequential path: of each picture before the first loss, as counted."""
+
+    @property
+    def num_frames(self) -> int:
+        return len(self.times)
+
+    @property
+    def packets(self) -> Packets:
+        return self.survey.packets
+
+    @cached_property
+    def packet_frame(self) -> Ints:
+        """The frame that each packet gives, or -1."""
+        frames = np.full(len(self.packets), -1, np.int64)
+        known = np.flatnonzero(self.frame_packet >= 0)
+        frames[self.frame_packet[known]] = known
+        return frames
+
+    @cached_property
+    def keyframes(self) -> Ints:
+        frames: Ints = np.sort(self.packet_frame[self.packets.having(KEY)])
+        return frames[frames >= 0]
+
+    @property
+    def nbytes(self) -> int:
+        return 48 * len(self.packets) + 20 * self.num_frames

@@ -1,0 +1,52 @@
+"""Runs a codec's inspector over packets, and keeps what it finds."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+
+from raydecode import watchdog
+from raydecode.video.bitstream import inspector_for
+from raydecode.video.index import DAMAGED, SHOWN, START, ZERO_TAIL, CodecParameters
+
+_PADDED_AFTER = 3
+
+
+class Inspection:
+    """The flags and order of the packets seen so far. ``peek`` reads a range of the file."""
+
+    def __init__(self, codec: CodecParameters, peek: Callable[[int, int], bytes]) -> None:
+        self.inspector = inspector_for(codec)
+        self.flags = array("H")
+        self.order = array("q")
+        self._peek = peek
+        self._start_order: int | None = None
+        self._padded = 0
+
+    def see(self, data: bytes, is_key: bool, offset: int) -> None:
+        self.flags.append(self.examine(data, is_key, offset))
+        self.order.append(self.inspector.order)
+
+    def examine(self, data: bytes, is_key: bool, offset: int) -> int:
+        """A packet's flags. ``offset`` is where it lies in the file, or -1."""
+        watchdog.beat()
+        flags = self.inspector.inspect(data, is_key)
+        if flags & ZERO_TAIL:
+            flags &= ~ZERO_TAIL
+            if offset >= 0 and self._blank_goes_on(offset + len(data)):
+                return DAMAGED
+        if flags & START:
+            self._start_order = self.inspector.order
+        elif self._start_order is None or self.inspector.order < self._start_order:
+            # A decoder rightly drops a picture whose references were cut off.
+            flags &= ~SHOWN
+        return flags
+
+    def _blank_goes_on(self, at: int) -> bool:
+        """Padding stops with its packet; a blanked block runs on into what follows."""
+        if self._padded >= _PADDED_AFTER:
+            return False
+        if self._peek(at, at + 8) == bytes(8):
+            return True
+        self._padded += 1
+        return False

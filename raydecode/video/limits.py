@@ -1,0 +1,23 @@
+"""Limits above what people really bring, which refuse a file before it exhausts memory."""
+
+from __future__ import annotations
+
+from raydecode.errors import VideoError
+
+MAX_PIXELS = 1 << 27
+"""A frame's pixels: a little above 16K."""
+MAX_ROW_BYTES = 1 << 30
+MAX_PACKETS = 20_000_000
+"""A video's packets, and the frames that one row may ask for: a week at 30 fps."""
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise VideoError(
+            "too_large", f"a frame of {width}x{height} is over the limit of {MAX_PIXELS:,} pixels"
+        )
+
+
+def check_count(count: float, what: str) -> None:
+    if count > MAX_PACKETS:
+        raise VideoError("too_large", f"{count:,.0f} {what} are over the limit of {MAX_PACKETS:,}")

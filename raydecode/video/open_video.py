@@ -1,0 +1,188 @@
+"""An open video: its bytes, its index and its decoder."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from raydecode.errors import VideoError
+from raydecode.stats import Stats
+from raydecode.storage.source import ByteSource
+from raydecode.video.backends import BackendName, Picture
+from raydecode.video.counting import index_by_counting
+from raydecode.video.feed import Feed
+from raydecode.video.fetch import Fetcher, fetcher_for
+from raydecode.video.index import CUT_OFF, DAMAGED, Ints, Survey, VideoIndex
+from raydecode.video.inspection import Inspection
+from raydecode.video.plan import Plan, plan
+from raydecode.video.seeking import Surprise, decode_run
+from raydecode.video.sequential import SequentialReader
+from raydecode.video.survey import survey
+from raydecode.video.timeline import Timeline
+from raydecode.video.timing import index_by_timestamp
+
+Decoded = tuple[int, Picture | VideoError]
+
+# About what a decoder keeps: six reference pictures of 1.5 bytes a pixel, and their motion data.
+_DECODER_BYTES_PER_PIXEL = 12
+
+
+class Renumbered(VideoError):
+    """Decoding proved the index wrong, and it has been replaced. Choose the frames again."""
+
+
+class OpenVideo:
+    """Gives any frames of one video. One thread uses it at a time. It owns ``source``."""
+
+    def __init__(
+        self, source: ByteSource, backend: BackendName, stats: Stats, known: Survey | None = None
+    ) -> None:
+        self.source = source
+        self._backend = backend
+        self._stats = stats
+        self._fetcher: Fetcher | None = None
+        began = time.perf_counter()
+        try:
+            self._adopt(self._index_of(known or survey(source)))
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            stats.index_seconds += time.perf_counter() - began
+
+    @property
+    def nbytes(self) -> int:
+        height, width = self.index.survey.picture_size
+        decoder = _DECODER_BYTES_PER_PIXEL * height * width
+        return self.index.nbytes + self.source.held_bytes + decoder
+
+    def close(self) -> None:
+        self._feed = self._sequential = None
+        if self._fetcher is not None:
+            self._fetcher.close()
+        self.source.close()
+
+    def decode(self, frames: Ints) -> Iterator[Decoded]:
+        """Each distinct frame in rising order, or why it is lost. Fetching starts at once."""
+        frames = np.unique(frames)
+        if self._sequential is not None:
+            return self._read_in_sequence(self._sequential, frames)
+        return self._seek(frames, *self._start(frames))
+
+    def _start(self, frames: Ints) -> tuple[Plan, Iterator[bytes]]:
+        chosen = plan(self.index, frames)
+        numbers = np.concatenate([frames[:0], *(run.packets for run in chosen.runs)])
+        return chosen, self._fetch().read(numbers)
+
+    def _read_in_sequence(self, reader: SequentialReader, frames: Ints) -> Iterator[Decoded]:
+        loss, checksums = self.index.survey.loss, self.index.frame_checksum
+        for frame in map(int, frames):
+            if loss and checksums is not None and frame >= len(checksums):
+                yield frame, loss.error(frame)
+            else:
+                yield frame, reader.picture(frame)
+
+    def _seek(self, frames: Ints, chosen: Plan, data: Iterator[bytes]) -> Iterator[Decoded]:
+        while True:
+            done = 0
+            try:
+                for decoded in self._follow(frames, chosen, data):
+                    yield decoded
+                    done += 1
+                return
+            except Surprise as surprise:
+                self._learn(surprise)
+            frames = frames[done:]
+            if self._sequential is not None:
+                yield from self._read_in_sequence(self._sequential, frames)
+                return
+            chosen, data = self._start(frames)
+
+    def _follow(self, frames: Ints, chosen: Plan, data: Iterator[bytes]) -> Iterator[Decoded]:
+        def pictures() -> Iterator[tuple[int, Picture]]:
+            if self._feed is None or not self._feed.is_idle:
+                self._feed = self._new_feed(self.index.survey)
+            for run in chosen.runs:
+                yield from decode_run(self.index, run, data, self._feed, self._inspection)
+
+        decoded = pictures()
+        for frame in map(int, frames):
+            if frame in chosen.lost:
+                yield frame, self._lost(frame, chosen.lost[frame])
+            else:
+                yield next(decoded)
+        next(decoded, None)  # Lets the last run end, so that its decoder can be used again.
+
+    def _lost(self, frame: int, packet: int) -> VideoError:
+        packets = self.index.packets
+        where = f"frame {frame} needs packet {packet}"
+        if packets.flags[packet] & CUT_OFF:
+            ends = f"the file is cut short at byte {self.source.size}"
+            return VideoError("truncated", f"{where} at byte {packets.offset[packet]}, but {ends}")
+        cause = self._rejected.get(packet, "its bytes are not a valid picture")
+        return VideoError("damaged", f"{where}, which is damaged: {cause}")
+
+    def _learn(self, surprise: Surprise) -> None:
+        """Find out whether the index or the packet is at fault, and put the index right."""
+        old, rejected = self.index, self._rejected
+        if not old.survey.inspected:
+            self._adopt(self._index_of(survey(self.source, inspect_all=True)))
+        elif not rejected and (counted := self._count_if_intact(surprise)):
+            self._adopt(counted)
+        else:
+            old.packets.flags[surprise.packet] |= DAMAGED
+            rejected[surprise.packet] = surprise.what
+        new = self.index
+        if not (
+            np.array_equal(old.times, new.times)
+            and np.array_equal(old.frame_packet, new.frame_packet)
+        ):
+            raise Renumbered("damaged", f"the timestamps proved wrong: {new.survey.distrust}")
+
+    def _count_if_intact(self, surprise: Surprise) -> VideoIndex | None:
+        reason = f"seeking failed at packet {surprise.packet}: {surprise.what}"
+        try:
+            counted = self._index_of(replace(self.index.survey, distrust=reason))
+        except VideoError as error:
+            if error.kind not in ("damaged", "truncated"):
+                raise
+            return None
+        return None if counted.survey.loss else counted
+
+    def _index_of(self, found: Survey) -> VideoIndex:
+        if self._fetcher is not None:
+            self._fetcher.close()
+        self._fetcher = fetcher_for(self.source, found)
+        if found.distrust is None:
+            return index_by_timestamp(found)
+        return index_by_counting(found, self._fetcher, self._new_feed(found))
+
+    def _adopt(self, index: VideoIndex) -> None:
+        self.index = index
+        for array in (index.times, index.keyframes):
+            array.flags.writeable = False  # Users' samplers see them.
+        self.timeline = Timeline(index.times, index.keyframes, 0.0, index.duration)
+        self._feed: Feed | None = None
+        self._rejected: dict[int, str] = {}
+        self._sequential: SequentialReader | None = None
+        self._inspection: Inspection | None = None
+        found = index.survey
+        if found.distrust is not None:
+            backend, stats = self._backend, self._stats
+            self._sequential = SequentialReader(
+                index, self._fetch(), lambda: Feed(backend, found, stats)
+            )
+        elif not found.inspected:
+            self._inspection = Inspection(found.stream.codec, self.source.read)
+            self._inspection.inspector.prime(found.setup)
+
+    def _fetch(self) -> Fetcher:
+        if self._fetcher is None:
+            self._fetcher = fetcher_for(self.source, self.index.survey)
+        return self._fetcher
+
+    def _new_feed(self, found: Survey) -> Feed:
+        return Feed(self._backend, found, self._stats)

@@ -1,0 +1,68 @@
+"""Which packets to decode for some frames. Pure functions of an index."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raydecode.video.index import CUT_OFF, DAMAGED, DISPOSABLE, START, Ints, VideoIndex
+
+
+@dataclass(frozen=True)
+class Run:
+    """Packets to give a fresh decoder in turn, the first a keyframe, and the frames they yield."""
+
+    packets: Ints
+    frames: Ints
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: list[Run]
+    lost: dict[int, int]
+    """For each frame that can't be decoded, the damaged packet that it needs."""
+
+
+def plan(index: VideoIndex, frames: Ints) -> Plan:
+    """Plan frames in any order, with repeats. The runs are sorted and share no packet."""
+    packets = index.packets
+    frames = np.unique(frames)
+    last = index.frame_packet[frames]
+    first = starts_for(index, last)
+
+    broken = packets.having(DAMAGED | CUT_OFF)
+    blocking = np.append(np.flatnonzero(broken & ~packets.having(DISPOSABLE)), len(packets))
+    culprit = blocking[np.searchsorted(blocking, first)]
+    culprit = np.where(broken[last], np.minimum(culprit, last), culprit)
+    is_lost = culprit <= last
+    lost = dict(zip(frames[is_lost].tolist(), culprit[is_lost].tolist(), strict=True))
+    frames, first, last = frames[~is_lost], first[~is_lost], last[~is_lost]
+    if not len(frames):
+        return Plan([], lost)
+
+    # Frames in order have starts in order, so a run ends where the next start is out of reach.
+    reach = np.maximum.accumulate(last)
+    bounds = [0, *(np.flatnonzero(first[1:] > reach[:-1]) + 1).tolist(), len(frames)]
+    needed = ~packets.having(DISPOSABLE)
+    needed[last] = needed[first] = True
+    runs = []
+    for begin, end in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
+        start, stop = int(first[begin]), int(reach[end - 1]) + 1
+        chosen = needed[start:stop]
+        if index.survey.stream.codec.name == "hevc":
+            # No picture shown after an HEVC keyframe refers to one shown before it.
+            chosen = chosen & (packets.pts[start:stop] >= packets.pts[start])
+        runs.append(Run(start + np.flatnonzero(chosen), frames[begin:end]))
+    return Plan(runs, lost)
+
+
+def starts_for(index: VideoIndex, targets: Ints) -> Ints:
+    """For each packet, the last start that precedes it in both file and presentation order."""
+    packets = index.packets
+    starts = np.union1d(0, np.flatnonzero(packets.having(START)))
+    chosen = np.searchsorted(starts, targets, side="right") - 1
+    while (early := (packets.pts[starts[chosen]] > packets.pts[targets]) & (chosen > 0)).any():
+        chosen[early] -= 1
+    result: Ints = starts[chosen]
+    return result
