@@ -1,0 +1,194 @@
+"""The cells of the role columns as numbers, however they were typed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydecode.errors import ManifestError
+from raydecode.manifest.columns import FRAME_ROLES, INTEGER_ROLES, TIME_ROLES, pass_through_hint
+from raydecode.storage.locations import redact
+
+_MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
+_NUMBER = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)$"
+_CLOCK = r"^(?:(?P<h>[0-9]+):)?(?P<m>[0-9]+):(?P<s>[0-5][0-9](?:\.[0-9]*)?)$"
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+class BadCell(Exception):
+    """A cell that spoils the manifest. The caller knows the file and the row's number in it."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index = index
+        self.cause = cause
+
+    def at(self, source: object, row: int) -> ManifestError:
+        return ManifestError(f"{source}, row {row}: {self.cause}")
+
+
+def shown(value: object) -> str:
+    """A cell for a message: short, and without secrets."""
+    text = redact(repr(value))
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType)
+
+
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, without an extension type or a dictionary around its values."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
+
+
+def number_type(role: str) -> pa.DataType:
+    return pa.int64() if role in INTEGER_ROLES else pa.float64()
+
+
+def needs_checking(schema: pa.Schema, roles: Mapping[str, str]) -> list[str]:
+    """The columns whose types don't rule out a `BadCell`."""
+    names = []
+    both = all(role in roles for role in FRAME_ROLES)
+    for role, name in roles.items():
+        if role in INTEGER_ROLES + TIME_ROLES:
+            kind = schema.field(name).type
+            kind = kind.value_type if role in FRAME_ROLES and is_list(kind) else kind
+            safe = pa.types.is_signed_integer(kind) or (
+                role in TIME_ROLES and pa.types.is_floating(kind)
+            )
+            if not safe or (both and role in FRAME_ROLES):
+                names.append(name)
+    return names
+
+
+def role_numbers(
+    table: pa.Table, roles: Mapping[str, str], *, in_text: bool = False, decimal_comma: bool = False
+) -> dict[str, pa.Array]:
+    """Each numeric role's column as int64 or float64, or as lists of them for clips.
+
+    ``in_text`` lets a string such as ``[1, 2]`` be a list. ``decimal_comma`` says that
+    ``1,234`` is known to be a fraction.
+    """
+    numbers = {}
+    for role, name in roles.items():
+        if role in INTEGER_ROLES + TIME_ROLES and name in table.schema.names:
+            cells = plain(table[name])
+            if in_text and role in FRAME_ROLES and is_text(cells.type):
+                cells = _split_lists(cells)
+            try:
+                numbers[role] = _numbers(cells, role, decimal_comma)
+            except BadCell as bad:
+                raise BadCell(bad.index, f"{name} {bad.cause}") from None
+    if all(role in numbers for role in FRAME_ROLES):
+        index, time = (numbers[role] for role in FRAME_ROLES)
+        both = pc.and_(index.is_valid(), pc.invert(time.is_null(nan_is_null=True)))
+        if both.true_count:
+            raise BadCell(
+                both.index(True).as_py(),
+                f"both {roles['frame_index']} and {roles['timestamp']} are set; say which names "
+                'the frame, by passing the other through with columns={"timestamp": None} or '
+                'columns={"frame_index": None}',
+            )
+    return numbers
+
+
+def _split_lists(cells: pa.Array) -> pa.Array:
+    """Lists, if any cell is one as pandas writes them: ``[1, 2]``, or ``[1 2]`` for an array."""
+    if not pc.ends_with(cells, "]").true_count:
+        return cells
+    inner = pc.utf8_trim(cells, "[] \n")
+    present = pc.if_else(pc.match_substring_regex(inner, _MISSING), None, inner)
+    return pc.split_pattern_regex(present, r"\s*[,;]\s*|\s+")
+
+
+def _numbers(cells: pa.Array, role: str, decimal_comma: bool) -> pa.Array:
+    target, kind = number_type(role), cells.type
+    if kind == target:
+        return cells
+    if role in FRAME_ROLES and is_list(kind) and not is_list(kind.value_type):
+        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+        try:
+            values = _numbers(plain(cells.flatten()), role, decimal_comma)
+        except BadCell as bad:
+            row = int(np.searchsorted(offsets, bad.index, side="right")) - 1
+            raise BadCell(row, bad.cause) from None
+        return pa.ListArray.from_arrays(offsets, values, mask=cells.is_null())
+    if cells.null_count == len(cells):
+        return pa.nulls(len(cells), target)
+
+    def refuse(bad: pa.Array, why: str | None = None) -> None:
+        if bad.true_count:
+            index = bad.index(True).as_py()
+            wanted = "a whole number" if role in INTEGER_ROLES else "a time in seconds"
+            why = why or f"not {wanted}; {pass_through_hint(role)}"
+            raise BadCell(index, f"is {shown(_value(cells[index]))}, which is {why}")
+
+    if is_text(kind):
+        return _parse(cells.cast(pa.string()), role, decimal_comma, refuse)
+    if role in TIME_ROLES and (pa.types.is_duration(kind) or pa.types.is_time(kind)):
+        ticks = cells.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+        return pc.divide(ticks.cast(target, safe=False), float(_PER_SECOND[kind.unit]))
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
+        refuse(cells.is_valid())
+    if role in TIME_ROLES:
+        return cells.cast(target, safe=False)
+    with contextlib.suppress(pa.ArrowInvalid):
+        return cells.cast(target)
+    return _whole(cells.cast(pa.float64(), safe=False), refuse)
+
+
+def _value(cell: pa.Scalar) -> object:
+    return str(cell) if pa.types.is_temporal(cell.type) else cell.as_py()
+
+
+def _whole(floats: pa.Array, refuse: Callable[[pa.Array], None]) -> pa.Array:
+    # An integer column with gaps comes out of pandas and NumPy as floats with NaN.
+    floats = pc.if_else(pc.is_nan(floats), None, floats)
+    refuse(pc.or_(pc.not_equal(pc.floor(floats), floats), pc.greater(pc.abs(floats), 2.0**53)))
+    return floats.cast(pa.int64())
+
+
+def _parse(text: pa.Array, role: str, decimal_comma: bool, refuse: Callable[..., None]) -> pa.Array:
+    with contextlib.suppress(pa.ArrowInvalid):
+        return text.cast(number_type(role))
+    text = pc.utf8_trim_whitespace(text)
+    text = pc.if_else(pc.match_substring_regex(text, _MISSING), None, text)
+    if role in INTEGER_ROLES or not decimal_comma:
+        marks = "[.,]" if role in INTEGER_ROLES else ","
+        refuse(
+            pc.match_substring_regex(text, rf"^[+-]?[1-9][0-9]?[0-9]?{marks}[0-9]{{3}}$"),
+            "ambiguous, as its mark may be decimal or set off thousands; write "
+            + ("digits only" if role in INTEGER_ROLES else "a decimal point, and no other mark"),
+        )
+    text = pc.replace_substring(text, ",", ".")
+    is_number = pc.match_substring_regex(text, _NUMBER)
+    values = pc.utf8_ltrim(pc.if_else(is_number, text, None), "+").cast(pa.float64())
+    if role in TIME_ROLES and is_number.false_count:
+        values = pc.coalesce(values, _clock_seconds(text))
+    refuse(pc.and_(text.is_valid(), values.is_null()))
+    return values if role in TIME_ROLES else _whole(values, refuse)
+
+
+def _clock_seconds(text: pa.Array) -> pa.Array:
+    """``[hours:]minutes:seconds``, as FFmpeg reads it; null for anything else."""
+    hours, minutes, seconds = (
+        pc.utf8_lpad(part, 1, "0").cast(pa.float64()).to_numpy(zero_copy_only=False)
+        for part in pc.extract_regex(text, _CLOCK).flatten()
+    )
+    # Rounded, so that 1:02.1 is the very float that 62.1 is.
+    with np.errstate(over="ignore"):
+        return pa.array(np.round(hours * 3600 + minutes * 60 + seconds, 9), from_pandas=True)

@@ -1,0 +1,186 @@
+"""CSV and TSV manifests, and text lists of paths."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from raydecode.errors import ManifestError
+from raydecode.manifest.cells import BadCell, plain, role_numbers, shown
+from raydecode.manifest.columns import Columns
+from raydecode.manifest.files import File, map_files
+from raydecode.manifest.header import Header, find_header
+from raydecode.manifest.inference import ANY_TYPE, convert, possible_types, settle
+from raydecode.manifest.schemas import unify
+from raydecode.manifest.survey import Survey
+from raydecode.manifest.text import MAX_ROW_CHARS, final_schema, observed_schema, text_blocks
+
+RowNumbers = npt.NDArray[np.int64]
+
+# A last row that we add to each block. It comes back whole only if no quote was left open.
+_END = "\x1eraydecode: end of block\x1e"
+
+
+@dataclass(frozen=True)
+class DelimitedPiece:
+    file: File
+    num_rows: int
+    header: Header
+    roles: Mapping[str, str]
+    types: Mapping[str, pa.DataType]  # Of the columns that have no role.
+    first_row = 0
+
+    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        for table in _tables(self.file, text_blocks(self.file), self.header, self.roles):
+            yield pa.table(
+                {
+                    name: convert(table[name], self.types[name])
+                    if name in self.types
+                    else table[name]
+                    for name in table.schema.names
+                }
+            )
+
+
+@dataclass(frozen=True)
+class _Scan:
+    piece: DelimitedPiece
+    schema: pa.Schema
+    possible: Mapping[str, frozenset[str]]
+
+
+def survey_delimited(files: Sequence[File], columns: Columns) -> Survey:
+    scans = map_files(lambda file: _scan(file, columns), files)
+    possible: dict[str, frozenset[str]] = {}
+    for scan in scans:
+        for name, found in scan.possible.items():
+            possible[name] = possible.get(name, ANY_TYPE) & found
+    types = {name: settle(found) for name, found in possible.items()}
+    schema = unify((scan.piece.file, scan.schema) for scan in scans)
+    schema = pa.schema((field.name, types.get(field.name, field.type)) for field in schema)
+    pieces = [dataclasses.replace(scan.piece, types=types) for scan in scans]
+    return Survey(final_schema(schema, columns.present(schema.names)), pieces, unchecked_pieces=0)
+
+
+def _scan(file: File, columns: Columns) -> _Scan:
+    blocks = text_blocks(file)
+    first = next(blocks, "")
+    header = find_header(file, first, columns)
+    roles = columns.present(header.names)
+    candidates = ANY_TYPE if header.delimiter == ";" else ANY_TYPE - {"decimal comma"}
+    possible = {name: candidates for name in header.names if name not in roles.values()}
+    schema, count = pa.schema((name, pa.null()) for name in header.names), 0
+    for table in _tables(file, itertools.chain([first], blocks), header, roles):
+        count += len(table)
+        schema = unify([(file, schema), (file, observed_schema(table))])
+        for name in possible:
+            possible[name] = possible_types(plain(table[name]), possible[name])
+    # A delimiter at the end of every line makes a column with no name and nothing in it.
+    for name in header.unnamed & possible.keys():
+        if "null" in possible[name]:
+            del possible[name]
+            schema = schema.remove(schema.get_field_index(name))
+    for name, found in possible.items():
+        if "decimal comma" in found:
+            possible[name] = found | {"float64"}
+    return _Scan(DelimitedPiece(file, count, header, roles, {}), schema, possible)
+
+
+def _tables(
+    file: File, blocks: Iterator[str], header: Header, roles: Mapping[str, str]
+) -> Iterator[pa.Table]:
+    """The rows that aren't blank, with numbers in the role columns and text in the others."""
+    for table, row_numbers in _records(file, blocks, header):
+        table, row_numbers = _tidy(table, row_numbers, header)
+        try:
+            numbers = role_numbers(
+                table, roles, in_text=True, decimal_comma=header.delimiter == ";"
+            )
+        except BadCell as bad:
+            raise bad.at(file, row_numbers[bad.index]) from None
+        for role, values in numbers.items():
+            table = table.set_column(header.names.index(roles[role]), roles[role], values)
+        yield table
+
+
+def _tidy(table: pa.Table, row_numbers: RowNumbers, header: Header) -> tuple[pa.Table, RowNumbers]:
+    columns, filled = [], []
+    for column in map(plain, table.columns):
+        if header.padded or header.bare_paths:
+            column = pc.utf8_trim_whitespace(column)
+        if header.bare_paths and pc.starts_with(column, '"').true_count:
+            column = pc.replace_substring_regex(column, '^"(.*)"$', r"\1")
+        blank = pc.or_(pc.utf8_is_space(column), pc.equal(column, ""))
+        columns.append(pc.if_else(blank, None, column) if blank.true_count else column)
+        filled.append(columns[-1].is_valid())
+    table, keep = pa.Table.from_arrays(columns, header.names), functools.reduce(pc.or_, filled)
+    if keep.false_count:
+        return table.filter(keep), row_numbers[np.asarray(keep)]
+    return table, row_numbers
+
+
+def _records(
+    file: File, blocks: Iterator[str], header: Header
+) -> Iterator[tuple[pa.Table, RowNumbers]]:
+    """Tables of strings, with each row's number as a spreadsheet would show it."""
+    before, text = header.lines, ""
+    after_header = next(blocks, "").split("\n", header.lines)[-1]
+    for block in itertools.chain([after_header], blocks):
+        text += block
+        table, misfits = _parse(text, header)
+        numbers = np.arange(1, len(table) + len(misfits) + 1)
+        numbers = before + np.delete(numbers, [row.number - 1 for row in misfits])
+        for row in misfits:
+            if _END not in row.text and row.text.strip(f' \t"{header.delimiter}'):
+                raise ManifestError(
+                    f"{file}, row {before + row.number}: the header has {row.expected_columns} "
+                    f"cells, but this row has {row.actual_columns}: {shown(row.text)}. Give "
+                    f"every row all of its cells, and quote one that holds {header.delimiter!r}"
+                )
+        last = before + len(table) + len(misfits)
+        if len(table) and table[0][-1].as_py() == _END:
+            yield table[:-1], numbers[:-1]
+            before, text = last - 1, ""
+        elif len(text) > MAX_ROW_CHARS:
+            break
+    if text:
+        raise ManifestError(
+            f"{file}, row {last}: a quote is opened and never closed; put a cell that holds a "
+            "quote in quotes, and double the one inside"
+        )
+
+
+def _parse(text: str, header: Header) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:
+    """A block's rows, and those that have too many or too few cells."""
+    misfits = []
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        misfits.append(row)
+        return "skip"
+
+    data = f"{text}{_END}{header.delimiter * (len(header.names) - 1)}\n".encode()
+    places = [str(place) for place in range(len(header.names))]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=places),
+        pyarrow.csv.ParseOptions(
+            delimiter=header.delimiter,
+            quote_char=False if header.bare_paths else '"',
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(places, pa.string()), check_utf8=False
+        ),
+    )
+    return table, misfits

@@ -1,0 +1,137 @@
+"""A manifest's files: their kinds, how to open them, and what their failures mean."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import IO, Any, Literal, TypeVar
+
+import pyarrow as pa
+
+from raydecode.errors import ManifestError, RaydecodeError, StorageError
+from raydecode.storage.locations import (
+    StorageOptions,
+    filesystem,
+    is_local,
+    protocol_of,
+    redact,
+)
+
+Kind = Literal["video", "tar", "archive", "parquet", "delimited", "jsonl", "json", "text"]
+T = TypeVar("T")
+
+_EXTENSIONS: dict[Kind, str] = {
+    "video": "264 265 3g2 3gp asf av1 avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v "
+    "mj2 mjpeg mjpg mkv mov mp4 mpeg mpg mts mxf nut obu ogm ogv qt rm rmvb ts vob webm wmv y4m",
+    "tar": "tar",
+    "archive": "7z rar tar.bz2 tar.gz tar.xz tar.zst tbz2 tgz txz zip",
+    "parquet": "parq parquet pq",
+    "delimited": "csv csv.gz tsv tsv.gz",
+    "jsonl": "jsonl jsonl.gz ndjson ndjson.gz",
+    "json": "json json.gz",
+    "text": "list lst txt txt.gz",
+}
+_KINDS = {name: kind for kind, names in _EXTENSIONS.items() for name in names.split()}
+_MALFORMED = (
+    pa.ArrowException,
+    tarfile.TarError,
+    gzip.BadGzipFile,
+    zlib.error,
+    EOFError,
+)
+_CONCURRENT_FILES = 16
+# How gzip, bzip2, xz, Zstandard and zip files begin.
+COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+
+
+def kind_of(name: str) -> Kind | None:
+    """What a file is, going by its extension."""
+    parts = name.rpartition("/")[2].lower().rsplit(".", 2)[1:]
+    return (_KINDS.get(".".join(parts)) or _KINDS.get(parts[-1])) if parts else None
+
+
+def is_http(location: str) -> bool:
+    return protocol_of(location) in ("http", "https")
+
+
+@dataclass(frozen=True, repr=False, slots=True)
+class File:
+    """An absolute path or a URL, with what a listing said about it."""
+
+    location: str
+    size: int | None = None
+    etag: str | None = None
+    storage_options: StorageOptions | None = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return redact(self.location)
+
+    @property
+    def path(self) -> str:
+        """The location without a web address's query string."""
+        if "?" in self.location and is_http(self.location):
+            return self.location.partition("?")[0]
+        return self.location
+
+    @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.path)
+
+    @contextlib.contextmanager
+    def open(self, read_ahead: int = 0, *, seekable: bool = True) -> Iterator[IO[bytes]]:
+        """The open file. Whatever fails inside the block is put down to it."""
+        store, path = filesystem(self.location, self.storage_options)
+        # Left alone, fsspec reads up to 50 MiB ahead.
+        options: dict[str, Any] = {"cache_type": "none"}
+        if is_http(self.location) and not seekable:
+            options = {"block_size": 0}  # One plain request, which any server can answer.
+        elif read_ahead:
+            options = {"cache_type": "readahead", "block_size": read_ahead}
+        with (
+            blaming(self.location),
+            open(path, "rb") if is_local(self.location) else store.open(path, **options) as stream,
+        ):
+            yield stream
+
+
+@contextlib.contextmanager
+def blaming(location: str) -> Iterator[None]:
+    """Turn what reading or listing a location raises into an error of ours that names it."""
+    try:
+        yield
+    except RaydecodeError:
+        raise
+    except FileNotFoundError as error:
+        # fsspec reports every failure of an HTTP request as a missing file.
+        cause = error.__cause__
+        if is_http(location) and cause and getattr(cause, "status", None) not in (404, 410):
+            raise StorageError(redact(f"{location}: can't be read: {cause}")) from None
+        raise ManifestError(f"{redact(location)}: no such file or folder") from None
+    except Exception as error:
+        # Stores raise their clients' own exceptions, which share no base but this one.
+        local = is_local(location)
+        if local and not isinstance(error, (OSError, ValueError, *_MALFORMED)):
+            raise
+        kind = ManifestError if local or isinstance(error, _MALFORMED) else StorageError
+        raise kind(f"{redact(location)}: can't be read: {redact(str(error))}") from None
+
+
+def compressed_archive(file: File) -> ManifestError:
+    return ManifestError(
+        f"{file}: a compressed archive can't be used, because a video in it has no byte range "
+        "to seek in; decompress it to a plain .tar, or unpack it"
+    )
+
+
+def map_files(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
+    """The function's result for each file, in order. Remote files wait side by side."""
+    if len(files) == 1 or is_local(files[0].location):
+        return [function(file) for file in files]
+    with ThreadPoolExecutor(_CONCURRENT_FILES) as pool:
+        return list(pool.map(function, files))

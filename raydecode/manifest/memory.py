@@ -1,0 +1,158 @@
+"""Manifests that are already in memory: lists, dicts, Arrow tables, DataFrames and listings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydecode.errors import ManifestError
+from raydecode.manifest.cells import shown
+from raydecode.manifest.columns import Columns
+from raydecode.manifest.files import File
+from raydecode.manifest.rows import SIZE
+from raydecode.manifest.shards import IN_MEMORY
+from raydecode.manifest.survey import MAX_TABLE_ROWS, Survey
+from raydecode.storage.locations import redact
+
+_UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
+
+
+@dataclass(frozen=True)
+class TablePiece:
+    table: pa.Table
+    first_row: int
+    file = None
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.table)
+
+    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        yield self.table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled slice would drag along the whole of the table that it was cut from.
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.table.schema) as writer:
+            writer.write_table(self.table)
+        return _unpickle, (sink.getvalue(), self.first_row)
+
+
+def _unpickle(stream: pa.Buffer, first_row: int) -> TablePiece:
+    return TablePiece(pa.ipc.open_stream(stream).read_all(), first_row)
+
+
+def survey_memory(source: object, columns: Columns) -> Survey:
+    table = _to_table(source, columns)
+    names = columns.rename(table.schema.names, IN_MEMORY)
+    if names != table.schema.names:
+        table = table.rename_columns(names)
+    return Survey(pa.schema(zip(names, table.schema.types, strict=True)), _pieces(table))
+
+
+def survey_videos(files: Sequence[File]) -> Survey:
+    # A name that isn't UTF-8 can't be held in Arrow. Escaped, it fails as its own row.
+    uris = [os.fsencode(file.location).decode(errors="backslashreplace") for file in files]
+    sizes = pa.array([file.size for file in files], pa.int64())
+    table = pa.table({"uri": pa.array(uris, pa.string()), SIZE: sizes})
+    return Survey(
+        pa.schema({"uri": pa.string()}), _pieces(table), distinct_videos=True, listed=True
+    )
+
+
+def _pieces(table: pa.Table) -> list[TablePiece]:
+    starts = range(0, len(table), MAX_TABLE_ROWS)
+    return [TablePiece(table.slice(start, MAX_TABLE_ROWS), start) for start in starts]
+
+
+def _to_table(source: Any, columns: Columns) -> pa.Table:
+    if isinstance(source, pa.Table):
+        return source
+    if isinstance(source, pa.RecordBatch):
+        return pa.Table.from_batches([source])
+    if isinstance(source, Mapping):
+        return _from_columns(source.items())
+    if isinstance(source, pa.Array | pa.ChunkedArray):
+        return _from_rows(source.to_pylist(), columns)
+    if hasattr(source, "columns") and hasattr(source, "iloc"):  # pandas
+        named = [name for name in source.index.names if name is not None]
+        levels = [(name, source.index.get_level_values(name)) for name in named]
+        index = [(name, values) for name, values in levels if name not in source.columns]
+        return _from_columns([*index, *source.items()])
+    if hasattr(source, "columns") and hasattr(source, "to_arrow"):  # Polars
+        return source.to_arrow()
+    if isinstance(source, pa.RecordBatchReader):
+        return source.read_all()
+    if isinstance(source, set | frozenset):
+        return _from_rows(sorted(source, key=str), columns)
+    if (
+        isinstance(source, Iterable)
+        and not isinstance(source, bytes)
+        and not hasattr(source, "read")
+    ):
+        return _from_rows(list(source), columns)
+    raise ManifestError(
+        f"a manifest can't be a {type(source).__name__}; give a path, a list, a dict of columns, "
+        "an Arrow table, a DataFrame or a ray.data.Dataset"
+    )
+
+
+def _from_rows(rows: list[Any], columns: Columns) -> pa.Table:
+    if not rows:
+        return pa.table({columns.video: pa.array([], pa.string())})
+    of_dicts = isinstance(rows[0], Mapping)
+    kinds = (dict, Mapping) if of_dicts else (str, os.PathLike, bytes, type(None), float)
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, kinds):
+            raise ManifestError(
+                f"{IN_MEMORY}, row {number}: {shown(row)} doesn't belong; a list must hold only "
+                "paths or only dicts"
+            )
+    if not of_dicts:
+        return _from_columns([(columns.video, rows)])
+    names = dict.fromkeys(name for row in rows for name in row)
+    return _from_columns((name, [row.get(name) for row in rows]) for name in names)
+
+
+def _from_columns(columns: Iterable[tuple[object, Any]]) -> pa.Table:
+    named = [(str(name), _to_array(name, values)) for name, values in columns]
+    if len({len(array) for _, array in named}) > 1:
+        lengths = ", ".join(f"{name} has {len(array)}" for name, array in named)
+        raise ManifestError(f"{IN_MEMORY}'s columns differ in length: {lengths}")
+    return pa.Table.from_arrays([array for _, array in named], [name for name, _ in named])
+
+
+def _to_array(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+        raise ManifestError(
+            f"{IN_MEMORY}: {name!r} is {shown(values)}, but a dict holds a list for each column; "
+            "for one row, put the dict in a list"
+        )
+    try:
+        return pa.array(values)
+    except _UNCONVERTIBLE:
+        pass
+    try:
+        return pa.array([_to_python(value) for value in values], from_pandas=True)
+    except _UNCONVERTIBLE as error:
+        raise ManifestError(
+            f"{IN_MEMORY}: the values of column {name!r} have no one type: {redact(str(error))}"
+        ) from None
+
+
+def _to_python(value: Any) -> Any:
+    """Paths, and NumPy's and torch's arrays and scalars, as Arrow takes them."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return value
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,114 @@
+"""Parquet manifests, surveyed by their footers."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raydecode.manifest.columns import Columns
+from raydecode.manifest.files import File, map_files
+from raydecode.manifest.inference import possible_types, settle
+from raydecode.manifest.schemas import unify
+from raydecode.manifest.survey import MAX_TABLE_ROWS, Survey
+
+SHARD_ROWS = 4 * MAX_TABLE_ROWS
+_TABLE_BYTES = 32 << 20
+_BUFFER_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class ParquetPiece:
+    file: File
+    first_row: int
+    num_rows: int
+    row_groups: range
+    batch_rows: int
+    stored_names: Mapping[str, str]  # By output name.
+    partition: Mapping[str, pa.Scalar]
+
+    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        names = [name for name in self.stored_names if columns is None or name in columns]
+        stored = [self.stored_names[name] for name in names]
+        with self.file.open() as stream:
+            reader = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            for batch in reader.iter_batches(
+                self.batch_rows, self.row_groups, columns and stored, use_threads=False
+            ):
+                constants = [pa.repeat(value, len(batch)) for value in self.partition.values()]
+                yield pa.Table.from_arrays(
+                    [*(batch[name] for name in stored), *constants], [*names, *self.partition]
+                )
+
+
+@dataclass(frozen=True)
+class _Footer:
+    schema: pa.Schema
+    group_rows: list[int]
+    num_bytes: int
+
+
+def survey_parquet(files: Sequence[File], columns: Columns) -> Survey:
+    schemas, pieces = [], []
+    footers = map_files(_read_footer, files)
+    for file, footer, folders in zip(files, footers, _partitions(files), strict=True):
+        stored = footer.schema.names
+        folders = {name: value for name, value in folders.items() if name not in stored}
+        names = columns.rename([*stored, *folders], file)
+        types = [*footer.schema.types, *(value.type for value in folders.values())]
+        schemas.append((file, pa.schema(zip(names, types, strict=True))))
+        stored_names = dict(zip(names, stored, strict=False))
+        partition = dict(zip(names[len(stored) :], folders.values(), strict=True))
+        # Fewer rows at a time where they are wide, as with embeddings.
+        fitting = _TABLE_BYTES * sum(footer.group_rows) // max(footer.num_bytes, 1)
+        batch_rows = min(max(fitting, 1), MAX_TABLE_ROWS)
+        first_group = first_row = count = 0
+        for stop, group_rows in enumerate(footer.group_rows, 1):
+            count += group_rows
+            if count >= SHARD_ROWS or stop == len(footer.group_rows):
+                groups = range(first_group, stop)
+                pieces.append(
+                    ParquetPiece(
+                        file, first_row, count, groups, batch_rows, stored_names, partition
+                    )
+                )
+                first_group, first_row, count = stop, first_row + count, 0
+    return Survey(unify(schemas), pieces)
+
+
+def _read_footer(file: File) -> _Footer:
+    with file.open() as stream:
+        reader = pq.ParquetFile(stream)
+        groups = [reader.metadata.row_group(number) for number in range(reader.num_row_groups)]
+        return _Footer(
+            reader.schema_arrow,
+            [group.num_rows for group in groups],
+            sum(group.total_byte_size for group in groups),
+        )
+
+
+def _partitions(files: Sequence[File]) -> list[dict[str, pa.Scalar]]:
+    """The columns that a partitioned table keeps in its folders' names: ``label=cat/``.
+
+    Only the innermost run of such folders counts, and only where the files' folders differ.
+    """
+    if len({file.folder for file in files}) == 1:
+        return [{} for _ in files]
+    found: list[dict[str, str | None]] = []
+    for file in files:
+        folder, values = file.folder, {}
+        while "=" in (name := posixpath.basename(folder)):
+            key, _, value = name.partition("=")
+            missing = value == "__HIVE_DEFAULT_PARTITION__"
+            values = {unquote(key): None if missing else unquote(value), **values}
+            folder = posixpath.dirname(folder)
+        found.append(values)
+    typed = {}
+    for key in dict.fromkeys(key for values in found for key in values):
+        cells = pa.array([values.get(key) for values in found], pa.string())
+        typed[key] = cells.cast(settle(possible_types(cells)))
+    return [{key: cells[number] for key, cells in typed.items()} for number in range(len(files))]

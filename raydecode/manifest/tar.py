@@ -1,0 +1,146 @@
+"""Uncompressed tar shards (WebDataset): a row for each video in them, with nothing unpacked."""
+
+from __future__ import annotations
+
+import posixpath
+import tarfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import pyarrow as pa
+
+from raydecode.errors import ManifestError
+from raydecode.manifest.files import COMPRESSED, File, compressed_archive, kind_of, map_files
+from raydecode.manifest.inference import convert, possible_types, settle
+from raydecode.manifest.survey import Survey
+
+_SIDECARS = ("json", "txt", "cls")
+# Enough for the small members and headers between two videos, and little of the next video.
+_READ_AHEAD = 4096
+_TABLE_ROWS = 1024
+_RANGE = pa.list_(pa.int64(), 2)
+_MEMBERS = pa.schema(
+    {
+        "offset": pa.int64(),
+        "length": pa.int64(),
+        "name": pa.string(),
+        "json": _RANGE,  # The survey keeps where these two are, since they can be large.
+        "txt": _RANGE,
+        "cls": pa.string(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class TarPiece:
+    file: File
+    members: pa.Table
+    class_type: pa.DataType
+    first_row = 0
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.members)
+
+    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        for start in range(0, self.num_rows, _TABLE_ROWS):
+            members = self.members.slice(start, _TABLE_ROWS)
+            table = {name: members[name] for name in ("offset", "length", "name")}
+            table["uri"] = pa.repeat(self.file.location, len(members))
+            table["cls"] = convert(members["cls"], self.class_type)
+            if columns is None:
+                table.update(self._sidecars(members))
+            yield pa.table(table)
+
+    def _sidecars(self, members: pa.Table) -> dict[str, pa.Array]:
+        ranges = {name: members[name].to_pylist() for name in ("json", "txt")}
+        wanted = sorted({tuple(span) for spans in ranges.values() for span in spans if span})
+        if not wanted:
+            return {}
+        with self.file.open(_READ_AHEAD) as stream:
+            texts = {span: _read_text(stream, *span) for span in wanted}
+        return {
+            name: pa.array([span and texts[tuple(span)] for span in spans], pa.string())
+            for name, spans in ranges.items()
+        }
+
+
+def survey_tars(files: Sequence[File]) -> Survey:
+    tables = map_files(_scan, files)
+    everything = pa.concat_tables(tables)
+    is_integer = settle(possible_types(everything["cls"].unique())) == pa.int64()
+    types = {
+        "json": pa.string(),
+        "txt": pa.string(),
+        "cls": pa.int64() if is_integer else pa.string(),
+    }
+    fields = {"uri": pa.string(), "offset": pa.int64(), "length": pa.int64(), "name": pa.string()}
+    for name in _SIDECARS:
+        if everything[name].null_count < len(everything):
+            fields[name] = types[name]
+    return Survey(
+        pa.schema(fields),
+        [TarPiece(file, table, types["cls"]) for file, table in zip(files, tables, strict=True)],
+        # Hard links are several names for the same bytes.
+        distinct_videos=all(len(table["offset"].unique()) == len(table) for table in tables),
+        listed=True,
+    )
+
+
+def _scan(file: File) -> pa.Table:
+    videos: list[dict[str, Any]] = []
+    sidecars: dict[str, Any] = {}
+    with file.open(_READ_AHEAD) as stream:
+        for name, offset, length in _members(file, stream):
+            stem, _, extension = name.rpartition(".")
+            if posixpath.basename(name).startswith("."):  # Such as macOS's `._clip.mp4`.
+                continue
+            if kind_of(name) == "video":
+                videos.append({"offset": offset, "length": length, "name": name})
+            elif extension.lower() == "cls":
+                sidecars[f"{stem}.cls"] = _read_text(stream, offset, length).strip() or None
+            elif extension.lower() in _SIDECARS:
+                sidecars[f"{stem}.{extension.lower()}"] = (offset, length)
+    for video in videos:
+        # WebDataset's key ends at the first dot, so `1.left.mp4` and `1.right.mp4` share `1.json`.
+        folder, slash, base = video["name"].rpartition("/")
+        stem, key = video["name"].rpartition(".")[0], folder + slash + base.partition(".")[0]
+        for kind in _SIDECARS:
+            video[kind] = sidecars.get(f"{stem}.{kind}") or sidecars.get(f"{key}.{kind}")
+    return pa.Table.from_pylist(videos, _MEMBERS)
+
+
+def _members(file: File, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:
+    """The name, offset and length of each file in the archive."""
+    places: dict[str, tuple[int, int]] = {}
+    try:
+        with tarfile.open(fileobj=stream, mode="r:", errors="backslashreplace") as archive:
+            for member in archive:
+                if member.issparse() or not 0 <= member.size < 2**62:
+                    raise ManifestError(
+                        f"{file}: {member.name!r} is not stored as one range of bytes; make the "
+                        "archive again without --sparse"
+                    )
+                if member.isreg():
+                    places[member.name] = (member.offset_data, member.size)
+                elif member.islnk() and member.linkname in places:
+                    places[member.name] = places[member.linkname]
+                else:
+                    continue
+                yield member.name.removeprefix("./"), *places[member.name]
+            end = archive.offset
+    except tarfile.TarError as error:
+        stream.seek(0)
+        if stream.read(6).startswith(COMPRESSED):
+            raise compressed_archive(file) from None
+        raise ManifestError(f"{file} is not a whole tar archive: {error}") from None
+    # tarfile takes a damaged header for the end of the archive, and would lose the rest.
+    stream.seek(end)
+    if stream.read(tarfile.BLOCKSIZE).strip(b"\0"):
+        raise ManifestError(f"{file} is not a whole tar archive: bad header at byte {end}")
+
+
+def _read_text(stream: IO[bytes], offset: int, length: int) -> str:
+    stream.seek(offset)
+    return stream.read(length).decode("utf-8-sig", errors="replace")
