@@ -1,0 +1,1 @@
+"""What runs inside the timed processes. Each imports only what it needs, when it needs it."""

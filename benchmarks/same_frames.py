@@ -1,0 +1,63 @@
+"""Hold a contender's frames to the expected ones: all of them, each once, and no others."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.errors import FramesDiffer
+
+Pixels = NDArray[np.uint8]
+Row = tuple[str, int, Pixels]
+"""A video's file name, a frame's index, and the frame as ``[H, W, 3]``."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One video's wanted frames. ``frames[k]`` is frame ``indices[k]``; an index may repeat."""
+
+    indices: list[int]
+    frames: Pixels
+
+
+def check_same_frames(
+    rows: Iterable[Row], expected: Mapping[str, Expected], *, tolerance: float = 0
+) -> None:
+    """Raise ``FramesDiffer`` unless ``rows``, in any order, are the expected frames.
+
+    ``tolerance`` bounds each frame's mean absolute difference, in levels of 255.
+    """
+    places = {
+        (name, index): place
+        for name, video in expected.items()
+        for place, index in enumerate(video.indices)
+    }
+    owed = Counter((name, index) for name, video in expected.items() for index in video.indices)
+    for name, index, frame in rows:
+        if (name, index) not in places:
+            raise FramesDiffer(f"{name}: frame {index} was not asked for")
+        if not owed[name, index]:
+            raise FramesDiffer(f"{name}: frame {index} came more often than it was asked for")
+        owed[name, index] -= 1
+        _compare(frame, expected[name].frames[places[name, index]], tolerance, name, index)
+    if missing := list(owed.elements()):
+        name, index = missing[0]
+        raise FramesDiffer(f"{name}: frame {index} is missing ({len(missing)} missing in all)")
+
+
+def _compare(frame: Pixels, expected: Pixels, tolerance: float, name: str, index: int) -> None:
+    if (frame.shape, frame.dtype) != (expected.shape, expected.dtype):
+        raise FramesDiffer(
+            f"{name}: frame {index} is {frame.dtype} {frame.shape}, "
+            f"not {expected.dtype} {expected.shape}"
+        )
+    if np.array_equal(frame, expected):
+        return
+    difference = np.abs(frame.astype(np.int16) - expected).mean()
+    if difference > tolerance:
+        raise FramesDiffer(
+            f"{name}: frame {index} differs from a start-to-end decode by {difference:.3g} "
+            f"levels on average, and {tolerance:g} are allowed"
+        )

@@ -1,0 +1,55 @@
+import os
+import runpy
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from benchmarks.loopback import loopback_environment
+from tests.support import awkward
+
+ROOT = Path(__file__).parent.parent
+GUARD = ROOT / "tests" / "support" / "loopback_only"
+
+
+def pytest_configure(config):
+    """Ray reads its settings as it is imported, so this comes before any test module."""
+    home = Path(tempfile.mkdtemp(prefix="raydecode-home-"))
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    environment = loopback_environment(home)
+    os.environ.clear()
+    os.environ.update(
+        environment,
+        PYTHONPATH=os.pathsep.join([str(GUARD), str(ROOT)]),
+        LOOPBACK_REFUSALS=str(home / "refusals.txt"),
+    )
+    runpy.run_path(str(GUARD / "sitecustomize.py"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _nothing_leaves_loopback():
+    yield
+    refusals = Path(os.environ["LOOPBACK_REFUSALS"])
+    assert not refusals.exists(), refusals.read_text()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    import ray
+
+    ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def awkward_videos(request):
+    """The folder of `awkward.VIDEOS`, kept between runs. Don't write to it."""
+    script = Path(awkward.__file__)
+    folder = request.config.cache.mkdir(f"awkward-{script.stat().st_mtime_ns}")
+    missing = [entry for entry in awkward.VIDEOS if not (folder / entry.name).exists()]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda entry: awkward.build(entry, folder), missing))
+    return folder
