@@ -10,6 +10,8 @@ import pytest
 from benchmarks.loopback import loopback_environment
 from tests.support import awkward
 
+pytest_plugins = ["tests.support.s3"]
+
 ROOT = Path(__file__).parent.parent
 GUARD = ROOT / "tests" / "support" / "loopback_only"
 
