@@ -43,7 +43,7 @@ def survey_dataset(source: Any, columns: Columns) -> Survey:
     dataset = ray.data.Dataset.copy(source, _deep_copy=True)
     dataset.context.execution_options.preserve_order = True
     blocks = dataset.materialize().to_arrow_refs()
-    describe = ray.remote(num_cpus=0.5)(lambda block: (block.num_rows, block.schema))
+    describe: Any = ray.remote(num_cpus=0.5)(lambda block: (block.num_rows, block.schema))
     schemas, pieces, first_row = [], [], 0
     described = ray.get([describe.remote(block) for block in blocks])
     for block, (count, schema) in zip(blocks, described, strict=True):

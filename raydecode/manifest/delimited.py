@@ -22,25 +22,34 @@ from raydecode.manifest.header import Header, find_header
 from raydecode.manifest.inference import ANY_TYPE, convert, possible_types, settle
 from raydecode.manifest.schemas import unify
 from raydecode.manifest.survey import Survey
-from raydecode.manifest.text import MAX_ROW_CHARS, final_schema, observed_schema, text_blocks
+from raydecode.manifest.text import (
+    MAX_ROW_CHARS,
+    WHOLE,
+    Place,
+    Stretch,
+    TextPiece,
+    extend,
+    final_schema,
+    observed_schema,
+    text_blocks,
+)
 
 RowNumbers = npt.NDArray[np.int64]
+Blocks = Iterator[tuple[str, Place]]
 
 # A last row that we add to each block. It comes back whole only if no quote was left open.
 _END = "\x1eraydecode: end of block\x1e"
 
 
 @dataclass(frozen=True)
-class DelimitedPiece:
-    file: File
-    num_rows: int
+class DelimitedPiece(TextPiece):
     header: Header
     roles: Mapping[str, str]
     types: Mapping[str, pa.DataType]  # Of the columns that have no role.
-    first_row = 0
 
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        for table in _tables(self.file, text_blocks(self.file), self.header, self.roles):
+        blocks = text_blocks(self.file, self.stretch)
+        for table, _ in _tables(self.file, blocks, self.stretch.start, self.header, self.roles):
             yield pa.table(
                 {
                     name: convert(table[name], self.types[name])
@@ -53,7 +62,8 @@ class DelimitedPiece:
 
 @dataclass(frozen=True)
 class _Scan:
-    piece: DelimitedPiece
+    header: Header
+    stretches: Sequence[Stretch]
     schema: pa.Schema
     possible: Mapping[str, frozenset[str]]
 
@@ -65,22 +75,27 @@ def survey_delimited(files: Sequence[File], columns: Columns) -> Survey:
         for name, found in scan.possible.items():
             possible[name] = possible.get(name, ANY_TYPE) & found
     types = {name: settle(found) for name, found in possible.items()}
-    schema = unify((scan.piece.file, scan.schema) for scan in scans)
+    schema = unify((file, scan.schema) for file, scan in zip(files, scans, strict=True))
     schema = pa.schema((field.name, types.get(field.name, field.type)) for field in schema)
-    pieces = [dataclasses.replace(scan.piece, types=types) for scan in scans]
-    return Survey(final_schema(schema, columns.present(schema.names)), pieces, unchecked_pieces=0)
+    roles = columns.present(schema.names)
+    pieces = [
+        DelimitedPiece(file, stretch, scan.header, roles, types)
+        for file, scan in zip(files, scans, strict=True)
+        for stretch in scan.stretches
+    ]
+    return Survey(final_schema(schema, roles), pieces, unchecked_pieces=0)
 
 
 def _scan(file: File, columns: Columns) -> _Scan:
     blocks = text_blocks(file)
-    first = next(blocks, "")
-    header = find_header(file, first, columns)
+    first = next(blocks, ("", WHOLE.start))
+    header = find_header(file, first[0], columns)
     roles = columns.present(header.names)
     candidates = ANY_TYPE if header.delimiter == ";" else ANY_TYPE - {"decimal comma"}
     possible = {name: candidates for name in header.names if name not in roles.values()}
-    schema, count = pa.schema((name, pa.null()) for name in header.names), 0
-    for table in _tables(file, itertools.chain([first], blocks), header, roles):
-        count += len(table)
+    schema, stretches = pa.schema((name, pa.null()) for name in header.names), [WHOLE]
+    for table, end in _tables(file, itertools.chain([first], blocks), WHOLE.start, header, roles):
+        extend(stretches, len(table), end)
         schema = unify([(file, schema), (file, observed_schema(table))])
         for name in possible:
             possible[name] = possible_types(plain(table[name]), possible[name])
@@ -92,14 +107,14 @@ def _scan(file: File, columns: Columns) -> _Scan:
     for name, found in possible.items():
         if "decimal comma" in found:
             possible[name] = found | {"float64"}
-    return _Scan(DelimitedPiece(file, count, header, roles, {}), schema, possible)
+    return _Scan(header, stretches, schema, possible)
 
 
 def _tables(
-    file: File, blocks: Iterator[str], header: Header, roles: Mapping[str, str]
-) -> Iterator[pa.Table]:
+    file: File, blocks: Blocks, start: Place, header: Header, roles: Mapping[str, str]
+) -> Iterator[tuple[pa.Table, Place]]:
     """The rows that aren't blank, with numbers in the role columns and text in the others."""
-    for table, row_numbers in _records(file, blocks, header):
+    for table, row_numbers, end in _records(file, blocks, start, header):
         table, row_numbers = _tidy(table, row_numbers, header)
         try:
             numbers = role_numbers(
@@ -109,7 +124,7 @@ def _tables(
             raise bad.at(file, row_numbers[bad.index]) from None
         for role, values in numbers.items():
             table = table.set_column(header.names.index(roles[role]), roles[role], values)
-        yield table
+        yield table, end
 
 
 def _tidy(table: pa.Table, row_numbers: RowNumbers, header: Header) -> tuple[pa.Table, RowNumbers]:
@@ -129,13 +144,12 @@ def _tidy(table: pa.Table, row_numbers: RowNumbers, header: Header) -> tuple[pa.
 
 
 def _records(
-    file: File, blocks: Iterator[str], header: Header
-) -> Iterator[tuple[pa.Table, RowNumbers]]:
+    file: File, blocks: Blocks, start: Place, header: Header
+) -> Iterator[tuple[pa.Table, RowNumbers, Place]]:
     """Tables of strings, with each row's number as a spreadsheet would show it."""
-    before, text = header.lines, ""
-    after_header = next(blocks, "").split("\n", header.lines)[-1]
-    for block in itertools.chain([after_header], blocks):
-        text += block
+    before, text = start.lines if start.blocks else header.lines, ""
+    for block, end in blocks:
+        text += block.split("\n", header.lines)[-1] if end.blocks == 1 else block
         table, misfits = _parse(text, header)
         numbers = np.arange(1, len(table) + len(misfits) + 1)
         numbers = before + np.delete(numbers, [row.number - 1 for row in misfits])
@@ -148,8 +162,8 @@ def _records(
                 )
         last = before + len(table) + len(misfits)
         if len(table) and table[0][-1].as_py() == _END:
-            yield table[:-1], numbers[:-1]
             before, text = last - 1, ""
+            yield table[:-1], numbers[:-1], dataclasses.replace(end, lines=before)
         elif len(text) > MAX_ROW_CHARS:
             break
     if text:

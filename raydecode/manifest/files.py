@@ -129,6 +129,12 @@ def compressed_archive(file: File) -> ManifestError:
     )
 
 
+def changed(file: object) -> ManifestError:
+    return ManifestError(
+        f"{file} changed while it was being read; leave it alone until the job has ended"
+    )
+
+
 def map_files(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
     """The function's result for each file, in order. Remote files wait side by side."""
     if len(files) == 1 or is_local(files[0].location):

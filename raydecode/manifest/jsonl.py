@@ -17,37 +17,43 @@ from raydecode.manifest.columns import Columns
 from raydecode.manifest.files import File, map_files
 from raydecode.manifest.schemas import unify
 from raydecode.manifest.survey import Survey
-from raydecode.manifest.text import final_schema, observed_schema, text_blocks
+from raydecode.manifest.text import (
+    WHOLE,
+    Place,
+    Stretch,
+    TextPiece,
+    extend,
+    final_schema,
+    observed_schema,
+    text_blocks,
+)
 
 
 @dataclass(frozen=True)
-class JsonLinesPiece:
-    file: File
-    num_rows: int
+class JsonLinesPiece(TextPiece):
     columns: Columns
-    first_row = 0
 
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        return _tables(self.file, self.columns)
+        return (table for table, _ in _tables(self.file, self.stretch, self.columns))
 
 
 def survey_jsonl(files: Sequence[File], columns: Columns) -> Survey:
-    def scan(file: File) -> tuple[JsonLinesPiece, pa.Schema]:
-        schema, count = pa.schema([]), 0
-        for table in _tables(file, columns):
+    def scan(file: File) -> tuple[pa.Schema, list[JsonLinesPiece]]:
+        schema, stretches = pa.schema([]), [WHOLE]
+        for table, end in _tables(file, WHOLE, columns):
             schema = unify([(file, schema), (file, observed_schema(table))], or_text=True)
-            count += len(table)
-        return JsonLinesPiece(file, count, columns), schema
+            extend(stretches, len(table), end)
+        return schema, [JsonLinesPiece(file, stretch, columns) for stretch in stretches]
 
-    scans = map_files(scan, files)
-    schema = unify(((piece.file, schema) for piece, schema in scans), or_text=True)
+    schemas, pieces = zip(*map_files(scan, files), strict=True)
+    schema = unify(zip(files, schemas, strict=True), or_text=True)
     schema = final_schema(schema, columns.present(schema.names))
-    return Survey(schema, [piece for piece, _ in scans], unchecked_pieces=0)
+    return Survey(schema, [piece for some in pieces for piece in some], unchecked_pieces=0)
 
 
-def _tables(file: File, columns: Columns) -> Iterator[pa.Table]:
-    before = 0
-    for block in text_blocks(file):
+def _tables(file: File, stretch: Stretch, columns: Columns) -> Iterator[tuple[pa.Table, Place]]:
+    before = stretch.start.lines
+    for block, end in text_blocks(file, stretch):
         try:
             table = _parse_quickly(block)
             if table is None:
@@ -60,8 +66,8 @@ def _tables(file: File, columns: Columns) -> Iterator[pa.Table]:
             raise bad.at(file, before + filled[min(bad.index, len(filled) - 1)]) from None
         for role, values in numbers.items():
             table = table.set_column(table.schema.names.index(roles[role]), roles[role], values)
-        yield table
-        before += block.count("\n")
+        yield table, end
+        before = end.lines
 
 
 def _parse_quickly(block: str) -> pa.Table | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raydecode.manifest.columns import Columns
-from raydecode.manifest.files import File, map_files
+from raydecode.manifest.files import File, changed, map_files
 from raydecode.manifest.inference import possible_types, settle
 from raydecode.manifest.schemas import unify
-from raydecode.manifest.survey import MAX_TABLE_ROWS, Survey
+from raydecode.manifest.survey import MAX_TABLE_ROWS, SHARD_TABLES, Survey
 
-SHARD_ROWS = 4 * MAX_TABLE_ROWS
+# A shard that starts inside a row group decodes the rows before it, so a group gives only so many.
+_SHARDS_PER_GROUP = 8
 _TABLE_BYTES = 32 << 20
 _BUFFER_BYTES = 4 << 20
 
@@ -27,6 +29,8 @@ class ParquetPiece:
     first_row: int
     num_rows: int
     row_groups: range
+    skipped_rows: int  # Of the first row group.
+    file_rows: int
     batch_rows: int
     stored_names: Mapping[str, str]  # By output name.
     partition: Mapping[str, pa.Scalar]
@@ -36,13 +40,29 @@ class ParquetPiece:
         stored = [self.stored_names[name] for name in names]
         with self.file.open() as stream:
             reader = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            for batch in reader.iter_batches(
+            if reader.metadata.num_rows != self.file_rows:
+                raise changed(self.file)
+            batches = reader.iter_batches(
                 self.batch_rows, self.row_groups, columns and stored, use_threads=False
+            )
+            for batch in _rows_between(
+                batches, self.skipped_rows, self.skipped_rows + self.num_rows
             ):
                 constants = [pa.repeat(value, len(batch)) for value in self.partition.values()]
                 yield pa.Table.from_arrays(
                     [*(batch[name] for name in stored), *constants], [*names, *self.partition]
                 )
+
+
+def _rows_between(
+    batches: Iterator[pa.RecordBatch], start: int, stop: int
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        if start < len(batch):
+            yield batch[max(start, 0) : stop]
+        start, stop = start - len(batch), stop - len(batch)
+        if stop <= 0:
+            return
 
 
 @dataclass(frozen=True)
@@ -64,20 +84,45 @@ def survey_parquet(files: Sequence[File], columns: Columns) -> Survey:
         stored_names = dict(zip(names, stored, strict=False))
         partition = dict(zip(names[len(stored) :], folders.values(), strict=True))
         # Fewer rows at a time where they are wide, as with embeddings.
-        fitting = _TABLE_BYTES * sum(footer.group_rows) // max(footer.num_bytes, 1)
+        file_rows = sum(footer.group_rows)
+        fitting = _TABLE_BYTES * file_rows // max(footer.num_bytes, 1)
         batch_rows = min(max(fitting, 1), MAX_TABLE_ROWS)
-        first_group = first_row = count = 0
-        for stop, group_rows in enumerate(footer.group_rows, 1):
-            count += group_rows
-            if count >= SHARD_ROWS or stop == len(footer.group_rows):
-                groups = range(first_group, stop)
-                pieces.append(
-                    ParquetPiece(
-                        file, first_row, count, groups, batch_rows, stored_names, partition
-                    )
+        first_row = 0
+        for count, groups, skipped in _cut(footer.group_rows, SHARD_TABLES * batch_rows):
+            pieces.append(
+                ParquetPiece(
+                    file,
+                    first_row,
+                    count,
+                    groups,
+                    skipped,
+                    file_rows,
+                    batch_rows,
+                    stored_names,
+                    partition,
                 )
-                first_group, first_row, count = stop, first_row + count, 0
+            )
+            first_row += count
     return Survey(unify(schemas), pieces)
+
+
+def _cut(group_rows: Sequence[int], shard_rows: int) -> Iterator[tuple[int, range, int]]:
+    """Each shard's number of rows, its row groups, and the rows to skip in the first of them."""
+    first = count = 0
+    for group, rows in enumerate(group_rows):
+        parts = min(rows // shard_rows, _SHARDS_PER_GROUP)
+        if parts > 1:
+            yield count, range(first, group), 0
+            for start, stop in itertools.pairwise(
+                rows * part // parts for part in range(parts + 1)
+            ):
+                yield stop - start, range(group, group + 1), start
+        elif (count := count + rows) >= shard_rows:
+            yield count, range(first, group + 1), 0
+        else:
+            continue
+        first, count = group + 1, 0
+    yield count, range(first, len(group_rows)), 0
 
 
 def _read_footer(file: File) -> _Footer:
@@ -100,7 +145,8 @@ def _partitions(files: Sequence[File]) -> list[dict[str, pa.Scalar]]:
         return [{} for _ in files]
     found: list[dict[str, str | None]] = []
     for file in files:
-        folder, values = file.folder, {}
+        folder = file.folder
+        values: dict[str, str | None] = {}
         while "=" in (name := posixpath.basename(folder)):
             key, _, value = name.partition("=")
             missing = value == "__HIVE_DEFAULT_PARTITION__"

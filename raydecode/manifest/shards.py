@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import ManifestError
 from raydecode.manifest.cells import BadCell
+from raydecode.manifest.files import changed
 from raydecode.manifest.fingerprint import Fingerprint
 from raydecode.manifest.requests import Layout, request_columns
 from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, SIZE, URI
@@ -41,10 +41,7 @@ class Shard:
                 yield self._row_table(table.slice(start, MAX_TABLE_ROWS), done + start)
             done += len(table)
         if done != self.num_rows:
-            raise ManifestError(
-                f"{self.piece.file} changed while it was being read; leave it alone until the "
-                "job has ended"
-            )
+            raise changed(self.piece.file)
 
     def _row_table(self, table: pa.Table, start: int) -> pa.Table:
         source, schema = self.piece.file or IN_MEMORY, self.layout.schema

@@ -11,6 +11,7 @@ import pyarrow as pa
 from raydecode.manifest.files import File
 
 MAX_TABLE_ROWS = 65_536
+SHARD_TABLES = 4
 
 
 class Piece(Protocol):
