@@ -39,6 +39,8 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
             # A recording that was joined late starts with packets that no decoder can use.
             if packets.flags[number] & SHOWN or (origins and _must_decode(survey, number)):
                 loss = Loss(number, "damaged", f"the decoder rejected packet {number}: {error}")
+            count(error.pictures, number)
+            if loss and loss.packet == number:
                 break
     else:
         number = stop
@@ -72,6 +74,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
         times,
         timing.duration(survey, times),
         np.array(checksums[:good], np.uint32),
+        feed.build,
     )
 
 

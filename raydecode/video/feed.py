@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from raydecode import watchdog
 from raydecode.stats import Stats
 from raydecode.video import limits
-from raydecode.video.backends import BackendName, Picture, open_decoder
+from raydecode.video.backends import BackendName, Picture, build_of, open_decoder
 from raydecode.video.index import Survey
 
 
@@ -17,11 +17,16 @@ class Feed:
 
     def __init__(self, backend: BackendName, survey: Survey, stats: Stats) -> None:
         self._decoder = open_decoder(backend, survey.stream)
+        self._backend = backend
         self._survey = survey
         self._stats = stats
         self._is_new = True
         self.is_idle = True
         """Whether the decoder holds no packet of an unfinished run."""
+
+    @property
+    def build(self) -> str:
+        return build_of(self._backend)
 
     def send(self, number: int, data: bytes) -> list[Picture]:
         watchdog.beat()

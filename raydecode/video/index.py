@@ -18,10 +18,11 @@ Floats = NDArray[np.float64]
 NO_TIME = int(np.iinfo(np.int64).min)
 
 # A packet's flags. Plain integers, because `enum.IntFlag` costs microseconds an operation.
+# Stored indexes hold these values, so they never change.
 KEY = 1  # The container calls it a keyframe.
 START = 2  # Decoding may start here.
 OPEN = 4  # A start whose followers may refer to packets before it.
-HIDDEN = 8  # Decoded, but cut by an edit list.
+HIDDEN = 8  # Decoded, but no frame: an edit list cuts it, or its references were cut off.
 DISPOSABLE = 16  # No other packet refers to it.
 DAMAGED = 32  # Its bytes are not a valid picture.
 CUT_OFF = 64  # Its bytes lie past the end of the file.
@@ -125,6 +126,8 @@ class VideoIndex:
     duration: float
     frame_checksum: NDArray[np.uint32] | None = None
     """On the sequential path: of each picture before the first loss, as counted."""
+    counted_by: str | None = None
+    """The build of the back end that counted. Another may give other pictures."""
 
     @property
     def num_frames(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,14 +12,15 @@ import numpy as np
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource
-from raydecode.video.backends import BackendName, Picture
+from raydecode.video.backends import BackendName, Picture, build_of
+from raydecode.video.cost import Cost, cost
 from raydecode.video.counting import index_by_counting
 from raydecode.video.feed import Feed
 from raydecode.video.fetch import Fetcher, fetcher_for
 from raydecode.video.index import CUT_OFF, DAMAGED, Ints, Survey, VideoIndex
 from raydecode.video.inspection import Inspection
-from raydecode.video.plan import Plan, plan
-from raydecode.video.seeking import Surprise, decode_run
+from raydecode.video.plan import Plan, plan, with_lead_in
+from raydecode.video.seeking import Surprise, Suspect, decode_run
 from raydecode.video.sequential import SequentialReader
 from raydecode.video.survey import survey
 from raydecode.video.timeline import Timeline
@@ -35,18 +37,28 @@ class Renumbered(VideoError):
 
 
 class OpenVideo:
-    """Gives any frames of one video. One thread uses it at a time. It owns ``source``."""
+    """Gives any frames of one video. One thread uses it at a time. It owns ``source``.
+
+    ``known`` is an earlier index of the same bytes. One that another build counted is ignored.
+    """
 
     def __init__(
-        self, source: ByteSource, backend: BackendName, stats: Stats, known: Survey | None = None
+        self,
+        source: ByteSource,
+        backend: BackendName,
+        stats: Stats,
+        known: VideoIndex | None = None,
     ) -> None:
         self.source = source
         self._backend = backend
         self._stats = stats
         self._fetcher: Fetcher | None = None
+        self._leads_in = False
         began = time.perf_counter()
         try:
-            self._adopt(self._index_of(known or survey(source)))
+            if known is None or (known.counted_by and known.counted_by != build_of(backend)):
+                known = self._index_of(survey(source))
+            self._adopt(known)
         except BaseException:
             self.close()
             raise
@@ -72,10 +84,13 @@ class OpenVideo:
             return self._read_in_sequence(self._sequential, frames)
         return self._seek(frames, *self._start(frames))
 
+    def cost(self, frames: Ints) -> Cost:
+        """The packets and bytes that `decode` would fetch. It fetches and decodes nothing."""
+        return cost(self.index, frames)
+
     def _start(self, frames: Ints) -> tuple[Plan, Iterator[bytes]]:
-        chosen = plan(self.index, frames)
-        numbers = np.concatenate([frames[:0], *(run.packets for run in chosen.runs)])
-        return chosen, self._fetch().read(numbers)
+        chosen = plan(self.index, with_lead_in(self.index, frames) if self._leads_in else frames)
+        return chosen, self._fetch().read(chosen.packets)
 
     def _read_in_sequence(self, reader: SequentialReader, frames: Ints) -> Iterator[Decoded]:
         loss, checksums = self.index.survey.loss, self.index.frame_checksum
@@ -113,8 +128,8 @@ class OpenVideo:
             if frame in chosen.lost:
                 yield frame, self._lost(frame, chosen.lost[frame])
             else:
-                yield next(decoded)
-        next(decoded, None)  # Lets the last run end, so that its decoder can be used again.
+                yield next(pair for pair in decoded if pair[0] == frame)
+        deque(decoded, maxlen=0)  # Lets the last run end, so that its decoder can be used again.
 
     def _lost(self, frame: int, packet: int) -> VideoError:
         packets = self.index.packets
@@ -127,14 +142,19 @@ class OpenVideo:
 
     def _learn(self, surprise: Surprise) -> None:
         """Find out whether the index or the packet is at fault, and put the index right."""
-        old, rejected = self.index, self._rejected
-        if not old.survey.inspected:
+        old = self.index
+        if surprise.suspect is Suspect.DRAINING and not self._leads_in:
+            self._leads_in = True
+        elif not old.survey.inspected:
             self._adopt(self._index_of(survey(self.source, inspect_all=True)))
-        elif not rejected and (counted := self._count_if_intact(surprise)):
+        elif counted := self._count_if_intact(surprise):
             self._adopt(counted)
         else:
-            old.packets.flags[surprise.packet] |= DAMAGED
-            rejected[surprise.packet] = surprise.what
+            flags = old.packets.flags.copy()  # Others may share a known index.
+            flags[surprise.packet] |= DAMAGED
+            found = replace(old.survey, packets=replace(old.packets, flags=flags))
+            self.index = replace(old, survey=found)
+            self._rejected[surprise.packet] = surprise.what
         new = self.index
         if not (
             np.array_equal(old.times, new.times)
@@ -143,6 +163,8 @@ class OpenVideo:
             raise Renumbered("damaged", f"the timestamps proved wrong: {new.survey.distrust}")
 
     def _count_if_intact(self, surprise: Surprise) -> VideoIndex | None:
+        if self._rejected or surprise.suspect is Suspect.PACKET:
+            return None
         reason = f"seeking failed at packet {surprise.packet}: {surprise.what}"
         try:
             counted = self._index_of(replace(self.index.survey, distrust=reason))

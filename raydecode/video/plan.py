@@ -8,6 +8,9 @@ import numpy as np
 
 from raydecode.video.index import CUT_OFF, DAMAGED, DISPOSABLE, START, Ints, VideoIndex
 
+_USUAL_REORDER = 2
+_LONGEST_LEAD_IN = 128
+
 
 @dataclass(frozen=True)
 class Run:
@@ -22,6 +25,10 @@ class Plan:
     runs: list[Run]
     lost: dict[int, int]
     """For each frame that can't be decoded, the damaged packet that it needs."""
+
+    @property
+    def packets(self) -> Ints:
+        return np.concatenate([np.empty(0, np.int64), *(run.packets for run in self.runs)])
 
 
 def plan(index: VideoIndex, frames: Ints) -> Plan:
@@ -43,18 +50,43 @@ def plan(index: VideoIndex, frames: Ints) -> Plan:
 
     # Frames in order have starts in order, so a run ends where the next start is out of reach.
     reach = np.maximum.accumulate(last)
-    bounds = [0, *(np.flatnonzero(first[1:] > reach[:-1]) + 1).tolist(), len(frames)]
+    is_hevc = index.survey.stream.codec.name == "hevc"
+    # Runs that touch are joined, which saves a flush. In HEVC it would cost leading pictures.
+    apart = first[1:] > reach[:-1] + (not is_hevc)
+    bounds = [0, *(np.flatnonzero(apart) + 1).tolist(), len(frames)]
     needed = ~packets.having(DISPOSABLE)
     needed[last] = needed[first] = True
     runs = []
     for begin, end in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
         start, stop = int(first[begin]), int(reach[end - 1]) + 1
         chosen = needed[start:stop]
-        if index.survey.stream.codec.name == "hevc":
+        if is_hevc:
             # No picture shown after an HEVC keyframe refers to one shown before it.
             chosen = chosen & (packets.pts[start:stop] >= packets.pts[start])
         runs.append(Run(start + np.flatnonzero(chosen), frames[begin:end]))
     return Plan(runs, lost)
+
+
+def with_lead_in(index: VideoIndex, frames: Ints) -> Ints:
+    """The frames, and enough others that no run ends soon after an open keyframe.
+
+    FFmpeg 5 drops the H.264 pictures that it decoded before it gave out such a keyframe, if it
+    still holds them when it is drained. Later pictures push them out.
+    """
+    packets = index.packets
+    held = max(index.survey.stream.codec.reorder_depth, _USUAL_REORDER) + 1
+    extra = [frames]
+    for start in np.unique(starts_for(index, index.frame_packet[frames])).tolist():
+        pts = packets.pts[start : start + _LONGEST_LEAD_IN]
+        following = np.flatnonzero(pts >= pts[0])
+        later = np.flatnonzero(pts > pts[following[:held]].max())
+        if len(later) >= held:
+            extra.append(index.packet_frame[start + following[following <= later[held - 1]]])
+        elif start:
+            # The video ends too soon, so come from the keyframe before.
+            extra.append(index.packet_frame[start - 1 : start])
+    every = np.unique(np.concatenate(extra))
+    return every[every >= 0]
 
 
 def starts_for(index: VideoIndex, targets: Ints) -> Ints:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 import numpy as np
 
@@ -13,7 +12,23 @@ from raydecode.video.backends import DecodeError, Picture
 from raydecode.video.counting import origin_of
 from raydecode.video.feed import Feed
 from raydecode.video.fetch import Fetcher
-from raydecode.video.index import KEY, VideoIndex
+from raydecode.video.index import KEY, Ints, VideoIndex
+
+
+def checkpoints(index: VideoIndex) -> Ints:
+    """The keyframes worth starting at: none, unless every picture can be traced to its packet."""
+    origins = index.frame_packet[
+        : len(() if index.frame_checksum is None else index.frame_checksum)
+    ]
+    traceable = (origins >= 0).all() and len(np.unique(origins)) == len(origins)
+    keys = np.flatnonzero(index.packets.having(KEY) & (index.packet_frame > 0))
+    return keys if traceable else keys[:0]
+
+
+def starts_to_try(index: VideoIndex, keys: Ints, frame: int) -> list[int]:
+    """The two nearest of ``keys`` before a frame, and then the first packet."""
+    recent = keys[: np.searchsorted(keys, index.frame_packet[frame], side="right")][-3:]
+    return [*recent[index.packet_frame[recent] <= frame][::-1][:2].tolist(), 0]
 
 
 class SequentialReader:
@@ -33,17 +48,11 @@ class SequentialReader:
         self._pictures: Iterator[tuple[int, Picture]] | None = None
         self._last_frame = -1
         self._next_packet = 0
-        origins = index.frame_packet[: len(self._checksums)]
-        traceable = (origins >= 0).all() and len(np.unique(origins)) == len(origins)
-        keys = np.flatnonzero(index.packets.having(KEY) & (index.packet_frame > 0))
-        self._keys = keys if traceable else keys[:0]
+        self._keys = checkpoints(index)
 
     def picture(self, frame: int) -> Picture:
         """The picture of a frame before the video's first loss."""
-        index = self._index
-        keys = self._keys[: np.searchsorted(self._keys, index.frame_packet[frame], side="right")]
-        recent = keys[-3:]
-        starts = [*recent[index.packet_frame[recent] <= frame][::-1][:2].tolist(), 0]
+        starts = starts_to_try(self._index, self._keys, frame)
         reads_on = self._last_frame < frame and starts[0] <= self._next_packet
         if reads_on and (picture := self._read_to(frame)):
             return picture
@@ -70,8 +79,10 @@ class SequentialReader:
         ready: deque[Picture] = deque()
         count = 0
         for number in range(start, stop + 1):
-            with suppress(DecodeError):
+            try:
                 ready.extend(feed.send(number, next(data)) if number < stop else feed.finish())
+            except DecodeError as error:
+                ready.extend(error.pictures)
             self._next_packet = number + 1
             while ready:
                 picture = ready.popleft()

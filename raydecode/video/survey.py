@@ -100,7 +100,8 @@ def _inspect_listed(
     if not inspect_all and len(packets):
         if inspector.needs_first_packet:
             inspect_to(1)
-        if inspector.may_reorder and (np.diff(packets.pts[:_OPENING_PACKETS]) > 0).all():
+        opening = packets.pts[:_OPENING_PACKETS]
+        if inspector.may_reorder and ((np.diff(opening) > 0).all() or opening.min() < opening[0]):
             inspect_to(_OPENING_PACKETS)
         assumed = _with_flags(packets, inspection)
         # Without a table of keyframes, an MP4 claims that every packet is one.

@@ -25,7 +25,7 @@ def distrust(packets: Packets, order: Ints, extradata: bytes) -> str | None:
     """
     shown = ~packets.having(HIDDEN)
     pts = packets.pts[shown]
-    if (packets.pts == NO_TIME).any():
+    if packets.pts[0] == NO_TIME or (pts == NO_TIME).any():
         return "some packets have no timestamp"
     if not packets.flags[0] & (START | DAMAGED | CUT_OFF):
         return "the first packet is no keyframe"

@@ -5,13 +5,24 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
+import platform
+from types import ModuleType
 from typing import Literal
 
 from raydecode.errors import BackendError
 from raydecode.video.backends.interface import DecodeError, Decoder, Picture, Pixels
 from raydecode.video.index import Stream
 
-__all__ = ["BackendName", "DecodeError", "Decoder", "Picture", "Pixels", "choose", "open_decoder"]
+__all__ = [
+    "BackendName",
+    "DecodeError",
+    "Decoder",
+    "Picture",
+    "Pixels",
+    "build_of",
+    "choose",
+    "open_decoder",
+]
 
 BackendName = Literal["torchcodec", "pyav"]
 
@@ -31,15 +42,23 @@ def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
 
 
 def open_decoder(backend: BackendName, stream: Stream) -> Decoder:
-    module = importlib.import_module(f"raydecode.video.backends.{backend}_decoder")
-    decoder: Decoder = module.open_decoder(stream)
+    decoder: Decoder = _module(backend).open_decoder(stream)
     return decoder
+
+
+def build_of(backend: BackendName) -> str:
+    """Names all that decides a back end's pictures, bit for bit."""
+    return f"{backend}, FFmpeg {_module(backend).ffmpeg_version()}, {platform.machine()}"
+
+
+def _module(backend: BackendName) -> ModuleType:
+    return importlib.import_module(f"raydecode.video.backends.{backend}_decoder")
 
 
 @functools.cache
 def _torchcodec_problem() -> str | None:
     try:
-        importlib.import_module("raydecode.video.backends.torchcodec_decoder").self_test()
+        _module("torchcodec").self_test()
     except Exception as error:
         text = str(error)
         if "libnvrtc" in text or "libcudart" in text:

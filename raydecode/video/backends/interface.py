@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +13,12 @@ Pixels = NDArray[np.uint8]
 
 
 class DecodeError(Exception):
-    """The decoder rejected a packet."""
+    """The decoder rejected a packet, or patched over damage in it."""
+
+    def __init__(self, cause: str, pictures: Sequence[Picture] = ()) -> None:
+        super().__init__(cause)
+        self.pictures = list(pictures)
+        """What came out all the same, which may include the packet's own picture."""
 
 
 class Picture(Protocol):

@@ -14,11 +14,17 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from raydecode.errors import VideoError
+from raydecode.video import ffmpeg_log
+from raydecode.video.backends.complaints import checked
 from raydecode.video.backends.interface import DecodeError, Picture, Pixels
 from raydecode.video.index import Stream
 
 # A reformatter keeps its scaler from one video to the next, but only one thread may use it.
 _thread = threading.local()
+
+
+def ffmpeg_version() -> str:
+    return str(av.ffmpeg_version_info)
 
 
 class _Picture:
@@ -73,9 +79,11 @@ class _Decoder:
             extra.update(value)
             packet.set_sidedata(extra)
         try:
-            return [_Picture(frame) for frame in self._context.decode(packet)]
+            with ffmpeg_log.listening() as log:
+                frames = self._context.decode(packet)
         except av.FFmpegError as error:
             raise DecodeError(str(error.strerror)) from None
+        return checked([_Picture(frame) for frame in frames], (text for _, _, text in log))
 
     def finish(self) -> list[Picture]:
         try:

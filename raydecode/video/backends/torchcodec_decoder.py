@@ -17,6 +17,8 @@ from torchcodec.decoders import (  # type: ignore[attr-defined]
 )
 
 from raydecode.errors import VideoError
+from raydecode.video.backends import torchcodec_log
+from raydecode.video.backends.complaints import checked
 from raydecode.video.backends.interface import DecodeError, Picture, Pixels
 from raydecode.video.index import Stream
 
@@ -41,6 +43,10 @@ _thread = threading.local()
 def self_test() -> None:
     """Raise unless FFmpeg really loads. TorchCodec itself imports without it."""
     VideoPacketDecoder(VideoCodecParameters("h264", time_base=Fraction(1)), "cpu")
+
+
+def ffmpeg_version() -> str:
+    return torchcodec_log.ffmpeg_version()
 
 
 class _Picture:
@@ -87,10 +93,11 @@ class _Decoder:
             {_SIDE_DATA[name]: value for name, value in side_data.items()} if side_data else None
         )
         try:
-            frames = self._decoder.decode(Packet.from_bytes(data, pts=number, side_data=extra))
+            with torchcodec_log.listening() as log:
+                frames = self._decoder.decode(Packet.from_bytes(data, pts=number, side_data=extra))
         except RuntimeError as error:
             raise DecodeError(str(error)) from None
-        return [_Picture(frame) for frame in frames]
+        return checked([_Picture(frame) for frame in frames], (text for _, _, text in log))
 
     def finish(self) -> list[Picture]:
         frames = self._decoder.drain()

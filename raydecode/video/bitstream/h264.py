@@ -13,7 +13,7 @@ from raydecode.video.bitstream.nal import (
     read_units,
     sei_messages,
 )
-from raydecode.video.index import DISPOSABLE, OPEN, START, CodecParameters
+from raydecode.video.index import DISPOSABLE, START, CodecParameters
 
 _SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
 _USER_DATA_SEI, _RECOVERY_POINT_SEI = 5, 6
@@ -70,7 +70,9 @@ class H264Inspector(NalInspector):
         if pictures and idr:
             return flags | START
         if pictures and recovers and intra:
-            return flags | START | OPEN
+            return flags | self._open_start()
+        if pictures == 1:
+            flags |= self._hidden_if_cut_off()
         return flags | DISPOSABLE if disposable and pictures == 1 else flags
 
     def _slice_header(self, data: bytes, start: int, stop: int) -> tuple[bool, bool]:

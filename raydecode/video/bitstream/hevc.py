@@ -12,9 +12,9 @@ from raydecode.video.bitstream.nal import (
     read_units,
     sei_messages,
 )
-from raydecode.video.index import DISPOSABLE, OPEN, START, CodecParameters
+from raydecode.video.index import DISPOSABLE, START, CodecParameters
 
-_LEADING = range(6, 10)
+_LEADING, _SKIPPED_LEADING = range(6, 10), (8, 9)
 _BLA, _IDR, _CRA = range(16, 19), (19, 20), 21
 _VPS, _SPS, _PPS, _END_OF_SEQUENCE, _END_OF_STREAM, _PREFIX_SEI = 32, 33, 34, 36, 37, 39
 
@@ -106,9 +106,10 @@ class HevcInspector(NalInspector):
             anchors=layer == 0 and not sublayer_only and kind not in _LEADING,
         )
         if random_access:
-            return START if kind in _IDR else START | OPEN
+            return START if kind in _IDR else self._open_start()
+        hidden = self._hidden_if_cut_off() if kind in _SKIPPED_LEADING else 0
         # Higher temporal layers may refer to a sub-layer non-reference picture.
-        return DISPOSABLE if sublayer_only and layer == sps.top_layer else 0
+        return hidden | (DISPOSABLE if sublayer_only and layer == sps.top_layer else 0)
 
     def _sei(self, unit: bytes) -> None:
         if any(kind == FILM_GRAIN_SEI for kind, _ in sei_messages(unit[2:])):

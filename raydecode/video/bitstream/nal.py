@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from raydecode.video.bitstream.bits import Bits, Malformed
 from raydecode.video.bitstream.inspector import Inspector
-from raydecode.video.index import ZERO_TAIL, CodecParameters
+from raydecode.video.index import HIDDEN, OPEN, START, ZERO_TAIL, CodecParameters
 
 Span = tuple[int, int]
 
@@ -77,6 +77,8 @@ class NalInspector(Inspector):
         self._headers: dict[Hashable, bytes] = {}
         self._epoch = 0
         self._anchor = 0
+        self._opening_order: int | None = None
+        """The order of the stream's first picture, if that is an open keyframe."""
         extradata = codec.extradata
         try:
             if extradata.startswith((_START_CODE, b"\0" + _START_CODE)):
@@ -134,6 +136,16 @@ class NalInspector(Inspector):
         if anchors:
             self._anchor = count
         self.order = self._epoch + count
+
+    def _open_start(self) -> int:
+        if self._is_first:
+            self._opening_order = self.order
+        return START | OPEN
+
+    def _hidden_if_cut_off(self) -> int:
+        """For a picture that may refer to others before its keyframe: decoders drop the first."""
+        opening = self._opening_order
+        return HIDDEN if opening is not None and self.order < opening else 0
 
     @staticmethod
     def _check_blanks(data: bytes, start: int) -> int:

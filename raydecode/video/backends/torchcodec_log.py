@@ -1,0 +1,76 @@
+"""Silences the FFmpeg that TorchCodec loaded, and listens to it while it decodes.
+
+TorchCodec's packet decoder neither sets a log level nor shows a picture's error flags.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import av.logging
+import torchcodec
+
+from raydecode.video import ffmpeg_log
+
+_QUIET = -8
+
+# A symbol is also looked for in what a library depends on, so this finds the right libavutil.
+_ffmpeg = ctypes.PyDLL(str(torchcodec.core_library_path))
+_set_callback = _ffmpeg.av_log_set_callback
+_set_callback.restype = None
+
+_lock = threading.Lock()
+_listeners: dict[int, list[ffmpeg_log.Message]] = {}
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+def _hear(speaker: int, level: int, text: int, arguments: int) -> None:
+    if level <= av.logging.INFO and (heard := _listeners.get(threading.get_ident())) is not None:
+        heard.append((level, "", ctypes.string_at(text).decode("latin-1")))
+
+
+@contextmanager
+def _listening() -> Iterator[list[ffmpeg_log.Message]]:
+    """Collect this thread's format strings. The callback is global, so it is soon taken away."""
+    thread = threading.get_ident()
+    heard: list[ffmpeg_log.Message] = []
+    with _lock:
+        _listeners[thread] = heard
+        _set_callback(_hear)
+    try:
+        yield heard
+    finally:
+        with _lock:
+            del _listeners[thread]
+            if not _listeners:
+                _set_callback(_ffmpeg.av_log_default_callback)
+
+
+def _is_pyavs_ffmpeg() -> bool:
+    theirs = ctypes.PyDLL(av.logging.__file__).av_log_set_callback
+    ours, theirs = (ctypes.cast(each, ctypes.c_void_p).value for each in (_set_callback, theirs))
+    return ours == theirs
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _listeners.clear()
+
+
+def ffmpeg_version() -> str:
+    version = _ffmpeg.av_version_info
+    version.restype = ctypes.c_char_p
+    return str(version().decode())
+
+
+# One FFmpeg has one callback, so where both libraries share it, PyAV's does the work.
+listening = ffmpeg_log.listening if _is_pyavs_ffmpeg() else _listening
+
+os.register_at_fork(after_in_child=_after_fork)
+if "TORCHCODEC_FFMPEG_LOG_LEVEL" not in os.environ:
+    _ffmpeg.av_log_set_level(_QUIET)  # As TorchCodec's own `VideoDecoder` does.
