@@ -10,6 +10,7 @@ CONTROL_PATH = "/_proxy/"
 FaultKind = Literal[
     "throttle",  # 503 SlowDown
     "error",  # 500 InternalError
+    "unauthorized",  # 401
     "forbid",  # 403 AccessDenied
     "bad_credentials",  # 403 InvalidAccessKeyId
     "reset",  # The connection is dropped before any reply.

@@ -19,6 +19,7 @@ from benchmarks.servers.origins import Folder, Reply, Upstream, s3_error
 _REFUSALS = {
     "throttle": (503, "SlowDown"),
     "error": (500, "InternalError"),
+    "unauthorized": (401, "Unauthorized"),
     "forbid": (403, "AccessDenied"),
     "bad_credentials": (403, "InvalidAccessKeyId"),
 }

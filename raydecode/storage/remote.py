@@ -4,39 +4,42 @@ from __future__ import annotations
 
 import os
 import threading
-import time
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO
+from dataclasses import dataclass, field
 
-from raydecode.errors import OptionError, VideoError
+from raydecode.errors import StorageError
 from raydecode.stats import Stats
-from raydecode.storage.locations import CONNECTIONS, StorageOptions
-from raydecode.storage.retries import with_retries
+from raydecode.storage.ahead import ReadAhead, pool
+from raydecode.storage.locations import StorageOptions
+from raydecode.storage.replies import Reply
+from raydecode.storage.retries import describe, with_retries
 from raydecode.storage.source import ByteSource, Range, VideoId, replaced
-from raydecode.storage.transports import Reply, transport_for
+from raydecode.storage.transports import Transport, transport_for
 
 SMALL_BYTES = 2 << 20
 HEAD_BYTES = 128 << 10
-AHEAD_BYTES = 16 << 20
-"""How far one video's fetches may run ahead of its decoder."""
-
-_pools: dict[int, ThreadPoolExecutor] = {}
 
 
-def _pool() -> ThreadPoolExecutor:
-    """This process's fetching threads. A forked child has none of its parent's."""
-    pid = os.getpid()
-    return _pools.get(pid) or _pools.setdefault(
-        pid, ThreadPoolExecutor(CONNECTIONS, "raydecode-fetch")
-    )
+def _edge_bytes(size: int) -> int:
+    """A container's index lies at one end of it, and is seldom larger than this."""
+    return min(size // 256, SMALL_BYTES)
+
+
+@dataclass(frozen=True)
+class _Link:
+    """What a forked child can't take over from its parent."""
+
+    get: Transport
+    pid: int = field(default_factory=os.getpid)
+    counting: threading.Lock = field(default_factory=threading.Lock)
+    loading: threading.Lock = field(default_factory=threading.Lock)
 
 
 class RemoteSource(ByteSource):
-    """Fetches ranges, checking each reply's length and version. A small video is fetched whole.
+    """Fetches ranges, checking each reply's length and version.
 
-    ``size_hint`` is the video's size if a listing or the manifest told it. It saves a request.
+    A small video is fetched whole, once. Of a large one, both ends are kept. `open_source`
+    explains ``size_hint`` and ``known``.
     """
 
     def __init__(
@@ -45,101 +48,114 @@ class RemoteSource(ByteSource):
         stats: Stats,
         storage_options: StorageOptions | None,
         size_hint: int | None = None,
+        known: tuple[int, str] | None = None,
     ) -> None:
         self._video = video
         self._stats = stats
-        self._lock = threading.Lock()
-        self._whole: IO[bytes] | None = None
-        self._head = b""
-        self.version = ""
-        try:
-            self._get = transport_for(video.uri, storage_options)
-        except OptionError as error:
-            raise VideoError("unreadable", str(error).partition(": ")[2]) from None
-        expected = video.length or size_hint
-        first = expected if expected and expected <= SMALL_BYTES else HEAD_BYTES
-        reply = self._request(0, first)
-        self.size = video.size_within(reply.total)
-        self.version = reply.version
+        self._options = storage_options
+        self._link = _Link(transport_for(video.uri, storage_options))
+        self._download: Reply | None = None
+        self._head = self._tail = b""
+        self._changed = False
+        if known:
+            self.size, self.version = known
+        else:
+            self._open(video.length or size_hint or 0)
         self.is_small = self.size <= SMALL_BYTES
-        self._head = reply.data
-        if self.is_small:
-            self._head = self.read(0, self.size)
+        if self.is_small and not known:
+            self._load()
 
     def read(self, start: int, stop: int) -> bytes:
-        stop = min(stop, self.size)
-        if stop <= len(self._head) or stop <= start:
-            return self._head[start:stop]
-        if self._whole is None:
-            known = self._head[start:]
-            reply = self._request(start + len(known), stop)
-            if reply.version != self.version:
-                raise replaced()
-            if self._whole is None:
-                return known + reply.data
-        return os.pread(self._whole.fileno(), stop - start, self._video.offset + start)
+        stop, tail_at = min(stop, self.size), self.size - _edge_bytes(self.size)
+        if self.is_small or self._tail or stop <= max(start, tail_at):
+            return self._read(start, stop)
+        # Whoever reads part of the end is after the index there, and will want the rest.
+        first = min(start, tail_at)
+        data = self._read(first, self.size)
+        self._tail = data[tail_at - first :]
+        return data[start - first : stop - first]
 
     def read_ahead(self, ranges: Sequence[Range]) -> Iterator[bytes]:
-        if self.is_small or self._whole is not None:
+        if len(self._head) == self.size or self._download:
             return super().read_ahead(ranges)
-        return _ReadAhead(self, ranges, self._stats)
+        return ReadAhead(self._read, ranges, self._stats)
+
+    def is_stale(self) -> bool:
+        return self._changed
 
     @property
     def held_bytes(self) -> int:
-        return len(self._head)
+        return self.size if self.is_small else len(self._head) + len(self._tail)
 
     def close(self) -> None:
-        if self._whole is not None:
-            self._whole.close()
+        if self._download and self._download.whole:
+            self._download.whole.close()
 
-    def _request(self, start: int, stop: int) -> Reply:
+    def _open(self, expected: int) -> None:
+        """Learn the size and version. Given the likely size, fetch both ends side by side."""
+        edge, abandoned = _edge_bytes(expected), threading.Event()
+        is_large = expected > SMALL_BYTES
+        end = is_large and pool().submit(self._request, expected - edge, expected, abandoned)
+        try:
+            head = self._request(0, max(edge, HEAD_BYTES) if is_large else expected or HEAD_BYTES)
+            self.size, self.version = self._video.size_within(head.total), head.version
+            self._head = head.data
+            if end and self.size == expected:
+                self._tail = self._checked(end.result()).data
+        finally:
+            abandoned.set()
+
+    def _load(self, abandoned: threading.Event | None = None) -> None:
+        with self._linked().loading:
+            if len(self._head) < self.size:
+                self._head += self._fetch(len(self._head), self.size, abandoned)
+
+    def _read(self, start: int, stop: int, abandoned: threading.Event | None = None) -> bytes:
+        stop = min(stop, self.size)
+        if self.is_small and len(self._head) < stop:
+            self._load(abandoned)
+        head, tail = self._head, self._tail
+        tail_at = self.size - len(tail)
+        first, last = max(start, len(head)), min(stop, tail_at)
+        middle = self._fetch(first, last, abandoned) if first < last else b""
+        return head[start:stop] + middle + tail[max(0, start - tail_at) : max(0, stop - tail_at)]
+
+    def _fetch(self, start: int, stop: int, abandoned: threading.Event | None) -> bytes:
+        reply = self._checked(self._download or self._request(start, stop, abandoned))
+        if reply.whole is None:
+            return reply.data
+        return os.pread(reply.whole.fileno(), stop - start, self._video.offset + start)
+
+    def _checked(self, reply: Reply) -> Reply:
+        if reply.version != self.version:
+            self._changed = True
+            raise replaced()
+        return reply
+
+    def _linked(self) -> _Link:
+        if self._link.pid != os.getpid():
+            self._link = _Link(transport_for(self._video.uri, self._options))
+        return self._link
+
+    def _request(self, start: int, stop: int, abandoned: threading.Event | None = None) -> Reply:
+        link = self._linked()
         start, stop = start + self._video.offset, stop + self._video.offset
 
         def attempt() -> Reply:
-            reply = self._get(start, stop)
-            with self._lock:
+            with link.counting:
                 self._stats.requests += 1
-                self._stats.bytes_read += reply.total if reply.whole else len(reply.data)
-                if reply.whole and not self._whole:
-                    self._whole = reply.whole
-                elif reply.whole:
-                    reply.whole.close()
+            reply = link.get(start, stop)
+            with link.counting:
+                self._stats.bytes_read += len(reply.data)
+                if reply.whole and self._download is None:
+                    self._stats.bytes_read += reply.total
+                    self._download = reply
             expected = max(0, min(stop, reply.total) - start)
             if not reply.whole and len(reply.data) != expected:
                 raise ConnectionError(f"the reply has {len(reply.data)} bytes, not {expected}")
             return reply
 
-        return with_retries(attempt, self._video)
-
-
-class _ReadAhead(Iterator[bytes]):
-    """Keeps requests for the coming ranges in flight, from the moment that it is made."""
-
-    def __init__(self, source: RemoteSource, ranges: Sequence[Range], stats: Stats) -> None:
-        self._source = source
-        self._stats = stats
-        self._waiting = deque(ranges)
-        self._started: deque[tuple[Future[bytes], int]] = deque()
-        self._bytes = 0
-        self._start_more()
-
-    def __next__(self) -> bytes:
-        if not self._started:
-            raise StopIteration
-        future, size = self._started.popleft()
-        self._bytes -= size
-        self._start_more()
-        began = time.perf_counter()
-        data = future.result()
-        self._stats.storage_seconds += time.perf_counter() - began
-        return data
-
-    def __del__(self) -> None:
-        for future, _ in self._started:
-            future.cancel()
-
-    def _start_more(self) -> None:
-        while self._waiting and self._bytes < AHEAD_BYTES and len(self._started) < 4 * CONNECTIONS:
-            start, stop = self._waiting.popleft()
-            self._started.append((_pool().submit(self._source.read, start, stop), stop - start))
-            self._bytes += stop - start
+        try:
+            return with_retries(attempt, self._video, abandoned=abandoned)
+        except OSError as error:
+            raise StorageError(f"{self._video}: can't be fetched: {describe(error)}") from None

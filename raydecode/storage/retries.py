@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,36 +12,49 @@ import tenacity
 from raydecode import watchdog
 from raydecode.errors import RaydecodeError, StorageError
 from raydecode.storage.locations import redact
+from raydecode.storage.patience import patience_seconds
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 60.0
-"""A fault that lasts this long is an outage."""
 MIN_ATTEMPTS = 4
 
 _LASTING_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
-_LASTING_TYPES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
+_LASTING_TYPES = (
+    RaydecodeError,
+    FileNotFoundError,
+    FileExistsError,
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+    NotImplementedError,
+    TypeError,
+)
 
 
-def with_retries(request: Callable[[], T], what: object) -> T:
+def with_retries(
+    request: Callable[[], T], what: object, *, abandoned: threading.Event | None = None
+) -> T:
     """Make a request until it succeeds, fails for good, or the store counts as down.
 
-    Our own errors, and the operating system's that waiting can't cure, pass through.
+    Our own errors, and those that waiting can't cure, pass through. Setting ``abandoned`` ends
+    the waiting.
     """
+    patience, abandoned = patience_seconds(), abandoned or threading.Event()
+    out_of_time = tenacity.stop_after_delay(patience) & tenacity.stop_after_attempt(MIN_ATTEMPTS)
     attempts = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_pass),
-        wait=tenacity.wait_random_exponential(multiplier=0.05, max=PATIENCE_SECONDS / 8),
-        stop=tenacity.stop_after_delay(PATIENCE_SECONDS)
-        & tenacity.stop_after_attempt(MIN_ATTEMPTS),
+        wait=tenacity.wait_random_exponential(multiplier=0.05, max=patience / 8),
+        stop=out_of_time | tenacity.stop_when_event_set(abandoned),
+        sleep=tenacity.sleep_using_event(abandoned),
     )
     try:
         with watchdog.excused():
             return attempts(request)
     except tenacity.RetryError as failure:
-        last = failure.last_attempt
-        cause = describe(last.exception())
+        count, cause = failure.last_attempt.attempt_number, failure.last_attempt.exception()
+    # Raised out here, so that no traceback shows the client's error with its signed URL.
     raise StorageError(
-        redact(f"{what}: storage is still failing after {last.attempt_number} attempts: {cause}")
+        f"{redact(str(what))}: storage is still failing after {count} attempts: {describe(cause)}"
     )
 
 
@@ -50,6 +64,6 @@ def describe(error: BaseException | None) -> str:
 
 def _may_pass(error: BaseException) -> bool:
     # Every store's client has exception types of its own, so list what lasts, not what passes.
-    if not isinstance(error, Exception) or isinstance(error, (RaydecodeError, *_LASTING_TYPES)):
+    if not isinstance(error, Exception) or isinstance(error, _LASTING_TYPES):
         return False
     return not (isinstance(error, OSError) and error.errno in _LASTING_ERRNOS)

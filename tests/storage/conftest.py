@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from raydecode.stats import Stats
+from raydecode.storage import VideoId, open_source
+
+
+@pytest.fixture(scope="session")
+def large():
+    """Too large to be fetched whole."""
+    return np.random.default_rng(0).bytes(5 << 20)
+
+
+@pytest.fixture(params=["s3", "web"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def stats():
+    return Stats()
+
+
+@pytest.fixture
+def opened(request, stats):
+    """`open_source`, with the options of the test's bucket if it has one."""
+    sources = []
+
+    def open_one(uri, offset=0, length=None, *, options=None, **how):
+        if options is None and uri.startswith("s3://"):
+            options = request.getfixturevalue("s3").options
+        sources.append(open_source(VideoId(uri, offset, length), stats, options, **how))
+        return sources[-1]
+
+    yield open_one
+    for source in sources:
+        source.close()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("RAYDECODE_STORAGE_PATIENCE", "0.1")

@@ -1,0 +1,125 @@
+"""How many requests, bytes and round trips reading costs."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.servers import s3_options
+from raydecode.storage import ahead, ranges
+from raydecode.storage.locations import filesystem
+from raydecode.storage.ranges import read_ranges
+
+KB = 1 << 10
+SCATTERED = [(at, at + KB) for at in range(200 * KB, 5000 * KB, 75 * KB)]
+
+
+@given(st.lists(st.tuples(st.integers(0, 9 << 20), st.integers(0, 3 << 20)), max_size=12))
+def test_merged_requests_cover_their_ranges_and_waste_little(pairs):
+    wanted = [(start, start + size) for start, size in sorted(pairs)]
+    rest = iter(wanted)
+    for (first, last), count in ranges.merge(wanted):
+        served = list(itertools.islice(rest, count))
+        assert all(first <= start <= stop <= last for start, stop in served)
+        waste = last - first - sum(stop - start for start, stop in served)
+        assert waste <= (count - 1) * ranges.MAX_GAP
+        assert last - first <= ranges.MAX_REQUEST
+    assert next(rest, None) is None
+
+
+def test_neighbours_share_a_request_and_distant_ranges_do_not(server, opened, large, stats):
+    source = opened(server.put("a.bin", large))
+    wanted = [(300 * KB, 301 * KB), (310 * KB, 311 * KB), (900 * KB, 901 * KB)]
+    server.proxy.clear()
+    stats.take()
+
+    assert list(read_ranges(source, wanted)) == [large[slice(*span)] for span in wanted]
+    traffic = server.proxy.traffic()
+    assert (traffic.requests, traffic.bytes) == (stats.requests, stats.bytes_read) == (2, 12 * KB)
+
+
+def test_ranges_are_all_asked_for_before_any_is_wanted(web, opened, large):
+    source = opened(web.put("a.bin", large))
+    web.proxy.fail("stall")
+    pending = read_ranges(source, SCATTERED)
+    while web.proxy.traffic().most_at_once < len(SCATTERED):
+        pass
+    web.proxy.heal()
+
+    assert list(pending) == [large[slice(*span)] for span in SCATTERED]
+
+
+def test_fetching_runs_no_further_ahead_than_its_budget(web, opened, large, monkeypatch):
+    monkeypatch.setattr(ahead, "AHEAD_BYTES", 3 * KB)
+    source = opened(web.put("a.bin", large))
+    web.proxy.clear()
+    for taken, _ in enumerate(read_ranges(source, SCATTERED[:20]), start=1):
+        assert web.proxy.traffic().requests <= taken + 3
+
+
+@pytest.mark.parametrize(
+    ("size", "hint", "requests"), [(9, None, 1), (2**20, 2**20, 1), (2**20, None, 2)]
+)
+def test_a_small_video_is_fetched_whole_once(server, opened, large, size, hint, requests):
+    source = opened(server.put("a.bin", large[:size]), size_hint=hint)
+    assert source.read(0, size) == b"".join(read_ranges(source, [(0, 5), (5, size)]))
+    assert (server.proxy.traffic().requests, server.proxy.traffic().bytes) == (requests, size)
+
+
+def test_a_known_video_is_opened_without_a_request(server, opened, large):
+    url = server.put("a.bin", large[: 2**20])
+    first = opened(url)
+    server.proxy.clear()
+    source = opened(url, known=(first.size, first.version))
+    assert server.proxy.traffic().requests == 0
+
+    assert list(read_ranges(source, SCATTERED[:9])) == [large[a:b] for a, b in SCATTERED[:9]]
+    assert server.proxy.traffic().requests == 1
+
+
+@pytest.mark.parametrize(("hint", "later"), [(5 << 20, 0), (None, 1)])
+def test_an_index_at_the_end_costs_one_request(web, opened, large, hint, later):
+    source = opened(web.put("a.bin", large), size_hint=hint)
+    web.proxy.clear()
+    for start in range(len(large) - 15 * KB, len(large), 5 * KB):
+        assert source.read(start, start + 5 * KB) == large[start : start + 5 * KB]
+    assert web.proxy.traffic().requests == later
+
+
+def test_a_server_that_ignores_range_is_downloaded_from_once(server, opened, large, stats):
+    url = server.put("a.bin", large)
+    first = opened(url, 100)
+    server.proxy.fail("ignore_range")
+    wanted = SCATTERED[:6]
+    for known in (None, (first.size, first.version)):
+        stats.take()
+        source = opened(url, 100, known=known)
+        assert list(read_ranges(source, wanted)) == [large[100:][slice(*span)] for span in wanted]
+        assert stats.bytes_read == len(large)
+
+
+@pytest.mark.parametrize("anon", [False, True])
+def test_botocore_makes_only_a_buckets_first_request(web, opened, anon):
+    for name in "abc":
+        web.put(f"{name} é", name.encode())
+    options, root = s3_options(web.proxy.url) | {"anon": anon}, f"s3://{web.folder.name}"
+    calls = []
+    client = filesystem(root, options, own_retries=True)[0].s3
+    client.meta.events.register("before-call.s3", lambda **_: calls.append(1))
+
+    read = [opened(f"{root}/{name} é", options=options).read(0, 1) for name in "abc"]
+    assert (read, len(calls)) == ([b"a", b"b", b"c"], 1)
+
+
+def test_requests_made_without_botocore_are_accepted(s3, opened):
+    for name in ("a", "b c", "d%e", "f?g#h", "é+~*"):
+        opened(s3.put(name, b"content"))
+    assert s3.proxy.traffic().requests == 5
+
+
+def test_botocore_takes_over_when_a_copied_request_is_refused(s3, opened):
+    url = s3.put("a.bin", b"content")
+    opened(url)
+    s3.proxy.fail("forbid", times=1)
+    assert opened(url).read(0, 7) == b"content"
