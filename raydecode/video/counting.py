@@ -12,7 +12,18 @@ from raydecode.video import timing
 from raydecode.video.backends import DecodeError, Picture
 from raydecode.video.feed import Feed
 from raydecode.video.fetch import Fetcher
-from raydecode.video.index import CUT_OFF, DAMAGED, HIDDEN, SHOWN, START, Loss, Survey, VideoIndex
+from raydecode.video.index import (
+    CUT_OFF,
+    DAMAGED,
+    HIDDEN,
+    RESTARTS,
+    SHOWN,
+    START,
+    Loss,
+    Survey,
+    VideoIndex,
+)
+from raydecode.video.trust import MAX_REORDER
 
 
 def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoIndex:
@@ -50,6 +61,8 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
     expected = packets.having(SHOWN) & ~packets.having(HIDDEN)
     expected[: max(first_start, int(frame_packet[0]) if len(origins) else 0)] = False
     expected[frame_packet[frame_packet >= 0]] = False
+    for restart in np.flatnonzero(packets.having(RESTARTS)).tolist():
+        expected[max(0, restart - MAX_REORDER) : restart + MAX_REORDER] = False
     dropped = np.flatnonzero(expected[:number])
     if len(dropped) and not (frame_packet < 0).any() and survey.stream.codec.name != "mpeg4":
         number = int(dropped[0])

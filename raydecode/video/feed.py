@@ -9,7 +9,7 @@ from raydecode import watchdog
 from raydecode.stats import Stats
 from raydecode.video import limits
 from raydecode.video.backends import BackendName, Picture, build_of, open_decoder
-from raydecode.video.index import Survey
+from raydecode.video.index import KEY, Survey
 
 
 class Feed:
@@ -37,10 +37,11 @@ class Feed:
             if not side_data:
                 data = self._survey.setup + data
         self.is_idle = False
+        is_key = bool(self._survey.packets.flags[number] & KEY)
         self._stats.packets += 1
         began = time.perf_counter()
         try:
-            return self._checked(self._decoder.decode(data, number, side_data))
+            return self._checked(self._decoder.decode(data, number, side_data, is_key=is_key))
         finally:
             self._stats.decode_seconds += time.perf_counter() - began
 

@@ -88,6 +88,11 @@ class HollowFile(SourceFile):
         self._header = header
         self._media = media
 
+    @property
+    def header(self) -> bytes:
+        """The moov box."""
+        return self._header[1]
+
     def _next(self, start: int, stop: int) -> bytes:
         at, header = self._header
         if at <= start < at + len(header):

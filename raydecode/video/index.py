@@ -28,6 +28,7 @@ DAMAGED = 32  # Its bytes are not a valid picture.
 CUT_OFF = 64  # Its bytes lie past the end of the file.
 SHOWN = 128  # Its bitstream says that it gives exactly one picture.
 ZERO_TAIL = 256  # It ends in zeros, which is padding or the start of a blanked block.
+RESTARTS = 512  # Its new parameters restart the decoder, which drops the pictures that it holds.
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 from dataclasses import replace
 
-import av
 import numpy as np
-from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from raydecode.errors import VideoError
@@ -21,6 +19,7 @@ from raydecode.video.index import (
     CUT_OFF,
     HIDDEN,
     KEY,
+    NO_TIME,
     OPEN,
     START,
     Loss,
@@ -29,7 +28,8 @@ from raydecode.video.index import (
     Survey,
 )
 from raydecode.video.inspection import Inspection
-from raydecode.video.scan import PacketTable, scan
+from raydecode.video.listing import listed_packets
+from raydecode.video.scan import scan
 
 # Enough packets to meet a B-frame, if a stream has them.
 _OPENING_PACKETS = 18
@@ -48,7 +48,7 @@ def survey(source: ByteSource, *, inspect_all: bool = False) -> Survey:
             inspection = Inspection(stream.codec, file.peek)
             loss = None
             if isinstance(file, HollowFile):
-                packets = _listed_packets(container, video, file)
+                packets = listed_packets(container, video, file)
                 _inspect_listed(packets, inspection, source, inspect_all or source.is_small)
             else:
                 packets, loss = scan(container, video, file, log, inspection.see)
@@ -56,27 +56,6 @@ def survey(source: ByteSource, *, inspect_all: bool = False) -> Survey:
             if containers.has_display_matrix(container):
                 result = _oriented(result, video, source)
     return result
-
-
-def _listed_packets(container: InputContainer, video: VideoStream, file: HollowFile) -> Packets:
-    containers.ignore_other_streams(container, video)
-    limits.check_count(len(video.index_entries), "packets")
-    table, total = PacketTable(), 0
-    try:
-        for packet in containers.video_packets(container, video):
-            table.add(packet, -1 if packet.pos is None else packet.pos)
-            total += packet.size
-            if total > (1 << 30) + 1000 * file.source.size:
-                raise VideoError("truncated", "the header lists far more media than the file has")
-    except av.FFmpegError as error:
-        file.check()
-        raise VideoError("damaged", f"the table of packets is damaged: {error.strerror}") from None
-    file.check()
-    packets = table.finish()
-    packets.flags[(packets.offset + packets.size > file.source.size) | (packets.offset < 0)] |= (
-        CUT_OFF
-    )
-    return packets
 
 
 def _inspect_listed(
@@ -147,6 +126,9 @@ def _conclude(
             raise VideoError(loss.kind, loss.cause)
         raise VideoError("no_video_stream", "the video stream has no frames")
     packets = _with_flags(packets, inspection)
+    if stream.container == "avi" and (np.diff(inspection.order) > 0).all():
+        # AVI has no presentation times, and a stream that reorders nothing needs none.
+        packets = replace(packets, pts=np.where(packets.pts == NO_TIME, packets.dts, packets.pts))
     inspector, codec = inspection.inspector, stream.codec
     if inspector.picture_size:
         limits.check_pixels(*inspector.picture_size)

@@ -31,7 +31,7 @@ def distrust(packets: Packets, order: Ints, extradata: bytes) -> str | None:
         return "the first packet is no keyframe"
     if len(pts) and pts.min() < packets.pts[0]:
         return "frames are timed before the first keyframe"
-    if len(np.unique(pts)) < len(pts):
+    if not np.diff(np.sort(pts)).all():
         return "two frames have the same timestamp"
     if (np.diff(packets.pts[packets.having(START) & shown]) < 0).any():
         return "timestamps jump backwards"

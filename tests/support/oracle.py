@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]
 
+_DISCARD = 4
+
 
 def decode_all(path: str | os.PathLike[str], backend: str) -> list[Pixels]:
     """Every frame, upright, as read-only RGB ``[height, width, 3]``."""
@@ -72,14 +74,19 @@ def _with_torchcodec(path: str) -> Iterator[Pixels]:
     parameters = dataclasses.replace(demuxer.streams[0].codec_parameters, coded_side_data=None)
     decoder, converter = VideoPacketDecoder(parameters, "cpu"), ColorConverter("cpu")
 
+    discarded = set()
+
     def frames():
         for packet in demuxer:
+            (discarded.add if packet.flags & _DISCARD else discarded.discard)(packet.pts)
             with suppress(RuntimeError):
                 yield from decoder.decode(packet) if packet.data.numel() else ()
         yield from decoder.drain()
 
     for frame in frames():
-        yield converter.convert(frame).data.numpy().transpose(1, 2, 0)
+        # FFmpeg 5's AV1 decoder, unlike its others, also gives what an edit list cuts.
+        if parameters.codec != "av1" or frame.pts not in discarded:
+            yield converter.convert(frame).data.numpy().transpose(1, 2, 0)
 
 
 def _upright(picture: Pixels, matrix: object) -> Pixels:

@@ -40,12 +40,18 @@ class Picture(Protocol):
 
 class Decoder(Protocol):
     def decode(
-        self, data: bytes, number: int, side_data: Mapping[str, bytes] | None = None
+        self,
+        data: bytes,
+        number: int,
+        side_data: Mapping[str, bytes] | None = None,
+        *,
+        is_key: bool = False,
     ) -> list[Picture]:
         """Send a packet and take the pictures that are ready, in presentation order.
 
         The packet's number travels as its timestamp, so that a picture can be traced to its
-        packet even where the file's timestamps are missing or repeated.
+        packet even where the file's timestamps are missing or repeated. ``is_key`` is the
+        container's flag, without which PNG and a few other codecs paint over the last picture.
         """
 
     def finish(self) -> list[Picture]:

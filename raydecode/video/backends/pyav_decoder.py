@@ -67,12 +67,18 @@ class _Decoder:
         self._context = context
 
     def decode(
-        self, data: bytes, number: int, side_data: Mapping[str, bytes] | None = None
+        self,
+        data: bytes,
+        number: int,
+        side_data: Mapping[str, bytes] | None = None,
+        *,
+        is_key: bool = False,
     ) -> list[Picture]:
         # Unlike `av.Packet(data)`, this has the padding that decoders read into.
         packet = av.Packet(len(data))
         packet.update(data)
         packet.pts = number
+        packet.is_keyframe = is_key
         for name, value in (side_data or {}).items():
             kind = packet_sidedata_type_from_literal(cast(Any, name))
             extra = cast(Any, PacketSideData)(kind, len(value))

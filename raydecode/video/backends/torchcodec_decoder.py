@@ -87,14 +87,20 @@ class _Decoder:
         self._decoder = VideoPacketDecoder(parameters, "cpu")
 
     def decode(
-        self, data: bytes, number: int, side_data: Mapping[str, bytes] | None = None
+        self,
+        data: bytes,
+        number: int,
+        side_data: Mapping[str, bytes] | None = None,
+        *,
+        is_key: bool = False,
     ) -> list[Picture]:
         extra = (
             {_SIDE_DATA[name]: value for name, value in side_data.items()} if side_data else None
         )
+        packet = Packet.from_bytes(data, pts=number, flags=int(is_key), side_data=extra)
         try:
             with torchcodec_log.listening() as log:
-                frames = self._decoder.decode(Packet.from_bytes(data, pts=number, side_data=extra))
+                frames = self._decoder.decode(packet)
         except RuntimeError as error:
             raise DecodeError(str(error)) from None
         return checked([_Picture(frame) for frame in frames], (text for _, _, text in log))

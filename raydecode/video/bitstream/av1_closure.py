@@ -18,7 +18,8 @@ Numbered = tuple[int, bytes]
 WINDOW_BYTES = 32 << 20
 """How much is held back to see what it needs. At the end of that, every slot counts as needed."""
 
-_TEMPORAL_DELIMITER, _METADATA, _PADDING = 2, 5, 15
+_PICTURE = (FRAME, FRAME_HEADER)
+_HARMLESS = (2, 5, 15)  # A temporal delimiter, metadata and padding.
 _KEY, _INTER, _INTRA_ONLY, _SWITCH = range(4)
 _ALL_SLOTS = 0xFF
 _SELECT = 2
@@ -106,9 +107,6 @@ def _thinned(
     return kept
 
 
-_PICTURE = (FRAME, FRAME_HEADER)
-
-
 def _sequence_header(data: bytes) -> bytes:
     for kind, _, payload, stop in obus(data):
         if kind == SEQUENCE_HEADER:
@@ -124,7 +122,7 @@ def _frames(data: bytes, header: bytes, sequence: _Sequence) -> list[_Frame]:
             raise _NotUnderstood  # It belongs to a layer, or has no size and so can't be moved.
         if kind in _PICTURE:
             frames.append(_read_frame(Bits(data[payload : min(stop, payload + 24)]), sequence))
-        elif (kind == SEQUENCE_HEADER and data[payload:stop] == header) or kind in (_TEMPORAL_DELIMITER, _METADATA, _PADDING):
+        elif kind in _HARMLESS or (kind == SEQUENCE_HEADER and data[payload:stop] == header):
             continue
         elif kind != TILE_GROUP:
             raise _NotUnderstood

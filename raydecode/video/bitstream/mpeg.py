@@ -6,9 +6,9 @@ import re
 
 from raydecode.video.bitstream.bits import Malformed
 from raydecode.video.bitstream.inspector import Inspector
-from raydecode.video.index import OPEN, START, CodecParameters
+from raydecode.video.index import OPEN, RESTARTS, START, CodecParameters
 
-_PICTURE, _SEQUENCE = b"\0\0\1\0", b"\0\0\1\xb3"
+_PICTURE, _SEQUENCE, _EXTENSION = b"\0\0\1\0", b"\0\0\1\xb3", b"\0\0\1\xb5"
 _VOP = b"\0\0\1\xb6"
 _VOP_OR_GROUP = re.compile(rb"\x00\x00\x01[\xb3\xb6]")
 _PLACEHOLDER_BYTES = 12
@@ -33,6 +33,16 @@ class _AnchoredInspector(Inspector):
 
 
 class Mpeg2Inspector(_AnchoredInspector):
+    def __init__(self, codec: CodecParameters) -> None:
+        super().__init__(codec)
+        self._format = self._format_in(codec.extradata)
+
+    @staticmethod
+    def _format_in(headers: bytes) -> bytes:
+        """The size, aspect ratio and rate, and the extension's profile, scan and chroma format."""
+        _, found, rest = headers.partition(_SEQUENCE)
+        return rest[:4] + rest.partition(_EXTENSION)[2][:2] if found else b""
+
     def _inspect(self, data: bytes, is_key: bool) -> int:
         at = data.find(_PICTURE)
         if at < 0:
@@ -43,7 +53,13 @@ class Mpeg2Inspector(_AnchoredInspector):
         self._place(coding_type == 3)
         # A sequence header resets the quantiser matrices, which pictures may have changed.
         starts = coding_type == 1 and _SEQUENCE in data[:at]
-        return self._count(data.count(_PICTURE)) | (START | OPEN if starts else 0)
+        flags = self._count(data.count(_PICTURE)) | (START | OPEN if starts else 0)
+        if found := self._format_in(data[:at]):
+            if self._format and found != self._format and not self._is_first:
+                self._doubt("new codec parameters arrive mid-stream")
+                flags |= RESTARTS
+            self._format = found
+        return flags
 
 
 class Mpeg4Inspector(_AnchoredInspector):
