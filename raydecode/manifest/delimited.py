@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ import pyarrow.csv
 from raydecode.errors import ManifestError
 from raydecode.manifest.cells import BadCell, plain, role_numbers, shown
 from raydecode.manifest.columns import Columns
-from raydecode.manifest.files import File, map_files
+from raydecode.manifest.files import File, changed, map_files
 from raydecode.manifest.header import Header, find_header
 from raydecode.manifest.inference import ANY_TYPE, convert, possible_types, settle
 from raydecode.manifest.schemas import unify
@@ -39,6 +40,7 @@ Blocks = Iterator[tuple[str, Place]]
 
 # A last row that we add to each block. It comes back whole only if no quote was left open.
 _END = "\x1eraydecode: end of block\x1e"
+_QUOTING = "put a cell that holds a quote in quotes, and double the one inside"
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,13 @@ class DelimitedPiece(TextPiece):
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         blocks = text_blocks(self.file, self.stretch)
         for table, _ in _tables(self.file, blocks, self.stretch.start, self.header, self.roles):
-            yield pa.table(
-                {
-                    name: convert(table[name], self.types[name])
-                    if name in self.types
-                    else table[name]
-                    for name in table.schema.names
-                }
-            )
+            cells = dict(zip(table.schema.names, table.columns, strict=True))
+            try:
+                for name in cells.keys() & self.types.keys():
+                    cells[name] = convert(cells[name], self.types[name])
+            except pa.ArrowInvalid:
+                raise changed(self.file) from None
+            yield pa.table(cells)
 
 
 @dataclass(frozen=True)
@@ -132,12 +133,17 @@ def _tidy(table: pa.Table, row_numbers: RowNumbers, header: Header) -> tuple[pa.
     for column in map(plain, table.columns):
         if header.padded or header.bare_paths:
             column = pc.utf8_trim_whitespace(column)
-        if header.bare_paths and pc.starts_with(column, '"').true_count:
-            column = pc.replace_substring_regex(column, '^"(.*)"$', r"\1")
+            if pc.starts_with(column, '"').true_count:
+                column = pc.replace_substring_regex(column, '^"(.*)"$', r"\1")
         blank = pc.or_(pc.utf8_is_space(column), pc.equal(column, ""))
         columns.append(pc.if_else(blank, None, column) if blank.true_count else column)
         filled.append(columns[-1].is_valid())
-    table, keep = pa.Table.from_arrays(columns, header.names), functools.reduce(pc.or_, filled)
+    keep = functools.reduce(pc.or_, filled)
+    # Files that were joined end to end repeat their header.
+    if header.cells and pc.any(pc.equal(table[0], header.cells[0])).as_py():
+        repeats = functools.reduce(pc.and_, map(pc.equal, table.columns, header.cells))
+        keep = pc.and_not(keep, plain(repeats))
+    table = pa.Table.from_arrays(columns, header.names)
     if keep.false_count:
         return table.filter(keep), row_numbers[np.asarray(keep)]
     return table, row_numbers
@@ -162,15 +168,30 @@ def _records(
                 )
         last = before + len(table) + len(misfits)
         if len(table) and table[0][-1].as_py() == _END:
+            _check_quotes(file, text, before, header)
             before, text = last - 1, ""
             yield table[:-1], numbers[:-1], dataclasses.replace(end, lines=before)
         elif len(text) > MAX_ROW_CHARS:
             break
     if text:
-        raise ManifestError(
-            f"{file}, row {last}: a quote is opened and never closed; put a cell that holds a "
-            "quote in quotes, and double the one inside"
-        )
+        raise ManifestError(f"{file}, row {last}: a quote is opened and never closed; {_QUOTING}")
+
+
+def _check_quotes(file: File, text: str, before: int, header: Header) -> None:
+    """Arrow accepts text after a closing quote, and so drops quotes or swallows whole rows."""
+    if header.bare_paths or '"' not in text:
+        return
+    delimiter = f"\\x{ord(header.delimiter):02x}"
+    cell = rf'(?:"[^"]*(?:""[^"]*)*" *|[^"{delimiter}\n][^{delimiter}\n]*|)'
+    if pc.match_substring_regex(pa.scalar(text), rf"^(?:{cell}[{delimiter}\n])*$").as_py():
+        return
+    row, position = re.compile(rf"(?:{cell}{delimiter})*{cell}\n"), 0
+    while match := row.match(text, position):
+        before, position = before + 1, match.end()
+    line = shown(text[position:].partition("\n")[0])
+    raise ManifestError(
+        f"{file}, row {before + 1}: text follows a closing quote: {line}; {_QUOTING}"
+    )
 
 
 def _parse(text: str, header: Header) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:

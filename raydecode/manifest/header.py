@@ -24,6 +24,7 @@ class Header:
     delimiter: str
     padded: bool = False  # Written as `uri, label`, so spaces around cells mean nothing.
     bare_paths: bool = False
+    cells: tuple[str, ...] = ()  # As typed.
 
 
 def find_header(file: File, text: str, columns: Columns) -> Header:
@@ -38,20 +39,27 @@ def find_header(file: File, text: str, columns: Columns) -> Header:
         if video in map(loosely, cells := _split(line, delimiter))
     ]
     if candidates:
-        # The widest, since a title may be just the column's name.
-        number, delimiter, cells = max(candidates, key=lambda candidate: len(candidate[2]))
-        names = [cell.strip() or f"column_{place}" for place, cell in enumerate(cells, 1)]
+        number, delimiter, cells = min(candidates, key=_rank)
+        names = [
+            cell.strip().strip('"') or f"column_{place}" for place, cell in enumerate(cells, 1)
+        ]
         return Header(
             tuple(columns.rename(names, file)),
             frozenset(name for name, cell in zip(names, cells, strict=True) if not cell.strip()),
             number,
             delimiter if len(cells) > 1 else NO_DELIMITER,
             padded=len(cells) > 1 and all(cell != cell.strip() for cell in cells[1:]),
+            cells=tuple(cells),
         )
 
     filled = [line for line in lines if line.strip(' \t,;"')]
     splits = [_split(*pair) for pair in itertools.product(filled[:5], _DELIMITERS)]
     widest = [cell.strip() for cell in max(splits, key=len, default=[])]
+    if filled and all(map(_has_spaced_columns, filled[:5])):
+        raise ManifestError(
+            f"{file} has more than a path on each line; separate the columns with commas or tabs, "
+            f"and add a first line that names them, with {columns.video} for the videos' paths"
+        )
     if not filled or _is_bare_paths(file, filled, widest):
         return Header((columns.video,), frozenset(), 0, NO_DELIMITER, bare_paths=True)
     if any(_is_video(cell) for cell in widest) and not any(
@@ -63,6 +71,17 @@ def find_header(file: File, text: str, columns: Columns) -> Header:
         )
     columns.roles(widest, file)
     raise ManifestError(f"{file} has no header with a {columns.video} column")
+
+
+def _rank(candidate: tuple[int, str, list[str]]) -> tuple[bool, int, int]:
+    """The first line with several names wins: a title may be just the column's name."""
+    number, _, cells = candidate
+    return sum(bool(cell.strip()) for cell in cells) == 1, number, -len(cells)
+
+
+def _has_spaced_columns(line: str) -> bool:
+    """Such as ``clips/a.mp4 17``, as the lists of Kinetics and UCF101 have it."""
+    return not _is_video(line) and any(map(_is_video, line.split(" ")[:-1]))
 
 
 def _is_bare_paths(file: File, lines: list[str], widest: list[str]) -> bool:

@@ -7,15 +7,17 @@ from collections.abc import Set
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# The last is here to be struck off by the first value, which marks a column that has none.
-ANY_TYPE = frozenset({"int64", "float64", "decimal comma", "bool", "null"})
+# The last two mark a column that has no number yet, and one that has no value at all.
+ANY_TYPE = frozenset({"int64", "float64", "decimal comma", "bool", "not finite", "null"})
 
 _INTEGER = r"^(0|-?[1-9][0-9]*)$"
 # An exponent needs a fraction or a sign to go with it, since `1e5` may be an ID.
 _FLOAT = r"^-?(0|[1-9][0-9]{{0,14}})({mark}[0-9]+([eE][+-]?[0-9][0-9]?)?|[eE][+-][0-9][0-9]?)?$"
+_NOT_FINITE = r"^(nan|NaN|-?[iI]nf|-?Infinity)$"
 _PATTERNS = {
-    "float64": _FLOAT.format(mark=r"\."),
-    "decimal comma": _FLOAT.format(mark=","),
+    "float64": _FLOAT.format(mark=r"\.") + "|" + _NOT_FINITE,
+    "decimal comma": _FLOAT.format(mark=",") + "|" + _NOT_FINITE,
+    "not finite": _NOT_FINITE,
     "bool": r"^(true|false|True|False|TRUE|FALSE)$",
 }
 
@@ -43,7 +45,7 @@ def possible_types(cells: pa.Array, candidates: Set[str] = ANY_TYPE) -> frozense
 
 
 def settle(possible: Set[str]) -> pa.DataType:
-    if "null" not in possible:
+    if "null" not in possible and "not finite" not in possible:
         for name in ("int64", "float64", "bool"):
             if name in possible:
                 return pa.type_for_alias(name)

@@ -38,16 +38,23 @@ class JsonLinesPiece(TextPiece):
 
 
 def survey_jsonl(files: Sequence[File], columns: Columns) -> Survey:
+    inexact: set[str] = set()
+
     def scan(file: File) -> tuple[pa.Schema, list[JsonLinesPiece]]:
         schema, stretches = pa.schema([]), [WHOLE]
         for table, end in _tables(file, WHOLE, columns):
             schema = unify([(file, schema), (file, observed_schema(table))], or_text=True)
+            inexact.update(name for name in table.schema.names if _is_long(table[name], pa.int64()))
             extend(stretches, len(table), end)
         return schema, [JsonLinesPiece(file, stretch, columns) for stretch in stretches]
 
     schemas, pieces = zip(*map_files(scan, files), strict=True)
     schema = unify(zip(files, schemas, strict=True), or_text=True)
-    schema = final_schema(schema, columns.present(schema.names))
+    roles = columns.present(schema.names)
+    for name in inexact.difference(roles.values()):
+        if schema.field(name).type == pa.float64():
+            schema = schema.set(schema.get_field_index(name), pa.field(name, pa.string()))
+    schema = final_schema(schema, roles)
     return Survey(schema, [piece for some in pieces for piece in some], unchecked_pieces=0)
 
 
@@ -86,11 +93,21 @@ def _parse_quickly(block: str) -> pa.Table | None:
         table.validate(full=True)
     except (pa.ArrowException, UnicodeError, RecursionError):
         return None
-    for column in table.columns:
-        # Arrow rounds an integer that is too long for int64 to a float.
-        if column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53:
-            return None
+    # Arrow rounds an integer that is too long for int64 to a float.
+    if any(_is_long(column, pa.float64()) for column in table.columns):
+        return None
     return table if table.num_columns else None
+
+
+def _is_long(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> bool:
+    """Whether the column has a number of this type with more digits than a float holds."""
+    if pa.types.is_struct(column.type):
+        return any(_is_long(child, kind) for child in column.flatten())
+    if pa.types.is_list(column.type):
+        return _is_long(pc.list_flatten(column), kind)
+    if column.type != kind:
+        return False
+    return any(abs(end or 0) >= 2**53 for end in pc.min_max(column).as_py().values())
 
 
 def _without_dates(kind: pa.DataType) -> pa.DataType:

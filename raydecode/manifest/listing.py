@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from raydecode.errors import ManifestError
@@ -71,6 +71,14 @@ def _expand_range(location: str) -> list[str]:
     return [f"{before}{number:0{len(match[1])}}{after}" for number in numbers]
 
 
+def _numbered(location: str, look_up: Callable[[str], File]) -> Found:
+    found = []
+    for each in _expand_range(location):
+        with blaming(each):
+            found.append(("", look_up(each)))
+    return found
+
+
 def _search_local(path: str, _: StorageOptions | None) -> File | tuple[Found, bool]:
     """The file itself, or the files found and whether a pattern chose them."""
     if os.path.isdir(path):
@@ -80,7 +88,7 @@ def _search_local(path: str, _: StorageOptions | None) -> File | tuple[Found, bo
             raise ManifestError(f"{path}: a manifest is read twice, so it can't be a pipe")
         return _local_file(path)
     if _RANGE.search(path):
-        return [("", File(each, os.path.getsize(each))) for each in _expand_range(path)], True
+        return _numbered(path, lambda each: File(each, os.path.getsize(each))), True
     # The folders that exist are taken literally, even with brackets in their names.
     folder = path
     while not os.path.isdir(folder):
@@ -128,6 +136,9 @@ def _search_remote(url: str, options: StorageOptions | None) -> File | tuple[Fou
         location = prefix + name.lstrip("/") if inner and prefix else store.unstrip_protocol(name)
         return File(location, info.get("size"), info.get("ETag") or info.get("etag"), options)
 
+    def numbered(each: str) -> File:
+        return file(name := store._strip_protocol(each), store.info(name))
+
     def visible(listing: Mapping[str, Mapping[str, Any]], folder: str) -> Found:
         return [
             (below, file(name, info))
@@ -140,7 +151,7 @@ def _search_remote(url: str, options: StorageOptions | None) -> File | tuple[Fou
         info = store.info(path)
     except FileNotFoundError:
         if _RANGE.search(path):
-            return [("", file(each, store.info(each))) for each in _expand_range(path)], True
+            return _numbered(url, numbered), True
         if not (wildcard := _WILDCARD.search(path)):
             raise
         folder = path[: wildcard.start()].rpartition("/")[0]

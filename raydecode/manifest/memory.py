@@ -52,6 +52,13 @@ def survey_memory(source: object, columns: Columns) -> Survey:
     names = columns.rename(table.schema.names, IN_MEMORY)
     if names != table.schema.names:
         table = table.rename_columns(names)
+    # With no path among them, the NaNs that pandas puts for missing ones look like numbers.
+    if (
+        columns.video in names
+        and (videos := table[columns.video]).type == pa.float64()
+        and not videos.is_null(nan_is_null=True).combine_chunks().false_count
+    ):
+        table = table.set_column(names.index(columns.video), columns.video, pa.nulls(len(table)))
     return Survey(pa.schema(zip(names, table.schema.types, strict=True)), _pieces(table))
 
 

@@ -40,7 +40,8 @@ class ParquetPiece:
         stored = [self.stored_names[name] for name in names]
         with self.file.open() as stream:
             reader = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            if reader.metadata.num_rows != self.file_rows:
+            missing = set(stored).difference(reader.schema_arrow.names)
+            if missing or reader.metadata.num_rows != self.file_rows:
                 raise changed(self.file)
             batches = reader.iter_batches(
                 self.batch_rows, self.row_groups, columns and stored, use_threads=False

@@ -114,31 +114,55 @@ def _scan(file: File) -> pa.Table:
 def _members(file: File, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:
     """The name, offset and length of each file in the archive."""
     places: dict[str, tuple[int, int]] = {}
-    try:
-        with tarfile.open(fileobj=stream, mode="r:", errors="backslashreplace") as archive:
-            for member in archive:
-                if member.issparse() or not 0 <= member.size < 2**62:
-                    raise ManifestError(
-                        f"{file}: {member.name!r} is not stored as one range of bytes; make the "
-                        "archive again without --sparse"
-                    )
-                if member.isreg():
-                    places[member.name] = (member.offset_data, member.size)
-                elif member.islnk() and member.linkname in places:
-                    places[member.name] = places[member.linkname]
-                else:
-                    continue
-                yield member.name.removeprefix("./"), *places[member.name]
-            end = archive.offset
-    except tarfile.TarError as error:
-        stream.seek(0)
-        if stream.read(6).startswith(COMPRESSED):
-            raise compressed_archive(file) from None
-        raise ManifestError(f"{file} is not a whole tar archive: {error}") from None
-    # tarfile takes a damaged header for the end of the archive, and would lose the rest.
-    stream.seek(end)
-    if stream.read(tarfile.BLOCKSIZE).strip(b"\0"):
-        raise ManifestError(f"{file} is not a whole tar archive: bad header at byte {end}")
+    for member in _headers(file, stream):
+        if member.issparse() or not 0 <= member.size < 2**62:
+            raise ManifestError(
+                f"{file}: {member.name!r} is not stored as one range of bytes; make the "
+                "archive again without --sparse"
+            )
+        if member.isreg():
+            places[member.name] = (member.offset_data, member.size)
+        elif member.islnk() and member.linkname in places:
+            places[member.name] = places[member.linkname]
+        else:
+            continue
+        yield member.name.removeprefix("./"), *places[member.name]
+
+
+def _headers(file: File, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+    """Every header up to the end of the file.
+
+    tarfile stops silently at a damaged header, and where another archive is joined on.
+    """
+    start: int | None = 0
+    while start is not None:
+        stream.seek(start)
+        try:
+            with tarfile.open(
+                fileobj=stream, mode="r:", encoding="utf-8", errors="backslashreplace"
+            ) as archive:
+                yield from archive
+                end = archive.offset
+        except (tarfile.TarError, OverflowError, MemoryError) as error:  # Sizes may be absurd.
+            stream.seek(0)
+            if stream.read(6).startswith(COMPRESSED):
+                raise compressed_archive(file) from None
+            raise ManifestError(
+                f"{file} is not a whole tar archive: {str(error) or 'bad header'}"
+            ) from None
+        start = _skip_padding(stream, end)
+        if start == end:
+            raise ManifestError(f"{file} is not a whole tar archive: bad header at byte {end}")
+
+
+def _skip_padding(stream: IO[bytes], position: int) -> int | None:
+    """Where the next block that isn't all zeros begins, if there is one."""
+    stream.seek(position)
+    while data := stream.read(2 * tarfile.RECORDSIZE):
+        position += len(data)
+        if rest := data.lstrip(b"\0"):
+            return (position - len(rest)) // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE
+    return None
 
 
 def _read_text(stream: IO[bytes], offset: int, length: int) -> str:

@@ -6,18 +6,19 @@ import functools
 import os
 import posixpath
 import re
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode.storage.locations import absolute
+from raydecode.manifest.files import is_http
 
 _URL = r"^[A-Za-z][A-Za-z0-9+.-]+://"
 _IS_URL = re.compile(_URL)
 _FILE_URL = re.compile(r"(?:file|local):(?://localhost(?=/)|//|(?=/))", re.IGNORECASE)
 # What joining to the base folder doesn't settle.
-_IRREGULAR = r"^(~|(?i:file|local):/)|(^|/)\.\.?(/|$)|(^|[^:])//|/$"
+_IRREGULAR = r"^(~|(?i:file|local):/|$)|(^|/)\.\.?(/|$)|//|/$"
+_LOCAL_URL = r"^(?i:file|local)://"
 # Below this, a loop beats the fixed cost of Arrow's regular expressions.
 _FEW = 128
 
@@ -25,11 +26,13 @@ _FEW = 128
 def resolve_uri(uri: str, base: str) -> str:
     """An absolute path or a URL. ``base`` is the absolute folder of a relative ``uri``."""
     if match := _FILE_URL.match(uri):
-        path = absolute(uri[match.end() :])
+        path = _resolve_folder(uri[match.end() :], base)
         # `Path.as_uri` writes a space as %20, while fsspec and people leave names as they are.
         return unquote(path) if "%" in path and not os.path.exists(path) else path
     if _IS_URL.match(uri):
         return uri
+    if is_http(base) and not uri.startswith(("/", "~")):
+        uri = quote(uri)  # It is a file's name, in which `#`, `?` and `%` mean nothing.
     folder, slash, name = uri.rpartition("/")
     if name in ("", ".", "..") or uri == "~":
         return _resolve_folder(uri, base)
@@ -40,10 +43,14 @@ def resolve_uri(uri: str, base: str) -> str:
 def _resolve_folder(folder: str, base: str) -> str:
     if folder.startswith("~") and "\0" not in folder:
         folder = os.path.expanduser(folder)
-    if folder.startswith("/"):
-        return os.path.normpath(folder)
-    scheme = match[0] if (match := _IS_URL.match(base)) else ""
-    return scheme + posixpath.normpath(posixpath.join(base[len(scheme) :], folder))
+    if (match := _IS_URL.match(base)) and not folder.startswith("/"):
+        return match[0] + posixpath.normpath(posixpath.join(base[match.end() :], folder))
+    path = os.path.join(base, folder)
+    tidy = os.path.normpath(path)
+    # After a link, `..` leads to the parent of the link's target.
+    if ".." in path and "\0" not in path and os.path.realpath(path) != os.path.realpath(tidy):
+        return os.path.realpath(path)
+    return tidy
 
 
 def resolve_uris(uris: pa.Array, base: str) -> pa.Array:
@@ -51,11 +58,16 @@ def resolve_uris(uris: pa.Array, base: str) -> pa.Array:
     if len(uris) <= _FEW:
         return _one_by_one(uris, base)
     encoded = uris.dictionary_encode()
+    if is_http(base):
+        return _one_by_one(encoded.dictionary, base).take(encoded.indices)
     names = pc.utf8_trim_whitespace(encoded.dictionary)
-    complete = pc.match_substring_regex(names, _URL + "|^/")
+    remote = pc.and_not(
+        pc.match_substring_regex(names, _URL), pc.match_substring_regex(names, _LOCAL_URL)
+    )
+    complete = pc.or_(remote, pc.starts_with(names, "/"))
     joined = pc.binary_join_element_wise(base.rstrip("/"), names, "/")
     resolved = pc.if_else(complete, names, joined)
-    irregular = pc.or_(pc.match_substring_regex(names, _IRREGULAR), pc.equal(names, ""))
+    irregular = pc.and_not(pc.match_substring_regex(names, _IRREGULAR), remote)
     if irregular.true_count:
         others = _one_by_one(names.filter(irregular), base)
         resolved = pc.replace_with_mask(resolved, irregular, others)
