@@ -5,7 +5,8 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-SIZE = (224, 224)
+Size = tuple[int, int]
+SIZE: Size = (224, 224)
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,6 @@ class Job:
     @property
     def paths(self) -> list[str]:
         return [str(Path(self.folder, name)) for name in self.frame_counts]
-
-    @property
-    def stopwatch_file(self) -> Path:
-        """Where a contender that times itself leaves its seconds."""
-        return Path(self.output).with_suffix(".seconds")
 
     def batches(self) -> list[list[str]]:
         """Paths in groups large enough to hide a task's cost and small enough to end together."""

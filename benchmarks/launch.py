@@ -5,40 +5,59 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.loopback import loopback_environment
+from benchmarks.memory import PeakMemory
 
 _ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    output: str
 
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
-def launch(arguments: list[str], scratch: Path, *, one_core: bool = False) -> float:
-    """Run ``python -m ARGUMENTS`` and return the seconds from its start to its exit."""
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="raydecode-benchmark-") as folder:
+        yield Path(folder)
+
+
+def launch(
+    arguments: list[str],
+    environment: Mapping[str, str] | None = None,
+    memory: PeakMemory | None = None,
+) -> Finished:
+    """Run ``python -m ARGUMENTS``, timed from its start to its exit."""
     command = [sys.executable, "-m", *arguments]
-    environment = loopback_environment(scratch / "home")
-    if one_core:
-        environment["OMP_NUM_THREADS"] = "1"
-    log = scratch / "contender.log"
-    with log.open("w") as file:
-        started = time.perf_counter()
-        process = subprocess.Popen(
-            command,
-            cwd=_ROOT,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
+    with scratch_folder() as scratch:
+        output, log = scratch / "output", scratch / "log"
+        with output.open("w") as stdout, log.open("w") as stderr:
+            started = time.perf_counter()
+            process = subprocess.Popen(
+                command,
+                cwd=_ROOT,
+                env={**loopback_environment(scratch / "home"), **(environment or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
         try:
-            if one_core:
-                os.sched_setaffinity(process.pid, usable_cores()[-1:])
+            while memory and process.poll() is None:
+                memory.look(process.pid)
+                time.sleep(0.2)
             status = process.wait()
             seconds = time.perf_counter() - started
         finally:
@@ -46,7 +65,7 @@ def launch(arguments: list[str], scratch: Path, *, one_core: bool = False) -> fl
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-    if status:
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-30:])
-        raise BenchmarkError(f"{' '.join(command)} exited with status {status}:\n{tail}")
-    return seconds
+        if status:
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-30:])
+            raise BenchmarkError(f"{' '.join(command)} exited with status {status}:\n{tail}")
+        return Finished(seconds, output.read_text())

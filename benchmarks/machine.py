@@ -10,7 +10,7 @@ import torchcodec
 
 from benchmarks.launch import usable_cores
 
-_PACKAGES = ("raydecode", "ray", "torch", "torchcodec", "av", "decord", "pyarrow")
+_PACKAGES = ("raydecode", "ray", "torch", "torchcodec", "av", "decord", "pyarrow", "s3fs")
 
 
 def describe_hardware() -> str:

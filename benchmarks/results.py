@@ -1,35 +1,46 @@
-"""Measured times, and the ratios between them."""
+"""Measured figures, and the ratios between them. Of every figure, less is better."""
 
+import itertools
 import statistics
 from dataclasses import dataclass
 
+Figures = dict[str, float]
+"""What one run measured, such as ``{"seconds": 2.5, "MB read": 14}``."""
+
+Runs = list[float]
+"""One figure of one contender, once for each repeat."""
+
 
 @dataclass(frozen=True)
-class Timing:
-    """A contender's total time over all the footage, once for each repeat."""
+class Ratio:
+    """A contender's figure over ours: of the medians, and the lowest and highest of a repeat."""
 
-    contender: str
-    seconds: tuple[float, ...]
+    median: float
+    low: float
+    high: float
 
-    @property
-    def median(self) -> float:
-        return statistics.median(self.seconds)
-
-    def ratio(self, ours: "Timing") -> float:
-        """How many times as fast as this contender we are: its median time over ours."""
-        return self.median / ours.median
-
-    def ratio_range(self, ours: "Timing") -> tuple[float, float]:
-        """The lowest and highest ratio between runs of the same repeat."""
-        ratios = [theirs / own for theirs, own in zip(self.seconds, ours.seconds, strict=True)]
-        return min(ratios), max(ratios)
+    @classmethod
+    def between(cls, theirs: Runs, ours: Runs) -> "Ratio":
+        # A contender that ran only once is set against each of our runs.
+        ratios = [their / our for their, our in zip(itertools.cycle(theirs), ours)]
+        return cls(statistics.median(theirs) / statistics.median(ours), min(ratios), max(ratios))
 
 
 @dataclass(frozen=True)
 class Result:
+    """``runs[contender][figure]``. The first contender is ours."""
+
     case: str
     title: str
     job: str
-    copies: int
-    ours: Timing
-    others: tuple[Timing, ...]
+    runs: dict[str, dict[str, Runs]]
+
+    @property
+    def ours(self) -> str:
+        return next(iter(self.runs))
+
+    def ratio(self, contender: str, figure: str) -> Ratio | None:
+        ours, theirs = self.runs[self.ours].get(figure), self.runs[contender][figure]
+        if contender == self.ours or not ours or min(*ours, *theirs) <= 0:
+            return None
+        return Ratio.between(theirs, ours)

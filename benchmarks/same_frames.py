@@ -1,5 +1,6 @@
 """Hold a contender's frames to the expected ones: all of them, each once, and no others."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,13 +11,13 @@ from numpy.typing import NDArray
 from benchmarks.errors import FramesDiffer
 
 Pixels = NDArray[np.uint8]
-Row = tuple[str, int, Pixels]
-"""A video's file name, a frame's index, and the frame as ``[H, W, 3]``."""
+Row = tuple[str, int, Pixels | None]
+"""A video's file name, a frame's index, and the frame as ``[H, W, 3]`` if it was read."""
 
 
 @dataclass(frozen=True)
 class Expected:
-    """One video's wanted frames. ``frames[k]`` is frame ``indices[k]``; an index may repeat."""
+    """One video's wanted indices, which may repeat, and all its frames or one loop of them."""
 
     indices: list[int]
     frames: Pixels
@@ -29,22 +30,24 @@ def check_same_frames(
 
     ``tolerance`` bounds each frame's mean absolute difference, in levels of 255.
     """
-    places = {
-        (name, index): place
-        for name, video in expected.items()
-        for place, index in enumerate(video.indices)
-    }
     owed = Counter((name, index) for name, video in expected.items() for index in video.indices)
     for name, index, frame in rows:
-        if (name, index) not in places:
+        if (name, index) not in owed:
             raise FramesDiffer(f"{name}: frame {index} was not asked for")
         if not owed[name, index]:
             raise FramesDiffer(f"{name}: frame {index} came more often than it was asked for")
         owed[name, index] -= 1
-        _compare(frame, expected[name].frames[places[name, index]], tolerance, name, index)
+        if frame is not None:
+            frames = expected[name].frames
+            _compare(frame, frames[index % len(frames)], tolerance, name, index)
     if missing := list(owed.elements()):
         name, index = missing[0]
         raise FramesDiffer(f"{name}: frame {index} is missing ({len(missing)} missing in all)")
+
+
+def checksum(frame: Pixels) -> int:
+    """Stands for a frame where keeping all of them would cost time and memory."""
+    return zlib.crc32(np.ascontiguousarray(frame).data)
 
 
 def _compare(frame: Pixels, expected: Pixels, tolerance: float, name: str, index: int) -> None:

@@ -1,85 +1,76 @@
-"""Footage repeated to a job's size, and a checked, timed run of one contender on it."""
+"""Footage repeated to a job's size, and a checked, timed run of one command on it."""
 
-import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from benchmarks.footage import Video
-from benchmarks.job import Job
-from benchmarks.launch import launch, usable_cores
-from benchmarks.parts import read_rows
-from benchmarks.reference import References
-from benchmarks.same_frames import check_same_frames
+from benchmarks.errors import BenchmarkError
+from benchmarks.footage import Video, lay_out
+from benchmarks.job import SIZE, Job, Size, wanted_indices
+from benchmarks.launch import launch, scratch_folder, usable_cores
+from benchmarks.parts import check_parts
+from benchmarks.reference import expected
+from benchmarks.same_frames import Expected
 from benchmarks.seek_mode import fastest_seek_mode
-
-JPEG_TOLERANCE = 5.0
-"""How far a JPEG may be from its frame: the mean, in levels of 255."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """``samples`` frames, or with None every frame, of each of ``videos``."""
+    """``samples`` frames, or with None every frame, of ``copies`` of each of ``videos``."""
 
     videos: tuple[Video, ...]
     samples: int | None
-    references: References
+    copies: int
 
-    def describe(self, copies: int) -> str:
+    def __str__(self) -> str:
         frames = sum(self.samples or video.num_frames for video in self.videos)
         codecs = ", ".join(sorted({video.codec for video in self.videos}))
         return (
-            f"{copies * len(self.videos):,} videos ({len(self.videos)} x {copies}; {codecs}), "
-            f"{copies * frames:,} frames"
+            f"{self.copies * len(self.videos):,} videos ({len(self.videos)} x {self.copies}; "
+            f"{codecs}), {self.copies * frames:,} frames; "
+            f"VideoDecoder seeks in {self.seek_mode} mode"
         )
 
+    @property
     def seek_mode(self) -> str:
-        return fastest_seek_mode(self.videos, self.references)
+        return fastest_seek_mode(self.videos)
 
     def run(
-        self,
-        copies: int,
-        *,
-        command: Callable[[Job], list[str]],
-        encoding: str,
-        one_core: bool = False,
-        decord: bool = False,
-        video_decoder: bool = False,
+        self, command: Callable[[Job], list[str]], encoding: str, *, decord: bool = False
     ) -> float:
-        """Run ``command`` on ``copies`` of the videos, check its frames, and return its seconds.
-
-        ``decord`` and ``video_decoder`` say that the command decodes with that library.
-        """
-        with tempfile.TemporaryDirectory(prefix="raydecode-benchmark-") as folder:
-            scratch = Path(folder)
-            videos = self._repeat(copies, scratch / "videos")
-            expected = {
-                name: self.references.get(video, self.samples, decord=decord)
-                for name, video in videos.items()
-            }
+        """Run ``command``, check its frames, and return its seconds."""
+        with scratch_folder() as scratch:
+            videos = lay_out(self.videos * self.copies, scratch / "videos")
+            wanted = evenly_spaced(videos, self.samples, decord=decord)
             job = Job(
                 folder=str(scratch / "videos"),
                 output=str(scratch / "output"),
                 frame_counts={name: video.num_frames for name, video in videos.items()},
                 samples=self.samples,
                 encoding=encoding,
-                seek_mode=self.seek_mode() if video_decoder else "exact",
+                seek_mode=self.seek_mode,
                 cores=len(usable_cores()),
             )
-            seconds = launch(command(job), scratch, one_core=one_core)
-            tolerance = JPEG_TOLERANCE if encoding == "jpeg" else 0
-            check_same_frames(read_rows(Path(job.output), encoding), expected, tolerance=tolerance)
-            return float(job.stopwatch_file.read_text()) if one_core else seconds
+            seconds = launch(command(job)).seconds
+            check_parts(scratch / "output", encoding, wanted)
+            return seconds
 
-    def _repeat(self, copies: int, folder: Path) -> dict[str, Video]:
-        folder.mkdir()
-        videos = {}
-        for number, video in enumerate(self.videos):
-            names = [f"{copy:05}-{number:05}{video.path.suffix.lower()}" for copy in range(copies)]
-            # The first is a true copy, as a hard link can't cross file systems.
-            first = shutil.copyfile(video.path, folder / names[0])
-            for name in names[1:]:
-                (folder / name).hardlink_to(first)
-            videos |= dict.fromkeys(names, video)
-        return dict(sorted(videos.items()))
+
+def evenly_spaced(
+    videos: Mapping[str, Video], samples: int | None, size: Size = SIZE, *, decord: bool = False
+) -> dict[str, Expected]:
+    return {
+        name: expected(video, wanted_indices(video.num_frames, samples), size, decord=decord)
+        for name, video in videos.items()
+    }
+
+
+def steady_seconds(large: tuple[float, int], small: tuple[float, int]) -> float:
+    """The seconds that one item adds, from the seconds and items of a large and a small job.
+
+    This takes start-up off with no clock inside the contender, and no buffer can flatter it.
+    If the jobs are so short that noise decides, it may be negative, and then gets no ratio.
+    """
+    (seconds, items), (fewer_seconds, fewer_items) = large, small
+    if items <= fewer_items:
+        raise BenchmarkError("the job is too small to tell from its start-up; make it larger")
+    return (seconds - fewer_seconds) / (items - fewer_items)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from benchmarks.job import SIZE, Job
+from benchmarks.job import SIZE, Job, Size
 
 DECORD_LACKS = {"av1"}
 """Codecs that the FFmpeg in decord's wheel can't decode."""
@@ -10,10 +10,14 @@ DECORD_LACKS = {"av1"}
 
 def raydecode_extract(job: Job) -> list[str]:
     sample = ["--sample", f"uniform:{job.samples}"] if job.samples else []
-    options = ["--size", f"{SIZE[1]}x{SIZE[0]}", "--encoding", job.encoding, "--json"]
-    return ["raydecode", "extract", job.folder, job.output, *sample, *options]
+    return extract(job.folder, job.output, job.encoding, *sample)
 
 
-def script(module: str, *arguments: str) -> Callable[[Job], list[str]]:
+def extract(manifest: str, output: str, encoding: str, *more: str, size: Size = SIZE) -> list[str]:
+    options = ["--size", f"{size[1]}x{size[0]}", "--encoding", encoding, "--json"]
+    return ["raydecode", "extract", manifest, output, *options, *more]
+
+
+def script(module: str) -> Callable[[Job], list[str]]:
     """The command for a module of this package that reads its job from a file."""
-    return lambda job: [f"{__package__}.{module}", str(job.save()), *arguments]
+    return lambda job: [f"{__package__}.{module}", str(job.save())]

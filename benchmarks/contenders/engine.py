@@ -11,8 +11,8 @@ from benchmarks.job import SIZE
 torch.set_num_threads(1)
 
 
-def open_reader(samples: int | None) -> rd.FrameReader:
-    return rd.FrameReader(sample=rd.Uniform(samples) if samples else None, size=SIZE)
+def open_reader(samples: int | None, **options: object) -> rd.FrameReader:
+    return rd.FrameReader(sample=rd.Uniform(samples) if samples else None, size=SIZE, **options)
 
 
 def unpack(table: pa.Table) -> tuple[list[int], NDArray[np.uint8]]:

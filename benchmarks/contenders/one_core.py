@@ -1,58 +1,102 @@
-"""Time one library over a job's videos, from a path to resized frames in memory."""
+"""Time one library over some videos, from a path to resized frames in memory."""
 
-import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
 
-import numpy as np
-import pyarrow.parquet as pq
-from numpy.typing import NDArray
+from benchmarks.job import SIZE, wanted_indices
+from benchmarks.same_frames import Pixels
 
-from benchmarks.contenders.tables import WRITER_OPTIONS, frame_table
-from benchmarks.job import SIZE, Job, wanted_indices
+SAMPLES = 8
 
-Read = Callable[[str], tuple[list[int], NDArray[np.uint8]]]
+Read = Callable[[str], tuple[list[int], Pixels]]
+Timed = tuple[dict[str, float], list[tuple[list[int], Pixels]]]
+"""The figures, and each video's indices and frames."""
 
 
-def _raydecode(job: Job) -> Read:
+def raydecode(paths: list[str], tolerance: float | None = None) -> Timed:
+    return _time(_engine(**{"tolerance": tolerance} if tolerance else {}), paths)
+
+
+def _engine(**options: object) -> Callable[[], Read]:
     from benchmarks.contenders.engine import open_reader, unpack
 
-    reader = open_reader(job.samples)
-    return lambda path: unpack(reader.read([path]))
+    def start() -> Read:
+        reader = open_reader(SAMPLES, **options)
+        return lambda path: unpack(reader.read([path]))
+
+    return start
 
 
-def _torchcodec(job: Job) -> Read:
+def floor(paths: list[str]) -> Timed:
+    """Only the time that libavcodec spends on the packets that raydecode sends it."""
+    from torchcodec.decoders import VideoPacketDecoder
+
+    with _stopwatch(VideoPacketDecoder, "decode", "drain") as laps:
+        figures, frames = _time(_engine(backend="torchcodec"), paths, warmed=laps.clear)
+    if not laps:
+        raise RuntimeError("raydecode no longer decodes through VideoPacketDecoder")
+    # Both times are of one run, so the machine's noise leaves their ratio alone.
+    return {
+        "seconds": sum(laps),
+        "% of raydecode's time": 100 * sum(laps) / figures["seconds"],
+    }, frames
+
+
+def torchcodec(paths: list[str], seek_mode: str) -> Timed:
     from benchmarks.contenders.video_decoder import read_frames
 
-    return lambda path: read_frames(path, job.samples, job.seek_mode)
+    return _time(lambda: lambda path: read_frames(path, SAMPLES, seek_mode), paths)
 
 
-def _decord(job: Job) -> Read:
+def decord(paths: list[str]) -> Timed:
     from decord import VideoReader
 
-    def read(path: str) -> tuple[list[int], NDArray[np.uint8]]:
+    def read(path: str) -> tuple[list[int], Pixels]:
         reader = VideoReader(path, height=SIZE[0], width=SIZE[1], num_threads=1)
-        indices = wanted_indices(len(reader), job.samples)
+        indices = wanted_indices(len(reader), SAMPLES)
         return indices, reader.get_batch(indices).asnumpy()
 
-    return read
+    return _time(lambda: read, paths)
 
 
-def main(job: Job, library: str) -> None:
-    start = {"raydecode": _raydecode, "torchcodec": _torchcodec, "decord": _decord}[library]
+def _time(
+    start: Callable[[], Read], paths: list[str], warmed: Callable[[], None] = lambda: None
+) -> Timed:
     # The first call pays for lazy imports. Its reader is dropped, and any index with it.
-    start(job)(job.paths[0])
-    read, seconds = start(job), 0.0
-    Path(job.output).mkdir()
-    for number, path in enumerate(job.paths):
+    start()(paths[0])
+    warmed()
+    read, seconds, results = start(), 0.0, []
+    for path in paths:
         started = time.perf_counter()
-        indices, frames = read(path)
+        result = read(path)
         seconds += time.perf_counter() - started
-        table = frame_table([path] * len(indices), indices, frames, job.encoding)
-        pq.write_table(table, Path(job.output, f"{number}.parquet"), **WRITER_OPTIONS)
-    job.stopwatch_file.write_text(repr(seconds))
+        results.append(_kept(*result))
+    return {"seconds": seconds}, results
 
 
-if __name__ == "__main__":
-    main(Job.from_command_line(), sys.argv[2])
+def _kept(indices: list[int], frames: Pixels) -> tuple[list[int], Pixels]:
+    """A copy, so that the library can use its own memory again, as it would in a real job."""
+    return indices, frames.copy()
+
+
+@contextmanager
+def _stopwatch(owner: type, *methods: str) -> Iterator[list[float]]:
+    laps: list[float] = []
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            started = time.perf_counter()
+            try:
+                return method(*arguments)
+            finally:
+                laps.append(time.perf_counter() - started)
+
+        return call
+
+    with ExitStack() as stack:
+        for name in methods:
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        yield laps

@@ -22,6 +22,11 @@ def read_frames(
     """Return the wanted indices and their frames, as ``[N, H, W, 3]``."""
     decoder = VideoDecoder(path, seek_mode=seek_mode, num_ffmpeg_threads=1)
     indices = wanted_indices(len(decoder), samples)
+    return indices, frames_at(decoder, indices).numpy()
+
+
+def frames_at(decoder: VideoDecoder, indices: list[int]) -> torch.Tensor:
+    """The frames at ``SIZE``, as ``[N, H, W, 3]``. Rising indices are the quickest."""
     step = max(1, _BYTES_PER_CALL // (decoder.metadata.height * decoder.metadata.width * 3))
     resized = torch.empty((len(indices), *SIZE, 3), dtype=torch.uint8)
     for start in range(0, len(indices), step):
@@ -29,7 +34,7 @@ def read_frames(
         frames = decoder.get_frames_at(indices[start : start + step]).data
         frames = torch.nn.functional.interpolate(frames, SIZE, mode="bilinear", antialias=True)
         resized[start : start + step] = frames.permute(0, 2, 3, 1)
-    return indices, resized.numpy()
+    return resized
 
 
 def read_table(paths: list[str], samples: int | None, seek_mode: str, encoding: str) -> pa.Table:

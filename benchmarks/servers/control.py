@@ -1,6 +1,7 @@
 """A handle on a running proxy. It holds only an address, so any process can use it."""
 
 import json
+import math
 import urllib.request
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -57,9 +58,9 @@ class Proxy:
         """Start counting again."""
         self._call("clear")
 
-    def delay(self, seconds: float) -> None:
-        """Hold every request for this long."""
-        self._call("delay", seconds=seconds)
+    def delay(self, seconds: float, *, bytes_per_second: float = math.inf) -> None:
+        """Hold every request for this long, and for as long as its reply takes at this rate."""
+        self._call("delay", seconds=seconds, rate=bytes_per_second)
 
     def fail(
         self,

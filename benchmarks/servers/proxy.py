@@ -5,8 +5,10 @@ Its arguments are a listening socket's descriptor, and an endpoint or a folder t
 
 import asyncio
 import json
+import math
 import socket
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,7 +52,7 @@ class Server:
         self._origin = origin
         self._faults: list[Fault] = []
         self._healed = asyncio.Event()
-        self._delay = 0.0
+        self._delay, self._rate = 0.0, math.inf
         self._in_flight = 0
         self._traffic = _no_traffic()
 
@@ -98,7 +100,10 @@ class Server:
             return None
         if fault in _REFUSALS:
             return s3_error(*_REFUSALS[fault])
-        return await self._origin.answer(request, body, whole=fault == "ignore_range")
+        started = time.monotonic()
+        reply = await self._origin.answer(request, body, whole=fault == "ignore_range")
+        await asyncio.sleep(started + len(reply.body) / self._rate - time.monotonic())
+        return reply
 
     def _obey(self, command: str, arguments: dict[str, Any]) -> object:
         if command == "traffic":
@@ -106,7 +111,7 @@ class Server:
         if command == "clear":
             self._traffic = _no_traffic()
         elif command == "delay":
-            self._delay = arguments["seconds"]
+            self._delay, self._rate = arguments["seconds"], arguments["rate"]
         elif command == "fail":
             self._faults.append(Fault(**arguments))
         elif command == "heal":

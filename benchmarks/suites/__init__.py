@@ -1,5 +1,17 @@
-"""A suite is a module whose ``cases(videos, references)`` makes cases. List a new one here."""
+"""A suite is a module whose ``cases(settings)`` makes cases. List a new one here."""
 
-from benchmarks.suites import one_core, steady_state, whole_job
+from benchmarks.suites import (
+    clips,
+    lerobot,
+    one_core,
+    scale,
+    scattered,
+    short_videos,
+    split_video,
+    whole_job,
+)
 
-SUITES = (one_core.cases, whole_job.cases, steady_state.cases)
+SUITES = tuple(
+    suite.cases
+    for suite in (one_core, whole_job, scattered, short_videos, split_video, scale, clips, lerobot)
+)

@@ -1,35 +1,81 @@
 """Eight frames a video on one core, for each codec: the engine against the decoding libraries."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from benchmarks.case import Case, Contender
-from benchmarks.contenders.commands import DECORD_LACKS, script
-from benchmarks.footage import Video
-from benchmarks.reference import References
-from benchmarks.workload import Workload
+from benchmarks.contenders.commands import DECORD_LACKS
+from benchmarks.contenders.one_core import SAMPLES
+from benchmarks.errors import FramesDiffer
+from benchmarks.footage import Video, lay_out
+from benchmarks.launch import scratch_folder
+from benchmarks.reference import expected
+from benchmarks.resident import Residents, residents
+from benchmarks.results import Figures
+from benchmarks.same_frames import check_same_frames
+from benchmarks.settings import Settings
+from benchmarks.workload import Workload, evenly_spaced
+
+TOLERANCE = 1.0
 
 
-def cases(videos: tuple[Video, ...], references: References) -> Iterator[Case]:
-    for codec in sorted({video.codec for video in videos}):
-        chosen = tuple(video for video in videos if video.codec == codec)
-        yield _case(codec, Workload(chosen, 8, references))
+@dataclass(frozen=True)
+class _Work:
+    workload: Workload
+    folder: Path
+    videos: dict[str, Video]
+    processes: Residents
+
+    def __str__(self) -> str:
+        return str(self.workload)
 
 
-def _case(codec: str, workload: Workload) -> Case:
-    def contender(name: str, *, needs: str | None = None, **how: bool) -> Contender:
-        command = script("one_core", name)
-        run = partial(workload.run, command=command, encoding="raw", one_core=True, **how)
-        return Contender(name, run, needs)
+def cases(settings: Settings) -> Iterator[Case]:
+    for codec in sorted({video.codec for video in settings.videos}):
+        contenders = [
+            Contender("raydecode", partial(_run, "raydecode")),
+            Contender("torchcodec", lambda work: _run("torchcodec", work, work.workload.seek_mode)),
+            Contender("decord", partial(_run, "decord"), needs="decord"),
+            Contender("floor", partial(_run, "floor")),
+            Contender("raydecode_tolerance", partial(_run, "raydecode", tolerance=TOLERANCE)),
+        ]
+        yield Case(
+            f"core-{codec}",
+            "8 frames a video at 224x224 on one core, indexing included. The floor is libavcodec's "
+            f"time on the needed packets; the tolerance is {TOLERANCE:g} s",
+            partial(_set_up, settings, codec),
+            tuple(c for c in contenders if c.name != "decord" or codec not in DECORD_LACKS),
+        )
 
-    others = [contender("torchcodec", video_decoder=True)]
-    if codec not in DECORD_LACKS:
-        others.append(contender("decord", needs="decord", decord=True))
-    return Case(
-        name=f"core-{codec}",
-        title="8 frames a video at 224x224 on one core, indexing included",
-        ours=contender("raydecode"),
-        others=tuple(others),
-        describe=lambda copies: f"{workload.describe(copies)}; {workload.seek_mode()} seeking",
-        seconds=10,
-    )
+
+@contextmanager
+def _set_up(settings: Settings, codec: str) -> Iterator[_Work]:
+    videos = settings.of_codec(codec)
+    workload = Workload(videos, SAMPLES, settings.copies(videos, SAMPLES, one_core=True))
+    with scratch_folder() as scratch, residents(one_core=True) as processes:
+        folder = scratch / "videos"
+        yield _Work(workload, folder, lay_out(videos * workload.copies, folder), processes)
+
+
+def _run(library: str, work: _Work, *arguments: object, tolerance: float = 0) -> Figures:
+    paths = [str(work.folder / name) for name in work.videos]
+    arguments += (tolerance,) if tolerance else ()
+    process = "raydecode" if library == "floor" else library
+    figures, results = work.processes.call(process, f"one_core.{library}", paths, *arguments)
+    wanted, rows = evenly_spaced(work.videos, SAMPLES, decord=library == "decord"), []
+    for (name, video), (indices, frames) in zip(work.videos.items(), results, strict=True):
+        if tolerance:
+            _check_near(name, indices, wanted[name].indices, tolerance * video.rate)
+            wanted[name] = expected(video, indices)
+        rows += [(name, *pair) for pair in zip(indices, frames, strict=True)]
+    check_same_frames(rows, wanted)
+    return figures
+
+
+def _check_near(name: str, taken: list[int], wanted: list[int], frames: float) -> None:
+    near = (abs(one - other) <= frames + 0.5 for one, other in zip(taken, wanted, strict=False))
+    if len(taken) != len(wanted) or not all(near):
+        raise FramesDiffer(f"{name}: frames {taken} are not within the tolerance of {wanted}")

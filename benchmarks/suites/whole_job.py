@@ -1,72 +1,76 @@
 """A folder of videos to Parquet on every core: the whole command, start-up included."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.case import Case, Contender
 from benchmarks.contenders.commands import DECORD_LACKS, raydecode_extract, script
 from benchmarks.footage import Video
-from benchmarks.reference import References
-from benchmarks.workload import Workload
+from benchmarks.job import Job
+from benchmarks.results import Figures
+from benchmarks.settings import Settings
+from benchmarks.workload import Workload, steady_seconds
+
+Command = Callable[[Job], list[str]]
 
 
-def cases(videos: tuple[Video, ...], references: References) -> Iterator[Case]:
+def cases(settings: Settings) -> Iterator[Case]:
     # read_videos decodes with decord. What that can't read gets cases of its own, so that within
     # a case every contender has the same videos.
     groups: dict[str, list[Video]] = {"": []}
-    for video in videos:
-        groups.setdefault(f"-{video.codec}" if video.codec in DECORD_LACKS else "", []).append(
-            video
-        )
+    for video in settings.videos:
+        suffix = f"-{video.codec}" if video.codec in DECORD_LACKS else ""
+        groups.setdefault(suffix, []).append(video)
     for suffix, group in groups.items():
         if group:
-            yield _sparse(suffix, Workload(tuple(group), 8, references))
-            yield _dense(suffix, Workload(tuple(group), None, references))
+            set_up = partial(_set_up, settings, tuple(group))
+            yield Case(
+                f"sparse{suffix}",
+                "8 frames a video at 224x224 to Parquet as `tensor`, the whole command",
+                partial(set_up, 8),
+                (*_common("tensor", not suffix), _plain("process_pool", "tensor")),
+            )
+            yield Case(
+                f"dense{suffix}",
+                "Every frame at 224x224 to Parquet as `raw` unless named, the whole command",
+                partial(set_up, None),
+                (*_common("raw", not suffix), _encoded("tensor"), _encoded("jpeg")),
+            )
 
 
-def _sparse(suffix: str, workload: Workload) -> Case:
-    run = partial(workload.run, encoding="tensor")
-    others = [
-        Contender("process_pool", partial(run, command=script("process_pool"), video_decoder=True)),
-        Contender("actor_pool", partial(run, command=script("actor_pool"), video_decoder=True)),
-    ]
-    if not suffix:
-        warning = "decodes and scales every frame to keep 8, so it may take many times as long"
-        others.append(_read_videos(workload, "tensor", warning))
-    return Case(
-        name=f"sparse{suffix}",
-        title="8 frames a video at 224x224 to Parquet as `tensor`, start-up included",
-        ours=Contender("raydecode", partial(run, command=raydecode_extract)),
-        others=tuple(others),
-        describe=partial(_describe, workload),
-        seconds=60,
-    )
+@contextmanager
+def _set_up(
+    settings: Settings, videos: tuple[Video, ...], samples: int | None
+) -> Iterator[Workload]:
+    yield Workload(videos, samples, max(2, settings.copies(videos, samples, one_core=False)))
 
 
-def _dense(suffix: str, workload: Workload) -> Case:
-    ours = partial(workload.run, command=raydecode_extract)
-    actors = partial(workload.run, command=script("actor_pool"), video_decoder=True)
-    others = [Contender("actor_pool", partial(actors, encoding="raw"))]
-    if not suffix:
-        others.append(_read_videos(workload, "raw", None))
-    others += [
-        Contender(f"raydecode_{encoding}", partial(ours, encoding=encoding))
-        for encoding in ("tensor", "jpeg")
-    ]
-    return Case(
-        name=f"dense{suffix}",
-        title="every frame at 224x224 to Parquet as `raw` unless named, start-up included",
-        ours=Contender("raydecode", partial(ours, encoding="raw")),
-        others=tuple(others),
-        describe=partial(_describe, workload),
-        seconds=60,
-    )
+def _common(encoding: str, has_decord: bool) -> Iterator[Contender]:
+    yield Contender("raydecode", partial(_whole_and_steady, raydecode_extract, encoding))
+    yield Contender("raydecode_engine", partial(_whole_and_steady, script("engine_pool"), encoding))
+    yield _plain("actor_pool", encoding)
+    if has_decord:
+        # It decodes and scales every frame, however few are kept.
+        run = partial(_whole, script("read_videos"), encoding, decord=True)
+        yield Contender("read_videos", run, needs="decord", once=True)
 
 
-def _read_videos(workload: Workload, encoding: str, warning: str | None) -> Contender:
-    run = partial(workload.run, command=script("read_videos"), encoding=encoding, decord=True)
-    return Contender("read_videos", run, needs="decord", warning=warning)
+def _plain(name: str, encoding: str) -> Contender:
+    return Contender(name, partial(_whole, script(name), encoding))
 
 
-def _describe(workload: Workload, copies: int) -> str:
-    return f"{workload.describe(copies)}; {workload.seek_mode()} seeking"
+def _encoded(encoding: str) -> Contender:
+    run = partial(_whole, raydecode_extract, encoding)
+    return Contender(f"raydecode_{encoding}", run, once=True)
+
+
+def _whole(command: Command, encoding: str, work: Workload, *, decord: bool = False) -> Figures:
+    return {"seconds": work.run(command, encoding, decord=decord)}
+
+
+def _whole_and_steady(command: Command, encoding: str, work: Workload) -> Figures:
+    seconds, small = work.run(command, encoding), replace(work, copies=1).run(command, encoding)
+    steady = work.copies * steady_seconds((seconds, work.copies), (small, 1))
+    return {"seconds": seconds, "seconds less start-up": steady}

@@ -7,12 +7,12 @@ import pytest
 from benchmarks.contenders.tables import WRITER_OPTIONS, frame_table
 from benchmarks.errors import FramesDiffer
 from benchmarks.job import SIZE, wanted_indices
-from benchmarks.parts import read_rows
+from benchmarks.parts import check_parts
 from benchmarks.same_frames import Expected, Row, check_same_frames
 
 PICTURES = np.random.default_rng(0).integers(0, 250, (4, *SIZE, 3), dtype=np.uint8)
 INDICES = [0, 2, 2, 3]
-EXPECTED = {"a.mp4": Expected(INDICES, PICTURES[INDICES])}
+EXPECTED = {"a.mp4": Expected(INDICES, PICTURES)}
 
 
 def rows(indices: list[int]) -> list[Row]:
@@ -71,10 +71,27 @@ def test_frames_are_checked_as_parquet_holds_them(tmp_path: Path, encoding: str)
         pq.write_table(table, tmp_path / "0.parquet", **WRITER_OPTIONS)
 
     write(INDICES)
-    check_same_frames(read_rows(tmp_path, encoding), EXPECTED)
+    check_parts(tmp_path, encoding, EXPECTED)
     write([0, 2, 1, 3])
     with pytest.raises(FramesDiffer, match="frame 2 differs"):
-        check_same_frames(read_rows(tmp_path, encoding), EXPECTED)
+        check_parts(tmp_path, encoding, EXPECTED)
+
+
+def test_rows_whose_pixels_are_not_compared_still_count(tmp_path: Path, monkeypatch) -> None:
+    monkeypatch.setattr("benchmarks.parts.MOST_COMPARED", 1)
+    table = frame_table(["a.mp4"] * 4, INDICES, PICTURES[INDICES], "raw")
+    pq.write_table(table, tmp_path / "0.parquet", row_group_size=1)
+    check_parts(tmp_path, "raw", EXPECTED)
+    pq.write_table(table[3:], tmp_path / "1.parquet")
+    with pytest.raises(FramesDiffer, match="frame 3 came more often"):
+        check_parts(tmp_path, "raw", EXPECTED)
+
+
+def test_a_looped_video_repeats_its_frames() -> None:
+    looped = {"a.mp4": Expected([6], PICTURES)}
+    check_same_frames([("a.mp4", 6, PICTURES[2])], looped)
+    with pytest.raises(FramesDiffer, match="frame 6 differs"):
+        check_same_frames([("a.mp4", 6, PICTURES[3])], looped)
 
 
 def test_wanted_frames_are_the_middles_of_equal_spans() -> None:

@@ -1,0 +1,120 @@
+"""One pass over batches for training, by raydecode or by a DataLoader on TorchCodec.
+
+Reads a `Training` from the file that is its argument, and saves what came out beside it.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from benchmarks.job import SIZE
+from benchmarks.same_frames import checksum
+
+CLIP_LENGTH, CLIP_STRIDE = 16, 4
+CLIP_BATCH, ROW_BATCH = 8, 32
+OPEN_VIDEOS = 8
+CAMERA = "observation.images.top"
+
+Batch = tuple[Any, Any, Any]
+"""For each item, its video's number ``[N]``, its frames' indices, and its frames."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """
+    Attributes:
+        videos: Their paths or URLs.
+        root: The LeRobot dataset that they belong to, if they do.
+        items: How many rows a DataLoader draws. raydecode always reads them all.
+    """
+
+    videos: list[str]
+    root: str | None = None
+    items: int = 0
+
+
+@dataclass(frozen=True)
+class Training:
+    """
+    Attributes:
+        clips: How many a video, or 0 for LeRobot's rows.
+        file_frames, file_bytes: Of each video of a LeRobot dataset.
+        block_size: For s3fs.
+    """
+
+    loader: Literal["raydecode", "dataloader", "dataloader_grouped"]
+    passes: list[Pass]
+    cores: int
+    clips: int = 0
+    seek_mode: str = "approximate"
+    file_frames: int = 0
+    file_bytes: int = 0
+    block_size: int = 0
+
+    def save(self, path: Path) -> Path:
+        path.write_text(json.dumps(asdict(self)))
+        return path
+
+    @classmethod
+    def load(cls, path: Path) -> "Training":
+        saved = json.loads(path.read_text())
+        return cls(**saved | {"passes": [Pass(**each) for each in saved["passes"]]})
+
+
+def _raydecode(training: Training, work: Pass) -> Iterable[Batch]:
+    import pyarrow as pa
+
+    import raydecode as rd
+
+    if training.clips:
+        clips = rd.read_frames(
+            pa.table({"uri": work.videos, "video": np.arange(len(work.videos))}),
+            sample=rd.Clips(CLIP_LENGTH, stride=CLIP_STRIDE, count=training.clips, random=True),
+            size=SIZE,
+            keep_columns=["video"],
+            shuffle=True,
+        )
+        for batch in clips.iter_torch_batches(batch_size=CLIP_BATCH):
+            yield batch["video"], batch["clip_frame_index"], batch["clip"]
+        return
+    rows = rd.read_lerobot(work.root, size=SIZE, shuffle=True, max_open_videos=OPEN_VIDEOS)
+    rows = rows.select_columns(["episode_index", "frame_index", "action", CAMERA])
+    for batch in rows.iter_torch_batches(batch_size=ROW_BATCH):
+        yield batch["episode_index"], batch["frame_index"], batch[CAMERA]
+
+
+def _consume(batches: Iterable[Batch]) -> dict[str, Any]:
+    """Takes a checksum of each frame, which costs every contender the same."""
+    started, seen, items = time.perf_counter(), [], 0
+    for videos, indices, frames in batches:
+        items += len(videos)
+        pictures = iter(frames.numpy().reshape(-1, *SIZE, 3))
+        for video, row in zip(
+            videos.tolist(), indices.reshape(len(videos), -1).tolist(), strict=True
+        ):
+            seen += [(video, index, checksum(next(pictures))) for index in row]
+        ended = time.perf_counter()
+    return {"seconds": ended - started, "items": items, "frames": seen}
+
+
+def main(path: Path) -> None:
+    training = Training.load(path)
+    if training.loader == "raydecode":
+        from benchmarks.contenders.local_ray import start_ray
+
+        start_ray(training.cores)
+        batches = _raydecode
+    else:
+        from benchmarks.contenders.data_loaders import batches
+    results = [_consume(batches(training, work)) for work in training.passes]
+    path.with_suffix(".results").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
