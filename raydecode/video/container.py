@@ -6,7 +6,9 @@ import math
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fractions import Fraction
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -98,9 +100,15 @@ def ignore_other_streams(container: InputContainer, stream: VideoStream) -> None
             other.discard = Discard.all
 
 
-def video_packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
+def video_packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet[Any]]:
     """The stream's packets, less the empty ones that stand for dropped frames or for the end."""
-    return (packet for packet in container.demux(stream) if packet.size)
+    return (packet for packet in demux(container, stream) if packet.size)
+
+
+def demux(container: InputContainer, *streams: VideoStream) -> Iterator[av.Packet[Any]]:
+    # At the end, PyAV trips over any stream that first appeared in mid-file.
+    with suppress(IndexError):
+        yield from container.demux(*streams)
 
 
 def describe(container: InputContainer, stream: VideoStream) -> Stream:
@@ -130,7 +138,8 @@ def describe(container: InputContainer, stream: VideoStream) -> Stream:
 
 def has_display_matrix(container: InputContainer) -> bool:
     """Call this while `ffmpeg_log.listening`. PyAV shows a stream's side data nowhere else."""
-    return "displaymatrix" in container.dumps_format().lower().replace(" ", "")
+    description: str = container.dumps_format()  # type: ignore[attr-defined]
+    return "displaymatrix" in description.lower().replace(" ", "")
 
 
 def orientation(stream: VideoStream, packets: Iterable[bytes]) -> tuple[int, bool]:

@@ -16,6 +16,7 @@ from raydecode.video.index import (
     CUT_OFF,
     DAMAGED,
     HIDDEN,
+    KEY,
     RESTARTS,
     SHOWN,
     START,
@@ -31,6 +32,8 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
     packets = survey.packets
     loss = _known_loss(survey)
     origins, checksums, sent_by_then = array("q"), array("I"), array("q")
+
+    rejected: list[int] = []
 
     def count(pictures: list[Picture], sent: int) -> None:
         for picture in pictures:
@@ -50,6 +53,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
             # A recording that was joined late starts with packets that no decoder can use.
             if packets.flags[number] & SHOWN or (origins and _must_decode(survey, number)):
                 loss = Loss(number, "damaged", f"the decoder rejected packet {number}: {error}")
+            rejected.append(number)
             count(error.pictures, number)
             if loss and loss.packet == number:
                 break
@@ -64,9 +68,14 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
     for restart in np.flatnonzero(packets.having(RESTARTS)).tolist():
         expected[max(0, restart - MAX_REORDER) : restart + MAX_REORDER] = False
     dropped = np.flatnonzero(expected[:number])
-    if len(dropped) and not (frame_packet < 0).any() and survey.stream.codec.name != "mpeg4":
+    # With packed B-frames, MPEG-4's pictures come out under the numbers of other packets.
+    is_packed = survey.stream.codec.name == "mpeg4" and not packets.having(SHOWN).all()
+    if len(dropped) and not (frame_packet < 0).any() and not is_packed:
         number = int(dropped[0])
         loss = Loss(number, "damaged", f"the decoder gave no picture for packet {number}")
+    patched = np.intersect1d(rejected, frame_packet)
+    if len(patched) and (loss is None or patched[0] < loss.packet):
+        loss = Loss(int(patched[0]), "damaged", f"parts of packet {patched[0]} can't be decoded")
 
     num_frames = good = len(origins)
     if loss:
@@ -106,11 +115,11 @@ def _must_decode(survey: Survey, number: int) -> bool:
 
 
 def _known_loss(survey: Survey) -> Loss | None:
-    """The first loss that shows without decoding. Junk before the first keyframe is none."""
+    """The first loss that shows without decoding. A recording may start in mid-packet."""
     packets = survey.packets
     broken = packets.having(DAMAGED | CUT_OFF)
-    if survey.stream.container in ("mpegts", "mpeg"):
-        broken[: int(np.argmax(packets.having(START)))] = False
+    if survey.stream.container in ("mpegts", "mpeg") and not packets.flags[0] & KEY:
+        broken[0] = False
     number = int(np.argmax(broken))
     if not broken[number] or (survey.loss and survey.loss.packet <= number):
         return survey.loss

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 import av
 from av.container import InputContainer
@@ -73,7 +73,7 @@ class DemuxingFetcher:
         self._packets = survey.packets
         self._seeks = survey.stream.container in _SEEKS_BY_BYTE
         self._container: InputContainer | None = None
-        self._stream: Iterator[av.Packet] = iter(())
+        self._stream: Iterator[av.Packet[Any]] = iter(())
         self._next = 0
 
     def read(self, numbers: Ints) -> Iterator[bytes]:
@@ -131,7 +131,7 @@ class DemuxingFetcher:
         self.close()
         return None
 
-    def _recognise(self, packet: av.Packet | None, number: int) -> bytes | None:
+    def _recognise(self, packet: av.Packet[Any] | None, number: int) -> bytes | None:
         checksums = self._packets.checksum
         if packet is None or checksums is None or packet.size != self._packets.size[number]:
             return None

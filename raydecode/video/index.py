@@ -82,7 +82,7 @@ class Packets:
         return len(self.size)
 
     def having(self, flags: int) -> NDArray[np.bool_]:
-        return np.not_equal(self.flags & flags, 0)
+        return (self.flags & flags).astype(np.bool_)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from raydecode import watchdog
 from raydecode.video.bitstream import inspector_for
+from raydecode.video.bitstream.nal import BLANK
 from raydecode.video.index import DAMAGED, SHOWN, START, ZERO_TAIL, CodecParameters
 
 _PADDED_AFTER = 3
@@ -31,9 +32,9 @@ class Inspection:
         """A packet's flags. ``offset`` is where it lies in the file, or -1."""
         watchdog.beat()
         flags = self.inspector.inspect(data, is_key)
-        if flags & ZERO_TAIL:
-            flags &= ~ZERO_TAIL
-            if offset >= 0 and self._blank_goes_on(offset + len(data)):
+        if data.endswith(b"\0") and self.inspector.is_compressed:
+            flags |= ZERO_TAIL
+            if data.endswith(BLANK) and self.blank_follows(data, offset):
                 return DAMAGED
         if flags & START:
             self._start_order = self.inspector.order
@@ -42,9 +43,10 @@ class Inspection:
             flags &= ~SHOWN
         return flags
 
-    def _blank_goes_on(self, at: int) -> bool:
+    def blank_follows(self, data: bytes, offset: int) -> bool:
         """Padding stops with its packet; a blanked block runs on into what follows."""
-        if self._padded >= _PADDED_AFTER:
+        at = offset + len(data)
+        if offset < 0 or self._padded >= _PADDED_AFTER:
             return False
         if self._peek(at, at + 8) == bytes(8):
             return True

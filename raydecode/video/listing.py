@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import chain, islice
 from operator import attrgetter
+from typing import Any
 
 import av
 import numpy as np
@@ -41,7 +42,7 @@ def listed_packets(container: InputContainer, video: VideoStream, file: HollowFi
     return packets
 
 
-def _as_demuxed(packets: Iterable[av.Packet], file: HollowFile) -> Packets:
+def _as_demuxed(packets: Iterable[av.Packet[Any]], file: HollowFile) -> Packets:
     table, total = PacketTable(), 0
     for packet in packets:
         table.add(packet, -1 if packet.pos is None else packet.pos)
@@ -58,7 +59,7 @@ def _from_tables(video: VideoStream, file: HollowFile, first: Packets) -> Packet
     """
     entries, count = video.index_entries, len(video.index_entries)
     timing = mp4.sample_timing(file.header, video.id, count)
-    if timing is None or first.side_data or not len(first):
+    if timing is None or first.side_data or not 0 < len(first) <= count:
         return None
     durations, delays = timing
     table = np.fromiter(chain.from_iterable(map(_ENTRY, entries)), np.int64, 4 * count)
@@ -70,7 +71,7 @@ def _from_tables(video: VideoStream, file: HollowFile, first: Packets) -> Packet
         np.uint16
     )
     ours = np.stack([column[: len(first)] for column in (offset, size, pts, dts, flags)])
-    if not np.array_equal(ours, [first.offset, first.size, first.pts, first.dts, first.flags]):
+    if (ours != np.stack([first.offset, first.size, first.pts, first.dts, first.flags])).any():
         return None
     latest = np.argmax(np.where(flags & HIDDEN, pts.min(), pts))
     return Packets(offset, size, pts, dts, flags, int(durations[latest]))

@@ -67,7 +67,8 @@ def sample_timing(moov: bytes, track_id: int, count: int) -> tuple[Ints, Ints] |
 
 def _track_id(track: memoryview) -> int | None:
     for header in _find(track, b"tkhd"):
-        return int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16])
+        # Version 1 of a box has 64-bit times.
+        return int.from_bytes(header[20:24] if any(header[:1]) else header[12:16])
     return None
 
 
@@ -75,7 +76,7 @@ def _media_edits(track: memoryview) -> int:
     """How many edits there are, not counting an empty first one, which only delays the track."""
     count = 0
     for edits in _find(track, b"edts", b"elst"):
-        first_time = edits[16:24] if edits[:1] == b"\1" else edits[12:16]
+        first_time = edits[16:24] if any(edits[:1]) else edits[12:16]
         count += int.from_bytes(edits[4:8]) - (int.from_bytes(first_time, signed=True) == -1)
     return count
 

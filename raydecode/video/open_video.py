@@ -42,6 +42,14 @@ class OpenVideo:
     ``known`` is an earlier index of the same bytes. One that another build counted is ignored.
     """
 
+    index: VideoIndex
+    timeline: Timeline
+    _feed: Feed | None
+    _sequential: SequentialReader | None
+    _inspection: Inspection | None
+    _rejected: dict[int, str]
+    """Why the decoder failed on each packet that it has failed on."""
+
     def __init__(
         self,
         source: ByteSource,
@@ -187,10 +195,8 @@ class OpenVideo:
         for array in (index.times, index.keyframes):
             array.flags.writeable = False  # Users' samplers see them.
         self.timeline = Timeline(index.times, index.keyframes, 0.0, index.duration)
-        self._feed: Feed | None = None
-        self._rejected: dict[int, str] = {}
-        self._sequential: SequentialReader | None = None
-        self._inspection: Inspection | None = None
+        self._feed = self._sequential = self._inspection = None
+        self._rejected = {}
         found = index.survey
         if found.distrust is not None:
             backend, stats = self._backend, self._stats

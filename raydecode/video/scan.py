@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+import struct
 import zlib
 from array import array
 from collections.abc import Callable
+from typing import Any
 
 import av
 import numpy as np
@@ -13,14 +16,18 @@ from av.video.stream import VideoStream
 
 from raydecode.errors import ErrorKind
 from raydecode.video import ffmpeg_log, limits
+from raydecode.video.container import demux
 from raydecode.video.files import SourceFile
-from raydecode.video.index import HIDDEN, KEY, NO_TIME, Loss, Packets
+from raydecode.video.framing import Break, framing_of
+from raydecode.video.index import HIDDEN, KEY, NO_TIME, Ints, Loss, Packets
 
 # The side data that changes what a decoder outputs.
 _SIDE_DATA = ("new_extradata", "palette")
 # In Matroska and FLV, a packet's position is that of a small header before it.
 _LONGEST_BLOCK_HEADER = 32
-_TS_PACKET_SIZES = (188, 192, 204)
+# In Blu-ray's MPEG-TS, a packet's position is this far before its sync byte.
+_LONGEST_PREFIX = 4
+_FLV_SIZE = re.compile(rb"\x00\x08filesize\x00(.{8})", re.DOTALL)
 
 
 class PacketTable:
@@ -36,7 +43,7 @@ class PacketTable:
     def __len__(self) -> int:
         return len(self._flags)
 
-    def add(self, packet: av.Packet, offset: int) -> None:
+    def add(self, packet: av.Packet[Any], offset: int) -> None:
         pts, dts = packet.pts, packet.dts
         pts, dts = NO_TIME if pts is None else pts, NO_TIME if dts is None else dts
         for extra in packet.iter_sidedata():
@@ -75,7 +82,7 @@ def scan(
     name = container.format.name
     table, checksums, positions = PacketTable(), array("I"), array("q")
     contiguous = name not in ("mpegts", "mpeg")
-    corrupt: list[int] = []
+    framing = framing_of(name.partition(",")[0], file, stream.id)
     loss = None
 
     def lose(cause: str) -> Loss:
@@ -84,7 +91,7 @@ def scan(
 
     log.clear()
     try:
-        for packet in container.demux():
+        for packet in demux(container):
             if log and (text := ffmpeg_log.first_error(log, name)) and name != "mpegts":
                 loss = lose(text)
             if not packet.size:
@@ -94,14 +101,13 @@ def scan(
                 loss = Loss(loss.packet, "damaged", loss.cause)
             if packet.is_corrupt and name != "mpegts":
                 loss = lose("a packet is incomplete")
-            elif packet.is_corrupt and is_video:
-                corrupt.append(len(table))
             if not is_video:
                 continue
             data = bytes(packet)
             position = -1 if packet.pos is None else packet.pos
             offset = _locate(file, data, position) if contiguous else -1
             contiguous = offset >= 0
+            framing.advance(position)
             see(data, packet.is_keyframe, offset)
             table.add(packet, offset)
             positions.append(position)
@@ -109,14 +115,22 @@ def scan(
     except av.FFmpegError as error:
         at_end = file.tell() >= file.source.size
         loss = loss or Loss(len(table), "truncated" if at_end else "damaged", str(error.strerror))
+    if not name.startswith("matroska"):  # Its demuxer reports a bad end, and junk may follow it.
+        framing.advance(file.source.size)
     file.check()
     packets = table.finish(None if contiguous else checksums)
     if not contiguous:
         packets.offset[:] = positions
-    if name == "mpegts":
-        loss = _transport_loss(packets, corrupt, file) or loss
-    elif name == "avi":
-        loss = _avi_loss(packets, stream, file) or loss
+    losses = [loss]
+    if len(packets) and not _is_complete(packets, container, stream):
+        losses.append(_first_break(packets, np.array(positions, np.int64), framing.breaks))
+    if name == "avi":
+        losses.insert(0, _avi_loss(packets, stream, file))
+    elif name == "flv" and _flv_is_short(packets, container, file):
+        losses.append(Loss(len(packets), "truncated", "it is shorter than its header says"))
+    elif name.startswith("mov") and sum(e.size > 0 for e in stream.index_entries) > len(packets):
+        losses.append(Loss(len(packets), "truncated", "a fragment lists packets that are missing"))
+    loss = min(filter(None, losses), key=lambda each: each.packet, default=None)
     return packets, loss and _explained(loss, container, stream, packets)
 
 
@@ -128,21 +142,20 @@ def _locate(file: SourceFile, data: bytes, position: int) -> int:
     return found if found < 0 else position + found
 
 
-def _transport_loss(packets: Packets, corrupt: list[int], file: SourceFile) -> Loss | None:
-    """MPEG-TS flags a jump in its packet counter, which two joined recordings also have."""
-    for number in corrupt:
-        near = slice(number, number + 3)
-        steps = np.diff(packets.dts[max(0, number - 1) : number + 3])
-        usual = np.median(np.diff(packets.dts)) if len(packets) > 1 else 0
-        is_join = (packets.flags[near][1:] & KEY).any() and not (steps > 1.5 * usual).any()
-        if not is_join:
-            return Loss(number, "damaged", "transport packets are missing")
-    tail = file.peek(max(0, file.source.size - 2 * max(_TS_PACKET_SIZES)), file.source.size)
-    # Blu-ray's 192-byte packets put their four extra bytes before the sync byte.
-    for step, last in zip(_TS_PACKET_SIZES, (188, 188, 204), strict=True):
-        if tail[-last:][:1] == tail[-last - step :][:1] == b"G":
-            return None
-    return Loss(max(0, len(packets) - 1), "truncated", "the last transport packet is incomplete")
+def _first_break(packets: Packets, positions: Ints, breaks: list[Break]) -> Loss | None:
+    """The loss at the first break that is more than a join, from the packet that it may touch."""
+    reached = np.maximum.accumulate(positions)
+    steps = np.diff(packets.dts)
+    for found in sorted(breaks, key=lambda each: each.position):
+        after = int(np.searchsorted(reached, found.position - _LONGEST_PREFIX))
+        at_keyframe = found.may_be_join and (packets.flags[after : after + 1] & KEY).any()
+        # No time is missing at a join, though the clock may start again.
+        if at_keyframe and (not after or steps[after - 1] <= 1.5 * np.median(steps)):
+            continue
+        # Where packets share a position, any of them may lie at the break.
+        number = int(np.searchsorted(reached, reached[after - 1])) if after else 0
+        return Loss(number, found.kind, found.cause)
+    return None
 
 
 def _avi_loss(packets: Packets, stream: VideoStream, file: SourceFile) -> Loss | None:
@@ -155,6 +168,21 @@ def _avi_loss(packets: Packets, stream: VideoStream, file: SourceFile) -> Loss |
     differs = np.flatnonzero(np.array(listed[: len(packets)]) != packets.size)
     number = int(differs[0]) if len(differs) else len(packets)
     return Loss(max(0, number - 1), "damaged", "chunks that its index lists are missing")
+
+
+def _flv_is_short(packets: Packets, container: InputContainer, file: SourceFile) -> bool:
+    """Whether its metadata promises both more bytes and more milliseconds than there are."""
+    declared = _FLV_SIZE.search(file.peek(0, 4096))
+    if declared is None or not len(packets):
+        return False
+    promised = (container.duration or 0) * 1000 // av.time_base
+    size: float = struct.unpack(">d", declared[1])[0]
+    return size > file.source.size and promised > int(packets.dts[-1]) + 200
+
+
+def _is_complete(packets: Packets, container: InputContainer, stream: VideoStream) -> bool:
+    """Whether the header vouches for the packets, so that junk between or after them is no loss."""
+    return container.format.name == "avi" and 0 < stream.frames <= int(packets.dts[-1]) + 1
 
 
 def _explained(

@@ -10,7 +10,16 @@ from itertools import islice
 from raydecode.video.backends import DecodeError, Picture
 from raydecode.video.bitstream.av1_closure import Numbered, closure
 from raydecode.video.feed import Feed
-from raydecode.video.index import DAMAGED, DISPOSABLE, HIDDEN, KEY, OPEN, START, VideoIndex
+from raydecode.video.index import (
+    DAMAGED,
+    DISPOSABLE,
+    HIDDEN,
+    KEY,
+    OPEN,
+    START,
+    ZERO_TAIL,
+    VideoIndex,
+)
 from raydecode.video.inspection import Inspection
 from raydecode.video.plan import Run
 
@@ -122,7 +131,10 @@ def _inspected(
     previous: tuple[int, int] | None = None
     for place, (number, data) in enumerate(fetched):
         assumed = int(packets.flags[number])
-        found = inspection.examine(data, bool(assumed & KEY), int(packets.offset[number]))
+        offset = int(packets.offset[number])
+        found = inspection.examine(data, bool(assumed & KEY), offset)
+        if found & ZERO_TAIL and inspection.blank_follows(data, offset):
+            raise Surprise(number, "it ends in a blank")
         if inspector.distrust or found & DAMAGED or assumed & ~found & START:
             raise Surprise(number, inspector.distrust or "it is not what the header says")
         if not assumed & HIDDEN:

@@ -14,12 +14,13 @@ from raydecode.video.feed import Feed
 from raydecode.video.fetch import Fetcher
 from raydecode.video.index import KEY, Ints, VideoIndex
 
+_FIRST_FETCH = 64
+
 
 def checkpoints(index: VideoIndex) -> Ints:
     """The keyframes worth starting at: none, unless every picture can be traced to its packet."""
-    origins = index.frame_packet[
-        : len(() if index.frame_checksum is None else index.frame_checksum)
-    ]
+    counted = 0 if index.frame_checksum is None else len(index.frame_checksum)
+    origins = index.frame_packet[:counted]
     traceable = (origins >= 0).all() and len(np.unique(origins)) == len(origins)
     keys = np.flatnonzero(index.packets.having(KEY) & (index.packet_frame > 0))
     return keys if traceable else keys[:0]
@@ -72,10 +73,17 @@ class SequentialReader:
                 break
         return None
 
+    def _packets_from(self, start: int, stop: int) -> Iterator[bytes]:
+        """Fetch a little at first, as a jump may be for one frame, and more as reading goes on."""
+        count = _FIRST_FETCH
+        while start < stop:
+            yield from self._fetcher.read(np.arange(start, min(stop, start + count)))
+            start, count = start + count, 2 * count
+
     def _decode_from(self, start: int) -> Iterator[tuple[int, Picture]]:
         survey, feed = self._index.survey, self._new_feed()
         stop = survey.loss.packet if survey.loss else len(survey.packets)
-        data = self._fetcher.read(np.arange(start, stop))
+        data = self._packets_from(start, stop)
         ready: deque[Picture] = deque()
         count = 0
         for number in range(start, stop + 1):

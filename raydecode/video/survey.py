@@ -17,11 +17,13 @@ from raydecode.video.fetch import fetcher_for
 from raydecode.video.files import HollowFile, SourceFile
 from raydecode.video.index import (
     CUT_OFF,
+    DAMAGED,
     HIDDEN,
     KEY,
     NO_TIME,
     OPEN,
     START,
+    ZERO_TAIL,
     Loss,
     Packets,
     Stream,
@@ -126,6 +128,7 @@ def _conclude(
             raise VideoError(loss.kind, loss.cause)
         raise VideoError("no_video_stream", "the video stream has no frames")
     packets = _with_flags(packets, inspection)
+    _blame_zero_tails(packets, loss)
     if stream.container == "avi" and (np.diff(inspection.order) > 0).all():
         # AVI has no presentation times, and a stream that reorders nothing needs none.
         packets = replace(packets, pts=np.where(packets.pts == NO_TIME, packets.dts, packets.pts))
@@ -149,6 +152,14 @@ def _conclude(
         distrust=distrust,
         loss=loss,
     )
+
+
+def _blame_zero_tails(packets: Packets, loss: Loss | None) -> None:
+    """A blanked block that ruins one packet may begin in the last bytes of the one before."""
+    ruined = np.append(packets.having(DAMAGED), False)
+    if loss and loss.kind == "damaged":
+        ruined[loss.packet] = True
+    packets.flags[packets.having(ZERO_TAIL) & ruined[1:]] |= DAMAGED
 
 
 def _oriented(result: Survey, video: VideoStream, source: ByteSource) -> Survey:

@@ -27,6 +27,9 @@ def distrust(packets: Packets, order: Ints, extradata: bytes) -> str | None:
     pts = packets.pts[shown]
     if packets.pts[0] == NO_TIME or (pts == NO_TIME).any():
         return "some packets have no timestamp"
+    if packets.checksum is not None and packets.having(DAMAGED).any():
+        # Such packets are told apart by their start codes, which the damage may have wiped out.
+        return "a damaged packet may hide others"
     if not packets.flags[0] & (START | DAMAGED | CUT_OFF):
         return "the first packet is no keyframe"
     if len(pts) and pts.min() < packets.pts[0]:

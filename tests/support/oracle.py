@@ -52,12 +52,20 @@ def _pyav_frames(path: str) -> Iterator[av.VideoFrame]:
     with av.open(path, metadata_errors="replace") as container:
         stream = _moving_stream(container)
         stream.codec_context.thread_count = 1
-        for packet in container.demux(stream):
+        for packet in _packets(container, stream):
             # Players go on after a packet that is refused, as at the start of a late recording.
             with suppress(av.InvalidDataError):
-                # PyAV takes an empty packet for the end, but in mid-stream it is a dropped frame.
-                yield from packet.decode() if packet.size else ()
-        yield from stream.codec_context.decode(None)
+                yield from packet.decode()
+
+
+def _packets(container: av.container.InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    # At the end, PyAV trips over any stream that first appeared in mid-file.
+    with suppress(IndexError):
+        # An empty packet drains the decoder, but in mid-stream it stands for a dropped frame.
+        yield from (packet for packet in container.demux(stream) if packet.size)
+    end = av.Packet()
+    end.stream, end.time_base = stream, stream.time_base
+    yield end
 
 
 def _with_pyav(path: str) -> Iterator[Pixels]:

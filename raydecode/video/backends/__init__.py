@@ -24,7 +24,8 @@ __all__ = [
     "open_decoder",
 ]
 
-BackendName = Literal["torchcodec", "pyav"]
+BackendName = Literal["torchcodec", "pyav", "nvdec"]
+"""A job has one of the first two. With device cuda, ``nvdec`` takes the videos that it can."""
 
 _log = logging.getLogger("raydecode")
 

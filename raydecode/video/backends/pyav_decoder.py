@@ -44,7 +44,7 @@ class _Picture:
         if frame.format.name not in ("yuv420p", "yuvj420p"):
             return zlib.crc32(np.ascontiguousarray(self.to_rgb()).data, total)
         for plane in frame.planes:
-            rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
+            rows = np.frombuffer(cast(bytes, plane), np.uint8).reshape(plane.height, -1)
             total = zlib.crc32(np.ascontiguousarray(rows[:, : plane.width]).data, total)
         return total
 

@@ -111,9 +111,9 @@ class _Decoder:
         return [_Picture(frame) for frame in frames]
 
 
-def open_decoder(stream: Stream) -> _Decoder:
+def parameters_of(stream: Stream) -> VideoCodecParameters:
     codec = stream.codec
-    parameters = VideoCodecParameters(
+    return VideoCodecParameters(
         codec.name,
         time_base=Fraction(1),
         extradata=codec.extradata or None,
@@ -126,8 +126,12 @@ def open_decoder(stream: Stream) -> _Decoder:
         color_space=_SPACES.get(codec.color_space),
         video_delay=codec.reorder_depth,
     )
+
+
+def open_decoder(stream: Stream) -> _Decoder:
+    codec = stream.codec
     try:
-        return _Decoder(parameters)
+        return _Decoder(parameters_of(stream))
     except (RuntimeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise VideoError(

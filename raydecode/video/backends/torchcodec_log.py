@@ -19,7 +19,7 @@ from raydecode.video import ffmpeg_log
 _QUIET = -8
 
 # A symbol is also looked for in what a library depends on, so this finds the right libavutil.
-_ffmpeg = ctypes.PyDLL(str(torchcodec.core_library_path))
+_ffmpeg = ctypes.PyDLL(torchcodec.core_library_path)  # type: ignore[attr-defined]
 _set_callback = _ffmpeg.av_log_set_callback
 _set_callback.restype = None
 
@@ -27,10 +27,13 @@ _lock = threading.Lock()
 _listeners: dict[int, list[ffmpeg_log.Message]] = {}
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 def _hear(speaker: int, level: int, text: int, arguments: int) -> None:
     if level <= av.logging.INFO and (heard := _listeners.get(threading.get_ident())) is not None:
         heard.append((level, "", ctypes.string_at(text).decode("latin-1")))
+
+
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+_callback = _Callback(_hear)
 
 
 @contextmanager
@@ -40,7 +43,7 @@ def _listening() -> Iterator[list[ffmpeg_log.Message]]:
     heard: list[ffmpeg_log.Message] = []
     with _lock:
         _listeners[thread] = heard
-        _set_callback(_hear)
+        _set_callback(_callback)
     try:
         yield heard
     finally:
@@ -52,8 +55,7 @@ def _listening() -> Iterator[list[ffmpeg_log.Message]]:
 
 def _is_pyavs_ffmpeg() -> bool:
     theirs = ctypes.PyDLL(av.logging.__file__).av_log_set_callback
-    ours, theirs = (ctypes.cast(each, ctypes.c_void_p).value for each in (_set_callback, theirs))
-    return ours == theirs
+    return len({ctypes.cast(each, ctypes.c_void_p).value for each in (_set_callback, theirs)}) == 1
 
 
 def _after_fork() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from raydecode.video.bitstream.bits import Malformed
 from raydecode.video.bitstream.inspector import Inspector
-from raydecode.video.index import START, ZERO_TAIL
+from raydecode.video.index import START
 
 SEQUENCE_HEADER, FRAME_HEADER, TILE_GROUP, FRAME = 1, 3, 4, 6
 
@@ -35,7 +35,7 @@ class Av1Inspector(Inspector):
     def _inspect(self, data: bytes, is_key: bool) -> int:
         self.order += 1
         flags = frames = shown = 0
-        has_sequence = False
+        has_sequence = has_reserved = False
         for kind, _, payload, _ in obus(data):
             if kind == SEQUENCE_HEADER:
                 has_sequence = True
@@ -49,6 +49,8 @@ class Av1Inspector(Inspector):
                 if head == 0b0001 and has_sequence and not frames:
                     flags = START
                 frames += 1
-        if not frames and not has_sequence:
+            elif not kind or 8 < kind < 15:
+                has_reserved = True
+        if not shown and (has_reserved or not (frames or has_sequence)):
             raise Malformed
-        return flags | self._count(shown) | (ZERO_TAIL if data.endswith(bytes(24)) else 0)
+        return flags | self._count(shown)

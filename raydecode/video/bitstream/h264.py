@@ -16,6 +16,8 @@ from raydecode.video.bitstream.nal import (
 from raydecode.video.index import DISPOSABLE, START, CodecParameters
 
 _SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
+_HEADERS = (*range(_SEI, 14), 15)
+"""The units that may make up a packet with no picture."""
 _USER_DATA_SEI, _RECOVERY_POINT_SEI = 5, 6
 _HIGH_PROFILES = {44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244}
 _X264_BUILD = re.compile(rb"x264 - core \d+")
@@ -44,7 +46,7 @@ class H264Inspector(NalInspector):
         return units
 
     def _inspect(self, data: bytes, is_key: bool) -> int:
-        flags = pictures = first_slice = 0
+        pictures = first_slice = 0
         disposable = True
         idr = recovers = intra = False
         spans = self._split(data)
@@ -59,14 +61,16 @@ class H264Inspector(NalInspector):
                     pictures += 1 if is_frame else 2
             elif kind == _SEI:
                 recovers = self._sei(data[start:stop]) or recovers
-            elif kind not in (_DELIMITER, _FILLER):
+            elif kind == _DELIMITER:
+                self._check_delimiter(data[start:stop])
+            elif kind != _FILLER:
                 disposable = False
                 self._in_band(data[start:stop])
-        if not first_slice and (not spans or any(data[start] & 0x80 for start, _ in spans)):
+        if pictures:
+            self._check_blanks(data, first_slice)
+        elif not spans or any(data[start] & 0x9F not in _HEADERS for start, _ in spans):
             raise Malformed
-        if first_slice:
-            flags = self._check_blanks(data, first_slice)
-        flags |= self._count(pictures)
+        flags = self._count(pictures)
         if pictures and idr:
             return flags | START
         if pictures and recovers and intra:
@@ -84,7 +88,7 @@ class H264Inspector(NalInspector):
             raise Malformed
         sps = self._sps.get(self._pps.get(bits.golomb(), -1))
         if sps is None:
-            self._doubt("a picture comes before its codec parameters")
+            self._lacks_parameters()
             return False, False
         bits.read(sps.skipped_bits)
         if not sps.frames_only and bits.read(1):

@@ -16,7 +16,10 @@ from raydecode.video.index import DISPOSABLE, START, CodecParameters
 
 _LEADING, _SKIPPED_LEADING = range(6, 10), (8, 9)
 _BLA, _IDR, _CRA = range(16, 19), (19, 20), 21
-_VPS, _SPS, _PPS, _END_OF_SEQUENCE, _END_OF_STREAM, _PREFIX_SEI = 32, 33, 34, 36, 37, 39
+_VPS, _SPS, _PPS, _DELIMITER, _END_OF_SEQUENCE, _END_OF_STREAM = range(32, 38)
+_PREFIX_SEI = 39
+_HEADERS = range(_VPS, 41)
+"""The units that may make up a packet with no picture."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,14 @@ class HevcInspector(NalInspector):
                 self._in_band(data[start:stop])
             elif kind in (_END_OF_SEQUENCE, _END_OF_STREAM):
                 kept = self._sequence_ended = True
+            elif kind == _DELIMITER:
+                self._check_delimiter(data[start:stop])
             elif kind == _PREFIX_SEI:
                 self._sei(data[start:stop])
-        if not first_slice and (not spans or any(data[start] & 0x80 for start, _ in spans)):
+        if pictures:
+            self._check_blanks(data, first_slice)
+        elif not spans or any(data[start] >> 1 not in _HEADERS for start, _ in spans):
             raise Malformed
-        if first_slice:
-            flags |= self._check_blanks(data, first_slice)
         if kept or pictures != 1:
             flags &= ~DISPOSABLE
         return flags | self._count(pictures)
@@ -85,7 +90,7 @@ class HevcInspector(NalInspector):
         pps = self._pps.get(bits.golomb())
         sps = self._sps.get(pps.sps) if pps else None
         if pps is None or sps is None:
-            self._doubt("a picture comes before its codec parameters")
+            self._lacks_parameters()
             return 0
         bits.read(pps.extra_bits)
         if bits.golomb() > 2:

@@ -15,6 +15,9 @@ class Inspector(ABC):
     ``distrust`` holds the first thing seen that rules out seeking.
     """
 
+    is_compressed = True
+    """Whether a packet's bytes look random, so that zeros at its end are odd."""
+
     def __init__(self, codec: CodecParameters) -> None:
         self.codec = codec
         self.order = 0
@@ -55,12 +58,16 @@ class Inspector(ABC):
 
 
 class IntraInspector(Inspector):
+    is_compressed = False
+
     def _inspect(self, data: bytes, is_key: bool) -> int:
         self.order += 1
         return START | DISPOSABLE | SHOWN
 
 
 class OpaqueInspector(Inspector):
+    is_compressed = False
+
     def __init__(self, codec: CodecParameters) -> None:
         super().__init__(codec)
         self._doubt(f"the keyframes of {codec.name} can't be verified")

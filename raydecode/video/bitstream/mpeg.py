@@ -11,6 +11,7 @@ from raydecode.video.index import OPEN, RESTARTS, START, CodecParameters
 _PICTURE, _SEQUENCE, _EXTENSION = b"\0\0\1\0", b"\0\0\1\xb3", b"\0\0\1\xb5"
 _VOP = b"\0\0\1\xb6"
 _VOP_OR_GROUP = re.compile(rb"\x00\x00\x01[\xb3\xb6]")
+_VIDEO_LAYER = re.compile(rb"\x00\x00\x01[\x20-\x2f]")
 _PLACEHOLDER_BYTES = 12
 
 
@@ -71,7 +72,9 @@ class Mpeg4Inspector(_AnchoredInspector):
         first = _VOP_OR_GROUP.search(data)
         at = data.find(_VOP)
         if first is None or at < 0:
-            if len(data) > _PLACEHOLDER_BYTES and not data.strip(b"\0"):
+            if len(data) > _PLACEHOLDER_BYTES and not (
+                data.startswith(b"\0\0\1") and _VIDEO_LAYER.search(data)
+            ):
                 raise Malformed
             return self._count(0)
         headers = data[: first.start()]

@@ -8,14 +8,14 @@ from contextlib import suppress
 
 from raydecode.video.bitstream.bits import Bits, Malformed
 from raydecode.video.bitstream.inspector import Inspector
-from raydecode.video.index import HIDDEN, OPEN, START, ZERO_TAIL, CodecParameters
+from raydecode.video.index import HIDDEN, OPEN, START, CodecParameters
 
 Span = tuple[int, int]
 
 FILM_GRAIN_SEI = 19
 _START_CODE = b"\0\0\1"
 # Escaping keeps even three zeros out of a NAL unit. A longer needle is quicker to search for.
-_BLANK = bytes(24)
+BLANK = bytes(24)
 
 
 def unescape(data: bytes) -> bytes:
@@ -39,7 +39,7 @@ def split_start_codes(data: bytes) -> list[Span]:
 
 
 def split_lengths(data: bytes, length_size: int) -> list[Span]:
-    spans = []
+    spans: list[Span] = []
     at, end = 0, len(data)
     while at + length_size < end:
         start = at + length_size
@@ -77,6 +77,7 @@ class NalInspector(Inspector):
         self._headers: dict[Hashable, bytes] = {}
         self._epoch = 0
         self._anchor = 0
+        self._has_placed = False
         self._opening_order: int | None = None
         """The order of the stream's first picture, if that is an open keyframe."""
         extradata = codec.extradata
@@ -136,6 +137,12 @@ class NalInspector(Inspector):
         if anchors:
             self._anchor = count
         self.order = self._epoch + count
+        self._has_placed = True
+
+    def _lacks_parameters(self) -> None:
+        if self._has_placed:
+            raise Malformed
+        self._doubt("a picture comes before its codec parameters")
 
     def _open_start(self) -> int:
         if self._is_first:
@@ -147,16 +154,16 @@ class NalInspector(Inspector):
         opening = self._opening_order
         return HIDDEN if opening is not None and self.order < opening else 0
 
-    @staticmethod
-    def _check_blanks(data: bytes, start: int) -> int:
-        """Find a blanked block from a packet's first slice on."""
-        at = data.find(_BLANK, start)
-        if at < 0:
-            return 0
-        rest = data[at:].lstrip(b"\0")
-        if rest and rest[0] != 1:
+    def _check_delimiter(self, unit: bytes) -> None:
+        """A delimiter is a few bytes. A long one has swallowed a unit that lost its start code."""
+        if not self._length_size and len(unit.rstrip(b"\0")) > 8:
             raise Malformed
-        return ZERO_TAIL
+
+    def _check_blanks(self, data: bytes, first_slice: int) -> None:
+        """Find a blanked block. Where units have lengths, some encoders don't escape their SEI."""
+        at = data.find(BLANK, first_slice if self._length_size else 0)
+        if at >= 0 and data[at:].lstrip(b"\0")[:1] not in (b"", b"\1"):
+            raise Malformed
 
 
 def read_units(record: bytes, at: int, count: int, units: list[bytes]) -> int:

@@ -1,0 +1,167 @@
+"""Checks a container's own framing, where FFmpeg's demuxer would step over a break in silence.
+
+A packet that vanished unnoticed would renumber every frame after it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydecode.errors import ErrorKind
+from raydecode.video.files import SourceFile
+
+_STEP = 1 << 20
+_SYNC = 0x47
+_TS_PACKET = 188
+_TS_STRIDES = (188, 192, 204)
+_FLV_TAGS = (8, 9, 15, 18)
+_TRAILER = 4  # An FLV tag ends with its length, without which nothing is lost.
+_MATROSKA_PARENTS = {0x18538067, 0x1F43B675}  # A segment and a cluster.
+_MATROSKA_LEAVES = {
+    *(0x1A45DFA3, 0xEC, 0xBF),  # The file's header, padding and a checksum.
+    *(0x114D9B74, 0x1549A966, 0x1654AE6B, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367),
+    *(0xE7, 0x5854, 0xA7, 0xAB, 0xA3, 0xA0, 0xAF),  # What a cluster holds.
+}
+_CHUNK_NAME = re.compile(rb"[0-9A-Za-z _]{4}")
+
+
+@dataclass(frozen=True)
+class Break:
+    position: int
+    kind: ErrorKind
+    cause: str
+    may_be_join: bool = False
+    """Two recordings end to end break in the same way."""
+
+
+class Framing:
+    """Follows a demuxer through a file, so that its bytes are still at hand. This one trusts it."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self.breaks: list[Break] = []
+        self._file = file
+        self._at = 0
+
+    def advance(self, position: int) -> None:
+        """Call this with the position of each video packet, and last with the file's size."""
+
+    def _stop(self, position: int, kind: ErrorKind, cause: str) -> None:
+        self.breaks.append(Break(position, kind, cause))
+        self._at = self._file.source.size
+
+
+class _Chain(Framing):
+    """A file of chunks, each of which says where the next begins."""
+
+    def __init__(self, file: SourceFile, length: Callable[[bytes], int | None]) -> None:
+        super().__init__(file)
+        self._length = length
+
+    def advance(self, position: int) -> None:
+        size = self._file.source.size
+        while self._at < position:
+            head = self._file.peek(self._at, self._at + 12)
+            length = self._length(head)
+            if length is None and len(head) == 12:
+                self._stop(self._at, "damaged", "a chunk's header is damaged")
+            elif length is None or self._at + length > size + _TRAILER:
+                self._stop(self._at, "truncated", "the last chunk is incomplete")
+            else:
+                self._at += length
+
+
+def _flv_length(head: bytes) -> int | None:
+    if head.startswith(b"FLV"):
+        return int.from_bytes(head[5:9]) + _TRAILER
+    is_tag = len(head) > 10 and head[0] & 0x1F in _FLV_TAGS and head[8:11] == bytes(3)
+    return 11 + int.from_bytes(head[1:4]) + _TRAILER if is_tag else None
+
+
+def _avi_length(head: bytes) -> int | None:
+    if len(head) < 8 or not _CHUNK_NAME.match(head):
+        return None
+    if head.startswith(b"RIFF") or (head.startswith(b"LIST") and head[8:] in (b"movi", b"rec ")):
+        return 12
+    size = int.from_bytes(head[4:8], "little")
+    return 8 + size + size % 2
+
+
+def _matroska_length(head: bytes) -> int | None:
+    # An element's ID and its size each give their own width, by their leading zeros.
+    at = 9 - head[0].bit_length()
+    name = int.from_bytes(head[:at])
+    if at >= len(head) or not (name in _MATROSKA_PARENTS or name in _MATROSKA_LEAVES):
+        return None
+    width = 9 - head[at].bit_length()
+    size = int.from_bytes(head[at : at + width]) & ((1 << 7 * width) - 1)
+    return at + width + (0 if name in _MATROSKA_PARENTS else size)
+
+
+class _Transport(Framing):
+    """MPEG-TS: sync bytes, the video's packet counter, and the start of each of its payloads."""
+
+    def __init__(self, file: SourceFile, pid: int) -> None:
+        super().__init__(file)
+        self._pid = pid
+        self._stride = 0
+        self._counter: int | None = None
+
+    def advance(self, position: int) -> None:
+        size = self._file.source.size
+        if not self._stride and position >= 0:
+            self._synchronise(position)
+        while self._at < position and (position - self._at > _STEP or position == size):
+            block = self._file.peek(self._at, self._at + _STEP // self._stride * self._stride)
+            count = (len(block) + self._stride - _TS_PACKET) // self._stride
+            if not count:
+                self._stop(size, "truncated", "the last transport packet is incomplete")
+            else:
+                self._check(np.frombuffer(block.ljust(count * self._stride), np.uint8), count)
+
+    def _synchronise(self, position: int) -> None:
+        head = self._file.peek(position, position + 3 * max(_TS_STRIDES))
+        # Blu-ray's 192-byte packets put their four extra bytes before the sync byte.
+        for stride, skip in zip((*_TS_STRIDES, 192), (0, 4, 0, 0), strict=True):
+            if set(head[skip::stride][:3]) == {_SYNC}:
+                self._stride, self._at = stride, position + skip
+                return
+        self._stride = _TS_PACKET
+        self._stop(position, "damaged", "transport packets are out of step")
+
+    def _check(self, block: NDArray[np.uint8], count: int) -> None:
+        rows = block[: count * self._stride].reshape(count, self._stride)
+        start, self._at = self._at, self._at + count * self._stride
+        pids = (rows[:, 1].astype(np.int64) & 0x1F) << 8 | rows[:, 2]
+        ours = np.flatnonzero((pids == self._pid) & (rows[:, 3] & 0x10 != 0))
+        broken = rows[:, 0] != _SYNC
+        if len(ours):
+            counters = rows[ours, 3].astype(np.int64) & 15
+            steps = np.diff(
+                counters, prepend=counters[0] if self._counter is None else self._counter
+            )
+            self._counter = int(counters[-1])
+            field = np.where(rows[ours, 3] & 0x20, rows[ours, 4].astype(np.int64) + 1, 0)
+            announced = (field > 1) & (rows[ours, 5] & 0x80 != 0)
+            jumps = (steps % 16 > 1) & ~announced
+            opens = rows[ours, 1] & 0x40 != 0
+            prefix = rows[ours[:, None], np.minimum(4 + field[:, None] + np.arange(3), 187)]
+            no_prefix = (prefix != (0, 0, 1)).any(axis=1) & (field < 182)
+            broken[ours] |= (rows[ours, 1] & 0x80 != 0) | np.where(opens, no_prefix, jumps)
+            for row in ours[jumps & opens].tolist():
+                at = start + row * self._stride
+                self.breaks.append(Break(at, "damaged", "transport packets are missing", True))
+        if broken.any():
+            at = start + int(broken.argmax()) * self._stride
+            self._stop(at, "damaged", "transport packets are missing or damaged")
+
+
+def framing_of(container: str, file: SourceFile, stream_id: int) -> Framing:
+    if container == "mpegts":
+        return _Transport(file, stream_id)
+    lengths = {"avi": _avi_length, "flv": _flv_length, "matroska": _matroska_length}
+    return _Chain(file, lengths[container]) if container in lengths else Framing(file)
