@@ -17,6 +17,8 @@ ErrorKind = Literal[
     "damaged",
     "out_of_range",
     "too_large",
+    "too_small",
+    "mixed_sizes",
     "changed",
     "crashed",
     "timed_out",

@@ -17,6 +17,9 @@ class Stats:
     bytes_read: int = 0
     requests: int = 0
     cache_hits: int = 0
+    index_hits: int = 0
+    stale_indexes: int = 0
+    cpu_fallbacks: int = 0
     storage_seconds: float = 0.0
     index_seconds: float = 0.0
     decode_seconds: float = 0.0

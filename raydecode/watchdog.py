@@ -12,7 +12,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+
+T = TypeVar("T")
 
 _REARM_SECONDS = 0.25
 
@@ -43,6 +45,17 @@ def watching(timeout: float, log: IO[Any] | None = None) -> Iterator[None]:
         with _lock:
             _timeout = None
             _rearm()
+
+
+def watched(items: Iterator[T], timeout: float, log: IO[Any] | None = None) -> Iterator[T]:
+    """The items, with the clock running only while the next is being made."""
+    while True:
+        with watching(timeout, log):
+            try:
+                item = next(items)
+            except StopIteration:
+                return
+        yield item
 
 
 @contextmanager

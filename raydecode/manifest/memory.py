@@ -67,9 +67,7 @@ def survey_videos(files: Sequence[File]) -> Survey:
     uris = [os.fsencode(file.location).decode(errors="backslashreplace") for file in files]
     sizes = pa.array([file.size for file in files], pa.int64())
     table = pa.table({"uri": pa.array(uris, pa.string()), SIZE: sizes})
-    return Survey(
-        pa.schema({"uri": pa.string()}), _pieces(table), distinct_videos=True, listed=True
-    )
+    return Survey(pa.schema({"uri": pa.string()}), _pieces(table), listed=True)
 
 
 def _pieces(table: pa.Table) -> list[TablePiece]:

@@ -64,7 +64,7 @@ def open_manifest(
             raise ManifestError(f"{where}the manifest is empty: it has no rows")
         roles = naming.present(survey.schema.names)
         wants_frames = any(role in roles for role in FRAME_ROLES)
-        return Manifest(survey.schema, roles, (), 0, False, wants_frames, None, ())
+        return Manifest(survey.schema, roles, (), 0, wants_frames, None, ())
 
     layout = _layout(survey, pieces, naming, name)
     _check_cells(pieces[: survey.unchecked_pieces], layout)
@@ -80,7 +80,6 @@ def open_manifest(
         roles=layout.roles,
         shards=tuple(shards),
         num_rows=count,
-        distinct_videos=survey.distinct_videos and not columns,
         wants_frames=layout.wants_frames,
         clip_length=layout.clip_length,
         local_paths=_local_paths(shards[0]),

@@ -21,6 +21,10 @@ START = PREFIX + "start"
 END = PREFIX + "end"
 PROBLEM = PREFIX + "problem"
 
+# Only in units: a row that has these gives the samples in this range. A null is an open end.
+SAMPLE_START = PREFIX + "sample_start"
+SAMPLE_STOP = PREFIX + "sample_stop"
+
 REQUEST_SCHEMA = pa.schema(
     [
         (URI, pa.string()),  # An absolute path or a URL. Null only where PROBLEM is set.
@@ -39,3 +43,14 @@ REQUEST_SCHEMA = pa.schema(
 def user_columns(schema: pa.Schema) -> list[str]:
     """The names of the user's own columns in a row table."""
     return [name for name in schema.names if name != ROW_ID and not name.startswith(PREFIX)]
+
+
+def of_camera(name: str, camera: int) -> str:
+    """A request column of one camera, in a row that names a video for each of several."""
+    return f"{name}#{camera}" if camera else name
+
+
+def with_samples(rows: pa.Table, start: pa.Array, stop: pa.Array) -> pa.Table:
+    """The rows, each asking for only a range of its samples."""
+    rows = rows.drop_columns([n for n in (SAMPLE_START, SAMPLE_STOP) if n in rows.schema.names])
+    return rows.append_column(SAMPLE_START, start).append_column(SAMPLE_STOP, stop)

@@ -68,7 +68,6 @@ class Manifest:
     roles: Mapping[str, str]  # The column of each role that is present.
     shards: tuple[Shard, ...]  # None of them is empty.
     num_rows: int
-    distinct_videos: bool  # True only if no two rows can name the same video.
     wants_frames: bool  # The rows name their frames.
     clip_length: int | None  # How many each names, if they do so in lists.
     local_paths: tuple[str, ...]  # A few paths that exist here and that workers must see too.

@@ -38,6 +38,5 @@ class Survey:
     pieces: Sequence[Piece]
     # Only the first so many pieces still have cells to check on the driver; None for all.
     unchecked_pieces: int | None = None
-    distinct_videos: bool = False
     # The URIs were listed, not typed, so they are used letter for letter.
     listed: bool = False

@@ -83,7 +83,6 @@ def survey_tars(files: Sequence[File]) -> Survey:
         pa.schema(fields),
         [TarPiece(file, table, types["cls"]) for file, table in zip(files, tables, strict=True)],
         # Hard links are several names for the same bytes.
-        distinct_videos=all(len(table["offset"].unique()) == len(table) for table in tables),
         listed=True,
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from raydecode.errors import VideoError
 from raydecode.video.index import Floats, Ints
@@ -51,6 +51,11 @@ class Timeline:
         """The index of the frame on screen at each time: -1 before the first frame."""
         late = np.asarray(seconds, np.float64) + self._slack
         return np.asarray(np.searchsorted(self.times, late, side="right") - 1, np.int64)
+
+    def covers(self, seconds: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each time lies in the span, with the same slack as `frames_at`."""
+        late = np.asarray(seconds, np.float64) + self._slack
+        return (late >= self.start) & (late < self.end)
 
     @cached_property
     def _slack(self) -> float:

@@ -42,7 +42,6 @@ def test_a_list_of_paths_keeps_its_order_and_its_repeats(kind):
     paths = ["/b.mp4", "/a.mp4", "/b.mp4"]
     manifest = open_manifest(kind(paths))
     assert table_of(manifest)["uri"].to_pylist() == paths
-    assert not manifest.distinct_videos
 
 
 def test_a_set_of_paths_is_sorted_so_that_row_ids_repeat():

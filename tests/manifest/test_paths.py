@@ -76,7 +76,6 @@ def test_a_folder_gives_its_videos_in_order_with_their_sizes(tmp_path):
     expected = ["_c.mkv", "a/z.webm", "b.MP4"]
     assert table["uri"].to_pylist() == [str(tmp_path / name) for name in expected]
     assert table[SIZE].to_pylist() == [len(name) for name in expected]
-    assert open_manifest(tmp_path).distinct_videos
 
 
 def test_awkward_names_work_in_a_folder_alone_and_under_a_glob(tmp_path):

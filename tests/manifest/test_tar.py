@@ -25,7 +25,6 @@ def test_each_video_member_is_a_row_with_its_byte_range(tmp_path, form):
     path = write(tmp_path / "s.tar", tar_of({**others, **videos}, format=form))
     assert contents(path) == videos
     assert open_manifest(path).schema.names == ["uri", "offset", "length", "name"]
-    assert open_manifest(path).distinct_videos
 
 
 def test_sidecars_join_their_videos_wherever_they_lie(tmp_path):
@@ -66,7 +65,6 @@ def test_a_hard_link_names_the_same_bytes_again(tmp_path):
     with tarfile.open(tmp_path / "s.tar", "w") as archive:
         archive.add(tmp_path / "v", "v")
     assert contents(tmp_path / "s.tar") == {"v/a.mp4": b"video", "v/b.mp4": b"video"}
-    assert not open_manifest(tmp_path / "s.tar").distinct_videos
 
 
 def test_an_empty_member_fails_only_its_row(tmp_path):

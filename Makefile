@@ -1,0 +1,46 @@
+# `make demo` and `make test` do all the set-up on a fresh machine.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test check bench ffmpeg
+
+demo: .venv/installed
+	$(BIN)/raydecode demo
+
+test: ffmpeg .venv/installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+check: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: ffmpeg .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "raydecode needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing raydecode in .venv. The first time, torch takes a few minutes."
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	@echo "Installing raydecode[$*] in .venv. The first time, torch takes a few minutes."
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@ .venv/installed
+
+ffmpeg:
+	@command -v ffmpeg >/dev/null || { \
+	  echo "FFmpeg is missing, so it is being installed with the system's package manager."; \
+	  root=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	  if command -v apt-get >/dev/null; then \
+	    $$root apt-get update -qq && \
+	    $$root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends ffmpeg >/dev/null; \
+	  elif command -v brew >/dev/null; then brew install ffmpeg; \
+	  elif command -v dnf >/dev/null; then $$root dnf install -y ffmpeg; \
+	  elif command -v pacman >/dev/null; then $$root pacman -S --noconfirm ffmpeg; \
+	  else echo "No known package manager is here. Install FFmpeg, and run this again."; exit 1; fi; }

@@ -1,0 +1,3 @@
+from raydecode.cli import main
+
+main(prog_name="raydecode")

@@ -1,0 +1,162 @@
+"""The commands. Each imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from raydecode import __version__
+from raydecode.cli import wording
+from raydecode.cli.flags import flags_for, settings
+from raydecode.cli.running import Commands, output_flags, show
+from raydecode.options import ExtractOptions, IndexOptions, JobOptions, SourceOptions, validated
+
+_STORAGE = click.option(
+    "--storage-options",
+    metavar="PAIRS",
+    help=SourceOptions.model_fields["storage_options"].description,
+)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="raydecode")
+def main() -> None:
+    """Exact video frames from a manifest, on Ray.
+
+    A MANIFEST is a folder, glob or list of videos, a table (Parquet, CSV, TSV, JSON Lines), tar
+    shards or a LeRobot dataset, on a local disk or any fsspec store.
+    """
+
+
+@main.command()
+@click.argument("manifest", required=False)
+@click.argument("output", required=False)
+@flags_for(ExtractOptions)
+@output_flags
+def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Write frames to a folder of Parquet parts.
+
+    After any interruption, the same command does what is left.
+    """
+    options, (manifest, output) = settings(ExtractOptions, flags, ("manifest", "output"))
+    from raydecode.cli.progress import showing_progress
+    from raydecode.pipeline.extraction import run_extraction
+
+    with showing_progress() as watch:
+        report = run_extraction(manifest, output, options, watch, quiet=not verbose)
+    show(as_json, report.to_dict(), wording.extraction_summary(report))
+
+
+@main.command()
+@click.argument("manifest", required=False)
+@click.argument("index", required=False)
+@flags_for(IndexOptions)
+@output_flags
+def index(as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Store the videos' indexes, for use with --index.
+
+    Only new and changed videos are indexed.
+    """
+    options, (manifest, folder) = settings(IndexOptions, flags, ("manifest", "index"))
+    from raydecode.cli.progress import showing_progress
+    from raydecode.pipeline.indexing import run_indexing
+
+    with showing_progress() as watch:
+        report = run_indexing(manifest, folder, options, watch, quiet=not verbose)
+    show(as_json, report.to_dict(), wording.index_summary(report))
+
+
+@main.command()
+@click.argument("manifest", required=False)
+@click.option(
+    "--max-videos",
+    type=click.IntRange(min=1),
+    default=256,
+    metavar="N",
+    help="Examine this many videos, and scale up. Default: 256.",
+)
+@flags_for(ExtractOptions)
+@output_flags
+def plan(max_videos: int, as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Say what extract would give, read and write."""
+    options, (manifest,) = settings(ExtractOptions, flags, ("manifest",))
+    from raydecode.pipeline.dry_run import run_plan
+
+    estimate = run_plan(manifest, options, max_videos)
+    show(as_json, estimate.to_dict(), wording.estimate_summary(estimate))
+
+
+@main.command()
+@click.argument("video")
+@click.option("--offset", type=int, default=0, metavar="N", help="The video's first byte.")
+@click.option("--length", type=int, metavar="N", help="Its bytes. Default: to the end.")
+@click.option("--backend", default="auto", metavar="auto|torchcodec|pyav", help="The decoder.")
+@_STORAGE
+@output_flags
+def probe(
+    video: str, offset: int, length: int | None, as_json: bool, verbose: bool, **flags: Any
+) -> None:
+    """Describe a video, and say how it will be read and why."""
+    from raydecode.reader.frame_reader import FrameReader
+
+    with FrameReader(**flags) as reader:
+        info = reader.probe(video, offset=offset, length=length)
+    show(as_json, asdict(info), wording.video_summary(info))
+
+
+@main.command()
+@click.argument("source", metavar="OUTPUT|MANIFEST")
+@click.argument("sheet", default="sheet.png")
+@click.option(
+    "--count", type=click.IntRange(1, 1024), default=24, metavar="N", help="Pictures. Default: 24."
+)
+@flags_for(JobOptions)
+@output_flags
+def preview(
+    source: str, sheet: str, count: int, as_json: bool, verbose: bool, **flags: Any
+) -> None:
+    """Draw a contact sheet of an output folder, or of what a manifest would give."""
+    options, _ = settings(JobOptions, flags, ())
+    from raydecode.cli.preview import draw_preview
+
+    drawn = draw_preview(source, sheet, options, count)
+    lines = [f"Drew {wording.counted(drawn, 'picture')} in {sheet}."]
+    show(as_json, {"sheet": sheet, "pictures": drawn}, lines)
+
+
+@main.command()
+@click.argument("url", required=False)
+@click.option("--cluster", is_flag=True, help="Check every node of the Ray cluster.")
+@_STORAGE
+@output_flags
+@click.pass_context
+def doctor(
+    context: click.Context,
+    /,
+    url: str | None,
+    cluster: bool,
+    as_json: bool,
+    verbose: bool,
+    **flags: Any,
+) -> None:
+    """Check the installation by using it, and optionally a storage URL."""
+    options = validated(SourceOptions, flags)
+    from raydecode.cli.doctor import examine
+
+    findings = examine(url, options.storage_options, on_cluster=cluster, quiet=not verbose)
+    show(as_json, findings.to_dict(), findings.lines())
+    context.exit(0 if findings.is_healthy else 1)
+
+
+@main.command()
+@click.argument("folder", default="raydecode-demo")
+@output_flags
+def demo(folder: str, as_json: bool, verbose: bool) -> None:
+    """Make a few videos, extract frames from them on Ray, and draw a contact sheet."""
+    from raydecode.cli.demo import run_demo
+
+    report, sheet = run_demo(folder, quiet=not verbose)
+    lines = [*wording.extraction_summary(report), f"A contact sheet of them is in {sheet}."]
+    show(as_json, {**report.to_dict(), "sheet": sheet}, lines)

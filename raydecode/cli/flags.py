@@ -1,0 +1,96 @@
+"""Turns a group of options into flags, and merges those with a YAML file."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from raydecode.errors import OptionError
+from raydecode.options import DatasetOptions, ExtractOptions, validated
+from raydecode.options.validation import Function, Group
+
+_METAVARS = {
+    "sample": "SAMPLER",
+    "size": "SIZE",
+    "crop": "SIZE",
+    "transform": "FUNCTION",
+    "columns": "PAIRS",
+    "storage_options": "PAIRS",
+    "root": "FOLDER",
+    "index": "FOLDER",
+    "keep_columns": "NAMES",
+    "cameras": "NAMES",
+    "episodes": "NUMBERS",
+    "delta_timestamps": "JSON",
+    "max_cache_bytes": "BYTES",
+}
+_FIRST = ("sample", "size", "crop", "encoding")
+_PLACES = ("manifest", "output")
+
+
+def flags_for(group: type[BaseModel]) -> Callable[[Function], Function]:
+    """A flag for each option, and ``--config``. Flags that aren't given come as None."""
+
+    def decorate(command: Function) -> Function:
+        fields = group.model_fields
+        names = dict.fromkeys([*(name for name in _FIRST if name in fields), *fields])
+        config = click.option("--config", metavar="FILE", help="YAML options; flags override them.")
+        for flag in reversed([config, *(_flag(name, fields[name]) for name in names)]):
+            command = flag(command)
+        return command
+
+    return decorate
+
+
+def settings(
+    group: type[Group], flags: Mapping[str, Any], places: Sequence[str]
+) -> tuple[Group, list[str]]:
+    """A command's options, and the values of its arguments ``places``, which YAML may give too."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if (config := given.pop("config", None)) is not None:
+        # One file may serve several commands, so each takes what concerns it.
+        others = {*ExtractOptions.model_fields, *DatasetOptions.model_fields, *_PLACES}
+        others -= {*group.model_fields, *places}
+        stored = {name: value for name, value in read_config(config).items() if name not in others}
+        given = stored | given
+    values = []
+    for place in places:
+        if (value := given.pop(place, None)) is None:
+            raise OptionError(f"{place.upper()} is missing; give it as an argument or in --config")
+        values.append(value)
+    return validated(group, given), values
+
+
+def read_config(path: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        stored = yaml.safe_load(Path(path).read_bytes())
+    except OSError as error:
+        raise OptionError(f"{path} can't be read: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise OptionError(f"{where}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    if not isinstance(stored, dict | None):
+        raise OptionError(f"{path} must map options to values, as in `size: 224x224`")
+    return {str(name).replace("-", "_"): value for name, value in (stored or {}).items()}
+
+
+def _flag(name: str, field: FieldInfo) -> Callable[[Function], Function]:
+    flag, text = name.replace("_", "-"), field.description or ""
+    if field.annotation is bool:
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=text)
+    if field.default and "efault" not in text:
+        default = f"{field.default >> 20}MB" if name == "max_cache_bytes" else field.default
+        text = f"{text} Default: {default}."
+    kinds = (field.annotation, *typing.get_args(field.annotation))
+    choices = [each for each in kinds if typing.get_origin(each) is typing.Literal]
+    metavar = "|".join(typing.get_args(choices[0])) if choices else _METAVARS.get(name, "N")
+    return click.option(f"--{flag}", metavar=metavar, help=text)

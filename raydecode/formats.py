@@ -1,0 +1,65 @@
+"""What every stored format shares: a name and a version, and Arrow tables as bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from raydecode.errors import RunError
+
+VERSIONS = {"raydecode-run": 1, "raydecode-index": 1}
+
+
+def header(name: str) -> dict[str, Any]:
+    return {"format": name, "version": VERSIONS[name]}
+
+
+def check_header(found: Mapping[str, Any], name: str, where: object) -> None:
+    if found.get("format") != name or not isinstance(found.get("version"), int):
+        raise RunError(f"{where} was not written by raydecode")
+    if found["version"] > VERSIONS[name]:
+        raise RunError(
+            f"{where} has format version {found['version']}, but this raydecode reads up to "
+            f"{VERSIONS[name]}; upgrade it"
+        )
+
+
+def stamped(schema: pa.Schema, name: str) -> pa.Schema:
+    return schema.with_metadata(
+        {"raydecode.format": name, "raydecode.version": str(VERSIONS[name])}
+    )
+
+
+def to_parquet(table: pa.Table, name: str) -> pa.Buffer:
+    import pyarrow.parquet as pq
+
+    sink = pa.BufferOutputStream()
+    metadata = stamped(table.schema, name).metadata
+    pq.write_table(table.replace_schema_metadata(metadata), sink, compression="zstd")
+    return sink.getvalue()
+
+
+def from_parquet(data: bytes | None, where: object, columns: list[str] | None = None) -> pa.Table:
+    import pyarrow.parquet as pq
+
+    if data is None:
+        raise RunError(f"{where} is missing")
+    try:
+        return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise RunError(f"{where} is damaged: {error}") from None
+
+
+def to_stream(table: pa.Table) -> bytes:
+    """An Arrow IPC stream. Unlike a pickle, it holds only the rows of a slice."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    data: bytes = sink.getvalue().to_pybytes()
+    return data
+
+
+def from_stream(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()

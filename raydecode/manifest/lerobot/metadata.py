@@ -1,0 +1,128 @@
+"""What a LeRobot dataset's ``meta`` folder says: its features, tasks and episodes."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from raydecode import formats
+from raydecode.errors import ManifestError, RunError
+from raydecode.manifest.files import File, is_http, kind_of
+from raydecode.storage.folder import Folder, Forbidden
+from raydecode.storage.locations import StorageOptions
+
+_INFO = "meta/info.json"
+
+
+@dataclass(frozen=True)
+class Episode:
+    index: int
+    length: int
+    data_file: str
+    videos: dict[str, tuple[str, float]]
+    """For each camera, its file and the time in it at which the episode starts."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    fps: float
+    features: dict[str, dict[str, Any]]
+    cameras: list[str]
+    tasks: dict[int, str]
+    episodes: list[Episode]
+
+
+def is_lerobot(source: object, storage_options: StorageOptions | None) -> bool:
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        return False
+    folder = Folder(source, storage_options)
+    if folder.is_local:
+        if not os.path.isfile(f"{folder.location}/{_INFO}"):
+            return False
+    elif is_http(folder.location) or kind_of(File(folder.location).path):
+        return False
+    try:
+        return b"codebase_version" in (folder.read(_INFO) or b"")
+    except Forbidden:
+        return False  # S3 may forbid what isn't there.
+
+
+def read_metadata(folder: Folder) -> Metadata:
+    data = folder.read(_INFO)
+    if data is None:
+        raise ManifestError(f"{folder} is not a LeRobot dataset: it has no {_INFO}")
+    try:
+        info = json.loads(data)
+        version = str(info["codebase_version"])
+        if version not in ("v2.0", "v2.1", "v3.0"):
+            raise ManifestError(f"{folder} is a LeRobot {version} dataset; v2.1 and v3.0 are known")
+        cameras = [name for name, each in info["features"].items() if each["dtype"] == "video"]
+        tasks, episodes = (_version_3 if version == "v3.0" else _version_2)(folder, info, cameras)
+        episodes.sort(key=lambda episode: episode.index)
+        return Metadata(float(info["fps"]), info["features"], cameras, tasks, episodes)
+    except ManifestError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise ManifestError(f"{folder}/meta is malformed: {fault}") from None
+
+
+def read_table(folder: Folder, name: str) -> pa.Table:
+    try:
+        return formats.from_parquet(folder.read(name), f"{folder}/{name}")
+    except RunError as error:
+        raise ManifestError(str(error)) from None
+
+
+def _version_2(
+    folder: Folder, info: dict[str, Any], cameras: Sequence[str]
+) -> tuple[dict[int, str], list[Episode]]:
+    def lines(name: str) -> list[dict[str, Any]]:
+        if (data := folder.read(name)) is None:
+            raise ManifestError(f"{folder}/{name} is missing")
+        return [json.loads(line) for line in data.splitlines() if line.strip()]
+
+    episodes = []
+    for row in lines("meta/episodes.jsonl"):
+        index = row["episode_index"]
+        place = {"episode_index": index, "episode_chunk": index // info["chunks_size"]}
+        videos = {key: (info["video_path"].format(video_key=key, **place), 0.0) for key in cameras}
+        episodes.append(Episode(index, row["length"], info["data_path"].format(**place), videos))
+    return {row["task_index"]: row["task"] for row in lines("meta/tasks.jsonl")}, episodes
+
+
+def _version_3(
+    folder: Folder, info: dict[str, Any], cameras: Sequence[str]
+) -> tuple[dict[int, str], list[Episode]]:
+    def path(template: str, row: dict[str, Any], prefix: str, key: str = "") -> str:
+        chunk, file = row[f"{prefix}/chunk_index"], row[f"{prefix}/file_index"]
+        return str(info[template].format(chunk_index=chunk, file_index=file, video_key=key))
+
+    def rows_of(name: str) -> list[dict[str, Any]]:
+        table = read_table(folder, name)
+        statistics = [column for column in table.schema.names if column.startswith("stats/")]
+        return list(table.drop_columns(statistics).to_pylist())
+
+    names = [name for name in folder.files_under("meta/episodes") if name.endswith(".parquet")]
+    if not names:
+        raise ManifestError(f"{folder}/meta/episodes is missing or empty")
+    episodes = []
+    for row in (row for rows in folder.each(rows_of, names) for row in rows):
+        videos = {
+            key: (
+                path("video_path", row, f"videos/{key}", key),
+                row[f"videos/{key}/from_timestamp"],
+            )
+            for key in cameras
+        }
+        data_file = path("data_path", row, "data")
+        episodes.append(Episode(row["episode_index"], row["length"], data_file, videos))
+    tasks = read_table(folder, "meta/tasks.parquet").to_pydict()
+    # pandas stores the text as the table's index, which may have no name.
+    texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]
+    return dict(zip(tasks["task_index"], texts, strict=True)), episodes

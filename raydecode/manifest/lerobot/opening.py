@@ -1,0 +1,126 @@
+"""`open_lerobot`: from a dataset's folder to a `Manifest`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from raydecode.errors import ManifestError, OptionError
+from raydecode.manifest.lerobot.metadata import Episode, Metadata, read_metadata
+from raydecode.manifest.lerobot.steps import Episodes, RobotShard, Wanted
+from raydecode.manifest.requests import Layout
+from raydecode.manifest.rows import ROW_ID, user_columns
+from raydecode.manifest.shards import Manifest
+from raydecode.storage.folder import Folder
+from raydecode.storage.locations import StorageOptions
+
+_SHARD_ROWS = 50_000
+_GRID_SECONDS = 0.001
+
+
+@dataclass(frozen=True)
+class RobotManifest(Manifest):
+    cameras: Mapping[str, int | None]
+    """The length of each one's window, if it has one."""
+
+
+def open_lerobot(
+    root: Any,
+    *,
+    episodes: Sequence[int] | None = None,
+    cameras: Sequence[str] | None = None,
+    delta_timestamps: Mapping[str, Sequence[float]] | None = None,
+    storage_options: StorageOptions | None = None,
+) -> RobotManifest:
+    folder = Folder(root, storage_options)
+    meta = read_metadata(folder)
+    chosen = _chosen_episodes(meta, episodes)
+    if not chosen:
+        raise ManifestError(f"{folder}: the dataset is empty: it has no steps")
+    _check_names(cameras or (), meta.cameras, "cameras", "camera with video")
+    cameras = list(dict.fromkeys(meta.cameras if cameras is None else cameras))
+    if not cameras:
+        raise OptionError(f"{folder}: there is no camera with video to decode")
+    windows = _windows(meta, cameras, delta_timestamps or {})
+    shapes = {
+        key: feature["shape"]
+        for key, feature in meta.features.items()
+        if feature["dtype"].startswith(("float", "int", "uint", "bool"))
+    }
+    wanted = Wanted(folder, shapes, meta.tasks, cameras, windows)
+
+    first = next(Episodes(wanted, chosen[:1]).tables())
+    if ROW_ID in first.schema.names:
+        raise ManifestError(f"{folder} has a feature named {ROW_ID}, which raydecode adds")
+    schema = pa.schema([first.schema.field(name) for name in user_columns(first.schema)])
+    _check_names(windows, [*schema.names, *cameras], "delta_timestamps", "feature")
+    layout = Layout(schema, {}, wants_frames=True, clip_length=None, listed=True)
+    shards, count = [], 0
+    for some in _in_shards(chosen):
+        piece = Episodes(wanted, some, count)
+        shards.append(RobotShard(count, piece.num_rows, piece, layout, folder.location))
+        count += piece.num_rows
+    return RobotManifest(
+        schema=schema,
+        roles={},
+        shards=tuple(shards),
+        num_rows=count,
+        wants_frames=True,
+        clip_length=None,
+        local_paths=(folder.location,) if folder.is_local else (),
+        cameras={key: len(windows[key]) if key in windows else None for key in cameras},
+    )
+
+
+def _chosen_episodes(meta: Metadata, indices: Sequence[int] | None) -> list[Episode]:
+    known = {episode.index for episode in meta.episodes}
+    if unknown := sorted(set(indices or ()) - known):
+        raise OptionError(
+            f"episodes names {unknown[0]}, but the dataset has {len(known)}, numbered from "
+            f"{min(known, default=0)} to {max(known, default=0)}"
+        )
+    wanted = known if indices is None else set(indices)
+    return [episode for episode in meta.episodes if episode.index in wanted and episode.length]
+
+
+def _windows(
+    meta: Metadata, cameras: Sequence[str], deltas: Mapping[str, Sequence[float]]
+) -> dict[str, list[int]]:
+    windows = {}
+    for key, seconds in deltas.items():
+        if key in meta.cameras and key not in cameras:
+            raise OptionError(f"delta_timestamps names {key!r}, which cameras leaves out")
+        if not seconds:
+            raise OptionError(f"delta_timestamps gives no offsets for {key!r}")
+        windows[key] = [round(offset * meta.fps) for offset in seconds]
+        for offset, steps in zip(seconds, windows[key], strict=True):
+            if abs(offset - steps / meta.fps) > _GRID_SECONDS:
+                raise OptionError(
+                    f"delta_timestamps gives {offset:g} s for {key!r}, which is not a whole number "
+                    f"of frames at {meta.fps:g} fps; the nearest is {steps / meta.fps:.4f}"
+                )
+    return windows
+
+
+def _check_names(given: Iterable[str], known: Sequence[str], option: str, what: str) -> None:
+    for name in given:
+        if name not in known:
+            raise OptionError(f"{option} names {name!r}, no {what}; there are {', '.join(known)}")
+
+
+def _in_shards(episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
+    """A data file is read by one shard."""
+    held: list[Episode] = []
+    rows = 0
+    for _, in_file in itertools.groupby(episodes, lambda episode: episode.data_file):
+        if rows >= _SHARD_ROWS:
+            yield held
+            held, rows = [], 0
+        for episode in in_file:
+            held.append(episode)
+            rows += episode.length
+    yield held

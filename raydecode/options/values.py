@@ -1,0 +1,150 @@
+"""Options as people type them, turned into values."""
+
+from __future__ import annotations
+
+import json
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from raydecode import sampling
+from raydecode.storage.locations import absolute
+from raydecode.video.limits import MAX_PIXELS
+
+Size = int | tuple[int, int]
+
+_SAMPLERS = {kind.__name__.lower(): kind for kind in sampling.BUILT_IN}
+_SAMPLER_FORMS = (
+    "every:N, keyframes, fps:RATE, uniform:N, clips:LENGTH,stride=N,count=N,random, "
+    "window:-1,0,1 or MODULE:FUNCTION"
+)
+_WORDS = {"true": True, "false": False, "none": None, "all": None}
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def size(value: object) -> Size | None:
+    """A number is the shorter side, a pair is (height, width), a string is WIDTHxHEIGHT."""
+    if value is None:
+        return None
+    sides: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, str) and (typed := re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", value)):
+        sides = [int(side) for side in reversed(typed.groups()) if side]
+    whole = all(map(sampling.is_whole, sides))
+    if not whole or len(sides) not in (1, 2) or min(sides) < 1:
+        raise ValueError(
+            f"{value!r} is no size; give the shorter side (224), WIDTHxHEIGHT (320x240) or a "
+            "pair (height, width), all above 0"
+        )
+    if sides[0] * sides[-1] > MAX_PIXELS:
+        raise ValueError(f"{value!r} is over the limit of {MAX_PIXELS:,} pixels")
+    return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
+
+
+def crop(value: object) -> tuple[int, int] | None:
+    sides = size(value)
+    return (sides, sides) if isinstance(sides, int) else sides
+
+
+def sampler(value: object) -> sampling.Sampler | None:
+    if isinstance(value, type):
+        raise ValueError(f"give a sampler, such as {value.__name__}(...), not its class")
+    if value is None or callable(value):
+        length = sampling.clip_length_of(value)
+        if length is not None and (not isinstance(length, int) or length < 1):
+            raise ValueError(f"the sampler's clip_length must be above 0, not {length!r}")
+        return value
+    name, _, rest = str(value).strip().partition(":")
+    if name.lower() not in _SAMPLERS:
+        if re.fullmatch(r"[\w.]+", name) and re.fullmatch(r"[A-Za-z_][\w.]*", rest):
+            return sampler(function(value))
+        raise ValueError(f"{value!r} is no sampler; the forms are {_SAMPLER_FORMS}")
+    kind: Callable[..., sampling.Sampler] = _SAMPLERS[name.lower()]
+    try:
+        plain, named = _arguments(rest)
+        return kind(*([plain] if name.lower() == "window" else plain), **named)
+    except (TypeError, ZeroDivisionError):
+        raise ValueError(f"{value!r} has wrong arguments; the forms are {_SAMPLER_FORMS}") from None
+
+
+def _arguments(text: str) -> tuple[list[object], dict[str, object]]:
+    plain: list[object] = []
+    named: dict[str, object] = {}
+    for item in filter(None, map(str.strip, text.split(","))):
+        key, equals, given = item.partition("=")
+        if equals:
+            named[key.strip()] = _literal(given.strip())
+        elif item.isalpha():
+            named[item] = True
+        else:
+            plain.append(_literal(item))
+    return plain, named
+
+
+def _literal(text: str) -> object:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(Fraction(text))
+    except ValueError:
+        raise TypeError(text) from None
+
+
+def function(value: object) -> Callable[..., Any] | None:
+    """A callable, or the one that ``MODULE:FUNCTION`` names, looking in this folder too."""
+    found = value
+    if isinstance(value, str):
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        try:
+            found = pkgutil.resolve_name(value)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"can't import {value!r} as MODULE:FUNCTION: {error}") from None
+    if found is not None and not callable(found):
+        raise ValueError(f"{value!r} is not a function")
+    return found
+
+
+def location(value: object) -> str | None:
+    if not isinstance(value, str | os.PathLike | None) or value == "":
+        raise ValueError(f"{value!r} is not a path or URL")
+    return None if value is None else absolute(value)
+
+
+def names(value: object) -> object:
+    """A list, or names with commas between them."""
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
+
+
+def mapping(value: object) -> object:
+    """A dict, a JSON object, or ``KEY=VALUE`` pairs with commas between them."""
+    if not isinstance(value, str):
+        return dict(value) if isinstance(value, Mapping) else value
+    if value.lstrip().startswith("{"):
+        try:
+            return json.loads(value)
+        except ValueError as error:
+            raise ValueError(f"this is not valid JSON: {error}") from None
+    pairs = [item.partition("=") for item in value.split(",")]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("give KEY=VALUE pairs with commas between them, or a JSON object")
+    return {key.strip(): text.strip() or None for key, _, text in pairs}
+
+
+def store_settings(value: object) -> object:
+    """A `mapping` in which typed ``true`` and ``false`` are booleans."""
+    settings = mapping(value)
+    if isinstance(value, str) and isinstance(settings, dict) and "{" not in value:
+        return {key: _WORDS.get(str(text).lower(), text) for key, text in settings.items()}
+    return settings
+
+
+def byte_count(value: object) -> object:
+    if isinstance(value, str) and (typed := re.fullmatch(r"(?i)(\d+)\s*([kmg]?)(i?b)?", value)):
+        return int(typed[1]) * _UNITS[typed[2].lower()]
+    return value

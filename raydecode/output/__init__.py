@@ -1,0 +1,1 @@
+"""An extraction's folder: its parts, its errors, and the records that make it exact."""

@@ -1,0 +1,49 @@
+"""The names of the files in an extraction's folder.
+
+A unit's attempt is 0 at first and rises with each retry of its errors. The tag in a name is a
+digest of the run and of the samples in the file, so two writers share a name only if they wrote
+the same.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+
+FORMAT = "raydecode-run"
+
+RECORD = "_run.json"
+PLAN = "_plan"
+DONE = "_done"
+ERRORS = "_errors"
+NO_ERRORS = f"{ERRORS}/none.parquet"
+
+_UNIT = r"(?P<unit>\d{4,}-\d{6,})-(?P<attempt>\d+)"
+PART = re.compile(rf"part-{_UNIT}-[0-9a-f]{{12}}\.parquet")
+ERROR_FILE = re.compile(rf"{ERRORS}/errors-{_UNIT}-[0-9a-f]{{12}}\.parquet")
+RECEIPT = re.compile(rf"{DONE}/(?P<run>[0-9a-f]{{8}})-{_UNIT}\.json")
+PLAN_FILE = re.compile(rf"{PLAN}/(?P<run>[0-9a-f]{{8}})-\d{{4,}}\.parquet")
+
+
+def unit_name(bucket: int, number: int) -> str:
+    return f"{bucket:04d}-{number:06d}"
+
+
+def part_name(run: str, unit: str, attempt: int, content: str) -> str:
+    return f"part-{unit}-{attempt}-{_tag(run, content)}.parquet"
+
+
+def error_file_name(run: str, unit: str, attempt: int, content: str) -> str:
+    return f"{ERRORS}/errors-{unit}-{attempt}-{_tag(run, content)}.parquet"
+
+
+def receipt_name(run: str, unit: str, attempt: int) -> str:
+    return f"{DONE}/{run}-{unit}-{attempt}.json"
+
+
+def plan_name(run: str, bucket: int) -> str:
+    return f"{PLAN}/{run}-{bucket:04d}.parquet"
+
+
+def _tag(run: str, content: str) -> str:
+    return hashlib.sha256(f"{run} {content}".encode()).hexdigest()[:12]

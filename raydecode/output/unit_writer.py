@@ -1,0 +1,154 @@
+"""Writes one unit's outcomes as parts and an error file."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from raydecode import formats
+from raydecode.errors import OptionError
+from raydecode.output import layout
+from raydecode.output.encodings import Encoder
+from raydecode.output.failures import add_failure, error_table
+from raydecode.output.parts import PartWriter
+from raydecode.output.receipts import Receipt
+from raydecode.reader.recipe import Recipe
+from raydecode.reader.samples import Batch, Failure, Outcome
+from raydecode.reader.tables import to_table
+from raydecode.stats import Stats
+from raydecode.storage.folder import Folder
+
+GROUP_BYTES = 8 << 20
+PART_BYTES = 256 << 20
+_NULLS_IN_A_GROUP = 256
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Folder
+    run: str
+    encoder: Encoder
+
+
+class UnitWriter:
+    """Call `add` for each outcome, then `finish`, and `close` in any case.
+
+    ``earlier`` is the receipt that this attempt follows; before the first, its attempt is -1.
+    """
+
+    def __init__(
+        self, to: Destination, recipe: Recipe, rows: pa.Table, earlier: Receipt, stats: Stats
+    ) -> None:
+        self._to = to
+        self._recipe = recipe
+        self._rows = rows
+        self._earlier = earlier
+        self._stats = stats
+        self._attempt = earlier.attempt + 1
+        self._good, self._nulls = _Series(), _Series()
+        self._failures: list[Failure] = []
+        self._errors: Counter[str] = Counter()
+        self._samples = 0
+        self._pixel_types = earlier.pixel_types
+
+    def add(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Batch):
+            self._samples += len(outcome.samples)
+            self._hold(self._good, outcome, outcome.nbytes / GROUP_BYTES)
+            return
+        add_failure(self._failures, outcome)
+        self._errors[outcome.error.kind] += outcome.count
+        if self._recipe.options.on_error == "keep":
+            self._hold(self._nulls, outcome, outcome.count / _NULLS_IN_A_GROUP)
+
+    def flush(self) -> None:
+        """Encode what is held. What is left for `finish` is then mostly waiting."""
+        for series in (self._good, self._nulls):
+            self._write_group(series)
+
+    def finish(self) -> Receipt:
+        """Publish every file. The unit is done once the receipt is committed."""
+        self.flush()
+        for series in (self._good, self._nulls):
+            self._publish(series)
+        earlier = self._earlier
+        frames = sum(track.frames for track in self._recipe.tracks)
+        return Receipt(
+            unit=earlier.unit,
+            attempt=self._attempt,
+            videos=earlier.videos,
+            samples=earlier.samples + self._samples,
+            frames=earlier.frames + self._samples * frames,
+            parts=earlier.parts | self._good.parts,
+            null_parts=self._nulls.parts,
+            error_file=self._write_errors() if self._failures else None,
+            errors=dict(self._errors),
+            first_error=str(self._failures[0].error) if self._failures else None,
+            pixel_types=self._pixel_types,
+        )
+
+    def close(self) -> None:
+        for series in (self._good, self._nulls):
+            if series.writer:
+                series.writer.close()
+
+    def _hold(self, series: _Series, outcome: Outcome, share: float) -> None:
+        series.held.append(outcome)
+        series.fullness += share
+        if series.fullness >= 1:
+            self._write_group(series)
+            if series.writer and series.writer.nbytes >= PART_BYTES:
+                began = time.perf_counter()
+                self._publish(series)
+                self._stats.write_seconds += time.perf_counter() - began
+
+    def _write_group(self, series: _Series) -> None:
+        if not series.held:
+            return
+        began = time.perf_counter()
+        table = to_table(self._recipe, self._rows, series.held, pixel_columns=self._to.encoder)
+        series.held, series.fullness = [], 0
+        names = [track.name for track in self._recipe.tracks]
+        types = ", ".join(str(table.schema.field(name).type) for name in names)
+        self._pixel_types = same_types(self._pixel_types, types)
+        series.writer = series.writer or PartWriter(self._to.folder, table.schema, names)
+        series.writer.write(table)
+        self._stats.write_seconds += time.perf_counter() - began
+
+    def _publish(self, series: _Series) -> None:
+        if writer := series.writer:
+            content = f"{series is self._nulls} {writer.content}"
+            name = layout.part_name(self._to.run, self._earlier.unit, self._attempt, content)
+            series.parts[name] = writer.publish(name)
+            writer.close()
+            series.writer = None
+
+    def _write_errors(self) -> str:
+        data = formats.to_parquet(error_table(self._rows, self._failures), layout.FORMAT)
+        content = hashlib.sha256(data).hexdigest()
+        name = layout.error_file_name(self._to.run, self._earlier.unit, self._attempt, content)
+        self._to.folder.write(name, data)
+        return name
+
+
+def same_types(known: str | None, found: str | None) -> str | None:
+    if known and found and known != found:
+        raise OptionError(
+            f"encoding tensor needs the transform's results to have one shape and type, but it "
+            f"gave {known} and {found}"
+        )
+    return known or found
+
+
+class _Series:
+    """Parts that are written one after the other."""
+
+    def __init__(self) -> None:
+        self.held: list[Outcome] = []
+        self.fullness = 0.0
+        self.writer: PartWriter | None = None
+        self.parts: dict[str, int] = {}

@@ -1,0 +1,148 @@
+"""The Ray cluster: joining or starting one, what it has, and small tasks that starve nobody."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayTaskError
+
+from raydecode.errors import RaydecodeError, RunError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the living nodes have."""
+
+    nodes: dict[str, dict[str, float]]
+    can_grow: bool
+
+    def total(self, resource: str) -> float:
+        return sum(node.get(resource, 0) for node in self.nodes.values())
+
+    def off_idle_nodes(self) -> dict[str, str]:
+        """A label selector that keeps work that reserves no CPU off a head that has none."""
+        idle = [name for name, node in self.nodes.items() if not node.get("CPU")]
+        if not idle or len(idle) == len(self.nodes):
+            return {}
+        return {"ray.io/node-id": f"!in({','.join(idle)})"}
+
+
+def connect(*, quiet: bool = False) -> None:
+    """Use the cluster that is there, or start a local one."""
+    if ray.is_initialized():
+        return
+    settings: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+    try:
+        with _without_api_server():
+            ray.init(include_dashboard=False, **(settings if quiet else {}))
+    except ConnectionError as error:
+        raise RunError(
+            f"can't reach the Ray cluster ({error}); set RAY_ADDRESS=local to start one here"
+        ) from None
+
+
+def capacity() -> Capacity:
+    nodes = {node["NodeID"]: node["Resources"] for node in _living_nodes()}
+    cpus = sum(node.get("CPU", 0) for node in nodes.values())
+    most = None
+    with suppress(AttributeError):  # No public call tells an autoscaler's limits.
+        most = ray._private.state.state.get_max_resources_from_cluster_config()
+    return Capacity(nodes, not cpus or (most or {}).get("CPU", 0) > cpus)
+
+
+def run_tasks(function: Callable[..., T], calls: Iterable[Sequence[Any]]) -> Iterator[T]:
+    """Each call's result in turn."""
+    return (result_of(refs[0]) for refs in start_tasks(function, calls, 1))
+
+
+def start_tasks(
+    function: Callable[..., Any], calls: Iterable[Sequence[Any]], results: int
+) -> Iterator[list[Any]]:
+    """References to each call's results in turn, as it ends.
+
+    The tasks reserve no CPU, as actors or trainers may hold them all. So their number is
+    bounded here.
+    """
+    found = capacity()
+    task = ray.remote(
+        num_cpus=0,
+        num_returns=results,
+        scheduling_strategy="SPREAD",
+        label_selector=found.off_idle_nodes(),
+    )(_call)
+    running: deque[list[Any]] = deque()
+
+    def oldest() -> list[Any]:
+        ray.wait(running[0][:1], fetch_local=False)
+        return running.popleft()
+
+    for arguments in calls:
+        if len(running) >= max(1, found.total("CPU")):
+            yield oldest()
+        refs: Any = task.remote(function, *arguments)
+        running.append(refs if results > 1 else [refs])
+    while running:
+        yield oldest()
+
+
+def on_every_node(function: Callable[..., T], *arguments: Any) -> dict[str, Any]:
+    """References to a call's result on each living node, by the node's name."""
+    task = ray.remote(num_cpus=0, max_retries=0)(_call)
+    return {
+        node_name(node): task.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(
+            function, *arguments
+        )
+        for node in _living_nodes()
+    }
+
+
+def node_name(node: dict[str, Any]) -> str:
+    return f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})"
+
+
+def result_of(reference: Any) -> Any:
+    """Our own errors come without the tracebacks that Ray wraps them in."""
+    try:
+        return ray.get(reference)
+    except RayTaskError as error:
+        cause: BaseException = error
+        while isinstance(cause, RayTaskError):
+            cause = cause.cause
+        if isinstance(cause, RaydecodeError):
+            raise cause from None
+        raise
+
+
+def _living_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+@contextmanager
+def _without_api_server() -> Iterator[None]:
+    """With no dashboard, Ray still starts its process, only to report usage.
+
+    That takes seconds, and asks three clouds' metadata addresses even when reporting is off.
+    """
+    node: Any = getattr(getattr(ray._private, "node", None), "Node", None)
+    original = getattr(node, "start_api_server", None)
+    if original is None or os.environ.get("RAY_USAGE_STATS_ENABLED") == "1":
+        yield
+        return
+    node.start_api_server = lambda self, **settings: None
+    try:
+        yield
+    finally:
+        node.start_api_server = original

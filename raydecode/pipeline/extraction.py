@@ -1,0 +1,195 @@
+"""`extract`: frames to a folder of Parquet parts, exactly once."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from raydecode.errors import RunError
+from raydecode.manifest import Manifest
+from raydecode.manifest.rows import ROW_ID
+from raydecode.options import ExtractOptions, takes, validated
+from raydecode.output import failures, layout, receipts, run
+from raydecode.output.encodings import Encoder, size_columns
+from raydecode.output.receipts import Receipt
+from raydecode.output.record import RunRecord, recorded_options
+from raydecode.output.unit_writer import Destination, same_types
+from raydecode.pipeline import jobs
+from raydecode.pipeline.buckets import buckets_of
+from raydecode.pipeline.planner import UNIT_BYTES, Planner
+from raydecode.pipeline.report import Progress, Report, Tally
+from raydecode.pipeline.saved_plan import save_plan, saved_units
+from raydecode.pipeline.units import Unit
+from raydecode.pipeline.worker import Decoding
+from raydecode.reader.recipe import Recipe, tracks_of
+from raydecode.storage.folder import Folder
+from raydecode.storage.locations import redact
+from raydecode.video import backends
+
+_SHRINKAGE = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6}
+
+
+@takes(ExtractOptions)
+def extract(manifest: object, output: str | os.PathLike[str], **options: Any) -> Report:
+    """Write a manifest's frames to a folder of Parquet parts.
+
+    >>> report = extract("videos/", "out/", sample=Fps(1), size=256, encoding="jpeg")
+
+    After any interruption, the same call does what is left. Raises `RunError` if nothing
+    succeeded, or if there are more than ``max_errors`` errors.
+    """
+    return run_extraction(manifest, output, validated(ExtractOptions, options))
+
+
+def run_extraction(
+    source: object,
+    output: str | os.PathLike[str],
+    options: ExtractOptions,
+    watch: Callable[[Progress], None] | None = None,
+    *,
+    quiet: bool = False,
+) -> Report:
+    began = time.perf_counter()
+    folder = Folder(output, options.storage_options)
+    manifest = jobs.open_source(source, options)
+    recipe = extraction_recipe(options, manifest)
+    wanted = RunRecord(
+        run=uuid.uuid4().hex[:8],
+        options=recorded_options(options),
+        manifest={
+            "source": redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else None,
+            "rows": manifest.num_rows,
+            "fingerprint": manifest.fingerprint(),
+        },
+        pixel_columns=[track.name for track in recipe.tracks],
+        backend=None if options.backend == "auto" else backends.choose(options.backend),
+    )
+    report = Report(str(folder))
+    with folder.claimed():
+        record = run.start(folder, wanted, overwrite=options.overwrite)
+        has_retries = options.retry_errors and record.totals and record.totals["errors"]
+        if has_retries or not (record.complete and run.matches_totals(folder, record)):
+            _Extraction(folder, record, manifest, recipe, options, report, watch).run(quiet)
+    report = replace(report, **(record.totals or {}), backend=record.backend)
+    report.units = (record.plan or {})["units"]
+    report.seconds = time.perf_counter() - began
+    _check_errors(report.errors, options, report.first_error, folder)
+    if report.errors and not report.samples:
+        raise RunError(
+            f"nothing was extracted: all of it failed, as listed in {folder}/{layout.ERRORS}. "
+            f"The first error: {report.first_error}"
+        )
+    return report
+
+
+def extraction_recipe(options: ExtractOptions, manifest: Manifest) -> Recipe:
+    sizes = [name for track in tracks_of(options, manifest) for name in size_columns(track.name)]
+    added = [*failures.COLUMNS, *(sizes if options.chosen_encoding != "tensor" else ())]
+    return jobs.recipe_for(options, manifest, also_added=added)
+
+
+class _Extraction:
+    def __init__(
+        self,
+        folder: Folder,
+        record: RunRecord,
+        manifest: Manifest,
+        recipe: Recipe,
+        options: ExtractOptions,
+        report: Report,
+        watch: Callable[[Progress], None] | None,
+    ) -> None:
+        self._folder = folder
+        self._record = record
+        self._manifest = manifest
+        self._recipe = recipe
+        self._options = options
+        self._report = report
+        self._tally = Tally(report, watch)
+
+    def run(self, quiet: bool) -> None:
+        folder, record = self._folder, self._record
+        if record.complete:
+            record.complete = False
+            run.update(folder, record)
+        done = self._receipts()
+        retries = {unit for unit, receipt in done.items() if receipt.errors}
+        retries = retries if self._options.retry_errors else set()
+        if retries or not record.plan or len(done) < record.plan["units"]:
+            self._decode(done, retries, quiet)
+
+        done = run.intact(folder, receipts.latest(folder, record.run, done.values()))
+        if not record.plan or len(done) < record.plan["units"]:
+            raise RunError(f"files vanished from {folder} during the run; run it again")
+        rows = pa.schema([*self._manifest.schema, (ROW_ID, pa.int64())]).empty_table()
+        run.finish(folder, record, done, failures.error_table(rows, []))
+
+    def _receipts(self) -> dict[str, Receipt]:
+        """Those of the finished units. A unit that has lost a file is no longer finished."""
+        folder, name = self._folder, self._record.run
+        found = receipts.latest(folder, name)
+        done = run.intact(folder, found)
+        for lost in (found[unit] for unit in found.keys() - done.keys()):
+            folder.delete(layout.receipt_name(name, lost.unit, n) for n in range(lost.attempt + 1))
+            folder.delete(lost.files)
+        return done
+
+    def _decode(self, done: dict[str, Receipt], retries: set[str], quiet: bool) -> None:
+        from raydecode.pipeline.extractor import Extractor
+        from raydecode.pipeline.starting import started_pool
+
+        folder, record, options = self._folder, self._record, self._options
+        paths = jobs.shared_paths(self._manifest, folder.location, options.index)
+        most = record.plan["units"] - len(done) + len(retries) if record.plan else None
+        with started_pool(options, options, paths, most, quiet) as pool:
+            if not record.plan:
+                unit_bytes = UNIT_BYTES * _SHRINKAGE[options.chosen_encoding]
+                planner = Planner(self._recipe, pool.prepared, options.hang_timeout, unit_bytes)
+                record.plan = save_plan(folder, record.run, planner, buckets_of(self._manifest))
+            run.refuse_changes(folder, record, replace(record, backend=pool.prepared()))
+            record.backend = backend = pool.prepared()
+            run.update(folder, record)
+
+            kept = [receipt for unit, receipt in done.items() if unit not in retries]
+            so_far = receipts.totals(kept)
+            _check_errors(so_far["errors"], options, so_far["first_error"], folder)
+            self._report.units, self._report.videos = record.plan["units"], record.plan["videos"]
+            left = record.plan["units"] - len(kept)
+            self._tally.start(left, record.plan["videos"] - so_far["videos"], so_far["errors"])
+
+            threads = jobs.threads_per_actor(options)
+            decoding = Decoding(self._recipe, backend, options.hang_timeout, threads)
+            to = Destination(folder, record.run, Encoder(options.chosen_encoding, options.quality))
+            units = self._units(record.plan["buckets"], dict(done), retries)
+            types = next((each.pixel_types for each in done.values() if each.pixel_types), None)
+            for unit, node, (receipt, stats) in pool.run(
+                partial(Extractor, decoding, to), units, left
+            ):
+                done[unit.name] = receipt
+                types = same_types(types, receipt.pixel_types)
+                self._tally.add(node, stats, unit.videos, sum(receipt.errors.values()))
+                _check_errors(self._tally.errors, options, receipt.first_error, folder)
+
+    def _units(self, buckets: int, done: dict[str, Receipt], retries: set[str]) -> Iterator[Unit]:
+        from raydecode.pipeline.extractor import Retry
+
+        for unit in saved_units(self._folder, self._record.run, buckets):
+            if unit.name in retries:
+                yield Retry(**vars(unit), earlier=done[unit.name])
+            elif unit.name not in done:
+                yield unit
+
+
+def _check_errors(count: int, options: ExtractOptions, example: str | None, folder: Folder) -> None:
+    if options.max_errors is not None and count > options.max_errors:
+        raise RunError(
+            f"max_errors is {options.max_errors}, and {count:,} samples failed, as listed in "
+            f"{folder}/{layout.ERRORS}. One error: {example}"
+        )

@@ -1,0 +1,103 @@
+"""What an actor does with a unit: read it at full speed, or carefully after a death."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from raydecode import watchdog
+from raydecode.options import FrameOptions
+from raydecode.pipeline import memory
+from raydecode.pipeline.isolation import Isolated
+from raydecode.pipeline.units import Unit
+from raydecode.reader.devices import choose_backend
+from raydecode.reader.engine import Engine, Work
+from raydecode.reader.recipe import Recipe, Track
+from raydecode.reader.requests import Requests
+from raydecode.reader.samples import Event, Outcome, settled
+from raydecode.reader.tracks import read_tracks
+from raydecode.stats import Stats
+from raydecode.video.backends import BackendName
+
+
+def prepare_process(options: FrameOptions, threads: int = 1) -> BackendName:
+    """Load what decoding needs, before any clock runs. Gives the back end that works here."""
+    memory.keep_freed_memory()
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    backend = choose_backend(options)
+    if options.size or options.transform or backend != "pyav":
+        import torch
+
+        torch.set_num_threads(threads)
+    return backend
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """All that a worker needs to know. The back end is the job's, not the worker's choice."""
+
+    recipe: Recipe
+    backend: BackendName
+    hang_timeout: float
+    threads: int = 1
+
+    def start_engine(self) -> Engine:
+        options = self.recipe.options.model_copy(update={"backend": self.backend})
+        return Engine(options, prepare_process(options, self.threads))
+
+
+class Worker:
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding = decoding
+        self._engine = decoding.start_engine()
+        self._isolated: Isolated | None = None
+        self.stats = self._engine.stats
+
+    def read(self, unit: Unit, *, careful: bool) -> tuple[Work, Iterator[Outcome]]:
+        """Both ways give the same outcomes, up to a video that crashes or hangs.
+
+        Such a video ends this process, unless ``careful``: it is then that video's failure.
+        """
+        work = Work(self._decoding.recipe, unit.table, unit.epoch, unit.entry)
+        if careful:
+            return work, read_tracks(partial(self._read_carefully, unit), work, self.stats)
+        outcomes = read_tracks(self._engine.outcomes, work, self.stats)
+        return work, watchdog.watched(self._at_full_speed(outcomes), self._decoding.hang_timeout)
+
+    def _at_full_speed(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
+        if self._isolated:
+            self._isolated.close()
+        try:
+            yield from outcomes
+        except MemoryError:
+            os._exit(1)  # The careful way will find out which video it was.
+
+    def _read_carefully(
+        self, unit: Unit, work: Work, track: Track, videos: Sequence[Requests]
+    ) -> Iterator[Outcome]:
+        decoding = self._decoding
+        self._isolated = self._isolated or Isolated(
+            partial(_InChild, decoding), decoding.hang_timeout
+        )
+        for requests in videos:
+            yield from settled(self._events(self._isolated(unit, track, requests)), requests)
+
+    def _events(self, items: Iterator[Event | Stats]) -> Iterator[Event]:
+        for item in items:
+            if isinstance(item, Stats):
+                self.stats.add(item)
+            else:
+                yield item
+
+
+class _InChild:
+    def __init__(self, decoding: Decoding) -> None:
+        self._recipe = decoding.recipe
+        self._engine = decoding.start_engine()
+
+    def __call__(self, unit: Unit, track: Track, requests: Requests) -> Iterator[Event | Stats]:
+        work = Work(self._recipe, unit.table, unit.epoch, unit.entry)
+        yield from self._engine.events(work, track, requests)
+        yield self._engine.stats.take()

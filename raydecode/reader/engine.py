@@ -1,0 +1,177 @@
+"""Reads row tables: one sorted decode for each video, with the next ones already fetching."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+
+from raydecode.errors import VideoError
+from raydecode.manifest.rows import user_columns
+from raydecode.options import FrameOptions
+from raydecode.reader.assembly import Assembler
+from raydecode.reader.opener import Opener
+from raydecode.reader.recipe import Recipe, Track
+from raydecode.reader.requests import Requests
+from raydecode.reader.samples import Batch, Event, Outcome, Selection, settled
+from raydecode.reader.selection import select
+from raydecode.reader.tables import described
+from raydecode.reader.transforming import as_torch, on_host, transformed
+from raydecode.storage.locations import is_local
+from raydecode.video.backends import BackendName
+from raydecode.video.open_video import Decoded, OpenVideo, Renumbered
+
+# Once for a replaced file, and twice for an index that proves wrong on a closer look.
+_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class Work:
+    """Rows to read, and how."""
+
+    recipe: Recipe
+    rows: pa.Table
+    epoch: int = 0
+    entry: bytes | None = None
+    """The index entry by which the rows' one video was split into units."""
+    leave_on_device: bool = False
+
+
+@dataclass(frozen=True)
+class _Started:
+    video: OpenVideo
+    selection: Selection
+    decoded: Iterator[Decoded]
+
+
+class Engine:
+    """Threads may share one. A forked child must make its own."""
+
+    def __init__(self, options: FrameOptions, backend: BackendName) -> None:
+        self.opener = Opener(options, backend)
+        self.stats = self.opener.stats
+        self._ahead = options.max_open_videos - 1
+        self._threads = ThreadPoolExecutor(max(self._ahead, 1), "raydecode-open")
+        self._sampling = threading.Lock()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.opener.close()
+
+    def outcomes(self, work: Work, track: Track, videos: Sequence[Requests]) -> Iterator[Outcome]:
+        """Every sample's outcome, in an order that depends only on the rows and the videos.
+
+        Remote videos start being fetched now, not at the first `next`.
+        """
+
+        def run() -> Iterator[Outcome | None]:
+            waiting = deque(videos)
+            early: deque[Future[_Started] | None] = deque()
+
+            def look_ahead() -> None:
+                while len(early) < min(self._ahead, len(waiting)):
+                    requests = waiting[len(early)]
+                    remote = not (requests.problem or is_local(requests.video.uri))
+                    start = partial(self._start, work, track, requests)
+                    early.append(self._threads.submit(start) if remote else None)
+
+            try:
+                look_ahead()
+                yield None
+                while waiting:
+                    requests = waiting.popleft()
+                    future = early.popleft() if early else None
+                    look_ahead()
+                    yield from settled(self.events(work, track, requests, future), requests)
+            finally:
+                for future in filter(None, early):
+                    future.cancel()
+                    future.add_done_callback(_discard)
+
+        running = run()
+        next(running)
+        return (outcome for outcome in running if outcome is not None)
+
+    def events(
+        self, work: Work, track: Track, requests: Requests, early: Future[_Started] | None = None
+    ) -> Iterator[Event]:
+        """One video's selection and then its outcomes. A `VideoError` ends them early."""
+        if requests.problem:
+            raise VideoError("invalid_row", requests.problem)
+        start: Callable[[], _Started] = partial(self._start, work, track, requests)
+        attempt = partial(self._wait, early) if early else start
+        for restarts in range(_RESTARTS, -1, -1):
+            has_begun = False
+            try:
+                for event in self._decode(work, track, requests, attempt()):
+                    has_begun = True
+                    yield event
+                return
+            except VideoError as error:
+                may_pass = isinstance(error, Renumbered) or error.kind == "changed"
+                if has_begun or not restarts or not may_pass:
+                    raise
+            attempt = start
+
+    def _wait(self, future: Future[_Started]) -> _Started:
+        began = time.perf_counter()
+        try:
+            return future.result()
+        finally:
+            self.stats.storage_seconds += time.perf_counter() - began
+
+    def _start(self, work: Work, track: Track, requests: Requests) -> _Started:
+        video = self.opener.take(requests.video, requests.size, work.entry)
+        try:
+            with self._sampling:
+                loss = video.index.survey.loss
+                chosen = select(work.recipe, track, requests, video.timeline, loss, work.epoch)
+            return _Started(video, chosen, video.decode(chosen.samples.frames))
+        except BaseException:
+            video.close()
+            raise
+
+    def _decode(
+        self, work: Work, track: Track, requests: Requests, started: _Started
+    ) -> Generator[Event]:
+        video, selection = started.video, started.selection
+        assembler = Assembler(
+            work.recipe, track, requests, selection.samples, work.epoch, self.stats
+        )
+        try:
+            outcomes = assembler.outcomes(started.decoded, video.index.survey.stream)
+            # Nothing is told until something is ready, so that the video can still start over.
+            outcome = next(outcomes, None)
+            yield selection
+            while outcome is not None:
+                yield self._finished(work, outcome) if isinstance(outcome, Batch) else outcome
+                outcome = next(outcomes, None)
+        except Renumbered:
+            self.opener.put(requests.video, video)
+            raise
+        except BaseException:
+            video.close()
+            raise
+        self.opener.put(requests.video, video)
+
+    def _finished(self, work: Work, batch: Batch) -> Batch:
+        recipe, (pixels,) = work.recipe, batch.pixels
+        if transform := recipe.options.transform:
+            began = time.perf_counter()
+            names = user_columns(work.rows.schema)
+            rows = pa.table(described(recipe, work.rows, batch.samples, names, work.epoch))
+            pixels = transformed(transform, as_torch(pixels), rows)
+            batch = replace(batch, nbytes=sum(sample.nbytes for sample in pixels))
+            self.stats.transform_seconds += time.perf_counter() - began
+        return replace(batch, pixels=(pixels if work.leave_on_device else on_host(pixels),))
+
+
+def _discard(future: Future[_Started]) -> None:
+    if not future.cancelled() and future.exception() is None:
+        future.result().video.close()

@@ -1,0 +1,197 @@
+"""`FrameReader`: the engine in one process."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from raydecode.errors import OptionError, VideoError
+from raydecode.manifest import open_manifest
+from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID
+from raydecode.options import FrameOptions, takes, validated
+from raydecode.reader.assembly import mixed_sizes
+from raydecode.reader.devices import choose_backend
+from raydecode.reader.engine import Engine, Work
+from raydecode.reader.policy import by_policy
+from raydecode.reader.probing import VideoInfo, describe
+from raydecode.reader.recipe import make_recipe
+from raydecode.reader.requests import videos_at
+from raydecode.reader.samples import Batch, Outcome
+from raydecode.reader.tables import to_table
+from raydecode.reader.tensors import shape_of
+from raydecode.reader.tracks import read_tracks
+from raydecode.reader.transforming import as_torch
+from raydecode.stats import Stats
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_making = threading.Lock()
+
+
+class FrameReader:
+    """Reads frames without Ray, keeping the videos that it used last open.
+
+    >>> with FrameReader(size=(224, 224)) as reader:
+    ...     frames = reader.get_frames_at("a.mp4", [9, 1, 9])  # uint8 [3, 224, 224, 3]
+    ...     table = reader.read([{"uri": "a.mp4", "timestamp": 1.5, "label": 3}])
+
+    Threads may share a reader, and it may be pickled or forked at any time: each process opens
+    its own videos. ``backend`` names the decoder that was chosen.
+    """
+
+    @takes(FrameOptions)
+    def __init__(self, **options: Any) -> None:
+        self._options = validated(FrameOptions, options)
+        self.backend = choose_backend(self._options)
+        self._engines: dict[int, Engine] = {}
+        self._engine()
+
+    @property
+    def stats(self) -> Stats:
+        """What this reader has done in this process."""
+        return self._engine().stats
+
+    def read(
+        self, rows: object, *, epoch: int = 0, row_ids: Sequence[int] | None = None
+    ) -> pa.Table:
+        """The samples of a manifest's rows, in the order of the rows.
+
+        Random choices depend on the seed, ``epoch`` and each row's ID, which is its position
+        unless ``row_ids`` says otherwise.
+        """
+        if epoch < 0:
+            raise OptionError(f"epoch must be 0 or more, not {epoch}")
+        work = self._work(rows, self._options, epoch)
+        if row_ids is not None:
+            ids = np.asarray(row_ids, np.int64)
+            if ids.shape != (len(work.rows),) or (ids < 0).any():
+                raise OptionError(f"row_ids must be {len(work.rows)} numbers from 0 up")
+            at = work.rows.schema.get_field_index(ROW_ID)
+            work = Work(work.recipe, work.rows.set_column(at, ROW_ID, pa.array(ids)), epoch)
+        outcomes = list(by_policy(self._outcomes(work), self._options.on_error))
+        return to_table(work.recipe, work.rows, outcomes, epoch)
+
+    def get_frames_at(
+        self,
+        uri: str | os.PathLike[str],
+        indices: Iterable[int],
+        *,
+        offset: int = 0,
+        length: int | None = None,
+    ) -> Tensor:
+        """uint8 ``[N, H, W, 3]`` in the order asked, on the reader's device. Any failure raises."""
+        import torch
+
+        wanted = np.asarray(indices if hasattr(indices, "__len__") else list(indices))
+        if wanted.ndim != 1 or (wanted.size and wanted.dtype.kind not in "iu"):
+            raise OptionError(f"indices must be a list of whole numbers, not {indices!r:.80}")
+        if not wanted.size:
+            info = self.probe(uri, offset=offset, length=length)
+            shape = self._options.fixed_shape or (info.height, info.width)
+            return torch.empty((0, *shape, 3), dtype=torch.uint8, device=self._options.device)
+        work = self._one_video(uri, offset, length, wanted.astype(np.int64))
+        frames: list[Any] = [None] * len(wanted)
+        for batch in by_policy(self._outcomes(work), "raise"):
+            if isinstance(batch, Batch):
+                for row, frame in zip(batch.samples.row.tolist(), batch.pixels[0], strict=True):
+                    frames[row] = frame
+        if len(shapes := {shape_of(frame) for frame in frames}) > 1:
+            raise mixed_sizes("the frames", shapes).of(
+                next(videos_at(work.rows, wanted[:1] * 0))[0]
+            )
+        return as_torch(frames)
+
+    def probe(
+        self, uri: str | os.PathLike[str], *, offset: int = 0, length: int | None = None
+    ) -> VideoInfo:
+        """What a video holds, and how it will be read."""
+        first = np.zeros(1, np.int64)
+        key, size, problem = next(
+            videos_at(self._one_video(uri, offset, length, first).rows, first)
+        )
+        if problem:
+            raise VideoError("invalid_row", problem)
+        opener = self._engine().opener
+        try:
+            video = opener.take(key, size)
+        except VideoError as error:
+            raise error.of(key) from None
+        info = describe(video)
+        opener.put(key, video)
+        return info
+
+    def close(self) -> None:
+        """Close the open videos. The reader can still be used."""
+        self._engine().opener.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_engines": {}}
+
+    def _engine(self) -> Engine:
+        pid = os.getpid()
+        if pid not in self._engines:
+            with _making:
+                if pid not in self._engines:
+                    # A parent's engine is left alone: its threads and locks didn't come along.
+                    if self._engines and (torch := sys.modules.get("torch")):
+                        torch.set_num_threads(1)  # Nor did OpenMP's, and waiting for them hangs.
+                    self._engines[pid] = engine = Engine(self._options, self.backend)
+                    weakref.finalize(self, _close, engine, pid)
+        return self._engines[pid]
+
+    def _outcomes(self, work: Work) -> Iterator[Outcome]:
+        engine = self._engine()
+        return read_tracks(engine.outcomes, work, engine.stats)
+
+    def _one_video(self, uri: object, offset: int, length: int | None, frames: Any) -> Work:
+        path = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
+        count = len(frames)
+        rows = {
+            "uri": [path] * count,
+            "offset": [offset] * count,
+            "length": pa.array([length] * count, pa.int64()),
+            "frame_index": frames,
+        }
+        plain = {"sample": None, "tolerance": 0, "columns": None, "keep_columns": None}
+        work = self._work(rows, self._options.model_copy(update=plain), 0)
+        return Work(work.recipe, work.rows, leave_on_device=True)
+
+    def _work(self, rows: object, options: FrameOptions, epoch: int) -> Work:
+        manifest = open_manifest(
+            rows,
+            columns=options.columns,
+            root=options.root,
+            storage_options=options.storage_options,
+            allow_empty=True,
+        )
+        tables = [table for shard in manifest.shards for table in shard.read()]
+        empty = pa.schema([*manifest.schema, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
+        table = pa.concat_tables(tables) if tables else empty.empty_table()
+        return Work(make_recipe(options, manifest), table, epoch)
+
+
+def _close(engine: Engine, pid: int) -> None:
+    if os.getpid() == pid:
+        engine.close()
+
+
+def _after_fork() -> None:
+    global _making
+    _making = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

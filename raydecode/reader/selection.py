@@ -1,0 +1,197 @@
+"""Which frames of a video its rows ask for. No I/O."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from raydecode.errors import OptionError, VideoError
+from raydecode.reader import chance
+from raydecode.reader.recipe import Recipe, Track
+from raydecode.reader.requests import OPEN_END, Requests
+from raydecode.reader.samples import Failure, Samples, Selection, row_failed, sample_failed
+from raydecode.sampling import Every, Window
+from raydecode.video import limits
+from raydecode.video.index import Ints, Loss
+from raydecode.video.timeline import Timeline, between
+
+
+def select(
+    recipe: Recipe,
+    track: Track,
+    requests: Requests,
+    timeline: Timeline,
+    loss: Loss | None,
+    epoch: int,
+) -> Selection:
+    chooser = _Chooser(recipe, track, requests, timeline, loss)
+    parts = chooser.named() if recipe.wants_frames else chooser.sampled(epoch)
+    samples = Samples.join(parts, track.frames)
+    order = np.argsort(samples.frames.max(axis=1), kind="stable")
+    return Selection(samples[order], chooser.failures)
+
+
+class _Chooser:
+    def __init__(
+        self,
+        recipe: Recipe,
+        track: Track,
+        requests: Requests,
+        timeline: Timeline,
+        loss: Loss | None,
+    ) -> None:
+        self._options = recipe.options
+        self._track = track
+        self._requests = requests
+        self._whole = timeline
+        self._loss = loss
+        self.failures: list[Failure] = []
+
+    def named(self) -> list[Samples]:
+        """The samples of rows that name their frames, all at once: there may be millions."""
+        requests, whole = self._requests, self._whole
+        frames = requests.frame_index.copy()
+        timed = ~np.isnan(requests.timestamp[:, 0])
+        if timed.any():
+            frames[timed] = self._frames_at(requests.timestamp[timed])
+        outside = (frames < 0) | (frames >= whole.num_frames)
+        good = np.asarray(~outside.any(axis=1))
+        for at in np.flatnonzero(~good).tolist():
+            column = int(outside[at].argmax())
+            if timed[at]:
+                self._fail(at, self._no_such_time(float(requests.timestamp[at, column])))
+            else:
+                self._fail(at, self._no_such_frame(int(frames[at, column]), whole))
+
+        low, high = np.zeros(len(frames), np.int64), np.full(len(frames), whole.num_frames - 1)
+        if isinstance(window := self._options.sample, Window):
+            bounded = ~(np.isnan(requests.start) & np.isnan(requests.end))
+            for at in np.flatnonzero(good & bounded).tolist():
+                try:
+                    low[at], high[at] = self._bounds_around(at, int(frames[at, 0]))
+                except VideoError as error:
+                    good[at] = False
+                    self._fail(at, error)
+            frames = frames + np.array(window.offsets)
+        inside = np.clip(frames, low[:, None], high[:, None])
+        index = np.zeros(len(frames), np.int64)
+        return [Samples(requests.row, index, inside, whole.times[inside], inside != frames)[good]]
+
+    def sampled(self, epoch: int) -> list[Samples]:
+        requests, options = self._requests, self._options
+        sampler = options.sample or Every()
+        parts = []
+        for at, row_id in enumerate(requests.row_id.tolist()):
+            try:
+                span = self._span(at)
+                chosen = sampler(span, chance.generator(options.seed, epoch, row_id))
+                parts.append(self._samples(at, span, self._checked(chosen)))
+            except VideoError as error:
+                self._fail(at, error)
+        return parts
+
+    def _samples(self, at: int, span: Timeline, frames: Ints) -> Samples:
+        requests = self._requests
+        if self._options.tolerance:
+            frames = _snapped(frames, span, self._options.tolerance)
+        inside = np.clip(frames, 0, span.num_frames - 1)
+        samples = Samples(
+            np.full(len(frames), requests.row[at]),
+            np.arange(len(frames)),
+            inside + span.first_frame,
+            span.times[inside],
+            inside != frames,
+        )
+        stop = int(requests.sample_stop[at])
+        samples = samples[
+            max(int(requests.sample_start[at]), 0) : None if stop == OPEN_END else stop
+        ]
+        if self._track.clip_length or not samples.is_pad.any():
+            return samples
+        # Only a clip has padding. A lone frame outside the span is a mistake.
+        for bad in np.flatnonzero(samples.is_pad[:, 0]).tolist():
+            error = self._no_such_frame(int(frames[samples.index[bad], 0]), span)
+            failure = sample_failed(samples, bad, error.of(requests.video))
+            self.failures.append(replace(failure, sample=None))
+        return samples[~samples.is_pad[:, 0]]
+
+    def _checked(self, chosen: object) -> Ints:
+        """A sampler's answer as ``[samples, frames]``."""
+        length = self._track.clip_length
+        try:
+            frames = np.atleast_1d(np.asarray(chosen))
+        except ValueError:
+            raise OptionError("the sampler returned clips of different lengths") from None
+        if frames.size and frames.dtype.kind not in "iu":
+            raise OptionError(f"the sampler must return whole frame indices, not {chosen!r:.80}")
+        if frames.size and length is None and frames.ndim > 1:
+            raise OptionError(
+                f"the sampler returned shape {frames.shape}; to give clips, it needs the attribute "
+                f"clip_length = {frames.shape[-1]}"
+            )
+        if frames.size and length and (frames.ndim > 2 or frames.shape[-1] != length):
+            raise OptionError(
+                f"the sampler returned shape {frames.shape}, but its clip_length is {length}"
+            )
+        limits.check_count(frames.size, "frames")
+        return frames.astype(np.int64).reshape(-1, length or 1)
+
+    def _frames_at(self, times: np.ndarray) -> Ints:
+        """-1 for a time outside the video."""
+        whole = self._whole
+        if self._track.camera is None:
+            return np.where(whole.covers(times), whole.frames_at(times), -1)
+        frames = np.searchsorted((whole.times[1:] + whole.times[:-1]) / 2, times)
+        return np.where(abs(whole.times[frames] - times) <= 0.5 / whole.fps, frames, -1)
+
+    def _span(self, at: int) -> Timeline:
+        start, end = float(self._requests.start[at]), float(self._requests.end[at])
+        return between(
+            self._whole, None if math.isnan(start) else start, None if math.isnan(end) else end
+        )
+
+    def _bounds_around(self, at: int, frame: int) -> tuple[int, int]:
+        span = self._span(at)
+        low, high = span.first_frame, span.first_frame + span.num_frames - 1
+        if not low <= frame <= high:
+            raise VideoError(
+                "out_of_range", f"frame {frame} lies outside the row's span, frames {low} to {high}"
+            )
+        return low, high
+
+    def _no_such_frame(self, frame: int, span: Timeline) -> VideoError:
+        holder = "video" if span is self._whole else "span"
+        cause = f"frame {frame} was asked for, but the {holder} has {span.num_frames}"
+        return self._beyond(cause, span is self._whole and frame > 0)
+
+    def _no_such_time(self, time: float) -> VideoError:
+        cause = f"{time:g} s was asked for, but the video lasts {self._whole.end:g} s"
+        if 0 < time < self._whole.end and self._track.camera is not None:
+            cause = f"no frame lies within half a frame of {time:g} s"
+        return self._beyond(cause, time > 0)
+
+    def _beyond(self, cause: str, is_late: bool) -> VideoError:
+        if self._loss and is_late:
+            return VideoError(self._loss.kind, f"{cause}, and {self._loss.cause}")
+        return VideoError("out_of_range", cause)
+
+    def _fail(self, at: int, error: VideoError) -> None:
+        self.failures.append(row_failed(self._requests, at, error.of(self._requests.video)))
+
+
+def _snapped(frames: Ints, span: Timeline, tolerance: float) -> Ints:
+    """Each keyframe stands in for the nearest frame within the tolerance, and for no other."""
+    keys, flat = span.keyframes, frames.ravel().copy()
+    known = np.flatnonzero((flat >= 0) & (flat < span.num_frames))
+    if not len(keys):
+        return frames
+    times, key_times = span.times[flat[known]], span.times[keys]
+    nearest = np.searchsorted((key_times[1:] + key_times[:-1]) / 2, times)
+    distance = abs(key_times[nearest] - times)
+    by_distance = np.argsort(distance, kind="stable")
+    winners = by_distance[np.unique(nearest[by_distance], return_index=True)[1]]
+    winners = winners[distance[winners] <= tolerance]
+    flat[known[winners]] = keys[nearest[winners]]
+    return flat.reshape(frames.shape)

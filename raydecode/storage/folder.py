@@ -1,0 +1,265 @@
+"""A folder on any store, in which a file appears whole or not at all."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from raydecode.errors import OptionError, RunError, StorageError
+from raydecode.storage.locations import (
+    WEB,
+    StorageOptions,
+    absolute,
+    filesystem,
+    is_local,
+    protocol_of,
+    redact,
+)
+from raydecode.storage.retries import describe, with_retries
+
+T = TypeVar("T")
+
+DRAFTS = "_tmp"
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "memory")
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_THREADS = 32
+
+
+class Forbidden(StorageError):
+    """The store refuses us this file."""
+
+
+class Folder:
+    """Names are relative, with ``/``. Any fault is a `StorageError`. It can be pickled."""
+
+    def __init__(self, location: str | os.PathLike[str], storage_options: StorageOptions | None):
+        if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+            raise OptionError(f"{location!r} is not a folder's path or URL")
+        self.location = absolute(location).rstrip("/") or "/"
+        self.is_local = is_local(self.location)
+        self._options = storage_options
+
+    def __str__(self) -> str:
+        return redact(self.location)
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+        try:
+            data: bytes = self._call("read", name, lambda store, path: store.cat_file(path))
+        except FileNotFoundError:
+            return None
+        return data
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        if (data := self.read(name)) is None:
+            return None
+        with suppress(ValueError):
+            if isinstance(value := json.loads(data), dict):
+                return value
+        raise RunError(f"{self}/{name} is damaged: it is not a JSON object")
+
+    def sizes(self, inside: str = "") -> dict[str, int]:
+        """The files in this folder, or in one inside it, by name."""
+        try:
+            found = self._call("list", inside, lambda store, path: store.ls(path, detail=True))
+        except FileNotFoundError:
+            return {}
+        prefix = f"{inside}/" if inside else ""
+        return {
+            prefix + entry["name"].rpartition("/")[2]: entry["size"]
+            for entry in found
+            if entry["type"] == "file"
+        }
+
+    def files_under(self, inside: str) -> list[str]:
+        """The files in a folder inside this one, at any depth."""
+        try:
+            found = self._call("list", inside, lambda store, path: store.find(path))
+        except FileNotFoundError:
+            return []
+        return sorted(inside + path.rpartition(f"/{inside}")[2] for path in found)
+
+    def write(self, name: str, data: bytes | pa.Buffer, *, only_if_new: bool = False) -> bool:
+        """False if ``only_if_new`` and another writer came first."""
+        with self.draft() as draft:
+            draft.sink.write(data)
+            return draft.publish(name, only_if_new=only_if_new)
+
+    def write_alone(self, name: str, data: bytes) -> None:
+        """Write to a folder that isn't ours, leaving nothing else in it."""
+        if not self.is_local:
+            self.write(name, data)
+            return
+        with self.writing():
+            os.makedirs(self.location, exist_ok=True)
+            with open(f"{self.location}/{name}", "wb") as file:
+                file.write(data)
+
+    def write_json(self, name: str, value: object, *, only_if_new: bool = False) -> bool:
+        text = json.dumps(value, indent=1) + "\n"
+        return self.write(name, text.encode(), only_if_new=only_if_new)
+
+    def delete(self, names: Iterable[str]) -> None:
+        def one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                self._call("delete", name, lambda store, path: store.rm_file(path))
+
+        self.each(one, list(names))
+
+    def each(self, function: Callable[[str], T], names: Sequence[str]) -> list[T]:
+        """Map over names, on many threads if that hides a store's latency."""
+        if self.is_local or len(names) < 2:
+            return [function(name) for name in names]
+        with ThreadPoolExecutor(_THREADS) as threads:
+            return list(threads.map(function, names))
+
+    @contextmanager
+    def draft(self) -> Iterator[Draft]:
+        """A file that nobody sees until it is published."""
+        if not self.is_local:
+            yield Draft(self, pa.BufferOutputStream(), None)
+            return
+        path = f"{self.location}/{DRAFTS}/{uuid.uuid4().hex}.tmp"
+        with self.writing():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            sink = pa.OSFile(path, "wb")
+        try:
+            with self.writing():
+                yield Draft(self, sink, path)
+        finally:
+            with suppress(OSError):
+                sink.close()
+            with suppress(OSError):
+                os.unlink(path)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else describe(error)
+            raise StorageError(f"{self}: can't write: {cause}") from None
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder, and keep other runs on this machine out of it.
+
+        An object store has no lock that ends with its holder, so writers can't rely on this.
+        """
+        if protocol_of(self.location) in WEB:
+            raise OptionError(f"{self}: nothing can be written over HTTP; use a folder or a bucket")
+        if not self.is_local:
+            yield
+            return
+        if os.path.isfile(self.location):
+            raise RunError(f"{self} is a file, but must be a folder")
+        with self.writing():
+            os.makedirs(self.location, exist_ok=True)
+            handle = os.open(self.location, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RunError(f"{self}: another run is writing here; wait for it to end") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+            else:
+                self.delete(name for name in self.sizes(DRAFTS) if name.endswith(".tmp"))
+            yield
+        finally:
+            with suppress(OSError):
+                os.rmdir(f"{self.location}/{DRAFTS}")
+            os.close(handle)
+
+    def _call(self, verb: str, name: str, request: Callable[[Any, str], T]) -> T:
+        store, root = filesystem(self.location, self._options, own_retries=True)
+        path = f"{root}/{name}" if name else root
+        where = redact(f"{self.location}/{name}")
+        try:
+            if self.is_local:
+                return request(store, path)
+            return with_retries(lambda: request(store, path), where)
+        except (FileNotFoundError, FileExistsError):
+            raise
+        except NotADirectoryError:
+            raise FileNotFoundError(path) from None
+        except OSError as error:
+            kind = Forbidden if isinstance(error, PermissionError) else StorageError
+            raise kind(f"{where}: can't {verb} it: {describe(error)}") from None
+
+    def _upload(self, name: str, data: bytes, only_if_new: bool) -> bool:
+        def put(store: Any, path: str) -> None:
+            if protocol_of(self.location) in _OBJECT_STORES:
+                store.pipe_file(path, data, mode="create" if only_if_new else "overwrite")
+                return
+            draft = f"{path.removesuffix(name)}{DRAFTS}/{uuid.uuid4().hex}.tmp"
+            for file in (path, draft):
+                store.makedirs(file.rpartition("/")[0], exist_ok=True)
+            if only_if_new and store.exists(path):
+                raise FileExistsError(path)
+            store.pipe_file(draft, data)
+            store.mv(draft, path)
+
+        try:
+            self._call("write", name, put)
+        except FileExistsError:
+            return self.read(name) == data  # A first attempt's answer may have been lost.
+        except FileNotFoundError as error:
+            raise StorageError(f"{self}: can't write: {describe(error)}") from None
+        return True
+
+
+class Draft:
+    """Write to ``sink``, then publish."""
+
+    def __init__(self, folder: Folder, sink: Any, path: str | None) -> None:
+        self.sink = sink
+        self._folder = folder
+        self._path = path
+
+    def publish(self, name: str, *, only_if_new: bool = False) -> bool:
+        if self._path is None:
+            return self._folder._upload(name, self.sink.getvalue().to_pybytes(), only_if_new)
+        target = f"{self._folder.location}/{name}"
+        with self._folder.writing():
+            os.fsync(self.sink.fileno())
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            if not only_if_new:
+                os.replace(self._path, target)
+            elif not _link(self._path, target):
+                return False
+            _sync_folder(os.path.dirname(target))
+        return True
+
+
+def _link(source: str, target: str) -> bool:
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        if os.path.exists(target):
+            return False
+        os.replace(source, target)
+    return True
+
+
+def _sync_folder(path: str) -> None:
+    """After a power cut, a later file must not be there without an earlier one."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            os.fsync(handle)
+    finally:
+        os.close(handle)

@@ -1,0 +1,88 @@
+"""Turns a decoded picture upright and resizes it, as `torchvision.transforms.v2` would."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from raydecode.video import limits
+from raydecode.video.backends import Pixels
+from raydecode.video.index import Stream
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Size = int | tuple[int, int] | None
+Image: TypeAlias = "Pixels | Tensor"
+"""uint8 ``[H, W, 3]``: an array on the host, or a tensor on a GPU."""
+
+
+def upright_shape(shape: tuple[int, int], stream: Stream) -> tuple[int, int]:
+    return (shape[1], shape[0]) if stream.quarter_turns % 2 else shape
+
+
+def resized_shape(shape: tuple[int, int], size: Size) -> tuple[int, int]:
+    if not isinstance(size, int):
+        return size or shape
+    height, width = shape
+    longer = int(size * max(shape) / min(shape))
+    limits.check_pixels(size, longer)
+    return (longer, size) if width <= height else (size, longer)
+
+
+def on_device(image: Image, device: str) -> Image:
+    """A picture that the CPU had to decode joins the others on the GPU."""
+    if device == "cpu" or not isinstance(image, np.ndarray):
+        return image
+    import torch
+
+    return torch.from_numpy(np.ascontiguousarray(image)).to(device)
+
+
+def shaped(image: Image, stream: Stream, size: Size) -> Image:
+    """The result may be a view of ``image``."""
+    if stream.mirrored:
+        image = mirrored(image)
+    if turns := stream.quarter_turns:
+        image = np.rot90(image, turns) if isinstance(image, np.ndarray) else image.rot90(turns)
+    height, width, _ = image.shape
+    shape = resized_shape((height, width), size)
+    if shape == (height, width):
+        return image
+    if not isinstance(image, np.ndarray):
+        return resize(image, shape)
+    import torch
+
+    return resize(torch.from_numpy(np.ascontiguousarray(image)), shape).numpy()
+
+
+def mirrored(image: Image) -> Image:
+    return image[:, ::-1] if isinstance(image, np.ndarray) else image.flip(1)
+
+
+def copied(image: Image) -> Image:
+    return image.copy() if isinstance(image, np.ndarray) else image.clone()
+
+
+def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Resize uint8 ``[H, W, 3]``, on whichever device it lies."""
+    import torch
+
+    batch = image.unsqueeze(0).permute(0, 3, 1, 2)
+    as_bytes = image.is_cpu and _resizes_bytes()
+    batch = torch.nn.functional.interpolate(
+        batch if as_bytes else batch.float(), shape, mode="bilinear", antialias=True
+    )
+    return (batch if as_bytes else batch.round_().byte())[0].permute(1, 2, 0)
+
+
+@functools.cache
+def _resizes_bytes() -> bool:
+    """torchvision goes through float32 on other CPUs, which rounds differently."""
+    import torch
+
+    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return vectors or platform.machine() in ("aarch64", "arm64")
