@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ from benchmarks.workload import steady_seconds
 def milliseconds_an_item(
     training: Training, videos: Sequence[Video], environment: Mapping[str, str] | None = None
 ) -> float:
-    """``videos[k]`` is the ``k``-th video of each pass. The large pass comes first, so that what
-    is paid only once counts against the contender.
-    """
+    """``training`` has a large pass and a small one. ``videos[k]`` is the ``k``-th of each."""
+    # A process's first pass also pays for imports, so it is one more, and isn't timed.
+    training = replace(training, passes=[training.passes[-1], *training.passes])
     with scratch_folder() as scratch:
         path = training.save(scratch / "training.json")
         launch(["benchmarks.contenders.training", str(path)], environment)
@@ -32,7 +33,7 @@ def milliseconds_an_item(
             check_clips(result["frames"], chosen, training.clips)
         else:
             check_rows(result["frames"], work.items or sum(video.num_frames for video in chosen))
-    large, small = ((result["seconds"], result["items"]) for result in results)
+    _, large, small = ((result["seconds"], result["items"]) for result in results)
     return 1000 * steady_seconds(large, small)
 
 
