@@ -19,7 +19,12 @@ _STEP = 1 << 20
 _SYNC = 0x47
 _TS_PACKET = 188
 _TS_STRIDES = (188, 192, 204)
-_FLV_TAGS = (8, 9, 15, 18)
+_HEAD = 16
+_FLV_VIDEO = 9
+_FLV_TAGS = (8, _FLV_VIDEO, 15, 18)
+_MP4_BOXES = (
+    b"ftyp styp moov moof mdat mfra sidx ssix emsg prft free skip wide meta udta uuid".split()
+)
 _TRAILER = 4  # An FLV tag ends with its length, without which nothing is lost.
 _MATROSKA_PARENTS = {0x18538067, 0x1F43B675}  # A segment and a cluster.
 _MATROSKA_LEAVES = {
@@ -65,27 +70,41 @@ class _Chain(Framing):
     def advance(self, position: int) -> None:
         size = self._file.source.size
         while self._at < position:
-            head = self._file.peek(self._at, self._at + 12)
+            head = self._file.peek(self._at, self._at + _HEAD)
             length = self._length(head)
-            if length is None and len(head) == 12:
+            if length is None and len(head) == _HEAD:
                 self._stop(self._at, "damaged", "a chunk's header is damaged")
+            elif head[4:8] == b"mdat" and length is not None:
+                # Of media that is cut short, the fragment's table says which packets are lost.
+                self._at = self._at + length if length else size
             elif length is None or self._at + length > size + _TRAILER:
                 self._stop(self._at, "truncated", "the last chunk is incomplete")
             else:
-                self._at += length
+                self._at = self._at + length if length else size
 
 
 def _flv_length(head: bytes) -> int | None:
     if head.startswith(b"FLV"):
         return int.from_bytes(head[5:9]) + _TRAILER
-    is_tag = len(head) > 10 and head[0] & 0x1F in _FLV_TAGS and head[8:11] == bytes(3)
-    return 11 + int.from_bytes(head[1:4]) + _TRAILER if is_tag else None
+    if len(head) < 12 or head[0] & 0x1F not in _FLV_TAGS or any(head[8:11]):
+        return None
+    size = int.from_bytes(head[1:4])
+    has_no_frame_type = head[0] == _FLV_VIDEO and size and not head[11] >> 4
+    return None if has_no_frame_type else 11 + size + _TRAILER
+
+
+def _mp4_length(head: bytes) -> int | None:
+    if head[4:8] not in _MP4_BOXES:
+        return None
+    size = int.from_bytes(head[:4])
+    size = int.from_bytes(head[8:16]) if size == 1 else size
+    return size if size >= 8 or not size else None  # Zero means to the end of the file.
 
 
 def _avi_length(head: bytes) -> int | None:
     if len(head) < 8 or not _CHUNK_NAME.match(head):
         return None
-    if head.startswith(b"RIFF") or (head.startswith(b"LIST") and head[8:] in (b"movi", b"rec ")):
+    if head.startswith(b"RIFF") or (head.startswith(b"LIST") and head[8:12] in (b"movi", b"rec ")):
         return 12
     size = int.from_bytes(head[4:8], "little")
     return 8 + size + size % 2
@@ -129,6 +148,9 @@ class _Transport(Framing):
         for stride, skip in zip((*_TS_STRIDES, 192), (0, 4, 0, 0), strict=True):
             if set(head[skip::stride][:3]) == {_SYNC}:
                 self._stride, self._at = stride, position + skip
+                # What comes before the video is checked too, unless the file starts with junk.
+                if self._file.peek(self._at % stride, self._at % stride + 1) == b"G":
+                    self._at %= stride
                 return
         self._stride = _TS_PACKET
         self._stop(position, "damaged", "transport packets are out of step")
@@ -163,5 +185,10 @@ class _Transport(Framing):
 def framing_of(container: str, file: SourceFile, stream_id: int) -> Framing:
     if container == "mpegts":
         return _Transport(file, stream_id)
-    lengths = {"avi": _avi_length, "flv": _flv_length, "matroska": _matroska_length}
+    lengths = {
+        "avi": _avi_length,
+        "flv": _flv_length,
+        "matroska": _matroska_length,
+        "mov": _mp4_length,
+    }
     return _Chain(file, lengths[container]) if container in lengths else Framing(file)

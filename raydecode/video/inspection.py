@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from raydecode import watchdog
 from raydecode.video.bitstream import inspector_for
-from raydecode.video.bitstream.nal import BLANK
+from raydecode.video.bitstream.bits import BLANK
 from raydecode.video.index import DAMAGED, SHOWN, START, ZERO_TAIL, CodecParameters
 
 _PADDED_AFTER = 3

@@ -182,6 +182,8 @@ def _flv_is_short(packets: Packets, container: InputContainer, file: SourceFile)
 
 def _is_complete(packets: Packets, container: InputContainer, stream: VideoStream) -> bool:
     """Whether the header vouches for the packets, so that junk between or after them is no loss."""
+    if container.format.name.startswith("mov"):
+        return stream.frames >= len(packets)  # Then it has no fragments.
     return container.format.name == "avi" and 0 < stream.frames <= int(packets.dts[-1]) + 1
 
 

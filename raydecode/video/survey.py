@@ -128,7 +128,7 @@ def _conclude(
             raise VideoError(loss.kind, loss.cause)
         raise VideoError("no_video_stream", "the video stream has no frames")
     packets = _with_flags(packets, inspection)
-    _blame_zero_tails(packets, loss)
+    loss = _blame_zero_tails(packets, loss)
     if stream.container == "avi" and (np.diff(inspection.order) > 0).all():
         # AVI has no presentation times, and a stream that reorders nothing needs none.
         packets = replace(packets, pts=np.where(packets.pts == NO_TIME, packets.dts, packets.pts))
@@ -154,12 +154,12 @@ def _conclude(
     )
 
 
-def _blame_zero_tails(packets: Packets, loss: Loss | None) -> None:
+def _blame_zero_tails(packets: Packets, loss: Loss | None) -> Loss | None:
     """A blanked block that ruins one packet may begin in the last bytes of the one before."""
-    ruined = np.append(packets.having(DAMAGED), False)
-    if loss and loss.kind == "damaged":
-        ruined[loss.packet] = True
-    packets.flags[packets.having(ZERO_TAIL) & ruined[1:]] |= DAMAGED
+    packets.flags[:-1][packets.having(ZERO_TAIL)[:-1] & packets.having(DAMAGED)[1:]] |= DAMAGED
+    if loss and loss.packet and packets.flags[loss.packet - 1] & ZERO_TAIL:
+        return replace(loss, packet=loss.packet - 1)
+    return loss
 
 
 def _oriented(result: Survey, video: VideoStream, source: ByteSource) -> Survey:

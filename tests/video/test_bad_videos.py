@@ -177,6 +177,23 @@ def test_a_matroska_block_with_a_damaged_id_renumbers_nothing(intact, tmp_path):
     assert 24 < min(errors(results)) <= 32
 
 
+@pytest.mark.parametrize("name", [b"mooF", bytes(4)])
+def test_a_fragment_with_a_damaged_name_renumbers_nothing(intact, tmp_path, name):
+    head, *fragments = intact["fragments"].read_bytes().split(b"moof")
+    data = b"moof".join([head, *fragments[:2]]) + name + b"moof".join(fragments[2:])
+    ((results, truth),) = outcomes(intact["fragments"], [data], tmp_path)
+    assert wrong(results, truth) == []
+    assert 40 < min(errors(results)) <= 48
+
+
+@pytest.mark.parametrize("container", ["ts", "avi"])
+def test_a_lost_first_keyframe_does_not_pass_for_a_late_start(intact, tmp_path, container):
+    data = intact[container].read_bytes()
+    at = data.index(b"\0\0\1\x65") - 200
+    (tmp_path / "spoiled").write_bytes(data[:at] + bytes(400) + data[at + 400 :])
+    assert refusal(tmp_path / "spoiled").kind == "damaged"
+
+
 @pytest.mark.parametrize("container", ["flv", "fragments"])
 def test_a_cut_between_two_packets_is_noticed(intact, tmp_path, container):
     with opened(intact[container]) as video:

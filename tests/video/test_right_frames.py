@@ -7,8 +7,9 @@ import sys
 import numpy as np
 import pytest
 
+from raydecode.video.open_video import Renumbered
 from tests.support import awkward
-from tests.support.awkward import H264, VP9, edit, encode, read_number
+from tests.support.awkward import H264, VP9, edit, encode, read_number, remux
 from tests.support.oracle import decode_all, frame_times
 from tests.video.engine import (
     BACKENDS,
@@ -164,3 +165,14 @@ def test_ffmpeg_prints_nothing(awkward_videos):
     command = [sys.executable, "-c", script, *(awkward_videos / name for name in names)]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (result.stdout, result.stderr) == ("2\n" * 8, "")
+
+
+def test_timestamps_that_prove_wrong_past_the_header_renumber_the_video(tmp_path):
+    in_file_order = remux("-bsf:v \"setts=pts='if(gt(N\\,47)\\,DTS+1024\\,PTS)':dts=DTS\"")
+    path = make(tmp_path, "a.mp4", encode(H264), in_file_order)
+    with opened(path, large=True) as video:
+        assert video.index.survey.distrust is None
+        with pytest.raises(Renumbered):
+            list(video.decode(np.array([60])))
+        assert "not in the order" in video.index.survey.distrust
+        assert_right(video, [60, 49, 3], decode_all(path, "pyav"))

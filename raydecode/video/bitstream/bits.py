@@ -1,10 +1,20 @@
-"""A reader of big-endian bit fields."""
+"""A reader of big-endian bit fields, and a check for blanked bytes."""
 
 from __future__ import annotations
+
+BLANK = bytes(24)
+"""Enough zeros to be no accident, and to be quick to search for."""
 
 
 class Malformed(Exception):
     """The bytes break their codec's syntax."""
+
+
+def check_blanks(data: bytes, start: int = 0) -> None:
+    """In a codec with start codes, a run of zeros can only lead to one, or to the end."""
+    at = data.find(BLANK, start)
+    if at >= 0 and data[at:].lstrip(b"\0")[:1] not in (b"", b"\1"):
+        raise Malformed
 
 
 class Bits:

@@ -66,9 +66,10 @@ class H264Inspector(NalInspector):
             elif kind != _FILLER:
                 disposable = False
                 self._in_band(data[start:stop])
-        if pictures:
-            self._check_blanks(data, first_slice)
-        elif not spans or any(data[start] & 0x9F not in _HEADERS for start, _ in spans):
+        self._check_blanks(data, first_slice)
+        if not pictures and (
+            not spans or any(data[start] & 0x9F not in _HEADERS for start, _ in spans)
+        ):
             raise Malformed
         flags = self._count(pictures)
         if pictures and idr:

@@ -73,9 +73,10 @@ class HevcInspector(NalInspector):
                 self._check_delimiter(data[start:stop])
             elif kind == _PREFIX_SEI:
                 self._sei(data[start:stop])
-        if pictures:
-            self._check_blanks(data, first_slice)
-        elif not spans or any(data[start] >> 1 not in _HEADERS for start, _ in spans):
+        self._check_blanks(data, first_slice)
+        if not pictures and (
+            not spans or any(data[start] >> 1 not in _HEADERS for start, _ in spans)
+        ):
             raise Malformed
         if kept or pictures != 1:
             flags &= ~DISPOSABLE

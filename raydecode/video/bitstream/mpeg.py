@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from raydecode.video.bitstream.bits import Malformed
+from raydecode.video.bitstream.bits import Malformed, check_blanks
 from raydecode.video.bitstream.inspector import Inspector
 from raydecode.video.index import OPEN, RESTARTS, START, CodecParameters
 
@@ -45,6 +45,7 @@ class Mpeg2Inspector(_AnchoredInspector):
         return rest[:4] + rest.partition(_EXTENSION)[2][:2] if found else b""
 
     def _inspect(self, data: bytes, is_key: bool) -> int:
+        check_blanks(data)
         at = data.find(_PICTURE)
         if at < 0:
             if b"\0\0\1" not in data:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 
-from raydecode.video.bitstream.bits import Bits, Malformed
+from raydecode.video.bitstream.bits import Bits, Malformed, check_blanks
 from raydecode.video.bitstream.inspector import Inspector
 from raydecode.video.index import HIDDEN, OPEN, START, CodecParameters
 
@@ -14,8 +14,6 @@ Span = tuple[int, int]
 
 FILM_GRAIN_SEI = 19
 _START_CODE = b"\0\0\1"
-# Escaping keeps even three zeros out of a NAL unit. A longer needle is quicker to search for.
-BLANK = bytes(24)
 
 
 def unescape(data: bytes) -> bytes:
@@ -161,9 +159,8 @@ class NalInspector(Inspector):
 
     def _check_blanks(self, data: bytes, first_slice: int) -> None:
         """Find a blanked block. Where units have lengths, some encoders don't escape their SEI."""
-        at = data.find(BLANK, first_slice if self._length_size else 0)
-        if at >= 0 and data[at:].lstrip(b"\0")[:1] not in (b"", b"\1"):
-            raise Malformed
+        if first_slice or not self._length_size:
+            check_blanks(data, first_slice if self._length_size else 0)
 
 
 def read_units(record: bytes, at: int, count: int, units: list[bytes]) -> int:
