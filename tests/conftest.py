@@ -39,10 +39,11 @@ def _nothing_leaves_loopback():
 
 @pytest.fixture(scope="session")
 def ray_cluster():
+    """Starts Ray for this process. Gives the environment in which a command joins it."""
     import ray
 
-    ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
-    yield
+    context = ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
+    yield {"RAY_ADDRESS": context.address_info["gcs_address"]}
     ray.shutdown()
 
 
@@ -55,3 +56,29 @@ def awkward_videos(request):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda entry: awkward.build(entry, folder), missing))
     return folder
+
+
+@pytest.fixture(scope="session")
+def plain(awkward_videos):
+    """An ordinary video: 100 frames of 160x96 at 25 fps, with a keyframe every 24."""
+    return str(awkward_videos / "h264_moov_first.mp4")
+
+
+@pytest.fixture
+def copies(tmp_path, plain):
+    """Makes a folder of so many copies of the ordinary video, and gives their paths."""
+
+    def make(count):
+        (tmp_path / "videos").mkdir()
+        return [str(shutil.copy(plain, tmp_path / f"videos/{n:03d}.mp4")) for n in range(count)]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def long_video(tmp_path_factory):
+    """3,000 frames of noise at 160x96 in over 2 MB, with a keyframe every 25."""
+    path = tmp_path_factory.mktemp("long") / "long.mp4"
+    source = "-f lavfi -i testsrc2=size=160x96:duration=120,noise=alls=40:allf=t"
+    awkward.ffmpeg(f"{source} -c:v libx264 -preset veryfast -g 25 -b:v 400k", path)
+    return str(path)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from raydecode.pipeline.task_source import Read
 
 _CPUS_PER_PLANNER = 32
+_BLOCKS_PER_BUCKET = 2048
 
 
 @takes(DatasetOptions)
@@ -71,17 +72,15 @@ def _dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     )
     buckets = buckets_of(manifest)
     planners = min(len(buckets), math.ceil(max(found.total("CPU"), 1) / _CPUS_PER_PLANNER))
-    free: dict[str, Any] = {
-        "num_cpus": 0,
-        "label_selector": found.off_idle_nodes(),
-        "compute": ray.data.TaskPoolStrategy(size=planners),
-    }
-    source = TaskSource("Manifest", _Passes(planner, buckets, options))
-    planned = (
-        ray.data.read_datasource(source, override_num_blocks=1, **free)
-        # A repartition would wait for a whole CPU, unless it can be fused with a map before it.
-        .map_batches(_units, batch_size=None, batch_format="pyarrow", **free)
-        .repartition(target_num_rows_per_block=1)
+    passes = _Passes(planner, buckets, options)
+    planned = ray.data.read_datasource(
+        TaskSource("Manifest", passes),
+        # Ray cuts each task's units into this many blocks. `repartition` would do it too, but
+        # waits for a whole CPU, which Train's workers may never leave.
+        override_num_blocks=len(passes(None)) * _BLOCKS_PER_BUCKET,
+        num_cpus=0,
+        label_selector=found.off_idle_nodes(),
+        compute=ray.data.TaskPoolStrategy(size=planners),
     )
     planned.context.raise_original_map_exception = True
 
@@ -140,7 +139,3 @@ class _Passes:
 
 def _plan(planner: Planner, bucket: Bucket, epoch: int) -> Iterator[pa.Table]:
     return (units.to_table([unit]) for unit in planner.units(bucket, epoch))
-
-
-def _units(block: pa.Table) -> pa.Table:
-    return block

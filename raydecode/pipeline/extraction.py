@@ -151,10 +151,10 @@ class _Extraction:
         with started_pool(options, options, paths, most, quiet) as pool:
             if not record.plan:
                 unit_bytes = UNIT_BYTES * _SHRINKAGE[options.chosen_encoding]
-                planner = Planner(self._recipe, pool.prepared, options.hang_timeout, unit_bytes)
+                planner = Planner(self._recipe, pool.backend, options.hang_timeout, unit_bytes)
                 record.plan = save_plan(folder, record.run, planner, buckets_of(self._manifest))
-            run.refuse_changes(folder, record, replace(record, backend=pool.prepared()))
-            record.backend = backend = pool.prepared()
+            run.refuse_changes(folder, record, replace(record, backend=pool.backend()))
+            record.backend = backend = pool.backend()
             run.update(folder, record)
 
             kept = [receipt for unit, receipt in done.items() if unit not in retries]

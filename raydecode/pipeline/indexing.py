@@ -67,7 +67,7 @@ def run_indexing(
             # The driver holds one bucket at a time, so it goes through them twice.
             counts = [unit.videos for unit in _units(buckets, cameras)]
             report.units, report.videos = len(counts), sum(counts)
-            report.backend = backend = pool.prepared()
+            report.backend = backend = pool.backend()
             tally = Tally(report, watch)
             tally.start(report.units, report.videos)
             make = partial(Indexer, folder, options, backend)

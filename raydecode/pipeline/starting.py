@@ -10,7 +10,20 @@ from raydecode.options import ClusterOptions, FrameOptions
 from raydecode.pipeline import cluster, visibility
 from raydecode.pipeline.pool import Pool
 from raydecode.pipeline.worker import prepare_process
+from raydecode.video import backends
 from raydecode.video.backends import BackendName
+
+Choice = tuple[BackendName, str | None]
+"""A back end, and why it is only the second best."""
+
+
+class DecodingPool(Pool[Choice]):
+    def backend(self) -> BackendName:
+        """The first actor to be ready chooses it for the job, so the driver needs no torch."""
+        backend, problem = self.prepared()
+        if problem:
+            backends.announce_fallback(problem)
+        return backend
 
 
 def started_pool(
@@ -19,18 +32,13 @@ def started_pool(
     paths: Sequence[str],
     most_units: int | None,
     quiet: bool,
-) -> Pool[BackendName]:
-    """The first actor to be ready chooses the back end, so the driver never imports torch."""
+) -> DecodingPool:
     cluster.connect(quiet=quiet)
-    pool = Pool(options, partial(_prepare, decoder, paths), most_units or sys.maxsize)
-    try:
-        visibility.check_paths_on_workers(paths)
-    except BaseException:
-        pool.__exit__()
-        raise
-    return pool
+    visibility.check_paths_on_workers(paths)
+    return DecodingPool(options, partial(_prepare, decoder, paths), most_units or sys.maxsize)
 
 
-def _prepare(options: FrameOptions, paths: Sequence[str]) -> BackendName:
+def _prepare(options: FrameOptions, paths: Sequence[str]) -> Choice:
     visibility.check_paths(paths)
-    return prepare_process(options)
+    backend = prepare_process(options)
+    return backend, backends.torchcodec_problem() if options.backend == "auto" else None

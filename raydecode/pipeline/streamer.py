@@ -24,7 +24,7 @@ from raydecode.video.index import Ints
 BLOCK_BYTES = 132 << 20
 """A little over Ray's own, so that it passes a full block on without joining it to the next."""
 IN_FLIGHT = 2
-_CAREFUL_UNITS = 2 * IN_FLIGHT
+_CAREFUL_CALLS = 2 * IN_FLIGHT
 _NULL_BYTES = 1 << 14
 
 
@@ -39,7 +39,7 @@ class DecodeFrames:
         self._shuffle = shuffle
         with warnings.catch_warnings(action="ignore"):  # Ray warns about its own call in there.
             has_died = ray.get_runtime_context().was_current_actor_reconstructed
-        self._careful_units = _CAREFUL_UNITS if has_died else 0
+        self._careful_calls = _CAREFUL_CALLS if has_died else 0
         self._worker: Worker | Exception
         try:
             visibility.check_paths(paths)
@@ -51,9 +51,9 @@ class DecodeFrames:
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         if isinstance(worker := self._worker, Exception):
             raise worker
+        self._careful_calls -= 1
         for unit in units.from_table(block):
-            work, outcomes = worker.read(unit, careful=self._careful_units > 0)
-            self._careful_units -= 1
+            work, outcomes = worker.read(unit, careful=self._careful_calls >= 0)
             held: list[Outcome] = []
             nbytes = 0
             for outcome in by_policy(outcomes, work.recipe.options.on_error):

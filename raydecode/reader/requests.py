@@ -91,8 +91,7 @@ def _ranks(column: pa.ChunkedArray) -> NDArray[Any]:
         return np.zeros(len(column), np.int8)
     coded = pc.dictionary_encode(column.combine_chunks(), null_encoding="encode")
     ranks: NDArray[Any] = pc.rank(coded.dictionary).to_numpy()
-    ranks = ranks[coded.indices.to_numpy()]
-    return ranks
+    return np.asarray(ranks[coded.indices.to_numpy()])
 
 
 def _numbers(rows: pa.Table, name: str, null: float) -> NDArray[Any]:

@@ -19,9 +19,11 @@ __all__ = [
     "Decoder",
     "Picture",
     "Pixels",
+    "announce_fallback",
     "build_of",
     "choose",
     "open_decoder",
+    "torchcodec_problem",
 ]
 
 BackendName = Literal["torchcodec", "pyav", "nvdec"]
@@ -34,11 +36,11 @@ def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
     """The back end for a job. Only ``"auto"`` falls back, and it says so."""
     if wanted == "pyav":
         return "pyav"
-    if (problem := _torchcodec_problem()) is None:
+    if (problem := torchcodec_problem()) is None:
         return "torchcodec"
     if wanted == "torchcodec":
         raise BackendError(f'TorchCodec can\'t be loaded: {problem}, or use backend="pyav"')
-    _announce_fallback(problem)
+    announce_fallback(problem)
     return "pyav"
 
 
@@ -57,7 +59,7 @@ def _module(backend: BackendName) -> ModuleType:
 
 
 @functools.cache
-def _torchcodec_problem() -> str | None:
+def torchcodec_problem() -> str | None:
     try:
         _module("torchcodec").self_test()
     except Exception as error:
@@ -72,5 +74,5 @@ def _torchcodec_problem() -> str | None:
 
 
 @functools.cache
-def _announce_fallback(problem: str) -> None:
+def announce_fallback(problem: str) -> None:
     _log.warning("Decoding with PyAV, because TorchCodec can't be loaded: %s", problem)

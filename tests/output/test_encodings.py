@@ -1,0 +1,87 @@
+"""What is written to a part comes back."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import raydecode as rd
+from raydecode.manifest import open_manifest
+from raydecode.options import ExtractOptions, validated
+from raydecode.output import unit_writer
+from raydecode.output.encodings import Encoder
+from raydecode.output.reading import Part
+from raydecode.output.receipts import Receipt
+from raydecode.output.unit_writer import Destination, UnitWriter
+from raydecode.pipeline.extraction import extraction_recipe
+from raydecode.reader import assembly
+from raydecode.reader.engine import Engine, Work
+from raydecode.reader.tracks import read_tracks
+from raydecode.storage.folder import Folder
+from tests.support.tables import in_order, pixels
+
+
+def write(source, path, **given):
+    """Writes one unit, and gives each part's row groups as `read_extracted` would."""
+    options, manifest = validated(ExtractOptions, given), open_manifest(source)
+    recipe, folder = extraction_recipe(options, manifest), Folder(path, None)
+    work, engine = Work(recipe, next(manifest.shards[0].read())), Engine(options, "torchcodec")
+    to = Destination(folder, "0" * 8, Encoder(options.chosen_encoding, options.quality))
+    writer = UnitWriter(to, recipe, work.rows, Receipt("0000-000000", -1, 1), engine.stats)
+    for outcome in read_tracks(engine.outcomes, work, engine.stats):
+        writer.add(outcome)
+    names = [recipe.tracks[0].name]
+    parts = [
+        Part(folder, *each, names, to.encoder.encoding)
+        for each in writer.finish().all_parts.items()
+    ]
+    return [list(part.tables()) for part in parts]
+
+
+@pytest.mark.parametrize("encoding", ["tensor", "raw", "png", "jpeg"])
+@pytest.mark.parametrize(
+    ("sample", "column"), [("uniform:3", "frame"), ("clips:2,count=3", "clip")]
+)
+def test_frames_clips_and_nulls_come_back_under_one_schema(
+    plain, tmp_path, encoding, sample, column
+):
+    rows = pa.table({"uri": [plain, "gone.mp4"], "tags": [["a"], None], "id": ["007", "1e3"]})
+    options = {"sample": sample, "size": (48, 80), "on_error": "keep"}
+    (good,), (nulls,) = write(rows, tmp_path, encoding=encoding, **options)
+    expected = rd.FrameReader(**options).read(rows)
+    assert good.drop_columns(column) == expected.slice(0, 3).drop_columns(column)
+    error = np.abs(np.int16(pixels(good, column)) - pixels(expected, column)[:3]).mean()
+    assert 0 < error < 6 if encoding == "jpeg" else error == 0
+    assert pixels(nulls, column) == [None]
+
+    assert len({pq.read_schema(part) for part in tmp_path.glob("*.parquet")}) == 1
+    table = in_order(pq.read_table(tmp_path))
+    assert table["id"].to_pylist() == ["007"] * 3 + ["1e3"]
+    if encoding != "tensor":
+        assert table["frame_height"].to_pylist() == [48, 48, 48, None]
+
+
+def test_raw_is_the_default_for_mixed_sizes_and_keeps_them(awkward_videos, tmp_path):
+    ((table,),) = write([awkward_videos / "h264_resized.mp4"], tmp_path, sample="uniform:2")
+    assert [frame.shape for frame in pixels(table)] == [(96, 160, 3), (144, 240, 3)]
+    assert pq.read_table(tmp_path)["frame"][1].as_py() == pixels(table)[1].tobytes()
+
+
+def test_a_long_unit_rolls_over_into_further_parts(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(assembly, "BATCH_BYTES", 1 << 18)
+    monkeypatch.setattr(unit_writer, "GROUP_BYTES", 1 << 18)
+    monkeypatch.setattr(unit_writer, "PART_BYTES", 1 << 20)
+    assert len(write([plain], tmp_path)) == 5
+    assert sorted(pq.read_table(tmp_path)["frame_index"].to_pylist()) == list(range(100))
+
+
+def test_a_transforms_embeddings_are_stored_as_tensors_but_not_as_images(plain, tmp_path):
+    options = {
+        "sample": "uniform:2",
+        "size": (8, 8),
+        "transform": lambda f, r: f.float().mean((1, 2)),
+    }
+    ((table,),) = write([plain], tmp_path, **options)
+    assert table == rd.FrameReader(**options).read([plain])
+    with pytest.raises(rd.OptionError, match=r"stores RGB uint8 images.*float32 of shape \[3\]"):
+        write([plain], tmp_path, encoding="jpeg", **options)

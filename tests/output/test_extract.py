@@ -1,0 +1,177 @@
+import json
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import raydecode as rd
+from raydecode.output import layout
+from raydecode.pipeline import buckets
+from raydecode.storage.folder import Folder
+from tests.support import sabotage
+from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+QUICK = {"sample": "uniform:3", "backend": "pyav"}
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def errors_in(folder):
+    table = pq.read_table(folder / "_errors").sort_by("row_id")
+    return [
+        tuple(row.values())
+        for row in table.select(["row_id", "sample_start", "sample_stop", "error_kind"]).to_pylist()
+    ]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, plain):
+    root = tmp_path_factory.mktemp("finished")
+    uris = [str(shutil.copy(plain, root / f"{n}.mp4")) for n in range(9)]
+    return uris, root / "out", rd.extract(uris, root / "out", **QUICK)
+
+
+@pytest.fixture
+def again(finished, tmp_path):
+    """The finished run's manifest, and a copy of its folder."""
+    return finished[0], shutil.copytree(finished[1], tmp_path / "out")
+
+
+def test_a_folder_holds_true_frames_in_few_parts_and_says_what_it_is(finished):
+    _, out, report = finished
+    assert_true_frames(collected(rd.read_extracted(out)), "pyav")
+    assert (report.videos, report.frames, report.errors, report.stats.frames) == (9, 27, 0, 27)
+    assert 1 < report.parts == len(list(out.glob("*.parquet"))) < 9
+    assert report.bottleneck
+    assert errors_in(out) == []
+    record = json.loads((out / "_run.json").read_text())
+    assert (record["version"], record["complete"], record["backend"]) == (1, True, "pyav")
+    assert (record["options"]["sample"], record["totals"]["frames"]) == (
+        "Uniform(n=3, stack=False)",
+        27,
+    )
+
+
+def test_a_finished_run_is_left_alone_whatever_the_resources(again):
+    before = stamps(again[1])
+    report = rd.extract(*again, num_actors=1, max_open_videos=2, retry_errors=True, **QUICK)
+    assert (report.units_run, report.frames, stamps(again[1])) == (0, 27, before)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"size": 32}, "size was unset and is now 32"),
+        ({"sample": sabotage.slow}, "and is now tests.support.sabotage:slow"),
+        ({"backend": "torchcodec"}, "backend was pyav and is now torchcodec"),
+        ({"rows": slice(1, None)}, "it had 9 rows and now has 8"),
+        ({"rows": slice(None, None, -1)}, "its rows differ"),
+    ],
+)
+def test_another_job_is_refused_with_what_changed(again, change, cause):
+    (uris, out), options = again, QUICK | change
+    before = stamps(out)
+    with pytest.raises(rd.RunError, match=cause):
+        rd.extract(uris[options.pop("rows", slice(None))], out, **options)
+    assert stamps(out) == before
+
+
+def test_overwrite_deletes_only_what_raydecode_wrote(again):
+    uris, out = again
+    theirs = [out / "part-0.parquet", out / "_errors/notes.txt", out / "_plan/mine.parquet"]
+    for path in theirs:
+        path.write_text("mine")
+    old = set(stamps(out)) - {*theirs, out / layout.RECORD, out / layout.NO_ERRORS}
+    rd.extract(uris[:2], out, overwrite=True, sample="uniform:1", backend="pyav")
+    assert all(path.read_text() == "mine" for path in theirs)
+    assert not old & set(stamps(out))
+    assert numbers(collected(rd.read_extracted(out))) == [50, 50]
+
+
+def test_a_lost_part_is_noticed_and_made_again(again):
+    next(again[1].glob("*.parquet")).unlink()
+    with pytest.raises(rd.RunError, match="incomplete"):
+        rd.read_extracted(again[1])
+    assert 0 < rd.read_extracted(again[1], allow_incomplete=True).count() < 27
+    assert rd.extract(*again, **QUICK).units_run == 1
+    assert keys_of(pq.read_table(again[1])) == [(row, n) for row in range(9) for n in range(3)]
+
+
+def test_a_second_run_on_a_folder_in_use_is_refused(again):
+    with (
+        Folder(again[1], None).claimed(),
+        pytest.raises(rd.RunError, match="another run is writing"),
+    ):
+        rd.extract(*again, **QUICK)
+
+
+def test_a_newer_format_is_refused_not_misread(again):
+    record = again[1] / layout.RECORD
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
+    with pytest.raises(rd.RunError, match="format version 2"):
+        rd.read_extracted(again[1])
+
+
+@pytest.mark.parametrize("on_error", ["skip", "keep"])
+def test_retry_errors_tries_only_the_failed_samples(copies, tmp_path, plain, on_error):
+    uris, out = copies(3), tmp_path / "out"
+    with open(uris[0], "r+b") as file:
+        file.truncate(file.seek(0, 2) * 6 // 10)
+    shutil.move(uris[1], tmp_path / "away")
+    options = {"sample": "uniform:4", "backend": "pyav", "on_error": on_error, "num_actors": 1}
+    report = rd.extract(uris, out, **options)
+    assert errors_in(out) == [(0, 2, 4, "truncated"), (1, None, None, "not_found")]
+    assert (report.frames, report.errors_by_kind) == (6, {"truncated": 2, "not_found": 1})
+    assert len(pq.read_table(out)) == (9 if on_error == "keep" else 6)
+
+    for uri in uris[:2]:
+        shutil.copy(plain, uri)
+    report = rd.extract(uris, out, retry_errors=True, **options)
+    assert (report.stats.frames, report.frames, report.errors, errors_in(out)) == (6, 12, 0, [])
+    assert in_order(pq.read_table(out))["frame_index"].to_pylist() == [12, 37, 62, 87] * 3
+
+
+def test_raise_and_max_errors_stop_a_run_that_skip_then_finishes(copies, tmp_path):
+    uris, options = [*copies(2), "gone.mp4", "lost.mp4"], {**QUICK, "num_actors": 1}
+    with pytest.raises(rd.VideoError, match="does not exist"):
+        rd.extract(uris, tmp_path / "out", on_error="raise", **options)
+    with pytest.raises(rd.RunError, match="max_errors is 1, and 2 samples failed"):
+        rd.extract(uris, tmp_path / "out", max_errors=1, **options)
+    assert rd.extract(uris, tmp_path / "out", **options).frames == 6
+
+
+def test_videos_that_crash_or_hang_fail_alone(awkward_videos, copies, tmp_path):
+    poison = [sabotage.SEGFAULTS, sabotage.HANGS]
+    uris = [*(str(awkward_videos / name) for name in poison), *copies(10)]
+    rd.extract(uris, tmp_path / "out", sample=sabotage.poisoned, backend="pyav", hang_timeout=2)
+    assert errors_in(tmp_path / "out") == [(0, None, None, "crashed"), (1, None, None, "timed_out")]
+    assert keys_of(pq.read_table(tmp_path / "out")) == [
+        (r, n) for r in range(2, 12) for n in (0, 1)
+    ]
+    messages = pq.read_table(tmp_path / "out/_errors").sort_by("row_id")["error_message"]
+    assert "mjpeg_plain.avi: decoding it ended the process with signal 11" in messages[0].as_py()
+
+
+def test_a_long_video_is_split_at_keyframes_and_decoded_once(long_video, tmp_path):
+    rows = [{"uri": long_video, "start": 0.0}, {"uri": long_video, "start": 999.0}]
+    rows += [{"uri": long_video, "start": 118.0}] * 8
+    report = rd.extract(rows, tmp_path, crop=16, backend="pyav", encoding="tensor")
+    assert report.units == 2
+    assert (report.videos, report.stats.packets) == (1, 3000)
+    expected = rd.FrameReader(crop=16, backend="pyav", on_error="skip").read(rows)
+    assert in_order(pq.read_table(tmp_path)) == expected
+    assert errors_in(tmp_path) == [(1, None, None, "out_of_range")]
+
+
+def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_ROWS", 20)
+    frames = np.random.default_rng(0).integers(0, 100, 60)
+    report = rd.extract(
+        {"uri": copies(6) * 10, "frame_index": frames}, tmp_path / "out", backend="pyav"
+    )
+    assert (len(list((tmp_path / "out/_plan").iterdir())), report.stats.videos) == (3, 6)
+    assert numbers(in_order(collected(rd.read_extracted(tmp_path / "out")))) == frames.tolist()

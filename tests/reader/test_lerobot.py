@@ -1,0 +1,139 @@
+"""LeRobot datasets. A picture shows its row's global index as 8 bars; the wrist camera adds 128."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import raydecode as rd
+from raydecode.options import DatasetOptions, validated
+from raydecode.pipeline import jobs
+from raydecode.reader.engine import Engine, Work
+from raydecode.reader.policy import by_policy
+from raydecode.reader.tables import to_table
+from raydecode.reader.tracks import read_tracks
+from tests.support.tables import collected, in_order, pixels
+
+DATA = Path(__file__).parents[1] / "data" / "lerobot"
+TOP, WRIST = "observation.images.top", "observation.images.wrist"
+STEPS = [-2 / 30, 0, 1 / 30]
+both_versions = pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+
+
+def shown(table, camera):
+    bars = np.array(pixels(table, camera))[..., 32, 8::16, :].mean(axis=-1) > 128
+    return (bars @ 2 ** np.arange(8)).tolist()
+
+
+def read(root, stats=None, **given):
+    """What `read_lerobot`'s actors do, without Ray."""
+    options = validated(DatasetOptions, given)
+    manifest = jobs.open_source(root, options, lerobot=True)
+    (rows,) = (table for shard in manifest.shards for table in shard.read())
+    work, engine = Work(jobs.recipe_for(options, manifest), rows), Engine(options, "torchcodec")
+    outcomes = list(by_policy(read_tracks(engine.outcomes, work, engine.stats), options.on_error))
+    if stats is not None:
+        stats.append(engine.stats)
+    return to_table(work.recipe, rows, outcomes)
+
+
+@both_versions
+def test_each_step_has_its_features_its_task_and_its_pictures(version):
+    table = read(DATA / version)
+    stored = pq.read_table(DATA / version / "data", partitioning=None)
+    assert table.select(stored.schema.names).to_pylist() == stored.to_pylist()
+    assert table["task"].to_pylist() == ["task0"] * 10 + ["task1"] * 13 + ["task0"] * 7
+    assert shown(table, TOP) == list(range(30))
+    assert shown(table, WRIST) == list(range(128, 158))
+
+
+@both_versions
+def test_windows_repeat_the_episodes_edge_as_lerobot_does(version):
+    stats = []
+    table = read(DATA / version, stats, delta_timestamps={TOP: STEPS, "action": STEPS})
+    assert shown(table, TOP)[9:11] == [[7, 9, 9], [10, 10, 11]]
+    for key in (TOP, "action"):
+        assert table[f"{key}_is_pad"].to_pylist()[9:11] == [[0, 0, 1], [1, 0, 0]]
+    actions = read(DATA / version)["action"].to_pylist()
+    assert pixels(table, "action")[10].tolist() == [actions[10], actions[10], actions[11]]
+    assert shown(table, WRIST)[10] == 138
+    assert stats[0].packets <= 2 * 30
+
+
+@both_versions
+def test_episodes_cameras_and_columns_can_be_chosen(version):
+    options = {"episodes": [2, 0], "cameras": [WRIST], "delta_timestamps": {WRIST: [0]}}
+    table = read(DATA / version, keep_columns=["index"], **options)
+    assert table.schema.names == ["index", f"{WRIST}_is_pad", "row_id", "sample_index", WRIST]
+    assert shown(table, WRIST) == [[128 + index] for index in [*range(10), *range(23, 30)]]
+
+
+def test_a_step_takes_the_nearest_frame_and_fails_beyond_half_a_frame(tmp_path):
+    root = shutil.copytree(DATA / "v2.1", tmp_path / "set")
+    path = root / "data/chunk-000/episode_000000.parquet"
+    steps = pq.read_table(path)
+    times = steps["timestamp"].to_numpy() + np.float32([0, -0.015, 0.015, *[0] * 6, 0.02])
+    pq.write_table(steps.drop_columns("timestamp").append_column("timestamp", [times]), path)
+    table = read(root, episodes=[0], on_error="keep")
+    assert shown(table.slice(0, 9), TOP) == list(range(9))
+    assert table["error_kind"].to_pylist() == [None] * 9 + ["out_of_range"]
+
+
+def test_one_cameras_missing_file_fails_only_its_steps(tmp_path):
+    root = shutil.copytree(DATA / "v2.1", tmp_path / "set")
+    (root / f"videos/chunk-000/{WRIST}/episode_000001.mp4").unlink()
+    assert shown(read(root, on_error="skip"), TOP) == [*range(10), *range(23, 30)]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"episodes": [3]}, "episodes names 3, but the dataset has 3"),
+        ({"cameras": ["top"]}, f"cameras names 'top'.*{TOP}"),
+        ({"delta_timestamps": {TOP: [0.05]}}, "not a whole number of frames at 30 fps"),
+        ({"delta_timestamps": {"actoin": [0]}}, "names 'actoin', no feature"),
+        ({"sample": "uniform:2"}, "names its own frames"),
+    ],
+)
+def test_a_mistake_is_named(options, cause):
+    with pytest.raises(rd.OptionError, match=cause):
+        rd.read_lerobot(DATA / "v3.0", **options)
+
+
+def test_a_folder_that_is_no_known_dataset_is_named(tmp_path):
+    with pytest.raises(rd.ManifestError, match="not a LeRobot dataset"):
+        rd.read_lerobot(tmp_path)
+    (tmp_path / "meta").mkdir()
+    (tmp_path / "meta/info.json").write_text(json.dumps({"codebase_version": "v9.0"}))
+    with pytest.raises(rd.ManifestError, match=r"v9\.0 dataset"):
+        rd.read_lerobot(tmp_path)
+
+
+def test_shuffled_steps_from_s3_batch_into_torch(ray_cluster, s3):
+    s3.put("set", DATA / "v3.0")
+    dataset = rd.read_lerobot(
+        s3.url("set"),
+        storage_options=s3.options,
+        delta_timestamps={TOP: STEPS, "action": STEPS},
+        keep_columns=["index", "action", "observation.state"],
+        shuffle=True,
+        backend="pyav",
+        num_actors=1,
+    ).materialize()
+    table = collected(dataset)
+    assert table["index"].to_pylist() != list(range(30))
+    assert shown(in_order(table), WRIST) == list(range(128, 158))
+    (batch,) = dataset.iter_torch_batches(batch_size=30)
+    assert (batch[TOP].shape, batch["action"].shape) == ((30, 3, 64, 128, 3), (30, 3, 2))
+    assert batch["action_is_pad"].sum() == 9
+
+
+def test_extract_recognises_a_dataset(ray_cluster, tmp_path):
+    options = {"delta_timestamps": {TOP: STEPS}, "backend": "pyav", "num_actors": 1}
+    rd.extract(DATA / "v2.1", tmp_path, encoding="png", **options)
+    table = in_order(collected(rd.read_extracted(tmp_path)))
+    assert shown(table, TOP)[10] == [10, 10, 11]
+    assert shown(table, WRIST) == list(range(128, 158))

@@ -1,0 +1,46 @@
+"""Looking into tables of frames."""
+
+import numpy as np
+import pyarrow as pa
+
+from tests.support import oracle
+from tests.support.awkward import read_number
+
+
+def pixels(table, column="frame"):
+    """A list of arrays, with None for a null."""
+    cells = table[column]
+    if not isinstance(cells.type, pa.FixedShapeTensorType):
+        return [cell.as_py() if cell.is_valid else None for cell in cells]
+    return [cell.to_numpy() if cell.is_valid else None for cell in cells]
+
+
+def numbers(table, column="frame"):
+    """The number that each frame shows; for clips, a list for each."""
+    return [
+        None if item is None else read_number(item) if item.ndim == 3 else [*map(read_number, item)]
+        for item in pixels(table, column)
+    ]
+
+
+def collected(dataset):
+    """One pass over a Ray dataset, in the order that it came."""
+    batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+    return pa.concat_tables(batch for batch in batches if len(batch))
+
+
+def in_order(table):
+    keys = [name for name in ("epoch", "row_id", "sample_index") if name in table.schema.names]
+    return table.sort_by([(name, "ascending") for name in keys])
+
+
+def keys_of(table):
+    return sorted(zip(table["row_id"].to_pylist(), table["sample_index"].to_pylist(), strict=True))
+
+
+def assert_true_frames(table, backend):
+    """Each row's frame is the one that a start-to-end decode of its ``uri`` gives."""
+    assert len(table)
+    rows = zip(table["uri"].to_pylist(), table["frame_index"].to_pylist(), strict=True)
+    for (uri, index), frame in zip(rows, pixels(table), strict=True):
+        np.testing.assert_array_equal(frame, oracle.decode_all(uri, backend)[index])
