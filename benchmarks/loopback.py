@@ -30,4 +30,6 @@ def loopback_environment(home: Path) -> dict[str, str]:
         # Despite its name, this gives a node the loopback address on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        # A head that `ray.init` didn't start would still report that its reports are off.
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     }

@@ -12,7 +12,6 @@ from raydecode.output import receipts, run
 from raydecode.output.failures import rows_to_retry
 from raydecode.output.receipts import Receipt
 from raydecode.output.unit_writer import Destination, UnitWriter
-from raydecode.pipeline import metrics
 from raydecode.pipeline.units import Unit
 from raydecode.pipeline.worker import Decoding, Worker
 from raydecode.reader.samples import Failure
@@ -57,6 +56,4 @@ class Extractor:
         folder.delete(earlier.files - receipt.files)
         if not self._core.locked():
             stats.write_seconds += time.perf_counter() - began
-        done = stats.take()
-        metrics.publish(done)
-        return receipt, done
+        return receipt, stats.take()

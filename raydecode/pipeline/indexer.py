@@ -16,7 +16,6 @@ from raydecode.indexes import entries
 from raydecode.indexes.lookup import StoredIndexes
 from raydecode.indexes.writing import write_parts
 from raydecode.options import IndexOptions
-from raydecode.pipeline import metrics
 from raydecode.pipeline.isolation import Handler, Isolated
 from raydecode.pipeline.units import Unit
 from raydecode.reader.requests import videos_at
@@ -58,7 +57,6 @@ class Indexer:
                 stats.add(result[1])
                 found += filter(None, [result[0]])
         write_parts(self._folder, found)
-        metrics.publish(stats)
         return errors, stats
 
 

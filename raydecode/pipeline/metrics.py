@@ -1,11 +1,10 @@
-"""An actor's counters, as Ray metrics named ``raydecode_*``."""
+"""A job's counters, as Ray metrics named ``raydecode_*``."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import asdict
-
-from ray.util.metrics import Counter
+from typing import Any
 
 from raydecode.stats import Stats
 
@@ -17,5 +16,7 @@ def publish(stats: Stats) -> None:
 
 
 @functools.cache
-def _counter(name: str) -> Counter:
+def _counter(name: str) -> Any:
+    from ray.util.metrics import Counter
+
     return Counter(f"raydecode_{name}", f"raydecode's {name.replace('_', ' ')}")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from raydecode.pipeline import metrics
 from raydecode.stats import Stats
 
 _STAGES = ("storage", "index", "decode", "convert", "transform", "write")
@@ -77,6 +78,7 @@ class Tally:
         report.units_run += 1
         report.units_by_node[node] = report.units_by_node.get(node, 0) + 1
         report.stats.add(stats)
+        metrics.publish(stats)  # From here, as the actors are ended before they would export.
         self._units_left -= 1
         self._videos_left -= videos
         self.errors += errors

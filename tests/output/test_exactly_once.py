@@ -81,7 +81,7 @@ def test_a_full_disk_stops_the_run_and_the_same_call_finishes_it(copies, tmp_pat
     options = {"sample": sabotage.DiskFills(flag), "backend": "pyav", "num_actors": 1}
     with pytest.raises(rd.StorageError, match="can't write: File too large"):
         rd.extract(uris, out, **options)
-    with pytest.raises(rd.RunError, match=r"incomplete: \d of its \d units"):
+    with pytest.raises(rd.RunError, match=r"incomplete: \d+ of its 16 units"):
         rd.read_extracted(out)
     assert 0 < len(pq.read_table(out)) < 48
     flag.unlink()

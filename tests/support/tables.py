@@ -26,7 +26,7 @@ def numbers(table, column="frame"):
 def collected(dataset):
     """One pass over a Ray dataset, in the order that it came."""
     batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow")
-    return pa.concat_tables(batch for batch in batches if len(batch))
+    return pa.concat_tables([batch for batch in batches if len(batch)], promote_options="default")
 
 
 def in_order(table):
