@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from raydecode.reader.frame_reader import FrameReader
     from raydecode.reader.probing import VideoInfo
     from raydecode.sampling import Clips, Every, Fps, Keyframes, Uniform, Window
+    from raydecode.stats import Stats
     from raydecode.video.timeline import Timeline
 
 __version__ = "0.1.0"
@@ -45,6 +46,7 @@ __all__ = [
     "RaydecodeError",
     "Report",
     "RunError",
+    "Stats",
     "StorageError",
     "Timeline",
     "Uniform",
@@ -72,6 +74,7 @@ _MODULES = {
     "reader.frame_reader": ["FrameReader"],
     "reader.probing": ["VideoInfo"],
     "sampling": ["Clips", "Every", "Fps", "Keyframes", "Uniform", "Window"],
+    "stats": ["Stats"],
     "video.timeline": ["Timeline"],
 }
 

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydecode.errors import RunError
 
 VERSIONS = {"raydecode-run": 1, "raydecode-index": 1}
+_SMALL_DICTIONARY = 256
 
 
 def header(name: str) -> dict[str, Any]:
@@ -56,9 +58,23 @@ def to_stream(table: pa.Table) -> bytes:
     """An Arrow IPC stream. Unlike a pickle, it holds only the rows of a slice."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
+        writer.write_table(compacted(table))
     data: bytes = sink.getvalue().to_pybytes()
     return data
+
+
+def compacted(table: pa.Table) -> pa.Table:
+    """Without the entries that rows taken from a large dictionary column don't use."""
+    for at, column in enumerate(table.columns):
+        if pa.types.is_dictionary(column.type) and len(column):
+            whole = column.combine_chunks()
+            if len(whole.dictionary) > _SMALL_DICTIONARY:
+                used = whole.indices.unique().drop_null().sort()
+                indices = pc.index_in(whole.indices, used).cast(column.type.index_type)
+                entries, ordered = whole.dictionary.take(used), column.type.ordered
+                small = pa.DictionaryArray.from_arrays(indices, entries, ordered=ordered)
+                table = table.set_column(at, table.field(at), small)
+    return table
 
 
 def from_stream(data: bytes) -> pa.Table:

@@ -14,7 +14,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raydecode.errors import OptionError
+from raydecode.errors import OptionError, VideoError
 from raydecode.video import limits
 from raydecode.video.index import Ints
 from raydecode.video.timeline import Timeline
@@ -40,6 +40,9 @@ class Keyframes:
     """The keyframes, which are the cheapest frames to decode."""
 
     def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
+        if not len(timeline.keyframes):
+            span = f"{timeline.start:g} s to {timeline.end:g} s"
+            raise VideoError("out_of_range", f"no keyframe lies from {span}")
         return timeline.keyframes
 
 
@@ -164,9 +167,8 @@ class Window:
         return len(self.offsets)
 
     def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
-        if timeline.anchor is None:
-            raise OptionError("Window needs a frame_index or timestamp to surround")
-        return np.array([[timeline.anchor + offset for offset in self.offsets]])
+        """A timeline alone names no frame. The reader adds the offsets to each row's."""
+        raise OptionError("Window needs a frame_index or timestamp to surround")
 
 
 BUILT_IN = (Every, Keyframes, Fps, Uniform, Clips, Window)

@@ -19,6 +19,7 @@ from raydecode.pipeline import jobs
 from raydecode.reader.devices import choose_backend
 from raydecode.reader.engine import Engine, Work
 from raydecode.reader.samples import Batch
+from raydecode.reader.sources import manifest_of
 from raydecode.reader.tables import to_table
 from raydecode.reader.tracks import read_tracks
 from raydecode.storage.folder import Folder
@@ -64,7 +65,7 @@ def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
 
 def _of_manifest(source: str, options: JobOptions, count: int) -> Iterator[Tile]:
     """The first samples of rows from all over the first shard. Failures are drawn too."""
-    manifest = jobs.open_source(source, options)
+    manifest = manifest_of(source, options)
     recipe = jobs.recipe_for(options.model_copy(update={"on_error": "keep"}), manifest)
     rows = next(manifest.shards[0].read())
     each = sum(min(track.frames, _CLIP_FRAMES) for track in recipe.tracks)

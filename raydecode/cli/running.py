@@ -31,7 +31,7 @@ class Commands(click.Group):
         except click.ClickException as error:
             status, message = error.exit_code, error.format_message()
         except click.Abort:
-            status, message = 130, "interrupted; the same command carries on from here"
+            status, message = 130, "interrupted; the same command, without --overwrite, carries on"
         except RaydecodeError as error:
             status, message = 1, str(error)
         except Exception as error:
@@ -39,8 +39,8 @@ class Commands(click.Group):
             click.echo(redact(traceback.format_exc()), err=True)
             cause = getattr(error, "cause", error)
             status, message = 1, f"{type(cause).__name__}: {cause}"
-        if ray := sys.modules.get("ray"):
-            ray.shutdown()
+        if cluster := sys.modules.get("raydecode.pipeline.cluster"):
+            cluster.disconnect()
         if message is not None:
             message = " ".join(redact(message).splitlines())
             if "--json" in arguments:

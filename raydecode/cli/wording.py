@@ -84,7 +84,7 @@ def video_summary(info: VideoInfo) -> list[str]:
         f"duration  {info.duration:.3f} s at {info.fps:.5g} fps",
         f"size      {info.width}x{info.height}",
         f"codec     {info.codec} in {info.container}",
-        f"path      {info.path}, because {info.reason}",
+        f"path      {info.decode_path}, because {info.reason}",
         *([f"damage    {info.damage}"] if info.damage else []),
     ]
 

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from typing import Any
 
 import pyarrow as pa
 
 from raydecode import formats
-from raydecode.storage.locations import redact
+from raydecode.storage.locations import WEB, protocol_of, redact
 from raydecode.storage.source import ByteSource, VideoId
 from raydecode.video import stored
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo
 
 FORMAT = "raydecode-index"
+
+_SIGNATURE = re.compile(
+    r"(?i)x-amz-|x-goog-|(awsaccesskeyid|expires|googleaccessid|key-pair-id|policy|se|sig|signature"
+    r"|sk\w+|st|token)="
+)
 
 Entry = dict[str, Any]
 
@@ -32,7 +38,12 @@ SCHEMA = pa.schema(
 
 
 def key_of(video: VideoId) -> bytes:
-    identity = f"{video.uri}\0{video.offset}\0{'' if video.length is None else video.length}"
+    """The same however often a URL is signed again."""
+    uri = video.uri
+    if protocol_of(uri) in WEB:
+        uri, _, query = uri.partition("?")
+        uri += "?" + "&".join(pair for pair in query.split("&") if not _SIGNATURE.match(pair))
+    identity = f"{uri}\0{video.offset}\0{'' if video.length is None else video.length}"
     return hashlib.sha256(identity.encode()).digest()[:16]
 
 

@@ -27,7 +27,7 @@ from raydecode.manifest.listing import find_files
 from raydecode.manifest.memory import survey_memory, survey_videos
 from raydecode.manifest.parquet import survey_parquet
 from raydecode.manifest.requests import Layout
-from raydecode.manifest.schemas import conform
+from raydecode.manifest.schemas import conform, without_views
 from raydecode.manifest.shards import IN_MEMORY, Manifest, Shard
 from raydecode.manifest.survey import Piece, Survey
 from raydecode.manifest.tar import survey_tars
@@ -118,7 +118,7 @@ def _is_manifest_file(item: object) -> bool:
 
 
 def _layout(survey: Survey, pieces: Sequence[Piece], naming: Columns, source: str) -> Layout:
-    schema = survey.schema
+    schema = pa.schema([field.with_type(without_views(field.type)) for field in survey.schema])
     roles = naming.roles(schema.names, source)
     kind = plain(pa.nulls(0, schema.field(naming.video).type)).type
     fits = is_binary(kind) if "descriptor" in roles else is_text(kind)

@@ -54,3 +54,9 @@ def with_samples(rows: pa.Table, start: pa.Array, stop: pa.Array) -> pa.Table:
     """The rows, each asking for only a range of its samples."""
     rows = rows.drop_columns([n for n in (SAMPLE_START, SAMPLE_STOP) if n in rows.schema.names])
     return rows.append_column(SAMPLE_START, start).append_column(SAMPLE_STOP, stop)
+
+
+def no_rows(users: pa.Schema) -> pa.Table:
+    """An empty row table. `Schema.empty_table` fails on some tensor types."""
+    schema = pa.schema([*users, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)

@@ -64,3 +64,19 @@ def conform(table: pa.Table, schema: pa.Schema, source: object) -> list[pa.Chunk
                 ) from None
         columns.append(column)
     return columns
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """The type with the same values from which Arrow can take rows."""
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(without_views(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        item = kind.value_field.with_type(without_views(kind.value_type))
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(item, kind.list_size)
+        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    return kind

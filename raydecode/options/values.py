@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from raydecode import sampling
 from raydecode.storage.locations import absolute
 from raydecode.video.limits import MAX_PIXELS
@@ -31,6 +33,8 @@ def size(value: object) -> Size | None:
     if value is None:
         return None
     sides: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if getattr(value, "ndim", 0) == 1:
+        sides = np.asarray(value).tolist()
     if isinstance(value, str) and (typed := re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", value)):
         sides = [int(side) for side in reversed(typed.groups()) if side]
     whole = all(map(sampling.is_whole, sides))
@@ -145,6 +149,8 @@ def store_settings(value: object) -> object:
 
 
 def byte_count(value: object) -> object:
-    if isinstance(value, str) and (typed := re.fullmatch(r"(?i)(\d+)\s*([kmg]?)(i?b)?", value)):
-        return int(typed[1]) * _UNITS[typed[2].lower()]
+    if isinstance(value, str) and (
+        typed := re.fullmatch(r"(?i)(\d+\.?\d*)\s*([kmg]?)(i?b)?", value)
+    ):
+        return int(float(typed[1]) * _UNITS[typed[2].lower()])
     return value

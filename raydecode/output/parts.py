@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raydecode import formats
+from raydecode.errors import ManifestError
 from raydecode.manifest.rows import ROW_ID
 from raydecode.output.layout import FORMAT
 from raydecode.storage.folder import Folder
@@ -62,6 +63,16 @@ class PartWriter:
             self._writer.close()
         self._writer.is_open = False
         self._cleanup.close()
+
+
+def check_storable(schema: pa.Schema) -> None:
+    for field in schema:
+        try:
+            _leaves(pa.schema([field]))
+        except pa.ArrowException as error:
+            raise ManifestError(
+                f"Parquet can't store the manifest's column {field.name!r}: {error}"
+            ) from None
 
 
 def _settings(schema: pa.Schema, pixel_columns: Sequence[str]) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -86,12 +88,41 @@ def recorded_options(options: ExtractOptions) -> dict[str, Any]:
 
 
 def _name_of(function: Any) -> str:
+    """Its qualified name, and what tells it from others of that name."""
     if isinstance(function, BUILT_IN):
         return repr(function)
     if isinstance(function, functools.partial):
-        return _name_of(function.func)
-    named = function if hasattr(function, "__qualname__") else type(function)
-    return f"{named.__module__}:{named.__qualname__}"
+        return _name_of(function.func) + _settings(
+            dict(enumerate(function.args)) | function.keywords
+        )
+    if not hasattr(function, "__qualname__"):
+        return _name_of(type(function)) + _settings(getattr(function, "__dict__", {}))
+    name = f"{function.__module__}:{function.__qualname__}"
+    if function.__name__ == "<lambda>":
+        code = function.__code__
+        constants = _settings(dict(enumerate(code.co_consts)))
+        return f"{name} {_digest((code.co_code, code.co_names, constants))}"
+    return name
+
+
+def _settings(values: Mapping[Any, object]) -> str:
+    """Numbers as they are; text, which may be secret, as a digest; and nothing else."""
+
+    def is_plain(value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(is_plain, value))
+        return isinstance(value, int | float | None)
+
+    shown = [
+        f"{key}={_digest(value) if isinstance(value, str) else value}"
+        for key, value in values.items()
+        if (isinstance(value, str) or is_plain(value)) and not str(key).startswith("_")
+    ]
+    return f"({', '.join(shown)})"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
 def _shown(value: object) -> str:

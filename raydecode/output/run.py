@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -14,10 +15,12 @@ from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord
 from raydecode.storage.folder import Folder
 
+_log = logging.getLogger("raydecode")
+
 
 def start(folder: Folder, wanted: RunRecord, *, overwrite: bool) -> RunRecord:
     """The record of the run to carry on: the folder's if it is the same run, else a new one."""
-    found = RunRecord.load(folder)
+    found = _record_to_replace(folder) if overwrite else RunRecord.load(folder)
     # A run that never got as far as a plan has nothing to lose.
     is_void = found and (found.deleting or (not found.plan and found.changes_in(wanted)))
     if overwrite or is_void:
@@ -31,6 +34,11 @@ def start(folder: Folder, wanted: RunRecord, *, overwrite: bool) -> RunRecord:
                 "or --overwrite to delete them"
             )
     if found is None and wanted.save(folder, only_if_new=True):
+        others = [name for name in folder.sizes() if not name.startswith(("_", "."))]
+        if others := [name for name in others if not layout.PART.fullmatch(name)]:
+            _log.warning(
+                "%s also holds %s, which Parquet readers will take for a part", folder, others[0]
+            )
         return wanted
     found = found or RunRecord.load(folder) or wanted
     refuse_changes(folder, found, wanted)
@@ -85,7 +93,33 @@ def matches_totals(folder: Folder, record: RunRecord) -> bool:
     """Whether a complete run's parts are as it left them, going by their number and size."""
     sizes = [size for name, size in folder.sizes().items() if layout.PART.fullmatch(name)]
     totals = record.totals or {}
+    if totals.get("errors") and not any(
+        map(layout.ERROR_FILE.fullmatch, folder.sizes(layout.ERRORS))
+    ):
+        return False
     return (len(sizes), sum(sizes)) == (totals.get("parts"), totals.get("bytes_written"))
+
+
+def half_retried(folder: Folder, done: Mapping[str, Receipt]) -> set[str]:
+    """The units whose retry was cut off after it had published a file. They must be finished."""
+    names = folder.sizes() | folder.sizes(layout.ERRORS)
+    files = filter(
+        None, (layout.PART.fullmatch(n) or layout.ERROR_FILE.fullmatch(n) for n in names)
+    )
+    return {
+        file["unit"]
+        for file in files
+        if (receipt := done.get(file["unit"])) and int(file["attempt"]) > receipt.attempt
+    }
+
+
+def _record_to_replace(folder: Folder) -> RunRecord | None:
+    try:
+        return RunRecord.load(folder)
+    except RunError:
+        if any(map(layout.PLAN_FILE.fullmatch, folder.sizes(layout.PLAN))):
+            return None  # It is ours, though damaged.
+        raise
 
 
 def _is_superseded(name: str, done: Mapping[str, Receipt]) -> bool:

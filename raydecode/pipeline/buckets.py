@@ -13,7 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from raydecode.formats import compacted
 from raydecode.manifest import Manifest, Shard
+from raydecode.manifest.lerobot import RobotManifest
 from raydecode.manifest.rows import OFFSET, URI, of_camera
 from raydecode.reader import chance
 
@@ -40,18 +42,17 @@ class Bucket:
         return pa.concat_tables(result_of(list(self.pieces)))
 
 
-def is_small(manifest: Manifest) -> bool:
-    return manifest.num_rows <= BUCKET_ROWS
-
-
 def buckets_of(manifest: Manifest) -> list[Bucket]:
     """A large manifest is read now, shard by shard on Ray. The driver holds none of it."""
-    if is_small(manifest):
+    rows = BUCKET_ROWS
+    if isinstance(manifest, RobotManifest):
+        rows = min(rows, manifest.rows_in_memory)
+    if manifest.num_rows <= rows:
         return [Bucket(0, 1, manifest.shards)]
     from raydecode.pipeline.cluster import result_of, start_tasks
 
-    count = min(math.ceil(manifest.num_rows / BUCKET_ROWS), _MOST_BUCKETS)
-    rows_per_task = max(BUCKET_ROWS, math.ceil(manifest.num_rows / _MOST_TASKS))
+    count = min(math.ceil(manifest.num_rows / rows), _MOST_BUCKETS)
+    rows_per_task = max(rows, math.ceil(manifest.num_rows / _MOST_TASKS))
     groups: dict[int, list[Shard]] = {}
     for shard in manifest.shards:
         groups.setdefault(shard.first_row_id // rows_per_task, []).append(shard)
@@ -83,4 +84,4 @@ def _scatter(shards: Sequence[Shard], count: int) -> list[pa.Table | None]:
     bucket = (video_hashes(rows) % np.uint64(count)).astype(np.int16)
     order = np.argsort(bucket, kind="stable")
     bounds = np.searchsorted(bucket[order], np.arange(1, count))
-    return [None, *(rows.take(positions) for positions in np.split(order, bounds))]
+    return [None, *(compacted(rows.take(positions)) for positions in np.split(order, bounds))]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import psutil
 import ray
 from ray.exceptions import RayTaskError
 
@@ -41,13 +43,35 @@ def connect(*, quiet: bool = False) -> None:
     if ray.is_initialized():
         return
     settings: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+    # With no dashboard, Ray still starts its process, only to report usage. That takes seconds,
+    # and asks three clouds' metadata addresses even when reporting is off.
+    needless = [] if os.environ.get("RAY_USAGE_STATS_ENABLED") == "1" else ["start_api_server"]
+    if quiet:
+        needless += ["start_monitor", "start_log_monitor"]  # Here, they only pass logs on.
+    on_termination = signal.getsignal(signal.SIGTERM)
     try:
-        with _without_api_server():
+        with _without(needless):
             ray.init(include_dashboard=False, **(settings if quiet else {}))
     except ConnectionError as error:
         raise RunError(
             f"can't reach the Ray cluster ({error}); set RAY_ADDRESS=local to start one here"
         ) from None
+    if on_termination is signal.default_int_handler:
+        signal.signal(signal.SIGTERM, on_termination)  # Ray's own would print a native stack.
+
+
+def disconnect() -> None:
+    """Leave the cluster. One that this process started holds nothing worth a gentle end."""
+    node = getattr(ray._private.worker, "_global_node", None)
+    family = []
+    if node is not None and node.is_head():
+        family = psutil.Process().children(recursive=True)
+        gently = node.kill_all_processes
+        node.kill_all_processes = lambda **how: gently(**{**how, "allow_graceful": False})
+    ray.shutdown()
+    for process in family:  # A raylet that is killed leaves its agents behind.
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def capacity() -> Capacity:
@@ -131,18 +155,14 @@ def _call(function: Callable[..., T], *arguments: Any) -> T:
 
 
 @contextmanager
-def _without_api_server() -> Iterator[None]:
-    """With no dashboard, Ray still starts its process, only to report usage.
-
-    That takes seconds, and asks three clouds' metadata addresses even when reporting is off.
-    """
-    node: Any = getattr(getattr(ray._private, "node", None), "Node", None)
-    original = getattr(node, "start_api_server", None)
-    if original is None or os.environ.get("RAY_USAGE_STATS_ENABLED") == "1":
-        yield
-        return
-    node.start_api_server = lambda self, **settings: None
+def _without(steps: Sequence[str]) -> Iterator[None]:
+    """Leave out steps of a local node's start, for which `ray.init` has no switch."""
+    node = getattr(getattr(ray._private, "node", None), "Node", None)
+    originals = {name: getattr(node, name) for name in steps if hasattr(node, name)}
+    for name in originals:
+        setattr(node, name, lambda self, *given, **named: None)
     try:
         yield
     finally:
-        node.start_api_server = original
+        for name, original in originals.items():
+            setattr(node, name, original)

@@ -19,6 +19,7 @@ from raydecode.pipeline.buckets import Bucket, buckets_of
 from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.worker import Decoding
 from raydecode.reader import chance
+from raydecode.reader.sources import manifest_of
 from raydecode.video import backends
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def read_frames(manifest: object, **options: Any) -> Dataset:
     the rows is unspecified: ``row_id`` and ``sample_index`` identify each.
     """
     checked = validated(DatasetOptions, options)
-    return _dataset(jobs.open_source(manifest, checked), checked)
+    return _dataset(manifest_of(manifest, checked), checked)
 
 
 @takes(DatasetOptions)
@@ -50,7 +51,7 @@ def read_lerobot(root: str | os.PathLike[str], **options: Any) -> Dataset:
     >>> dataset = read_lerobot(root, delta_timestamps={"observation.images.top": [-0.1, 0.0]})
     """
     checked = validated(DatasetOptions, options)
-    return _dataset(jobs.open_source(root, checked, lerobot=True), checked)
+    return _dataset(manifest_of(root, checked, lerobot=True), checked)
 
 
 def _dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:

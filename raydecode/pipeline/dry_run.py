@@ -18,7 +18,6 @@ from raydecode.errors import OptionError, VideoError
 from raydecode.manifest import Manifest
 from raydecode.options import ExtractOptions, takes, validated
 from raydecode.output.encodings import Encoder
-from raydecode.pipeline import jobs
 from raydecode.pipeline.buckets import video_hashes
 from raydecode.pipeline.extraction import extraction_recipe
 from raydecode.pipeline.isolation import Isolated
@@ -26,6 +25,7 @@ from raydecode.reader.opener import Opener
 from raydecode.reader.recipe import Recipe, Track
 from raydecode.reader.requests import Requests, requests_of
 from raydecode.reader.selection import select
+from raydecode.reader.sources import manifest_of
 from raydecode.storage.locations import is_local
 from raydecode.video import pixels
 from raydecode.video.index import Ints
@@ -72,7 +72,7 @@ def plan(manifest: object, *, max_videos: int = 256, **options: Any) -> Estimate
 
 
 def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estimate:
-    manifest = jobs.open_source(source, options)
+    manifest = manifest_of(source, options)
     recipe = extraction_recipe(options, manifest)
     rows, videos = _some_videos(manifest, recipe, max_videos)
     wanted = [(track, each) for track in recipe.tracks for each in requests_of(rows, track)]
@@ -162,7 +162,10 @@ class _Examiner:
         """Of one stored frame. For an image format, a keyframe stands for all."""
         options, survey = self._options, video.index.survey
         upright = pixels.upright_shape(survey.picture_size, survey.stream)
-        shape = options.crop or pixels.resized_shape(upright, options.size)
+        shape = pixels.resized_shape(upright, options.size)
+        if options.crop:
+            pixels.check_crop(shape, options.crop)
+            shape = options.crop
         if options.chosen_encoding in ("tensor", "raw"):
             return 3 * shape[0] * shape[1]
         from PIL import Image

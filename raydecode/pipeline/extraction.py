@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
-from raydecode.manifest.rows import ROW_ID
+from raydecode.manifest.rows import no_rows
 from raydecode.options import ExtractOptions, takes, validated
 from raydecode.output import failures, layout, receipts, run
 from raydecode.output.encodings import Encoder, size_columns
+from raydecode.output.parts import check_storable
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord, recorded_options
 from raydecode.output.unit_writer import Destination, same_types
@@ -29,6 +28,7 @@ from raydecode.pipeline.saved_plan import save_plan, saved_units
 from raydecode.pipeline.units import Unit
 from raydecode.pipeline.worker import Decoding
 from raydecode.reader.recipe import Recipe, tracks_of
+from raydecode.reader.sources import manifest_of
 from raydecode.storage.folder import Folder
 from raydecode.storage.locations import redact
 from raydecode.video import backends
@@ -58,7 +58,7 @@ def run_extraction(
 ) -> Report:
     began = time.perf_counter()
     folder = Folder(output, options.storage_options)
-    manifest = jobs.open_source(source, options)
+    manifest = manifest_of(source, options)
     recipe = extraction_recipe(options, manifest)
     wanted = RunRecord(
         run=uuid.uuid4().hex[:8],
@@ -73,6 +73,8 @@ def run_extraction(
     )
     report = Report(str(folder))
     with folder.claimed():
+        if options.overwrite and layout.RECORD in folder.sizes():
+            _check_cluster(options, jobs.shared_paths(manifest, folder.location), quiet)
         record = run.start(folder, wanted, overwrite=options.overwrite)
         has_retries = options.retry_errors and record.totals and record.totals["errors"]
         if has_retries or not (record.complete and run.matches_totals(folder, record)):
@@ -83,13 +85,16 @@ def run_extraction(
     _check_errors(report.errors, options, report.first_error, folder)
     if report.errors and not report.samples:
         raise RunError(
-            f"nothing was extracted: all of it failed, as listed in {folder}/{layout.ERRORS}. "
-            f"The first error: {report.first_error}"
+            f"nothing was extracted: all of it failed, as listed in {folder}/{layout.ERRORS}, and "
+            f"only --retry-errors tries again. The first error: {report.first_error}"
         )
+    if not report.samples:
+        raise RunError("nothing was extracted: the sampler chose no frame of any video")
     return report
 
 
 def extraction_recipe(options: ExtractOptions, manifest: Manifest) -> Recipe:
+    check_storable(manifest.schema)
     sizes = [name for track in tracks_of(options, manifest) for name in size_columns(track.name)]
     added = [*failures.COLUMNS, *(sizes if options.chosen_encoding != "tensor" else ())]
     return jobs.recipe_for(options, manifest, also_added=added)
@@ -121,15 +126,15 @@ class _Extraction:
             run.update(folder, record)
         done = self._receipts()
         retries = {unit for unit, receipt in done.items() if receipt.errors}
-        retries = retries if self._options.retry_errors else set()
+        if not self._options.retry_errors:
+            retries &= run.half_retried(folder, done)
         if retries or not record.plan or len(done) < record.plan["units"]:
             self._decode(done, retries, quiet)
 
         done = run.intact(folder, receipts.latest(folder, record.run, done.values()))
         if not record.plan or len(done) < record.plan["units"]:
             raise RunError(f"files vanished from {folder} during the run; run it again")
-        rows = pa.schema([*self._manifest.schema, (ROW_ID, pa.int64())]).empty_table()
-        run.finish(folder, record, done, failures.error_table(rows, []))
+        run.finish(folder, record, done, failures.error_table(no_rows(self._manifest.schema), []))
 
     def _receipts(self) -> dict[str, Receipt]:
         """Those of the finished units. A unit that has lost a file is no longer finished."""
@@ -185,6 +190,14 @@ class _Extraction:
                 yield Retry(**vars(unit), earlier=done[unit.name])
             elif unit.name not in done:
                 yield unit
+
+
+def _check_cluster(options: ExtractOptions, paths: Sequence[str], quiet: bool) -> None:
+    """A job that can't start must not cost the run that it would replace."""
+    from raydecode.pipeline.starting import started_pool
+
+    with started_pool(options, options, paths, 1, quiet) as pool:
+        pool.backend()
 
 
 def _check_errors(count: int, options: ExtractOptions, example: str | None, folder: Folder) -> None:

@@ -24,6 +24,7 @@ from raydecode.pipeline.buckets import Bucket, buckets_of
 from raydecode.pipeline.report import Progress, Report, Tally
 from raydecode.pipeline.units import Unit
 from raydecode.reader.requests import by_video
+from raydecode.reader.sources import manifest_of
 from raydecode.storage.folder import Folder
 
 _COLUMNS = (names.URI, names.OFFSET, names.LENGTH, names.SIZE, names.PROBLEM)
@@ -51,7 +52,7 @@ def run_indexing(
 ) -> Report:
     began = time.perf_counter()
     folder = Folder(index, options.storage_options)
-    manifest = jobs.open_source(source, options)
+    manifest = manifest_of(source, options)
     cameras = len(manifest.cameras) if isinstance(manifest, RobotManifest) else 1
     report = Report(str(folder))
     kinds: Counter[str] = Counter()

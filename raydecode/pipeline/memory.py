@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from contextlib import suppress
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -35,6 +37,17 @@ class Glutton:
 def volunteer_for_the_oom_killer() -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+@contextmanager
+def loading_for_good() -> Iterator[None]:
+    """Spares the garbage collector the imports' many objects, now and in every later pass."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

@@ -121,7 +121,7 @@ class Planner:
         unknown = np.flatnonzero(is_dense & np.isnan(sizes) & [not bad for *_, bad in found])
         sizes[unknown] = sizes_of([found[at][0] for at in unknown], recipe.options.storage_options)
         total = np.nansum(sizes) * scale
-        large = max(2 << 20, min(total / 16, max(128 << 20, total / 4096)))
+        large = max(2 << 20, min(total / 16, max(128 << 20, total / 512)))
         return sizes, is_dense & (sizes > large)
 
     def _pack(

@@ -15,6 +15,9 @@ from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.units import Unit
 from raydecode.storage.folder import Folder
 
+_SAME_ENTRY = b""
+"""Stands for the entry of the unit before: a video's shares follow one another."""
+
 
 def save_plan(folder: Folder, run: str, planner: Planner, buckets: list[Bucket]) -> dict[str, int]:
     """Plan the buckets that have no plan yet. Gives the totals for the run's record."""
@@ -34,14 +37,26 @@ def saved_units(folder: Folder, run: str, buckets: int) -> Iterator[Unit]:
     """One bucket is held at a time."""
     for number in range(buckets):
         name = layout.plan_name(run, number)
-        yield from units.from_table(formats.from_parquet(folder.read(name), f"{folder}/{name}"))
+        entry = None
+        for unit in units.from_table(formats.from_parquet(folder.read(name), f"{folder}/{name}")):
+            entry = entry if unit.entry == _SAME_ENTRY else unit.entry
+            yield replace(unit, entry=entry)
 
 
 def _save_bucket(folder: Folder, run: str, planner: Planner, bucket: Bucket) -> tuple[int, int]:
     name = layout.plan_name(run, bucket.number)
     if (data := folder.read(name)) is None:
-        data = formats.to_parquet(units.to_table(planner.units(bucket)), layout.FORMAT)
+        data = formats.to_parquet(
+            units.to_table(_entries_once(planner.units(bucket))), layout.FORMAT
+        )
         if not folder.write(name, data, only_if_new=True):
             data = folder.read(name)
     videos = formats.from_parquet(data, f"{folder}/{name}", ["videos"])["videos"]
     return len(videos), pc.sum(videos).as_py() or 0
+
+
+def _entries_once(planned: Iterator[Unit]) -> Iterator[Unit]:
+    last = None
+    for unit in planned:
+        yield replace(unit, entry=_SAME_ENTRY) if last and unit.entry is last else unit
+        last = unit.entry

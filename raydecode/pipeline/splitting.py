@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +14,7 @@ from raydecode import formats
 from raydecode.errors import VideoError
 from raydecode.indexes import entries
 from raydecode.manifest.rows import with_samples
-from raydecode.pipeline.isolation import Isolated
+from raydecode.pipeline.isolation import Handler, Isolated
 from raydecode.reader.opener import Opener
 from raydecode.reader.recipe import Recipe
 from raydecode.reader.requests import requests_of
@@ -28,8 +28,7 @@ SHARE_SECONDS = 1.0
 _SECONDS_PER_PICTURE = 2e-4
 _SECONDS_PER_PIXEL = 1.5e-9
 _MOST_SHARES = 256
-_MOST_ENTRY_BYTES = 256 << 20
-"""Every share carries the video's index."""
+_SHARES_IN_ALL = 4096
 
 
 @dataclass(frozen=True)
@@ -52,18 +51,21 @@ def split_videos(
     tasks = max(1, int(cluster.capacity().total("CPU")))
     step = min(math.ceil(len(videos) / tasks), 8)
     streams = [formats.to_stream(rows) for rows in videos]
+    make = partial(
+        _Splitter, recipe, backend, min(_MOST_SHARES, max(2, _SHARES_IN_ALL // len(videos)))
+    )
     calls = (
-        (recipe, backend, hang_timeout, streams[first : first + step], epoch)
+        (make, hang_timeout, streams[first : first + step], epoch)
         for first in range(0, len(videos), step)
     )
     return (split for some in cluster.run_tasks(_split_guarded, calls) for split in some)
 
 
 def _split_guarded(
-    recipe: Recipe, backend: BackendName, hang_timeout: float, videos: Sequence[bytes], epoch: int
+    make: Callable[[], Handler], hang_timeout: float, videos: Sequence[bytes], epoch: int
 ) -> list[Split | None]:
     splits: list[Split | None] = []
-    with Isolated(partial(_Splitter, recipe, backend), hang_timeout) as guarded:
+    with Isolated(make, hang_timeout) as guarded:
         for rows in videos:
             try:
                 splits += list(guarded(rows, epoch))
@@ -73,7 +75,8 @@ def _split_guarded(
 
 
 class _Splitter:
-    def __init__(self, recipe: Recipe, backend: BackendName) -> None:
+    def __init__(self, recipe: Recipe, backend: BackendName, most_shares: int) -> None:
+        self._most_shares = most_shares
         self._recipe = recipe
         self._opener = Opener(recipe.options.model_copy(update={"device": "cpu"}), backend)
 
@@ -87,8 +90,7 @@ class _Splitter:
             samples = select(self._recipe, track, requests, video.timeline, loss, epoch).samples
         finally:
             video.close()
-        most = max(1, min(_MOST_SHARES, _MOST_ENTRY_BYTES // len(entry)))
-        cuts = cuts_for(video.index, samples.frames, most)
+        cuts = cuts_for(video.index, samples.frames, self._most_shares)
         yield Split(entry, shares_of(rows, samples, cuts, self._recipe.wants_frames))
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import pyarrow as pa
+
 from raydecode import watchdog
 from raydecode.options import FrameOptions
 from raydecode.pipeline import memory
@@ -26,11 +28,13 @@ def prepare_process(options: FrameOptions, threads: int = 1) -> BackendName:
     """Load what decoding needs, before any clock runs. Gives the back end that works here."""
     memory.keep_freed_memory()
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    backend = choose_backend(options)
-    if options.size or options.transform or backend != "pyav":
-        import torch
+    with memory.loading_for_good():
+        backend = choose_backend(options)
+        if options.size or options.transform or backend != "pyav":
+            import torch
 
-        torch.set_num_threads(threads)
+            torch.set_num_threads(threads)
+        pa.array([0])  # Arrow's first array imports pandas, if that is installed.
     return backend
 
 

@@ -117,9 +117,10 @@ class Assembler:
 
     def _cropped(self, at: int, image: Any, height: int, width: int) -> Any:
         spare_rows, spare_columns = image.shape[0] - height, image.shape[1] - width
-        if min(spare_rows, spare_columns) < 0:
-            cause = f"a frame of {image.shape[1]}x{image.shape[0]} has no crop of {width}x{height}"
-            raise _Lost(VideoError("too_small", f"{cause}; give a size too"))
+        try:
+            pixels.check_crop(image.shape, (height, width))
+        except VideoError as error:
+            raise _Lost(error) from None
         if self._options.random_crop:
             top = int(self._top[at] * (spare_rows + 1))
             left = int(self._left[at] * (spare_columns + 1))
@@ -131,7 +132,7 @@ class Assembler:
 
 
 def mixed_sizes(what: str, shapes: set[tuple[int, ...]]) -> VideoError:
-    sizes = " and ".join(f"{shape[1]}x{shape[0]}" for shape in sorted(shapes))
+    sizes = " and ".join("x".join(map(str, shape[:2][::-1])) for shape in sorted(shapes))
     return VideoError("mixed_sizes", f"{what} are of sizes {sizes}; give size as WIDTHxHEIGHT")
 
 

@@ -29,6 +29,8 @@ from raydecode.video.open_video import Decoded, OpenVideo, Renumbered
 
 # Once for a replaced file, and twice for an index that proves wrong on a closer look.
 _RESTARTS = 3
+_AHEAD_BYTES = 32 << 20
+"""About the most that a video holds while it waits for its turn."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Engine:
     def __init__(self, options: FrameOptions, backend: BackendName) -> None:
         self.opener = Opener(options, backend)
         self.stats = self.opener.stats
-        self._ahead = options.max_open_videos - 1
+        self._ahead = min(options.max_open_videos - 1, options.max_cache_bytes // _AHEAD_BYTES)
         self._threads = ThreadPoolExecutor(max(self._ahead, 1), "raydecode-open")
         self._sampling = threading.Lock()
 
@@ -150,9 +152,11 @@ class Engine:
             outcome = next(outcomes, None)
             yield selection
             while outcome is not None:
-                yield self._finished(work, outcome) if isinstance(outcome, Batch) else outcome
+                yield (
+                    self._finished(work, track, outcome) if isinstance(outcome, Batch) else outcome
+                )
                 outcome = next(outcomes, None)
-        except Renumbered:
+        except (Renumbered, GeneratorExit):
             self.opener.put(requests.video, video)
             raise
         except BaseException:
@@ -160,12 +164,14 @@ class Engine:
             raise
         self.opener.put(requests.video, video)
 
-    def _finished(self, work: Work, batch: Batch) -> Batch:
+    def _finished(self, work: Work, track: Track, batch: Batch) -> Batch:
         recipe, (pixels,) = work.recipe, batch.pixels
         if transform := recipe.options.transform:
             began = time.perf_counter()
             names = user_columns(work.rows.schema)
             rows = pa.table(described(recipe, work.rows, batch.samples, names, work.epoch))
+            if track.camera is not None and "camera" not in names:
+                rows = rows.append_column("camera", pa.repeat(track.name, len(rows)))
             pixels = transformed(transform, as_torch(pixels), rows)
             batch = replace(batch, nbytes=sum(sample.nbytes for sample in pixels))
             self.stats.transform_seconds += time.perf_counter() - began

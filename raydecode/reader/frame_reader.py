@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import sys
 import threading
@@ -13,8 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import OptionError, VideoError
-from raydecode.manifest import open_manifest
-from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID
+from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.options import FrameOptions, takes, validated
 from raydecode.reader.assembly import mixed_sizes
 from raydecode.reader.devices import choose_backend
@@ -24,16 +24,19 @@ from raydecode.reader.probing import VideoInfo, describe
 from raydecode.reader.recipe import make_recipe
 from raydecode.reader.requests import videos_at
 from raydecode.reader.samples import Batch, Outcome
+from raydecode.reader.sources import manifest_of
 from raydecode.reader.tables import to_table
 from raydecode.reader.tensors import shape_of
 from raydecode.reader.tracks import read_tracks
 from raydecode.reader.transforming import as_torch
 from raydecode.stats import Stats
+from raydecode.video.pixels import resized_shape
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _making = threading.Lock()
+_is_forked = False
 
 
 class FrameReader:
@@ -67,8 +70,8 @@ class FrameReader:
         Random choices depend on the seed, ``epoch`` and each row's ID, which is its position
         unless ``row_ids`` says otherwise.
         """
-        if epoch < 0:
-            raise OptionError(f"epoch must be 0 or more, not {epoch}")
+        if not hasattr(epoch, "__index__") or (epoch := operator.index(epoch)) < 0:
+            raise OptionError(f"epoch must be a whole number from 0 up, not {epoch!r}")
         work = self._work(rows, self._options, epoch)
         if row_ids is not None:
             ids = np.asarray(row_ids, np.int64)
@@ -90,14 +93,20 @@ class FrameReader:
         """uint8 ``[N, H, W, 3]`` in the order asked, on the reader's device. Any failure raises."""
         import torch
 
-        wanted = np.asarray(indices if hasattr(indices, "__len__") else list(indices))
-        if wanted.ndim != 1 or (wanted.size and wanted.dtype.kind not in "iu"):
-            raise OptionError(f"indices must be a list of whole numbers, not {indices!r:.80}")
+        options = self._options
+        if options.random_crop or options.random_flip:
+            raise OptionError("random_crop and random_flip go by a row and an epoch; use read")
+        try:
+            wanted = np.array([operator.index(index) for index in indices], np.int64)
+        except (TypeError, OverflowError):
+            raise OptionError(
+                f"indices must be a list of whole numbers, not {indices!r:.80}"
+            ) from None
         if not wanted.size:
             info = self.probe(uri, offset=offset, length=length)
-            shape = self._options.fixed_shape or (info.height, info.width)
-            return torch.empty((0, *shape, 3), dtype=torch.uint8, device=self._options.device)
-        work = self._one_video(uri, offset, length, wanted.astype(np.int64))
+            shape = options.crop or resized_shape((info.height, info.width), options.size)
+            return torch.empty((0, *shape, 3), dtype=torch.uint8, device=options.device)
+        work = self._one_video(uri, offset, length, wanted)
         frames: list[Any] = [None] * len(wanted)
         for batch in by_policy(self._outcomes(work), "raise"):
             if isinstance(batch, Batch):
@@ -147,7 +156,7 @@ class FrameReader:
             with _making:
                 if pid not in self._engines:
                     # A parent's engine is left alone: its threads and locks didn't come along.
-                    if self._engines and (torch := sys.modules.get("torch")):
+                    if _is_forked and (torch := sys.modules.get("torch")):
                         torch.set_num_threads(1)  # Nor did OpenMP's, and waiting for them hangs.
                     self._engines[pid] = engine = Engine(self._options, self.backend)
                     weakref.finalize(self, _close, engine, pid)
@@ -171,16 +180,9 @@ class FrameReader:
         return Work(work.recipe, work.rows, leave_on_device=True)
 
     def _work(self, rows: object, options: FrameOptions, epoch: int) -> Work:
-        manifest = open_manifest(
-            rows,
-            columns=options.columns,
-            root=options.root,
-            storage_options=options.storage_options,
-            allow_empty=True,
-        )
+        manifest = manifest_of(rows, options, allow_empty=True)
         tables = [table for shard in manifest.shards for table in shard.read()]
-        empty = pa.schema([*manifest.schema, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
-        table = pa.concat_tables(tables) if tables else empty.empty_table()
+        table = pa.concat_tables(tables) if tables else no_rows(manifest.schema)
         return Work(make_recipe(options, manifest), table, epoch)
 
 
@@ -190,8 +192,8 @@ def _close(engine: Engine, pid: int) -> None:
 
 
 def _after_fork() -> None:
-    global _making
-    _making = threading.Lock()
+    global _making, _is_forked
+    _making, _is_forked = threading.Lock(), True
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -22,7 +22,7 @@ class VideoInfo:
     width: int
     codec: str
     container: str
-    path: Literal["seeking", "sequential"]
+    decode_path: Literal["seeking", "sequential"]
     reason: str
     """Why the video takes that path."""
     damage: str | None
@@ -47,7 +47,7 @@ def describe(video: OpenVideo) -> VideoInfo:
         width=width,
         codec=survey.stream.codec.name,
         container=survey.stream.container,
-        path="sequential" if survey.distrust else "seeking",
+        decode_path="sequential" if survey.distrust else "seeking",
         reason=survey.distrust or "its timestamps and keyframes can be trusted",
         damage=survey.loss.cause if survey.loss else ", and ".join(broken) or None,
     )

@@ -101,6 +101,8 @@ def described(
         # The row keeps the index that it asked for.
         asked = rows[names.FRAME_INDEX].take(samples.row).to_pylist()
         frames = frames.fill_null(pa.array([each and each[0] for each in asked], pa.int64()))
+        if "frame_index" in columns and pa.types.is_signed_integer(columns["frame_index"].type):
+            frames = frames.fill_null(columns["frame_index"].combine_chunks().cast(pa.int64()))
     columns["frame_index"] = frames
     columns["frame_time"] = pa.array(samples.times[:, 0], mask=mask)
     return columns

@@ -53,7 +53,7 @@ def tensor_column(samples: Sequence[Any], usual_shape: tuple[int, ...] | None) -
         kind = pa.fixed_shape_tensor(pa.uint8(), usual_shape)
         return pa.ExtensionArray.from_storage(kind, pa.nulls(len(samples), kind.storage_type))
     missing = np.array([sample is None for sample in samples])
-    if len(shapes) > 1:
+    if len(shapes) > 1 or any(0 in shape for shape in shapes):
         return _ragged(samples, missing)
     shape, mask = shapes.pop(), missing if missing.any() else None
     flat = stack(samples).reshape(-1)

@@ -39,7 +39,11 @@ def transformed(transform: Callable[..., Any], frames: Tensor, rows: pa.Table) -
             f"rows, but returned a {what}"
         )
     if isinstance(result, list | tuple):
-        return [_own(item) for item in result]
+        items = [_own(item) for item in result]
+        if not all(isinstance(item, np.ndarray) for item in items):
+            return items
+        dtype = np.result_type(*{item.dtype for item in items})
+        return [item.astype(dtype, copy=False) for item in items]
     own: Sequence[Any] = _own(result)
     return own
 

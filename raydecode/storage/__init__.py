@@ -15,19 +15,13 @@ def open_source(
     stats: Stats,
     storage_options: StorageOptions | None = None,
     size_hint: int | None = None,
-    *,
-    known: tuple[int, str] | None = None,
 ) -> ByteSource:
     """Open a video's bytes. A local ``uri`` must be a plain path.
 
     ``size_hint`` is the video's likely size, from a listing or a manifest. It saves a round trip.
-
-    ``known`` is the ``size`` and ``version`` of an earlier source of this video, which the new
-    one then has too. Opening makes no request. If the file has changed since, the first read
-    raises a `VideoError` of the kind ``changed``.
     """
     if is_local(video.uri):
-        return LocalSource(video, stats, known)
+        return LocalSource(video, stats)
     from raydecode.storage.remote import RemoteSource
 
-    return RemoteSource(video, stats, storage_options, size_hint, known)
+    return RemoteSource(video, stats, storage_options, size_hint)

@@ -155,8 +155,8 @@ class Folder:
 
         An object store has no lock that ends with its holder, so writers can't rely on this.
         """
-        if protocol_of(self.location) in WEB:
-            raise OptionError(f"{self}: nothing can be written over HTTP; use a folder or a bucket")
+        if protocol_of(self.location) in (*WEB, "memory"):
+            raise OptionError(f"{self}: workers can't write there; use a folder or a bucket")
         if not self.is_local:
             yield
             return

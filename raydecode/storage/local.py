@@ -19,7 +19,7 @@ _UNREADABLE = {errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.ENXIO
 class LocalSource(ByteSource):
     """Reads with `os.pread`, which shares no file position with a forked child."""
 
-    def __init__(self, video: VideoId, stats: Stats, known: tuple[int, str] | None = None) -> None:
+    def __init__(self, video: VideoId, stats: Stats) -> None:
         self._video = video
         self._stats = stats
         try:
@@ -28,7 +28,7 @@ class LocalSource(ByteSource):
             if not stat.S_ISREG(status.st_mode):
                 what = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
                 raise VideoError("unreadable", f"the path is {what}")
-            self.size, self.version = known or (video.size_within(status.st_size), _version(status))
+            self.size, self.version = video.size_within(status.st_size), _version(status)
             self._file = open(video.uri, "rb", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise self._translate(error) from None

@@ -32,14 +32,13 @@ class _Link:
     get: Transport
     pid: int = field(default_factory=os.getpid)
     counting: threading.Lock = field(default_factory=threading.Lock)
-    loading: threading.Lock = field(default_factory=threading.Lock)
 
 
 class RemoteSource(ByteSource):
     """Fetches ranges, checking each reply's length and version.
 
     A small video is fetched whole, once. Of a large one, both ends are kept. `open_source`
-    explains ``size_hint`` and ``known``.
+    explains ``size_hint``.
     """
 
     def __init__(
@@ -48,7 +47,6 @@ class RemoteSource(ByteSource):
         stats: Stats,
         storage_options: StorageOptions | None,
         size_hint: int | None = None,
-        known: tuple[int, str] | None = None,
     ) -> None:
         self._video = video
         self._stats = stats
@@ -57,13 +55,10 @@ class RemoteSource(ByteSource):
         self._download: Reply | None = None
         self._head = self._tail = b""
         self._changed = False
-        if known:
-            self.size, self.version = known
-        else:
-            self._open(video.length or size_hint or 0)
+        self._open(video.length or size_hint or 0)
         self.is_small = self.size <= SMALL_BYTES
-        if self.is_small and not known:
-            self._load()
+        if self.is_small and len(self._head) < self.size:
+            self._head += self._fetch(len(self._head), self.size, None)
 
     def read(self, start: int, stop: int) -> bytes:
         stop, tail_at = min(stop, self.size), self.size - _edge_bytes(self.size)
@@ -105,15 +100,8 @@ class RemoteSource(ByteSource):
         finally:
             abandoned.set()
 
-    def _load(self, abandoned: threading.Event | None = None) -> None:
-        with self._linked().loading:
-            if len(self._head) < self.size:
-                self._head += self._fetch(len(self._head), self.size, abandoned)
-
     def _read(self, start: int, stop: int, abandoned: threading.Event | None = None) -> bytes:
         stop = min(stop, self.size)
-        if self.is_small and len(self._head) < stop:
-            self._load(abandoned)
         head, tail = self._head, self._tail
         tail_at = self.size - len(tail)
         first, last = max(start, len(head)), min(stop, tail_at)

@@ -62,7 +62,7 @@ class OpenVideo:
         self._stats = stats
         self._fetcher: Fetcher | None = None
         self._leads_in = False
-        began = time.perf_counter()
+        began = time.thread_time()  # Not the wall's, which would count waiting for storage.
         try:
             if known is None or (known.counted_by and known.counted_by != build_of(backend)):
                 known = self._index_of(survey(source))
@@ -71,7 +71,7 @@ class OpenVideo:
             self.close()
             raise
         finally:
-            stats.index_seconds += time.perf_counter() - began
+            stats.index_seconds += time.thread_time() - began
 
     @property
     def nbytes(self) -> int:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from raydecode.errors import VideoError
 from raydecode.video import limits
 from raydecode.video.backends import Pixels
 from raydecode.video.index import Stream
@@ -31,6 +32,12 @@ def resized_shape(shape: tuple[int, int], size: Size) -> tuple[int, int]:
     longer = int(size * max(shape) / min(shape))
     limits.check_pixels(size, longer)
     return (longer, size) if width <= height else (size, longer)
+
+
+def check_crop(shape: tuple[int, ...], crop: tuple[int, int]) -> None:
+    if crop[0] > shape[0] or crop[1] > shape[1]:
+        cause = f"a frame of {shape[1]}x{shape[0]} has no crop of {crop[1]}x{crop[0]}"
+        raise VideoError("too_small", f"{cause}; give a size that it fits in")
 
 
 def on_device(image: Image, device: str) -> Image:

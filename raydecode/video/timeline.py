@@ -26,7 +26,6 @@ class Timeline:
         keyframes: int64, the indices of the keyframes.
         start, end: The span in seconds; 0 and the video's duration if the row gives none.
         first_frame: The index in the whole video of the span's first frame.
-        anchor: The index of the frame that the row names, if it names one.
     """
 
     times: Floats
@@ -34,7 +33,6 @@ class Timeline:
     start: float
     end: float
     first_frame: int = 0
-    anchor: int | None = None
 
     @property
     def num_frames(self) -> int:

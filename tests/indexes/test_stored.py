@@ -81,3 +81,11 @@ def test_a_missing_or_newer_index_is_refused(many, tmp_path):
     shutil.rmtree(record.parent)
     with pytest.raises(rd.RunError, match="holds no index"):
         rd.read_frames(["a.mp4"], index=record.parent)
+
+
+def test_a_url_that_is_signed_again_keeps_its_key():
+    def key(query):
+        return entries.key_of(VideoId(f"https://example.invalid/get?{query}"))
+
+    assert key("id=1&X-Amz-Date=1&X-Amz-Signature=a") == key("id=1&X-Amz-Date=2&X-Amz-Signature=b")
+    assert key("id=1") != key("id=2")

@@ -112,7 +112,12 @@ def test_on_s3_an_outage_blames_no_video_and_two_runs_at_once_finish_it(plain, s
     for kind in ("throttle", "reset", "short"):
         s3.proxy.fail(kind, every=20)
     twice = command(*arguments, "--num-actors", 1)
-    jobs = [subprocess.Popen(twice, env={**os.environ, **ray_cluster}) for _ in range(2)]
+    jobs = [
+        subprocess.Popen(
+            twice, env={**os.environ, **ray_cluster, "RAYDECODE_STORAGE_PATIENCE": "8"}
+        )
+        for _ in range(2)
+    ]
     assert [job.wait() for job in jobs] == [0, 0]
     assert s3.proxy.traffic().faults
     s3.proxy.heal()

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -175,3 +176,37 @@ def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeyp
     )
     assert (len(list((tmp_path / "out/_plan").iterdir())), report.stats.videos) == (3, 6)
     assert numbers(in_order(collected(rd.read_extracted(tmp_path / "out")))) == frames.tolist()
+
+
+def test_a_retry_that_was_cut_off_is_finished_even_without_the_flag(copies, tmp_path):
+    uris, out, options = copies(2), tmp_path / "out", {**QUICK, "on_error": "keep", "num_actors": 1}
+    shutil.move(uris[1], tmp_path / "away")
+    rd.extract(uris, out, **options)
+    shutil.move(tmp_path / "away", uris[1])
+    # What a retry leaves if it dies between its part and its receipt.
+    shutil.copy(max(out.glob("*.parquet")), out / f"part-0000-000001-1-{'0' * 12}.parquet")
+    assert rd.extract(uris, out, **options).errors == 0
+    assert keys_of(pq.read_table(out)) == [(row, n) for row in range(2) for n in range(3)]
+
+
+def test_a_job_that_cant_start_overwrites_nothing(again):
+    before = stamps(again[1])
+    with pytest.raises(rd.OptionError, match="no node has that many"):
+        rd.extract(*again, overwrite=True, cpus_per_actor=64, **QUICK)
+    assert stamps(again[1]) == before
+
+
+def test_unusual_columns_pass_through_and_a_large_dictionary_isnt_repeated(plain, tmp_path):
+    ids = pa.array([f"{number:0100d}" for number in range(5000)]).dictionary_encode()
+    rows = pa.table(
+        {
+            "uri": pa.array([plain] * 2, pa.string_view()),
+            "id": ids.take([4000, 7]),
+            "box": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8).reshape(2, 2, 2)),
+        }
+    )
+    rd.extract(rows, tmp_path, sample="uniform:1", backend="pyav", num_actors=1)
+    table = in_order(pq.read_table(tmp_path))
+    assert table.select(rows.schema.names).to_pylist() == rows.to_pylist()
+    (unit,) = pq.read_table(tmp_path / "_plan")["rows"].to_pylist()
+    assert len(unit) < 10_000

@@ -40,7 +40,7 @@ def test_keep_gives_every_row_with_its_kind(rows):
         *("not_found", "truncated", None, "invalid_row"),
     ]
     assert numbers(table) == [3, None, None, None, None, None, 2, None]
-    assert table["frame_index"].to_pylist() == [3, 100, -1, None, 0, 99, 2, None]
+    assert table["frame_index"].to_pylist() == [3, 100, -1, 0, 0, 99, 2, None]
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,7 @@ def test_keep_gives_every_row_with_its_kind(rows):
         ({"start": 2.0, "end": 1.0}, {}, "out_of_range", "no frame lies from 2 s to 1 s"),
         ({"frame_index": 3, "start": 1.0}, {"sample": "window:0"}, "out_of_range", "row's span"),
         ({}, {"sample": lambda timeline, rng: [100]}, "out_of_range", "the video has 100"),
+        ({"start": 0.1, "end": 0.3}, {"sample": "keyframes"}, "out_of_range", "no keyframe lies"),
         ({"offset": 10**6}, {}, "bad_byte_range", "outside the file"),
         ({}, {"crop": 100}, "too_small", "160x96 has no crop of 100x100"),
         ({}, {"sample": "fps:1e9"}, "too_large", "over the limit"),

@@ -13,6 +13,7 @@ from raydecode.options import DatasetOptions, validated
 from raydecode.pipeline import jobs
 from raydecode.reader.engine import Engine, Work
 from raydecode.reader.policy import by_policy
+from raydecode.reader.sources import manifest_of
 from raydecode.reader.tables import to_table
 from raydecode.reader.tracks import read_tracks
 from tests.support.tables import collected, in_order, pixels
@@ -31,7 +32,7 @@ def shown(table, camera):
 def read(root, stats=None, **given):
     """What `read_lerobot`'s actors do, without Ray."""
     options = validated(DatasetOptions, given)
-    manifest = jobs.open_source(root, options, lerobot=True)
+    manifest = manifest_of(root, options, lerobot=True)
     (rows,) = (table for shard in manifest.shards for table in shard.read())
     work, engine = Work(jobs.recipe_for(options, manifest), rows), Engine(options, "torchcodec")
     outcomes = list(by_policy(read_tracks(engine.outcomes, work, engine.stats), options.on_error))
@@ -80,6 +81,31 @@ def test_a_step_takes_the_nearest_frame_and_fails_beyond_half_a_frame(tmp_path):
     table = read(root, episodes=[0], on_error="keep")
     assert shown(table.slice(0, 9), TOP) == list(range(9))
     assert table["error_kind"].to_pylist() == [None] * 9 + ["out_of_range"]
+
+
+def rewritten(tmp_path, version, file, column, change):
+    root = shutil.copytree(DATA / version, tmp_path / "set")
+    steps = pq.read_table(path := root / "data/chunk-000" / file)
+    values = change(steps[column].to_pylist())
+    pq.write_table(steps.drop_columns(column).append_column(column, [values]), path)
+    return root
+
+
+def test_a_late_step_never_shows_the_next_episodes_picture(tmp_path):
+    late = lambda times: [time * 1.2 for time in times]  # noqa: E731
+    root = rewritten(tmp_path, "v3.0", "file-000.parquet", "timestamp", late)
+    assert shown(read(root, episodes=[0], on_error="skip"), TOP) == [0, 1, 2, 4, 5, 6, 7, 8]
+
+
+def test_files_may_differ_in_the_order_and_width_of_their_columns(tmp_path):
+    root = rewritten(tmp_path, "v2.1", "episode_000001.parquet", "action", list)
+    assert rd.FrameReader().read(root) == read(DATA / "v2.1")
+
+
+def test_a_ragged_feature_is_refused_not_shifted_between_rows(tmp_path):
+    ragged = lambda rows: [[0.0] * 3, [0.0], *rows[2:]]  # noqa: E731
+    with pytest.raises(rd.ManifestError, match="not every action is of shape"):
+        read(rewritten(tmp_path, "v3.0", "file-000.parquet", "action", ragged))
 
 
 def test_one_cameras_missing_file_fails_only_its_steps(tmp_path):

@@ -78,3 +78,13 @@ def test_a_transform_that_works_in_place_or_reuses_its_buffer_spoils_nothing(cop
 def test_a_transform_must_return_numbers_for_each_row(plain, transform):
     with pytest.raises(rd.OptionError, match="the transform must return"):
         rd.FrameReader(sample="uniform:2", transform=transform, on_error="skip").read([plain])
+
+
+def test_a_transforms_list_of_mixed_numbers_loses_nothing(plain):
+    reader = rd.FrameReader(sample="uniform:2", transform=lambda frames, rows: [0, 0.5])
+    assert reader.read([plain])["frame"].to_pylist() == [0, 0.5]
+
+
+def test_get_frames_at_refuses_random_crops_as_it_has_no_row_to_go_by(plain):
+    with pytest.raises(rd.OptionError, match="use read"):
+        rd.FrameReader(random_flip=True).get_frames_at(plain, [0])

@@ -52,6 +52,17 @@ def test_a_file_that_was_replaced_is_opened_anew(copies, awkward_videos):
         assert read_number(reader.get_frames_at(uri, [0])[0].numpy()) == 15
 
 
+def test_raised_errors_leave_no_video_open(copies):
+    (uri,), errors = copies(1), []
+    with rd.FrameReader() as reader:
+        for _ in range(3):
+            with pytest.raises(rd.VideoError) as caught:
+                reader.get_frames_at(uri, [0, 9999])
+            errors.append(caught.value)
+        assert reader.stats.cache_hits == 2
+    assert not open_videos()
+
+
 def test_threads_can_share_a_reader(copies):
     uris = copies(2)
     with rd.FrameReader(size=64, max_open_videos=1) as reader, ThreadPoolExecutor(6) as threads:
@@ -64,10 +75,11 @@ def exit_with_checks(reader, uris, seed):
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_used_reader_stays_right_in_other_processes(plain, s3, method):
-    uris = [plain, s3.put("a.mp4", plain)]
+def test_a_used_reader_stays_right_in_other_processes(awkward_videos, plain, s3, method):
+    # At this width, TorchCodec's converter has threads of its own.
+    uris = [awkward_videos / "vp9_odd_size.webm", s3.put("a.mp4", plain)]
     reader = rd.FrameReader(size=64, storage_options=s3.options)
-    assert all(check(reader, uri, 0) for uri in uris)
+    assert all(check(reader, uri, 0) for uri in reversed(uris))
     context = multiprocessing.get_context(method)
     seeds = (10, 20) if method == "fork" else (10,)
     children = [context.Process(target=exit_with_checks, args=(reader, uris, n)) for n in seeds]

@@ -201,7 +201,7 @@ def test_probe_says_what_a_video_holds_and_how_it_is_read(awkward_videos):
     reader = rd.FrameReader()
     info = reader.probe(awkward_videos / "h264_rotated.mov")
     assert (info.num_frames, info.duration, info.width, info.height) == (100, 4, 160, 96)
-    assert (info.path, info.damage) == ("seeking", None)
+    assert (info.decode_path, info.damage) == ("seeking", None)
     info = reader.probe(awkward_videos / "h264_b_frames.avi")
-    assert (info.path, info.reason) == ("sequential", "some packets have no timestamp")
+    assert (info.decode_path, info.reason) == ("sequential", "some packets have no timestamp")
     assert "past the end" in reader.probe(awkward_videos / "broken_truncated_moov_first.mp4").damage

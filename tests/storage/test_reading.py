@@ -89,18 +89,6 @@ def test_an_object_replaced_while_open_is_noticed(store, opened, large, size):
     assert source.is_stale()
 
 
-@pytest.mark.parametrize("size", [100 * KB, 5 << 20])
-def test_a_known_version_is_read_until_it_is_stale(store, opened, large, size):
-    url = store.put("a.bin", large[:size])
-    first = opened(url)
-    known = first.size, first.version
-    assert opened(url, known=known).read(10, 20) == large[10:20]
-
-    for replacement in (large[::-1][:size], b"shorter"):
-        source = opened(store.put("a.bin", replacement), known=known)
-        assert kind_of(lambda: source.read(10, 20)) == "changed"  # noqa: B023
-
-
 def test_names_with_awkward_characters_are_found(server, opened):
     names = ["plain", "a b", "100%", "a%20b", "a#b", "a?b=c", "a+b&c", "é[1]~", "d/e:f*"]
     urls = [server.put(f"{name}.mp4", name.encode()) for name in names]

@@ -67,17 +67,6 @@ def test_a_small_video_is_fetched_whole_once(server, opened, large, size, hint, 
     assert (server.proxy.traffic().requests, server.proxy.traffic().bytes) == (requests, size)
 
 
-def test_a_known_video_is_opened_without_a_request(server, opened, large):
-    url = server.put("a.bin", large[: 2**20])
-    first = opened(url)
-    server.proxy.clear()
-    source = opened(url, known=(first.size, first.version))
-    assert server.proxy.traffic().requests == 0
-
-    assert list(read_ranges(source, SCATTERED[:9])) == [large[a:b] for a, b in SCATTERED[:9]]
-    assert server.proxy.traffic().requests == 1
-
-
 @pytest.mark.parametrize(("hint", "later"), [(5 << 20, 0), (None, 1)])
 def test_an_index_at_the_end_costs_one_request(web, opened, large, hint, later):
     source = opened(web.put("a.bin", large), size_hint=hint)
@@ -89,14 +78,12 @@ def test_an_index_at_the_end_costs_one_request(web, opened, large, hint, later):
 
 def test_a_server_that_ignores_range_is_downloaded_from_once(server, opened, large, stats):
     url = server.put("a.bin", large)
-    first = opened(url, 100)
+    opened(url)
     server.proxy.fail("ignore_range")
-    wanted = SCATTERED[:6]
-    for known in (None, (first.size, first.version)):
-        stats.take()
-        source = opened(url, 100, known=known)
-        assert list(read_ranges(source, wanted)) == [large[100:][slice(*span)] for span in wanted]
-        assert stats.bytes_read == len(large)
+    stats.take()
+    source, wanted = opened(url, 100), SCATTERED[:6]
+    assert list(read_ranges(source, wanted)) == [large[100:][slice(*span)] for span in wanted]
+    assert stats.bytes_read == len(large)
 
 
 @pytest.mark.parametrize("anon", [False, True])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,8 +25,8 @@ class Episode:
     index: int
     length: int
     data_file: str
-    videos: dict[str, tuple[str, float]]
-    """For each camera, its file and the time in it at which the episode starts."""
+    videos: dict[str, tuple[str, float, float]]
+    """For each camera, its file and the times in it at which the episode starts and ends."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def read_metadata(folder: Folder) -> Metadata:
         cameras = [name for name, each in info["features"].items() if each["dtype"] == "video"]
         tasks, episodes = (_version_3 if version == "v3.0" else _version_2)(folder, info, cameras)
         episodes.sort(key=lambda episode: episode.index)
-        return Metadata(float(info["fps"]), info["features"], cameras, tasks, episodes)
+        texts = {index: str(task) for index, task in tasks.items()}
+        return Metadata(float(info["fps"]), info["features"], cameras, texts, episodes)
     except ManifestError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -91,7 +93,10 @@ def _version_2(
     for row in lines("meta/episodes.jsonl"):
         index = row["episode_index"]
         place = {"episode_index": index, "episode_chunk": index // info["chunks_size"]}
-        videos = {key: (info["video_path"].format(video_key=key, **place), 0.0) for key in cameras}
+        videos = {
+            key: (info["video_path"].format(video_key=key, **place), 0.0, math.inf)
+            for key in cameras
+        }
         episodes.append(Episode(index, row["length"], info["data_path"].format(**place), videos))
     return {row["task_index"]: row["task"] for row in lines("meta/tasks.jsonl")}, episodes
 
@@ -117,6 +122,7 @@ def _version_3(
             key: (
                 path("video_path", row, f"videos/{key}", key),
                 row[f"videos/{key}/from_timestamp"],
+                row[f"videos/{key}/to_timestamp"],
             )
             for key in cameras
         }

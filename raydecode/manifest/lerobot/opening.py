@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from raydecode.errors import ManifestError, OptionError
-from raydecode.manifest.lerobot.metadata import Episode, Metadata, read_metadata
+from raydecode.manifest.lerobot.metadata import Episode, Metadata, read_metadata, read_table
 from raydecode.manifest.lerobot.steps import Episodes, RobotShard, Wanted
 from raydecode.manifest.requests import Layout
 from raydecode.manifest.rows import ROW_ID, user_columns
@@ -18,7 +17,8 @@ from raydecode.manifest.shards import Manifest
 from raydecode.storage.folder import Folder
 from raydecode.storage.locations import StorageOptions
 
-_SHARD_ROWS = 50_000
+_SHARD_ROWS = 100_000
+_HELD_BYTES = 128 << 20
 _GRID_SECONDS = 0.001
 
 
@@ -26,6 +26,8 @@ _GRID_SECONDS = 0.001
 class RobotManifest(Manifest):
     cameras: Mapping[str, int | None]
     """The length of each one's window, if it has one."""
+    rows_in_memory: int
+    """How many rows to hold at once. Windows can make a row kilobytes long."""
 
 
 def open_lerobot(
@@ -40,18 +42,22 @@ def open_lerobot(
     meta = read_metadata(folder)
     chosen = _chosen_episodes(meta, episodes)
     if not chosen:
-        raise ManifestError(f"{folder}: the dataset is empty: it has no steps")
+        raise ManifestError(f"{folder}: there is no step to read: it, or episodes, is empty")
     _check_names(cameras or (), meta.cameras, "cameras", "camera with video")
     cameras = list(dict.fromkeys(meta.cameras if cameras is None else cameras))
     if not cameras:
-        raise OptionError(f"{folder}: there is no camera with video to decode")
+        raise OptionError(
+            f"{folder}: there is no camera to decode; those stored as images don't count"
+        )
     windows = _windows(meta, cameras, delta_timestamps or {})
     shapes = {
         key: feature["shape"]
         for key, feature in meta.features.items()
         if feature["dtype"].startswith(("float", "int", "uint", "bool"))
+        and all(isinstance(side, int) and side > 0 for side in feature["shape"])
     }
-    wanted = Wanted(folder, shapes, meta.tasks, cameras, windows)
+    stored = read_table(folder, chosen[0].data_file).schema.remove_metadata()
+    wanted = Wanted(folder, meta.fps, shapes, meta.tasks, cameras, windows, stored)
 
     first = next(Episodes(wanted, chosen[:1]).tables())
     if ROW_ID in first.schema.names:
@@ -60,7 +66,8 @@ def open_lerobot(
     _check_names(windows, [*schema.names, *cameras], "delta_timestamps", "feature")
     layout = Layout(schema, {}, wants_frames=True, clip_length=None, listed=True)
     shards, count = [], 0
-    for some in _in_shards(chosen):
+    rows_in_memory = max(1, _HELD_BYTES * len(first) // first.nbytes)
+    for some in _in_shards(chosen, min(_SHARD_ROWS, rows_in_memory)):
         piece = Episodes(wanted, some, count)
         shards.append(RobotShard(count, piece.num_rows, piece, layout, folder.location))
         count += piece.num_rows
@@ -72,6 +79,7 @@ def open_lerobot(
         wants_frames=True,
         clip_length=None,
         local_paths=(folder.location,) if folder.is_local else (),
+        rows_in_memory=rows_in_memory,
         cameras={key: len(windows[key]) if key in windows else None for key in cameras},
     )
 
@@ -112,15 +120,13 @@ def _check_names(given: Iterable[str], known: Sequence[str], option: str, what: 
             raise OptionError(f"{option} names {name!r}, no {what}; there are {', '.join(known)}")
 
 
-def _in_shards(episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
-    """A data file is read by one shard."""
+def _in_shards(episodes: Sequence[Episode], shard_rows: int) -> Iterator[list[Episode]]:
     held: list[Episode] = []
     rows = 0
-    for _, in_file in itertools.groupby(episodes, lambda episode: episode.data_file):
-        if rows >= _SHARD_ROWS:
+    for episode in episodes:
+        if rows >= shard_rows:
             yield held
             held, rows = [], 0
-        for episode in in_file:
-            held.append(episode)
-            rows += episode.length
+        held.append(episode)
+        rows += episode.length
     yield held

@@ -16,6 +16,7 @@ from raydecode.errors import ManifestError
 from raydecode.manifest import rows as names
 from raydecode.manifest.cells import is_list, plain
 from raydecode.manifest.lerobot.metadata import Episode, read_table
+from raydecode.manifest.schemas import conform
 from raydecode.manifest.shards import Shard
 from raydecode.storage.folder import Folder
 
@@ -25,12 +26,15 @@ _NEEDED = ("episode_index", "frame_index", "timestamp", "task_index")
 @dataclass(frozen=True)
 class Wanted:
     folder: Folder
+    fps: float
     shapes: Mapping[str, Sequence[int]]
     """Of each numeric feature."""
     tasks: Mapping[int, str]
     cameras: Sequence[str]
     windows: Mapping[str, Sequence[int]]
     """Offsets in steps."""
+    stored: pa.Schema
+    """The first data file's columns, to which the others are cast."""
 
 
 @dataclass(frozen=True)
@@ -59,24 +63,33 @@ class Episodes:
             inside = np.clip(asked, first, last)
             return inside, inside != asked
 
-        made = {}
-        for key in steps.schema.names:
-            made[key] = self._feature(key, plain(steps[key]), window(key)[0])
-        indices = pc.index_in(steps["task_index"], pa.array(list(wanted.tasks), pa.int64()))
-        made["task"] = pa.array(list(wanted.tasks.values()), pa.string()).take(indices)
+        if "task" not in steps.schema.names:
+            indices = pc.index_in(steps["task_index"], pa.array(list(wanted.tasks), pa.int64()))
+            texts = pa.array(list(wanted.tasks.values()), pa.string())
+            steps = steps.append_column("task", texts.take(indices))
+        made = {
+            key: self._feature(key, plain(steps[key]), window(key)[0]) for key in steps.schema.names
+        }
         for key in wanted.windows:
             made[f"{key}_is_pad"] = _column(window(key)[1])
 
-        seconds = steps["timestamp"].to_numpy().astype(np.float64)
+        stamps = plain(steps["timestamp"])
+        stamps = stamps.flatten() if is_list(stamps.type) else stamps
+        seconds = stamps.to_numpy(zero_copy_only=False).astype(np.float64)
         for number, key in enumerate(wanted.cameras):
-            files, starts = zip(*(each.videos[key] for each in self.episodes), strict=True)
+            files, *span = zip(*(each.videos[key] for each in self.episodes), strict=True)
             uris = pa.array([f"{wanted.folder.location}/{file}" for file in files], pa.string())
-            times = np.array(starts, np.float64)[episode, None] + seconds[window(key)[0]]
-            broken = ~np.isfinite(times).all(axis=1)
+            start, end = np.array(span, np.float64)[:, episode, None]
+            times = start + seconds[window(key)[0]]
+            # Beyond these, the nearest frame in a joined video is another episode's.
+            half = 0.5 / wanted.fps
+            is_inside = ((times >= start - half) & (times < end - half)).all(axis=1)
             requests = {
                 names.URI: uris.take(episode),
                 names.TIMESTAMP: _column(times).cast(pa.list_(pa.float64())),
-                names.PROBLEM: pc.if_else(broken, "timestamp is not a time", None),
+                names.PROBLEM: pc.if_else(
+                    is_inside, None, f"timestamp lies outside the episode's part of {key}"
+                ),
             }
             made.update({names.of_camera(name, number): each for name, each in requests.items()})
         yield pa.table(made)
@@ -101,12 +114,12 @@ class Episodes:
                     )
             return table.filter(np.isin(indices, [episode.index for episode in in_file[name]]))
 
-        try:
-            steps = pa.concat_tables(folder.each(read, list(in_file)))
-        except pa.ArrowInvalid as error:
-            raise ManifestError(
-                f"{folder}: the data files have different columns: {error}"
-            ) from None
+        tables = folder.each(read, list(in_file))
+        schema = self.wanted.stored
+        steps = pa.concat_tables(
+            pa.Table.from_arrays(conform(table, schema, f"{folder}/{name}"), schema=schema)
+            for name, table in zip(in_file, tables, strict=True)
+        )
         steps = steps.drop_columns(
             [key for key in self.episodes[0].videos if key in steps.schema.names]
         )
@@ -121,9 +134,13 @@ class Episodes:
                 return values
             return pa.FixedSizeListArray.from_arrays(values.take(window.ravel()), window.shape[1])
         while is_list(values.type):
+            if values.null_count or len(pc.list_value_length(values).unique()) > 1:
+                raise ManifestError(
+                    f"{self.wanted.folder}: not every {key} is of shape {list(shape)}"
+                )
             values = plain(values.flatten())
         if len(values) != count * math.prod(shape):
-            raise ManifestError(f"{self.wanted.folder}: not every {key} is of shape {list(shape)}")
+            shape = [len(values) // count]  # The data knows better than info.json.
         array = values.to_numpy(zero_copy_only=False).reshape(count, *shape)
         return _column(array[window] if has_window else array)
 

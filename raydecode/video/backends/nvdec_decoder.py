@@ -57,7 +57,8 @@ def pixel_format_if_supported(video: Any, stream_number: int | None = None) -> s
             video, stream_index=stream_number, device=DEVICE, seek_mode="approximate"
         )
         status = decoder.cpu_fallback
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError) as error:
+        _check_device(error)
         return None
     return None if status else decoder.metadata.pixel_format
 
@@ -98,9 +99,8 @@ class _Decoder:
         # Side data never changes on the seeking path, the only one that comes here.
         try:
             frames = self._decoder.decode(Packet.from_bytes(data, pts=number, flags=int(is_key)))
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            _check_device(error)
             raise DecodeError(str(error)) from None
         return _settled(frames)
 
@@ -124,5 +124,13 @@ def open_decoder(stream: Stream) -> _Decoder:
     try:
         return _Decoder(VideoPacketDecoder(torchcodec_decoder.parameters_of(stream), DEVICE))
     except (RuntimeError, ValueError) as error:
+        _check_device(error)
         cause = str(error).strip().partition("\n")[0]
         raise VideoError("unsupported_codec", f"NVDEC can't open this stream: {cause}") from None
+
+
+def _check_device(error: Exception) -> None:
+    """A GPU that is full or has failed is no video's fault."""
+    cause = str(error).strip().partition("\n")[0]
+    if any(sign in cause.lower() for sign in ("out of memory", "out_of_memory", "cuda error")):
+        raise BackendError(f"the GPU failed: {cause}; try a larger gpus_per_actor") from None

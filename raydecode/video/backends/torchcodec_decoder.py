@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import threading
+import weakref
 import zlib
 from collections.abc import Mapping
 from fractions import Fraction
@@ -38,6 +41,8 @@ _SPACES = {
 
 # A converter keeps its scaler from one video to the next, but only one thread may use it.
 _thread = threading.local()
+_converters: weakref.WeakSet[ColorConverter] = weakref.WeakSet()
+_at_fork: list[ColorConverter] = []
 
 
 def self_test() -> None:
@@ -74,6 +79,7 @@ class _Picture:
     def to_rgb(self) -> Pixels:
         if not hasattr(_thread, "converter"):
             _thread.converter = ColorConverter("cpu")
+            _converters.add(_thread.converter)
         try:
             pixels: Pixels = _thread.converter.convert(self._frame).data.numpy()
         except RuntimeError as error:
@@ -137,3 +143,18 @@ def open_decoder(stream: Stream) -> _Decoder:
         raise VideoError(
             "unsupported_codec", f"TorchCodec's FFmpeg can't open this {codec.name} stream: {cause}"
         ) from None
+
+
+def _abandon_converters() -> None:
+    """A converter may have FFmpeg threads. In a forked child, using or freeing it would hang."""
+    global _thread
+    for converter in _at_fork:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(converter))
+    _thread = threading.local()
+
+
+os.register_at_fork(
+    before=lambda: _at_fork.extend(_converters),
+    after_in_parent=_at_fork.clear,
+    after_in_child=_abandon_converters,
+)
