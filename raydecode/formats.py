@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -44,12 +45,24 @@ def to_parquet(table: pa.Table, name: str) -> pa.Buffer:
 
 
 def from_parquet(data: bytes | None, where: object, columns: list[str] | None = None) -> pa.Table:
+    with _opened(data, where) as file:
+        return file.read(columns, use_threads=False)
+
+
+def row_groups(data: bytes | None, where: object) -> Iterator[pa.Table]:
+    with _opened(data, where) as file:
+        for group in range(file.num_row_groups):
+            yield file.read_row_group(group, use_threads=False)
+
+
+@contextmanager
+def _opened(data: bytes | None, where: object) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     if data is None:
         raise RunError(f"{where} is missing")
     try:
-        return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+        yield pq.ParquetFile(pa.BufferReader(data))
     except (pa.ArrowException, OSError) as error:
         raise RunError(f"{where} is damaged: {error}") from None
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.options.models import Encoding
 from raydecode.output import layout, receipts, run
@@ -29,17 +29,8 @@ class Part:
 
     def tables(self) -> Iterator[pa.Table]:
         """One for each row group."""
-        where = f"{self.folder}/{self.name}"
-        data = self.folder.read(self.name)
-        if data is None:
-            raise RunError(f"{where} is missing, or can't be seen from every node")
-        try:
-            file = pq.ParquetFile(pa.BufferReader(data))
-            for group in range(file.num_row_groups):
-                table = file.read_row_group(group, use_threads=False).replace_schema_metadata()
-                yield decoded(table, self.pixel_columns, self.encoding)
-        except (pa.ArrowException, OSError) as error:
-            raise RunError(f"{where} is damaged: {error}") from None
+        for table in formats.row_groups(self.folder.read(self.name), f"{self.folder}/{self.name}"):
+            yield decoded(table.replace_schema_metadata(), self.pixel_columns, self.encoding)
 
 
 def parts_in(folder: Folder, *, allow_incomplete: bool) -> list[Part]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from raydecode import formats
 from raydecode.output import layout
@@ -15,6 +17,7 @@ from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.units import Unit
 from raydecode.storage.folder import Folder
 
+_GROUP_BYTES = 1 << 20
 _SAME_ENTRY = b""
 """Stands for the entry of the unit before: a video's shares follow one another."""
 
@@ -34,29 +37,36 @@ def save_plan(folder: Folder, run: str, planner: Planner, buckets: list[Bucket])
 
 
 def saved_units(folder: Folder, run: str, buckets: int) -> Iterator[Unit]:
-    """One bucket is held at a time."""
-    for number in range(buckets):
-        name = layout.plan_name(run, number)
-        entry = None
-        for unit in units.from_table(formats.from_parquet(folder.read(name), f"{folder}/{name}")):
-            entry = entry if unit.entry == _SAME_ENTRY else unit.entry
-            yield replace(unit, entry=entry)
+    """One bucket is held at a time, compressed."""
+    entry = None
+    for name in (layout.plan_name(run, number) for number in range(buckets)):
+        for table in formats.row_groups(folder.read(name), f"{folder}/{name}"):
+            for unit in units.from_table(table):
+                entry = entry if unit.entry == _SAME_ENTRY else unit.entry
+                yield replace(unit, entry=entry)
 
 
 def _save_bucket(folder: Folder, run: str, planner: Planner, bucket: Bucket) -> tuple[int, int]:
     name = layout.plan_name(run, bucket.number)
     if (data := folder.read(name)) is None:
-        data = formats.to_parquet(
-            units.to_table(_entries_once(planner.units(bucket))), layout.FORMAT
-        )
+        data = _to_parquet(planner.units(bucket))
         if not folder.write(name, data, only_if_new=True):
             data = folder.read(name)
     videos = formats.from_parquet(data, f"{folder}/{name}", ["videos"])["videos"]
     return len(videos), pc.sum(videos).as_py() or 0
 
 
-def _entries_once(planned: Iterator[Unit]) -> Iterator[Unit]:
-    last = None
-    for unit in planned:
-        yield replace(unit, entry=_SAME_ENTRY) if last and unit.entry is last else unit
-        last = unit.entry
+def _to_parquet(planned: Iterator[Unit]) -> pa.Buffer:
+    sink, schema = pa.BufferOutputStream(), formats.stamped(units.SCHEMA, layout.FORMAT)
+    held: list[Unit] = []
+    nbytes, last = 0, None
+    with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=False) as writer:
+        for unit in planned:
+            held.append(replace(unit, entry=_SAME_ENTRY) if last and unit.entry is last else unit)
+            last = unit.entry
+            nbytes += len(unit.rows) + len(held[-1].entry or b"")
+            if nbytes >= _GROUP_BYTES:
+                writer.write_table(units.to_table(held))
+                held, nbytes = [], 0
+        writer.write_table(units.to_table(held))
+    return sink.getvalue()
