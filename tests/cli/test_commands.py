@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import subprocess
+import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -139,6 +140,16 @@ def test_without_ffmpeg_the_demo_falls_back_shows_a_bar_and_draws_a_sheet(tmp_pa
     assert "━".encode() in shown
     assert "holds 24 frames of 4 videos" in summary
     assert Image.open(tmp_path / "demo/sheet.png").size == (1208, 624)
+
+
+def test_a_torchcodec_that_found_no_libraries_is_told_so():
+    script = (
+        "import torchcodec, raydecode; torchcodec.core_library_path = None; raydecode.FrameReader()"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert "FFmpeg's shared libraries are missing; install FFmpeg" in result.stderr
 
 
 def test_torchcodec_asked_for_by_name_never_falls_back(plain, tmp_path, broken):

@@ -18,8 +18,12 @@ from raydecode.video import ffmpeg_log
 
 _QUIET = -8
 
+# TorchCodec imports without FFmpeg. It then has no library, and ctypes would open Python itself.
+if not (_library := torchcodec.core_library_path):  # type: ignore[attr-defined]
+    raise ImportError("TorchCodec found none of FFmpeg's libraries")
+
 # A symbol is also looked for in what a library depends on, so this finds the right libavutil.
-_ffmpeg = ctypes.PyDLL(torchcodec.core_library_path)  # type: ignore[attr-defined]
+_ffmpeg = ctypes.PyDLL(_library)
 _set_callback = _ffmpeg.av_log_set_callback
 _set_callback.restype = None
 
