@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/raydecode demo
 
 test: ffmpeg .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

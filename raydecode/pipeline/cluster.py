@@ -7,7 +7,7 @@ import os
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -50,7 +50,7 @@ def connect(*, quiet: bool = False) -> None:
         needless += ["start_monitor", "start_log_monitor"]  # Here, they only pass logs on.
     on_termination = signal.getsignal(signal.SIGTERM)
     try:
-        with _without(needless):
+        with _without(needless), _muted() if quiet else nullcontext():
             ray.init(include_dashboard=False, **(settings if quiet else {}))
     except ConnectionError as error:
         raise RunError(
@@ -166,3 +166,16 @@ def _without(steps: Sequence[str]) -> Iterator[None]:
     finally:
         for name, original in originals.items():
             setattr(node, name, original)
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """Ray's native code writes to standard error itself, whatever the logging level."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from raydecode.options import ClusterOptions, FrameOptions
 from raydecode.pipeline import cluster, visibility
 from raydecode.pipeline.pool import Pool
 from raydecode.pipeline.worker import prepare_process
+from raydecode.storage import patience
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
 
@@ -35,10 +37,12 @@ def started_pool(
 ) -> DecodingPool:
     cluster.connect(quiet=quiet)
     visibility.check_paths_on_workers(paths)
-    return DecodingPool(options, partial(_prepare, decoder, paths), most_units or sys.maxsize)
+    prepare = partial(_prepare, decoder, paths, patience.for_workers())
+    return DecodingPool(options, prepare, most_units or sys.maxsize)
 
 
-def _prepare(options: FrameOptions, paths: Sequence[str]) -> Choice:
+def _prepare(options: FrameOptions, paths: Sequence[str], environment: dict[str, str]) -> Choice:
+    os.environ.update(environment)
     visibility.check_paths(paths)
     backend = prepare_process(options)
     return backend, backends.torchcodec_problem() if options.backend == "auto" else None

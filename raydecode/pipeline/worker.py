@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import pyarrow as pa
@@ -21,6 +21,7 @@ from raydecode.reader.requests import Requests
 from raydecode.reader.samples import Event, Outcome, settled
 from raydecode.reader.tracks import read_tracks
 from raydecode.stats import Stats
+from raydecode.storage import patience
 from raydecode.video.backends import BackendName
 
 
@@ -46,8 +47,10 @@ class Decoding:
     backend: BackendName
     hang_timeout: float
     threads: int = 1
+    environment: dict[str, str] = field(default_factory=patience.for_workers)
 
     def start_engine(self) -> Engine:
+        os.environ.update(self.environment)
         options = self.recipe.options.model_copy(update={"backend": self.backend})
         return Engine(options, prepare_process(options, self.threads))
 

@@ -27,3 +27,8 @@ def patience_seconds() -> float:
 def stall_seconds() -> float:
     """How long a connection may stay silent before its request is made again."""
     return max(1.0, patience_seconds() / 4)
+
+
+def for_workers() -> dict[str, str]:
+    """A cluster that was there before the job doesn't inherit the driver's environment."""
+    return {VARIABLE: os.environ[VARIABLE]} if VARIABLE in os.environ else {}

@@ -148,7 +148,7 @@ def test_raise_and_max_errors_stop_a_run_that_skip_then_finishes(copies, tmp_pat
 def test_videos_that_crash_or_hang_fail_alone(awkward_videos, copies, tmp_path):
     poison = [sabotage.SEGFAULTS, sabotage.HANGS]
     uris = [*(str(awkward_videos / name) for name in poison), *copies(10)]
-    rd.extract(uris, tmp_path / "out", sample=sabotage.poisoned, backend="pyav", hang_timeout=2)
+    rd.extract(uris, tmp_path / "out", sample=sabotage.poisoned, backend="pyav", hang_timeout=3)
     assert errors_in(tmp_path / "out") == [(0, None, None, "crashed"), (1, None, None, "timed_out")]
     assert keys_of(pq.read_table(tmp_path / "out")) == [
         (r, n) for r in range(2, 12) for n in (0, 1)

@@ -1,6 +1,5 @@
 """A real head with no CPUs and two more nodes on loopback, through ``ray job submit``."""
 
-import contextlib
 import json
 import os
 import re
@@ -43,10 +42,11 @@ def submit(cluster, manifest, output, variables):
     return subprocess.run(words, env=environment, cwd=ROOT, **output)
 
 
-def get(url):
-    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=5) as reply:
+def metrics_of(cluster):
+    token = {"Authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
+    request = urllib.request.Request(f"{cluster.metrics}/metrics", headers=token)
+    with urllib.request.urlopen(request, timeout=30) as reply:
         return reply.read().decode()
-    return ""
 
 
 def test_the_manuals_command_decodes_on_both_nodes_from_s3_to_s3(cluster, s3, plain):
@@ -62,7 +62,7 @@ def test_the_manuals_command_decodes_on_both_nodes_from_s3_to_s3(cluster, s3, pl
     table = in_order(pa.concat_tables(parts))
     assert numbers(table) == [6, 18, 31, 43, 56, 68, 81, 93] * 40
     assert table["frame"].type.shape == [224, 224, 3]
-    wait_until(lambda: re.search(r"raydecode_frames\S* 320", get(f"{cluster.metrics}/metrics")), 20)
+    wait_until(lambda: re.search(r"raydecode_frames\S* 320", metrics_of(cluster)), 20)
 
 
 def test_a_failed_job_has_a_failed_status_and_ends_on_its_cause(cluster, s3):

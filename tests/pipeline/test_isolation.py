@@ -19,7 +19,7 @@ def handler():
 
 @pytest.fixture
 def guarded():
-    with Isolated(handler, hang_timeout=1) as guarded:
+    with Isolated(handler, hang_timeout=30) as guarded:
         yield guarded
 
 

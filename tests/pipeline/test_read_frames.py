@@ -98,7 +98,7 @@ def test_clips_depend_on_seed_epoch_and_row_but_not_on_workers_or_their_deaths(c
 def test_videos_that_crash_or_hang_fail_alone(awkward_videos, copies):
     poison = [sabotage.SEGFAULTS, sabotage.HANGS]
     uris = [*(str(awkward_videos / name) for name in poison), *copies(10)]
-    options = {"on_error": "keep", "backend": "pyav", "hang_timeout": 2}
+    options = {"on_error": "keep", "backend": "pyav", "hang_timeout": 3}
     table = in_order(collected(rd.read_frames(uris, sample=sabotage.poisoned, **options)))
     assert table["error_kind"].to_pylist() == ["crashed", "timed_out", *[None] * 20]
     assert_true_frames(table.slice(2), "pyav")

@@ -19,8 +19,13 @@ from tests.support.awkward import read_number
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def open_videos():
-    return {Path(f.path).stem for f in psutil.Process().open_files() if "/videos/" in f.path}
+@pytest.fixture
+def open_videos(tmp_path):
+    def names():
+        paths = [Path(file.path) for file in psutil.Process().open_files()]
+        return {path.stem for path in paths if path.parent == tmp_path / "videos"}
+
+    return names
 
 
 def check(reader, uri, seed):
@@ -28,7 +33,7 @@ def check(reader, uri, seed):
     return [read_number(frame.numpy()) for frame in reader.get_frames_at(uri, wanted)] == wanted
 
 
-def test_the_cache_keeps_the_videos_used_last_and_closes_the_rest(copies):
+def test_the_cache_keeps_the_videos_used_last_and_closes_the_rest(copies, open_videos):
     first, second, third = copies(3)
     with rd.FrameReader(max_open_videos=2) as reader:
         for uri in (first, second, first, third):
@@ -38,7 +43,7 @@ def test_the_cache_keeps_the_videos_used_last_and_closes_the_rest(copies):
     assert not open_videos()
 
 
-def test_the_cache_is_bounded_in_bytes(copies):
+def test_the_cache_is_bounded_in_bytes(copies, open_videos):
     with rd.FrameReader(max_cache_bytes=450_000, sample="uniform:1") as reader:
         reader.read(copies(5))
         assert open_videos() == {"003", "004"}
@@ -52,7 +57,7 @@ def test_a_file_that_was_replaced_is_opened_anew(copies, awkward_videos):
         assert read_number(reader.get_frames_at(uri, [0])[0].numpy()) == 15
 
 
-def test_raised_errors_leave_no_video_open(copies):
+def test_raised_errors_leave_no_video_open(copies, open_videos):
     (uri,), errors = copies(1), []
     with rd.FrameReader() as reader:
         for _ in range(3):

@@ -59,6 +59,10 @@ def _keep():
             settings, answer = {**small, "dashboard_agent_listen_port": _free_port()}, None
             if order == "head":
                 ports = {"dashboard_port": _free_port(), "metrics_export_port": _free_port()}
+                settings["_system_config"] = {
+                    "health_check_period_ms": 1000,
+                    "metrics_report_interval_ms": 1000,
+                }
                 cluster.add_node(num_cpus=0, include_dashboard=True, **ports, **settings)
                 answer = [cluster.address, *(f"http://127.0.0.1:{n}" for n in ports.values())]
             elif order == "add":
