@@ -199,7 +199,13 @@ class Folder:
     def _upload(self, name: str, data: bytes, only_if_new: bool) -> bool:
         def put(store: Any, path: str) -> None:
             if protocol_of(self.location) in _OBJECT_STORES:
-                store.pipe_file(path, data, mode="create" if only_if_new else "overwrite")
+                try:
+                    store.pipe_file(path, data, mode="create" if only_if_new else "overwrite")
+                except OSError as error:
+                    # s3fs knows Amazon's way to say that it exists, but not MinIO's.
+                    if only_if_new and error.errno == errno.EINVAL and store.exists(path):
+                        raise FileExistsError(path) from None
+                    raise
                 return
             draft = f"{path.removesuffix(name)}{DRAFTS}/{uuid.uuid4().hex}.tmp"
             for file in (path, draft):
