@@ -1,7 +1,7 @@
 """The actors of a job that runs to its end: `extract`, `build_index` and `plan`.
 
 These jobs pass no frames between processes, so they need none of Ray Data's machinery, whose
-imports and helper actors double the time to the first frame.
+imports and helper actors delay the first frame.
 """
 
 from __future__ import annotations
