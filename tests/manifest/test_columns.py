@@ -73,7 +73,7 @@ def test_columns_that_cannot_work_are_refused_on_opening(source, columns, messag
 @pytest.mark.parametrize(
     "cells",
     [[12.0], ["12"], [" 12.0 "], ["1.2e1"], [decimal.Decimal(12)], pa.array([12], pa.uint8())],
-    ids=repr,
+    ids=lambda cells: " ".join(str(cells).split()),
 )
 def test_an_index_is_a_whole_number_of_any_type(cells):
     assert requested(videos(frame_index=cells), "frame_index") == [[12]]
@@ -92,7 +92,7 @@ def test_an_index_is_a_whole_number_of_any_type(cells):
         [decimal.Decimal("62.5")],
         pa.array([62.5], pa.float32()),
     ],
-    ids=repr,
+    ids=lambda cells: " ".join(str(cells).split()),
 )
 @pytest.mark.parametrize(("role", "expected"), [("timestamp", [62.5]), ("end", 62.5)])
 def test_a_time_is_seconds_however_it_is_written(cells, role, expected):
