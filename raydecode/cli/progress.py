@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 
 from raydecode.cli.wording import counted, duration
 from raydecode.pipeline.report import Progress
@@ -26,9 +26,7 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
                 last = time.monotonic()
                 print(text, file=sys.stderr, flush=True)
 
-        # Ray prints some news, such as a lost node, where the result is to go.
-        with redirect_stdout(sys.stderr):
-            yield print_line
+        yield print_line
         return
 
     from rich import console, progress

@@ -17,12 +17,14 @@ from raydecode.errors import RaydecodeError
 from raydecode.options.validation import Function
 from raydecode.storage.locations import redact
 
+_RESULTS = "raydecode.results"
+
 
 class Commands(click.Group):
     def main(self, args: Sequence[str] | None = None, *more: Any, **settings: Any) -> Any:
         """The last line that a failed command prints is its cause."""
         arguments = sys.argv[1:] if args is None else args
-        status, message = 0, None
+        status, message, results = 0, None, sys.stdout
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             status = super().main(arguments, *more, **{**settings, "standalone_mode": False}) or 0
@@ -44,7 +46,7 @@ class Commands(click.Group):
         if message is not None:
             message = " ".join(redact(message).splitlines())
             if "--json" in arguments:
-                click.echo(json.dumps({"error": message}))
+                click.echo(json.dumps({"error": message}), results)
             click.echo(f"Error: {message}", err=True)
         sys.exit(status)
 
@@ -61,10 +63,13 @@ def output_flags(command: Function) -> Function:
 
 
 def show(as_json: bool, data: object, lines: Sequence[str]) -> None:
-    click.echo(json.dumps(data, indent=2) if as_json else "\n".join(lines))
+    results = click.get_current_context().meta[_RESULTS]
+    click.echo(json.dumps(data, indent=2) if as_json else "\n".join(lines), results)
 
 
 def _set_up_logs(context: click.Context, option: click.Parameter, verbose: bool) -> bool:
+    # Ray prints news, such as a lost node, on standard output, at any time until the process ends.
+    context.meta[_RESULTS], sys.stdout = sys.stdout, sys.stderr
     if not verbose:
         warnings.filterwarnings("ignore", module=r"ray\b")
         logging.getLogger("ray").disabled = True
