@@ -14,7 +14,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 _GROWTH_BYTES = 1 << 30
 _RESERVE = 0.12
 """Ray kills workers at 5%, and would take the parent of a child that is to blame."""
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 
 
 class Glutton:
@@ -56,6 +56,7 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_MXFAST, 0)  # Or scraps left by alignment keep frames' holes from joining.
 
 
 def _free_share() -> float:

@@ -58,7 +58,7 @@ _FIELDS = tuple(field.name for field in fields(Samples))
 class Batch:
     """Samples with their pixels: for each track, an array or a list of frames for each sample.
 
-    The arrays may be views and may be shared. They are copied once, into the output's buffer.
+    The arrays may be views and may be shared. They are copied into the output's buffer.
     """
 
     samples: Samples

@@ -7,6 +7,7 @@ import platform
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.video import limits
@@ -63,7 +64,7 @@ def shaped(image: Image, stream: Stream, size: Size) -> Image:
         return resize(image, shape)
     import torch
 
-    return resize(torch.from_numpy(np.ascontiguousarray(image)), shape).numpy()
+    return copied(resize(torch.from_numpy(np.ascontiguousarray(image)), shape).numpy())
 
 
 def mirrored(image: Image) -> Image:
@@ -71,7 +72,16 @@ def mirrored(image: Image) -> Image:
 
 
 def copied(image: Image) -> Image:
-    return image.copy() if isinstance(image, np.ndarray) else image.clone()
+    """A copy that is safe to keep.
+
+    In glibc's heap, each small frame that is kept splits the hole that a full-size one left, so
+    the next takes fresh pages: 800 MB for a few seconds of 1080p. Arrow's pool sorts by size.
+    """
+    if not isinstance(image, np.ndarray):
+        return image.clone()
+    copy: Pixels = np.ndarray(image.shape, np.uint8, pa.allocate_buffer(image.size))
+    copy[...] = image
+    return copy
 
 
 def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
