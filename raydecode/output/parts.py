@@ -17,6 +17,7 @@ from raydecode.output.layout import FORMAT
 from raydecode.storage.folder import Folder
 
 _PAGE_BYTES = 1 << 20
+_CHUNK_BYTES = 256 << 10
 
 
 class PartWriter:
@@ -47,6 +48,10 @@ class PartWriter:
     def write(self, table: pa.Table) -> None:
         for name in (ROW_ID, "sample_index"):
             self._content.update(table[name].to_numpy().tobytes())
+        if any(isinstance(kind, pa.FixedShapeTensorType) for kind in table.schema.types):
+            # Arrow spends 8 bytes on each value of a chunk at once. Small chunks stay in the cache.
+            rows = max(1, len(table) * _CHUNK_BYTES // table.nbytes)
+            table = pa.Table.from_batches(table.to_batches(rows))
         with self._folder.writing():
             self._writer.write_table(table, row_group_size=len(table))
 
