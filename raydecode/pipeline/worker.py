@@ -35,6 +35,10 @@ def prepare_process(options: FrameOptions, threads: int = 1) -> BackendName:
             import torch
 
             torch.set_num_threads(threads)
+        if backend != "pyav":
+            from raydecode.video.backends.torchcodec_log import limit_threads
+
+            limit_threads(threads)
         pa.array([0])  # Arrow's first array imports pandas, if that is installed.
     return backend
 

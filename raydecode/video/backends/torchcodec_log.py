@@ -9,7 +9,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import av.logging
 import torchcodec
@@ -72,6 +72,12 @@ def ffmpeg_version() -> str:
     version = _ffmpeg.av_version_info
     version.restype = ctypes.c_char_p
     return str(version().decode())
+
+
+def limit_threads(count: int) -> None:
+    """For the whole process. At some widths, a converter starts two threads for every core."""
+    with suppress(AttributeError):  # FFmpeg 4 has no such call.
+        _ffmpeg.av_cpu_force_count(count)
 
 
 # One FFmpeg has one callback, so where both libraries share it, PyAV's does the work.
