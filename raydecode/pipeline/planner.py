@@ -95,9 +95,10 @@ class Planner:
             else:
                 shares += [(t, int(not n), split.entry) for n, t in enumerate(split.shares)]
         whole = [video for video, is_split in zip(videos, is_large, strict=True) if not is_split]
+        tapers = scale == 1 and not self.shuffle
         packed = (
             (rows.take(positions), count, None)
-            for positions, count in self._pack(whole, sizes[~is_large], scale * len(videos), epoch)
+            for positions, count in self._pack(whole, sizes[~is_large], scale * len(videos), tapers)
         )
         if not (self.shuffle and shares):
             # Large videos go first, so that the job doesn't end on one.
@@ -125,7 +126,7 @@ class Planner:
         return sizes, is_dense & (sizes > large)
 
     def _pack(
-        self, videos: Sequence[Ints], sizes: Floats, job_videos: float, epoch: int
+        self, videos: Sequence[Ints], sizes: Floats, job_videos: float, tapers: bool
     ) -> Iterator[tuple[Ints, int]]:
         """Each unit's rows, and how many videos begin in it."""
         if not videos:
@@ -156,10 +157,12 @@ class Planner:
 
         held: list[Ints] = []
         fullness, count = 0.0, 0
+        left = sum(cost for _, _, cost, _ in runs) if tapers else math.inf
         for _, run, cost, is_first in runs:
-            if held and fullness + cost / 2 > 1:
+            # The last units shrink, so that the actors end together.
+            if held and fullness + cost / 2 > min(1, max(left / 4, 1 / 8)):
                 yield np.concatenate(held), count
-                held, fullness, count = [], 0.0, 0
+                held, fullness, count, left = [], 0.0, 0, left - fullness
             held.append(run)
             fullness, count = fullness + cost, count + is_first
         yield np.concatenate(held), count

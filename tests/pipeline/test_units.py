@@ -29,6 +29,11 @@ def units_of(source, epoch=0, **given):
     return [unit for each in buckets.buckets_of(manifest) for unit in planner.units(each, epoch)]
 
 
+def videos_by_unit(count):
+    units = units_of([f"{n}.mp4" for n in range(count)], sample="uniform:8", size=224)
+    return [unit.videos for unit in units]
+
+
 def row_ids(units):
     return [unit.table["row_id"].to_pylist() for unit in units]
 
@@ -47,11 +52,15 @@ def test_rows_scattered_over_shards_are_regrouped_by_video(ray_cluster, tmp_path
 
 
 def test_many_small_videos_share_a_unit_and_few_dont():
-    def count(videos):
-        return len(units_of([f"{n}.mp4" for n in range(videos)], sample="uniform:8", size=224))
+    assert videos_by_unit(2) == [1, 1]
+    assert videos_by_unit(2000)[:120] == [16] * 120
 
-    assert count(2) == 2
-    assert count(2000) == 125
+
+def test_the_last_units_shrink_so_that_actors_end_together():
+    counts = videos_by_unit(2000)
+    assert counts == sorted(counts, reverse=True)
+    assert max(counts[-3:]) == 2
+    assert len(counts) < 140
 
 
 def test_one_videos_many_rows_are_cut_into_runs_of_neighbouring_frames():
