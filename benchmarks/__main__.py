@@ -46,7 +46,9 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
 @click.option(
     "--seconds",
     type=_POSITIVE,
-    help="How long raydecode should decode for: by default 60 on all cores, 10 on one.",
+    default=60.0,
+    show_default=True,
+    help="How long raydecode should decode for, in a run.",
 )
 @click.option(
     "--scale",
@@ -66,7 +68,7 @@ def main(
     only: list[str],
     skip: list[str],
     repeats: int,
-    seconds: float | None,
+    seconds: float,
     scale: float,
     json_file: Path | None,
     listing: bool,

@@ -1,9 +1,10 @@
 """A case is one piece of work and those who compete at it. Suites make cases; this runs them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from statistics import mean
 from typing import Any
 
 from benchmarks.errors import FramesDiffer
@@ -33,12 +34,15 @@ class Case:
     Attributes:
         set_up: Makes the work, which says what it holds when it is made a string.
         contenders: Ours comes first.
+        turns: A run does the work this often, and its seconds are the total. Contenders alternate
+            at each turn.
     """
 
     name: str
     title: str
     set_up: Callable[[], AbstractContextManager[Any]]
     contenders: tuple[Contender, ...]
+    turns: int = 1
 
 
 def measure(case: Case, *, repeats: int) -> Result:
@@ -48,14 +52,33 @@ def measure(case: Case, *, repeats: int) -> Result:
         print(f"  {work}", file=sys.stderr)
         for repeat in range(repeats):
             due = [contender for contender in case.contenders if not (contender.once and repeat)]
-            first = repeat % max(1, len(due))  # Nobody always runs first.
-            for contender in due[first:] + due[:first]:
-                try:
-                    figures = contender.run(work)
-                except FramesDiffer as error:
-                    raise FramesDiffer(f"wrong frames from {contender.name}: {error}") from None
+            for who, figures in _run_each(due, work, case.turns, repeat):
                 for name, value in figures.items():
-                    runs[contender.name].setdefault(name, []).append(value)
+                    runs[who].setdefault(name, []).append(value)
                 shown = ", ".join(f"{number(value)} {name}" for name, value in figures.items())
-                print(f"  {repeat + 1}/{repeats} {contender.name}: {shown}", file=sys.stderr)
-        return Result(case.name, case.title, str(work), runs)
+                print(f"  {repeat + 1}/{repeats} {who}: {shown}", file=sys.stderr)
+        turns = f"; {case.turns} such turns make a run" if case.turns > 1 else ""
+        return Result(case.name, case.title, f"{work}{turns}", runs)
+
+
+def _run_each(
+    contenders: list[Contender], work: Any, turns: int, repeat: int
+) -> Iterator[tuple[str, Figures]]:
+    taken: dict[str, list[Figures]] = {contender.name: [] for contender in contenders}
+    for turn in range(turns):
+        first = (repeat + turn) % max(1, len(contenders))  # Nobody always runs first.
+        for contender in contenders[first:] + contenders[:first]:
+            so_far = taken[contender.name]
+            try:
+                so_far.append(contender.run(work))
+            except FramesDiffer as error:
+                raise FramesDiffer(f"wrong frames from {contender.name}: {error}") from None
+            if len(so_far) == turns:
+                yield contender.name, _combined(so_far)
+
+
+def _combined(turns: list[Figures]) -> Figures:
+    return {
+        name: (sum if name == "seconds" else mean)(figures[name] for figures in turns)
+        for name in turns[0]
+    }

@@ -13,16 +13,18 @@ from benchmarks.launch import usable_cores
 @dataclass(frozen=True)
 class Settings:
     videos: tuple[Video, ...]
-    seconds: float | None
+    seconds: float
     scale: float
 
     def scaled(self, size: int, least: int = 1) -> int:
         return max(least, round(size * self.scale))
 
-    def copies(self, videos: tuple[Video, ...], samples: int | None, *, one_core: bool) -> int:
+    def copies(
+        self, videos: tuple[Video, ...], samples: int | None, *, one_core: bool, turns: int = 1
+    ) -> int:
         """How often to repeat the videos, so that raydecode decodes for the wanted time."""
-        seconds, cores = (10, 1) if one_core else (60, len(usable_cores()))
-        return math.ceil((self.seconds or seconds) * cores / _engine_seconds(videos, samples))
+        cores = 1 if one_core else len(usable_cores())
+        return math.ceil(self.seconds / turns * cores / _engine_seconds(videos, samples))
 
     def of_codec(self, codec: str) -> tuple[Video, ...]:
         if videos := tuple(video for video in self.videos if video.codec == codec):

@@ -1,5 +1,6 @@
 """Time one library over some videos, from a path to resized frames in memory."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -66,7 +67,7 @@ def _time(
     start: Callable[[], Read], paths: list[str], warmed: Callable[[], None] = lambda: None
 ) -> Timed:
     # The first call pays for lazy imports. Its reader is dropped, and any index with it.
-    start()(paths[0])
+    start()(min(paths, key=os.path.getsize))
     warmed()
     read, seconds, results = start(), 0.0, []
     for path in paths:

@@ -1,5 +1,6 @@
 """Eight frames a video on one core, for each codec: the engine against the decoding libraries."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from benchmarks.settings import Settings
 from benchmarks.workload import Workload, evenly_spaced
 
 TOLERANCE = 1.0
+_TURN_SECONDS = 6
+"""A shared machine's speed drifts within a minute, so contenders alternate sooner."""
 
 
 @dataclass(frozen=True)
@@ -34,27 +37,31 @@ class _Work:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    turns = math.ceil(settings.seconds / _TURN_SECONDS)
+    tolerant = partial(_run, "raydecode", tolerance=TOLERANCE)
     for codec in sorted({video.codec for video in settings.videos}):
         contenders = [
             Contender("raydecode", partial(_run, "raydecode")),
             Contender("torchcodec", lambda work: _run("torchcodec", work, work.workload.seek_mode)),
             Contender("decord", partial(_run, "decord"), needs="decord"),
-            Contender("floor", partial(_run, "floor")),
-            Contender("raydecode_tolerance", partial(_run, "raydecode", tolerance=TOLERANCE)),
+            Contender("floor", partial(_run, "floor"), once=True),
+            Contender("raydecode_tolerance", tolerant, once=True),
         ]
         yield Case(
             f"core-{codec}",
             "8 frames a video at 224x224 on one core, indexing included. The floor is libavcodec's "
             f"time on the needed packets; the tolerance is {TOLERANCE:g} s",
-            partial(_set_up, settings, codec),
+            partial(_set_up, settings, codec, turns),
             tuple(c for c in contenders if c.name != "decord" or codec not in DECORD_LACKS),
+            turns,
         )
 
 
 @contextmanager
-def _set_up(settings: Settings, codec: str) -> Iterator[_Work]:
+def _set_up(settings: Settings, codec: str, turns: int) -> Iterator[_Work]:
     videos = settings.of_codec(codec)
-    workload = Workload(videos, SAMPLES, settings.copies(videos, SAMPLES, one_core=True))
+    copies = settings.copies(videos, SAMPLES, one_core=True, turns=turns)
+    workload = Workload(videos, SAMPLES, copies)
     with scratch_folder() as scratch, residents(one_core=True) as processes:
         folder = scratch / "videos"
         yield _Work(workload, folder, lay_out(videos * workload.copies, folder), processes)

@@ -52,9 +52,10 @@ class _Work:
     def block_size(self) -> int:
         return min(_BLOCK_SIZES, key=lambda size: self.run("torchcodec", size)["seconds"])
 
-    def run(self, library: str, *arguments: object) -> Figures:
+    def run(self, library: str, *arguments: object, local: bool = False) -> Figures:
         indices = sorted(random.Random(0).sample(range(self.video.num_frames), FRAMES))
-        call = partial(self.processes.call, library, f"scattered.{library}", self.url)
+        url = str(self.video.path) if local else self.url
+        call = partial(self.processes.call, library, f"scattered.{library}", url)
         if library not in self.warm:  # Imports and connections are not part of the work.
             call(indices, self.store.options, *arguments)
             self.warm.add(library)
@@ -63,6 +64,8 @@ class _Work:
         traffic = self.store.proxy.traffic()
         rows = (("the video", *pair) for pair in zip(indices, frames, strict=True))
         check_same_frames(rows, {"the video": expected(self.video, indices)})
+        if local:
+            return {"seconds": seconds}
         share = 100 * traffic.bytes / self.video.path.stat().st_size
         return {"seconds": seconds, "% of the bytes": share, "requests": traffic.requests}
 
@@ -71,6 +74,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     peers = (
         Contender("torchcodec", lambda work: work.run("torchcodec", work.block_size)),
         Contender("torchcodec_download", lambda work: work.run("torchcodec_download")),
+        Contender("raydecode_local", lambda work: work.run("raydecode", None, local=True)),
     )
     ours = (
         Contender("raydecode", lambda work: work.run("raydecode", work.index)),

@@ -46,7 +46,7 @@ def cases(settings: Settings) -> Iterator[Case]:
 @contextmanager
 def _set_up(settings: Settings) -> Iterator[_Work]:
     clip = min(settings.of_codec("h264"), key=lambda video: abs(video.height - 720))
-    videos = [looped(clip, 600 * settings.scale), looped(clip, 20 * settings.scale)]
+    videos = [looped(clip, 3600 * settings.scale), looped(clip, 20 * settings.scale)]
     with slow_store() as store:
         yield _Work(lay_out(videos, store.folder / "long"), store)
 

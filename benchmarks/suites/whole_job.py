@@ -54,7 +54,7 @@ def _common(encoding: str, has_decord: bool) -> Iterator[Contender]:
     if has_decord:
         # It decodes and scales every frame, however few are kept.
         run = partial(_whole, script("read_videos"), encoding, decord=True)
-        yield Contender("read_videos", run, needs="decord", once=True)
+        yield Contender("read_videos", run, needs="decord")
 
 
 def _plain(name: str, encoding: str) -> Contender:

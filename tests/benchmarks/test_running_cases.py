@@ -35,6 +35,23 @@ def test_contenders_take_turns_on_the_same_work_and_a_slow_one_runs_once():
     assert [runs["seconds"] for runs in result.runs.values()] == [[1, 5], [2, 4], [3]]
 
 
+def test_a_run_of_several_turns_alternates_and_adds_up_its_seconds():
+    order = []
+
+    def contender(name):
+        def run(work):
+            order.append(name)
+            return {"seconds": len(order), "% of something": 10 * len(order)}
+
+        return Contender(name, run)
+
+    case = replace(CASE, contenders=(contender("a"), contender("b")), turns=3)
+    result = measure(case, repeats=1)
+
+    assert order == ["a", "b", "b", "a", "a", "b"]
+    assert result.runs["b"] == {"seconds": [2 + 3 + 6], "% of something": [110 / 3]}
+
+
 def test_wrong_frames_end_the_case_and_name_the_contender():
     def run(work):
         raise FramesDiffer("frame 3 differs")
