@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 
 @dataclass
@@ -27,17 +27,18 @@ class Stats:
     transform_seconds: float = 0.0
     write_seconds: float = 0.0
 
-    def add(self, other: Stats) -> None:
-        for name in _NAMES:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-
-    def take(self) -> Stats:
-        """The counts so far. Counting starts again from zero."""
-        taken = Stats()
-        taken.add(self)
-        for name in _NAMES:
-            setattr(self, name, getattr(self, name) - getattr(taken, name))
-        return taken
-
 
 _NAMES = tuple(field.name for field in fields(Stats))
+
+
+def add_counts(total: Stats, more: Stats) -> None:
+    for name in _NAMES:
+        setattr(total, name, getattr(total, name) + getattr(more, name))
+
+
+def take_counts(stats: Stats) -> Stats:
+    """The counts so far. Counting starts again from zero."""
+    taken = replace(stats)
+    for name in _NAMES:
+        setattr(stats, name, getattr(stats, name) - getattr(taken, name))
+    return taken

@@ -26,6 +26,7 @@ from raydecode.reader.recipe import Recipe, Track
 from raydecode.reader.requests import Requests, requests_of
 from raydecode.reader.selection import select
 from raydecode.reader.sources import manifest_of
+from raydecode.stats import take_counts
 from raydecode.storage.locations import is_local
 from raydecode.video import pixels
 from raydecode.video.index import Ints
@@ -141,7 +142,7 @@ class _Examiner:
     def __call__(self, track: Track, requests: Requests) -> Iterator[tuple[Any, str | None]]:
         if requests.problem:
             raise VideoError("invalid_row", requests.problem)
-        self._opener.stats.take()
+        take_counts(self._opener.stats)
         with closing(self._opener.take(requests.video, requests.size)) as video:
             loss = video.index.survey.loss
             chosen = select(self._recipe, track, requests, video.timeline, loss, 0)

@@ -15,7 +15,7 @@ from raydecode.output.unit_writer import Destination, UnitWriter
 from raydecode.pipeline.units import Unit
 from raydecode.pipeline.worker import Decoding, Worker
 from raydecode.reader.samples import Failure
-from raydecode.stats import Stats
+from raydecode.stats import Stats, take_counts
 
 
 @dataclass(frozen=True)
@@ -56,4 +56,4 @@ class Extractor:
         folder.delete(earlier.files - receipt.files)
         if not self._core.locked():
             stats.write_seconds += time.perf_counter() - began
-        return receipt, stats.take()
+        return receipt, take_counts(stats)

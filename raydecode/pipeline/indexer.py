@@ -19,7 +19,7 @@ from raydecode.options import IndexOptions
 from raydecode.pipeline.isolation import Handler, Isolated
 from raydecode.pipeline.units import Unit
 from raydecode.reader.requests import videos_at
-from raydecode.stats import Stats
+from raydecode.stats import Stats, add_counts
 from raydecode.storage import VideoId, open_source
 from raydecode.storage.folder import Folder
 from raydecode.storage.locations import is_local
@@ -54,7 +54,7 @@ class Indexer:
         found: list[entries.Entry] = []
         for result in results:
             if not isinstance(result, VideoError):
-                stats.add(result[1])
+                add_counts(stats, result[1])
                 found += filter(None, [result[0]])
         write_parts(self._folder, found)
         return errors, stats

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from raydecode.pipeline import metrics
-from raydecode.stats import Stats
+from raydecode.stats import Stats, add_counts
 
 _STAGES = ("storage", "index", "decode", "convert", "transform", "write")
 
@@ -77,7 +77,7 @@ class Tally:
         report = self._report
         report.units_run += 1
         report.units_by_node[node] = report.units_by_node.get(node, 0) + 1
-        report.stats.add(stats)
+        add_counts(report.stats, stats)
         metrics.publish(stats)  # From here, as the actors are ended before they would export.
         self._units_left -= 1
         self._videos_left -= videos

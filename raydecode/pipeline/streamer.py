@@ -19,6 +19,7 @@ from raydecode.reader.engine import Work
 from raydecode.reader.policy import by_policy
 from raydecode.reader.samples import Batch, Outcome, Samples
 from raydecode.reader.tables import in_row_order, to_table
+from raydecode.stats import take_counts
 from raydecode.video.index import Ints
 
 BLOCK_BYTES = 132 << 20
@@ -64,7 +65,7 @@ class DecodeFrames:
                     nbytes = 0
             if held:
                 yield self._block(worker, work, held)
-            metrics.publish(worker.stats.take())
+            metrics.publish(take_counts(worker.stats))
 
     def _null_bytes(self) -> int:
         """A null tensor takes as much room as any other."""

@@ -20,7 +20,7 @@ from raydecode.reader.recipe import Recipe, Track
 from raydecode.reader.requests import Requests
 from raydecode.reader.samples import Event, Outcome, settled
 from raydecode.reader.tracks import read_tracks
-from raydecode.stats import Stats
+from raydecode.stats import Stats, add_counts, take_counts
 from raydecode.storage import patience
 from raydecode.video.backends import BackendName
 
@@ -98,7 +98,7 @@ class Worker:
     def _events(self, items: Iterator[Event | Stats]) -> Iterator[Event]:
         for item in items:
             if isinstance(item, Stats):
-                self.stats.add(item)
+                add_counts(self.stats, item)
             else:
                 yield item
 
@@ -111,4 +111,4 @@ class _InChild:
     def __call__(self, unit: Unit, track: Track, requests: Requests) -> Iterator[Event | Stats]:
         work = Work(self._recipe, unit.table, unit.epoch, unit.entry)
         yield from self._engine.events(work, track, requests)
-        yield self._engine.stats.take()
+        yield take_counts(self._engine.stats)

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.servers import s3_options
+from raydecode.stats import take_counts
 from raydecode.storage import ahead, ranges
 from raydecode.storage.locations import filesystem
 from raydecode.storage.ranges import read_ranges
@@ -32,7 +33,7 @@ def test_neighbours_share_a_request_and_distant_ranges_do_not(server, opened, la
     source = opened(server.put("a.bin", large))
     wanted = [(300 * KB, 301 * KB), (310 * KB, 311 * KB), (900 * KB, 901 * KB)]
     server.proxy.clear()
-    stats.take()
+    take_counts(stats)
 
     assert list(read_ranges(source, wanted)) == [large[slice(*span)] for span in wanted]
     traffic = server.proxy.traffic()
@@ -80,7 +81,7 @@ def test_a_server_that_ignores_range_is_downloaded_from_once(server, opened, lar
     url = server.put("a.bin", large)
     opened(url)
     server.proxy.fail("ignore_range")
-    stats.take()
+    take_counts(stats)
     source, wanted = opened(url, 100), SCATTERED[:6]
     assert list(read_ranges(source, wanted)) == [large[100:][slice(*span)] for span in wanted]
     assert stats.bytes_read == len(large)

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
+from raydecode.stats import take_counts
 from raydecode.storage.ranges import read_ranges
 
 SCATTERED = [(at, at + 5000) for at in range(200_000, 5_000_000, 600_000)]
@@ -38,6 +39,6 @@ def test_a_fork_spoils_neither_the_child_nor_the_parent(server, opened, large, s
     process.join(60)
     assert process.exitcode == 0
     assert list(in_flight) == expected
-    stats.take()
+    take_counts(stats)
     assert list(read_ranges(source, SCATTERED)) == expected
     assert stats.requests == len(SCATTERED)

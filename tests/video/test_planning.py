@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raydecode.stats import Stats
+from raydecode.stats import Stats, take_counts
 from raydecode.video.bitstream import av1_closure
 from raydecode.video.feed import Feed
 from raydecode.video.plan import plan
@@ -163,7 +163,7 @@ def test_a_large_mp4_is_indexed_from_its_header_and_fetched_as_its_cost_says(lon
     with opened(path, large=True, stats=stats) as video:
         assert video.index.num_frames == 30_000
         cost = video.cost(frames)
-        indexing = stats.take()
+        indexing = take_counts(stats)
         read(video, frames.tolist())
     assert indexing.bytes_read < 0.2 * path.stat().st_size
     assert indexing.packets == 0
@@ -177,7 +177,7 @@ def test_a_long_recording_is_not_decoded_from_its_start_for_every_batch(long_vid
     truth = decode_all(long_videos / "once.mp4", "pyav") * 60
     with opened(path, large=True, stats=stats) as video:
         for first in (5900, 3010, 4420, 1470):
-            stats.take()
+            take_counts(stats)
             frames = range(first, first + 8)
             cost = video.cost(np.array(frames))
             assert_right(video, frames, truth)
