@@ -6,8 +6,9 @@ import pyarrow as pa
 import ray
 
 from benchmarks.contenders.local_ray import start_ray
-from benchmarks.contenders.tables import WRITER_OPTIONS
+from benchmarks.contenders.tables import writer_options
 from benchmarks.job import Job
+from raydecode.pipeline.memory import keep_freed_memory
 
 
 class Decode:
@@ -15,6 +16,7 @@ class Decode:
         # Imported here, so that the driver and the write tasks don't wait for torch.
         from benchmarks.contenders.video_decoder import read_table
 
+        keep_freed_memory()
         self._read = lambda paths: read_table(paths, samples, seek_mode, encoding)
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
@@ -34,7 +36,7 @@ def main(job: Job) -> None:
         # An actor for each core, each booking half of it: whole cores would starve the writes.
         num_cpus=0.5,
     )
-    frames.write_parquet(job.output, **WRITER_OPTIONS)
+    frames.write_parquet(job.output, **writer_options(job.encoding))
 
 
 if __name__ == "__main__":

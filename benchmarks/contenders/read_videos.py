@@ -9,11 +9,13 @@ import ray
 from numpy.typing import NDArray
 
 from benchmarks.contenders.local_ray import start_ray
-from benchmarks.contenders.tables import WRITER_OPTIONS, frame_table
+from benchmarks.contenders.tables import frame_table, writer_options
 from benchmarks.job import SIZE, Job, wanted_indices
+from raydecode.pipeline.memory import keep_freed_memory
 
 
 def _keep_wanted(batch: dict[str, NDArray[Any]], job: Job) -> pa.Table:
+    keep_freed_memory()
     paths, indices, frames = batch["path"], batch["frame_index"], batch["frame"]
     if job.samples:
         # read_videos samples only by a frame rate, and doesn't say how long a video is. It is
@@ -34,7 +36,7 @@ def main(job: Job) -> None:
         job.folder, resize=SIZE, include_paths=True, override_num_blocks=len(job.batches())
     )
     frames = frames.map_batches(_keep_wanted, fn_args=(job,), batch_size=None)
-    frames.write_parquet(job.output, **WRITER_OPTIONS)
+    frames.write_parquet(job.output, **writer_options(job.encoding))
 
 
 if __name__ == "__main__":

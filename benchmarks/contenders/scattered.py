@@ -24,10 +24,12 @@ def raydecode(url: str, indices: list[int], options: Options, index: str | None)
     return time.perf_counter() - started, frames.numpy()
 
 
-def torchcodec(url: str, indices: list[int], options: Options, block_size: int) -> Timed:
+def torchcodec(
+    url: str, indices: list[int], options: Options, block_size: int, cache: str
+) -> Timed:
     store = _store(options)
     started = time.perf_counter()
-    with store.open(url, block_size=block_size, cache_type="readahead") as file:
+    with store.open(url, block_size=block_size, cache_type=cache) as file:
         frames = _decode(file, indices)
     return time.perf_counter() - started, frames
 

@@ -1,5 +1,6 @@
 """A few frames from all over a long video on S3."""
 
+import itertools
 import math
 import random
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ FRAMES = 64
 CONNECTION_RATE = 90e6
 """Bytes a second. Amazon's guidance is one concurrent request for each 85 to 90 MB/s."""
 _BLOCK_SIZES = (64 << 10, 256 << 10, 1 << 20, 8 << 20, 50 << 20)
+_CACHES = ("readahead", "blockcache", "background")
 
 
 @dataclass
@@ -36,11 +38,11 @@ class _Work:
 
     def __str__(self) -> str:
         minutes = self.video.num_frames / self.video.rate / 60
-        tuned = "block_size" in vars(self)
+        tuned = "tuning" in vars(self)
         return (
             f"{minutes:.3g} minutes, {self.video.path.stat().st_size / 1e6:.0f} MB; the stored "
             "index is loaded from local disk within the timed run"
-        ) + (f"; s3fs did best with blocks of {self.block_size >> 10:,} KiB" if tuned else "")
+        ) + (f"; s3fs did best with (bytes a block, cache) {self.tuning}" if tuned else "")
 
     @cached_property
     def index(self) -> str:
@@ -49,8 +51,9 @@ class _Work:
         return folder
 
     @cached_property
-    def block_size(self) -> int:
-        return min(_BLOCK_SIZES, key=lambda size: self.run("torchcodec", size)["seconds"])
+    def tuning(self) -> tuple[int, str]:
+        choices = itertools.product(_BLOCK_SIZES, _CACHES)
+        return min(choices, key=lambda each: self.run("torchcodec", *each)["seconds"])
 
     def run(self, library: str, *arguments: object, local: bool = False) -> Figures:
         indices = sorted(random.Random(0).sample(range(self.video.num_frames), FRAMES))
@@ -72,7 +75,7 @@ class _Work:
 
 def cases(settings: Settings) -> Iterator[Case]:
     peers = (
-        Contender("torchcodec", lambda work: work.run("torchcodec", work.block_size)),
+        Contender("torchcodec", lambda work: work.run("torchcodec", *work.tuning)),
         Contender("torchcodec_download", lambda work: work.run("torchcodec_download")),
         Contender("raydecode_local", lambda work: work.run("raydecode", None, local=True)),
     )

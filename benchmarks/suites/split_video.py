@@ -32,21 +32,19 @@ class _Work:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    yield Case(
-        "s3-split",
-        f"Every {_STEP}th frame of one video on 2 actors, at 30 ms a request, the whole command",
-        partial(_set_up, settings),
-        (
-            Contender("raydecode", partial(_run, actors=2)),
-            Contender("raydecode_1_actor", partial(_run, actors=1)),
-        ),
+    title = f"Every {_STEP}th frame of one video on 2 actors, at 30 ms a request, the whole command"
+    contenders = (
+        Contender("raydecode", partial(_run, actors=2)),
+        Contender("raydecode_1_actor", partial(_run, actors=1)),
     )
+    for name, seconds in (("s3-split", 600), ("s3-split-hour", 3600)):
+        yield Case(name, title, partial(_set_up, settings, seconds), contenders)
 
 
 @contextmanager
-def _set_up(settings: Settings) -> Iterator[_Work]:
+def _set_up(settings: Settings, seconds: int) -> Iterator[_Work]:
     clip = min(settings.of_codec("h264"), key=lambda video: abs(video.height - 720))
-    videos = [looped(clip, 3600 * settings.scale), looped(clip, 20 * settings.scale)]
+    videos = [looped(clip, seconds * settings.scale), looped(clip, 20 * settings.scale)]
     with slow_store() as store:
         yield _Work(lay_out(videos, store.folder / "long"), store)
 

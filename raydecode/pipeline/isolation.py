@@ -91,7 +91,6 @@ class _Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _CHILD, *map(str, handles), *sys.path],
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # The parent's may be a command's JSON, and users' functions may print.
                 pass_fds=handles,
             )
         self._pipe = Connection(ours.detach())

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pyarrow as pa
@@ -45,12 +44,11 @@ def split_videos(
     videos: Sequence[pa.Table],
     epoch: int,
 ) -> Iterator[Split | None]:
-    """None for a video that can't be indexed: the actor that gets it will say why."""
+    """On Ray. None for a video that can't be indexed: the actor that gets it will say why."""
     from raydecode.pipeline import cluster
 
     # A task starts a process, so it takes several videos if there are more of them than CPUs.
-    found = cluster.capacity()
-    tasks = max(1, int(found.total("CPU")))
+    tasks = max(1, int(cluster.capacity().total("CPU")))
     step = min(math.ceil(len(videos) / tasks), 8)
     streams = [formats.to_stream(rows) for rows in videos]
     make = partial(
@@ -60,15 +58,7 @@ def split_videos(
         (make, hang_timeout, streams[first : first + step], epoch)
         for first in range(0, len(videos), step)
     )
-    if len(found.nodes) > 1 or found.can_grow:
-        for some in cluster.run_tasks(_split_guarded, calls):
-            yield from some
-        return
-    # On one machine, a task would only be another process to start, between us and the child.
-    # Unlike an executor's, these threads don't hold up the exit after Ctrl-C.
-    with ThreadPool(min(tasks, len(videos))) as threads:
-        for some in threads.imap(lambda call: _split_guarded(*call), calls):
-            yield from some
+    return (split for some in cluster.run_tasks(_split_guarded, calls) for split in some)
 
 
 def _split_guarded(

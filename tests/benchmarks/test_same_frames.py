@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from benchmarks.contenders.tables import WRITER_OPTIONS, frame_table
+from benchmarks.contenders.tables import frame_table, writer_options
 from benchmarks.errors import FramesDiffer
 from benchmarks.job import SIZE, wanted_indices
 from benchmarks.parts import check_parts
@@ -68,7 +68,7 @@ def test_the_tolerance_bounds_the_mean_difference() -> None:
 def test_frames_are_checked_as_parquet_holds_them(tmp_path: Path, encoding: str) -> None:
     def write(pictures: list[int]) -> None:
         table = frame_table(["/videos/a.mp4"] * 4, INDICES, PICTURES[pictures], encoding)
-        pq.write_table(table, tmp_path / "0.parquet", **WRITER_OPTIONS)
+        pq.write_table(table, tmp_path / "0.parquet", **writer_options(encoding))
 
     write(INDICES)
     check_parts(tmp_path, encoding, EXPECTED)
