@@ -104,7 +104,8 @@ class Columns:
             example = next((name for name in likely if name.isidentifier()), "path")
             raise ManifestError(
                 f"{source} has no uri column; it has {_listed(names)}. Name the one that holds "
-                f'the videos\' paths, as in columns={{"uri": "{example}"}}'
+                f'the videos\' paths, as in columns={{"uri": "{example}"}} or '
+                f"--columns uri={example}"
             )
         if "length" in roles and "offset" not in roles:
             raise ManifestError(

@@ -14,14 +14,15 @@ from typing import IO, Any, Literal, TypeVar
 
 import pyarrow as pa
 
-from raydecode.errors import ManifestError, RaydecodeError, StorageError
+from raydecode.errors import ManifestError, RaydecodeError, StorageError, VideoError
 from raydecode.storage.locations import (
     StorageOptions,
-    filesystem,
+    absolute,
     is_local,
     protocol_of,
     redact,
 )
+from raydecode.storage.stream import RemoteStream
 
 Kind = Literal["video", "tar", "archive", "parquet", "delimited", "jsonl", "json", "text"]
 T = TypeVar("T")
@@ -84,20 +85,15 @@ class File:
         return posixpath.dirname(self.path)
 
     @contextlib.contextmanager
-    def open(self, read_ahead: int = 0, *, seekable: bool = True) -> Iterator[IO[bytes]]:
+    def open(self, read_ahead: int = 0) -> Iterator[IO[bytes]]:
         """The open file. Whatever fails inside the block is put down to it."""
-        store, path = filesystem(self.location, self.storage_options)
-        # Left alone, fsspec reads up to 50 MiB ahead.
-        options: dict[str, Any] = {"cache_type": "none"}
-        if is_http(self.location) and not seekable:
-            options = {"block_size": 0}  # One plain request, which any server can answer.
-        elif read_ahead:
-            options = {"cache_type": "readahead", "block_size": read_ahead}
-        with (
-            blaming(self.location),
-            open(path, "rb") if is_local(self.location) else store.open(path, **options) as stream,
-        ):
+        with blaming(self.location), self._stream(read_ahead) as stream:
             yield stream
+
+    def _stream(self, read_ahead: int) -> Any:
+        if is_local(self.location):
+            return open(absolute(self.location), "rb")
+        return RemoteStream(self.location, self.storage_options, read_ahead)
 
 
 @contextlib.contextmanager
@@ -105,21 +101,29 @@ def blaming(location: str) -> Iterator[None]:
     """Turn what reading or listing a location raises into an error of ours that names it."""
     try:
         yield
+    except VideoError as error:  # Storage tells of any one object as it would of a video.
+        if error.kind == "changed":
+            raise changed(redact(location)) from None
+        if error.kind == "not_found":
+            raise _missing(location) from None
+        raise StorageError(redact(f"{location}: can't be read: {error.cause}")) from None
     except RaydecodeError:
         raise
-    except FileNotFoundError as error:
-        # fsspec reports every failure of an HTTP request as a missing file.
-        cause = error.__cause__
-        if is_http(location) and cause and getattr(cause, "status", None) not in (404, 410):
-            raise StorageError(redact(f"{location}: can't be read: {cause}")) from None
-        raise ManifestError(f"{redact(location)}: no such file or folder") from None
+    except FileNotFoundError:
+        raise _missing(location) from None
     except Exception as error:
         # Stores raise their clients' own exceptions, which share no base but this one.
         local = is_local(location)
         if local and not isinstance(error, (OSError, ValueError, *_MALFORMED)):
             raise
         kind = ManifestError if local or isinstance(error, _MALFORMED) else StorageError
-        raise kind(f"{redact(location)}: can't be read: {redact(str(error))}") from None
+        is_refused = not local and isinstance(error, PermissionError)
+        hint = "; check the credentials, and that they may list and read it" if is_refused else ""
+        raise kind(f"{redact(location)}: can't be read: {redact(str(error))}{hint}") from None
+
+
+def _missing(location: str) -> ManifestError:
+    return ManifestError(f"{redact(location)}: no such file or folder")
 
 
 def compressed_archive(file: File) -> ManifestError:

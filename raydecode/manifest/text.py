@@ -73,7 +73,7 @@ def extend(stretches: list[Stretch], num_rows: int, end: Place) -> None:
 def text_blocks(file: File, stretch: Stretch = WHOLE) -> Generator[tuple[str, Place]]:
     """The text in blocks that each end with a line's ``\\n``, and the place after each."""
     is_gzip, place = file.path.lower().endswith(".gz"), stretch.start
-    with file.open(2 * BLOCK_CHARS, seekable=False) as stream:
+    with file.open(2 * BLOCK_CHARS) as stream:
         raw: Any = gzip.open(stream) if is_gzip else stream  # noqa: SIM115
         data = io.BufferedReader(_Readable(raw, not is_gzip and not is_http(file.location)))
         encoding = place.encoding or json.detect_encoding(data.peek(4)[:4])

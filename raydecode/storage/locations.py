@@ -85,6 +85,8 @@ def filesystem(
     protocol = protocol_of(location)
     location = protocol + location[len(protocol) :]
     options = _options_for(protocol, storage_options or {})
+    if protocol in (*S3, *WEB):
+        _check_header_values(options, protocol)
     try:
         kind = fsspec.get_filesystem_class(protocol)
         options = {**kind._get_kwargs_from_urls(location), **options}
@@ -94,6 +96,16 @@ def filesystem(
     if store.async_impl:
         _stores.setdefault(id(store), store)
     return store, store._strip_protocol(location)
+
+
+def _check_header_values(options: StorageOptions, protocol: str) -> None:
+    """A token read from a file often ends in a line break, and would look like an outage."""
+    sent = {**options, **(options.get("headers") or {})}
+    if protocol in S3:
+        sent |= {name: os.environ.get(name) for name in _AWS_VARIABLES}
+    for name, value in sent.items():
+        if isinstance(value, str) and ("\n" in value or "\r" in value):
+            raise OptionError(f"the value of {name} has a line break in it; strip that")
 
 
 def _s3_store(kind: Any, options: dict[str, Any], own_retries: bool) -> Any:

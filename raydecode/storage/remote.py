@@ -138,10 +138,7 @@ class RemoteSource(ByteSource):
                 if reply.whole and self._download is None:
                     self._stats.bytes_read += reply.total
                     self._download = reply
-            expected = max(0, min(stop, reply.total) - start)
-            if not reply.whole and len(reply.data) != expected:
-                raise ConnectionError(f"the reply has {len(reply.data)} bytes, not {expected}")
-            return reply
+            return reply.covering(start, stop)
 
         try:
             return with_retries(attempt, self._video, abandoned=abandoned)

@@ -24,6 +24,13 @@ class Reply:
     whole: IO[bytes] | None = None
     """The whole object in a temporary file, from a server that ignores ``Range``."""
 
+    def covering(self, start: int, stop: int) -> Reply:
+        """Itself, unless it has fewer or more bytes than that range of the object."""
+        expected = max(0, min(stop, self.total) - start)
+        if not self.whole and len(self.data) != expected:
+            raise ConnectionError(f"the reply has {len(self.data)} bytes, not {expected}")
+        return self
+
 
 class BodyReader:
     """Reads the replies for one object, on the event loop.

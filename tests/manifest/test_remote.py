@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raydecode.errors import ManifestError, StorageError
+from raydecode.errors import ManifestError, OptionError, StorageError
 from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import LENGTH, OFFSET, SIZE, URI
 from tests.manifest.reading import read, requested, table_of, tar_of
@@ -118,7 +118,33 @@ def test_what_is_missing_on_s3_is_a_manifest_error(s3, key, message):
         open_manifest(s3.url(key), storage_options=s3.options)
 
 
-def test_a_failing_server_is_not_taken_for_a_missing_manifest(web):
+@pytest.mark.parametrize("fault", ["short", "cut", "throttle", "ignore_range"])
+@pytest.mark.parametrize("name", ["m.csv.gz", "m.parquet", "s.tar"])
+@pytest.mark.parametrize("store", ["s3", "web"])
+def test_a_fault_at_any_request_leaves_a_manifest_whole(request, store, name, fault):
+    server = request.getfixturevalue(store)
+    members = {"a.mp4": b"x" * 9000, "a.txt": b"word " * 2000, "a.cls": b"7", "b.mp4": b"y"}
+    url = server.put(name, TABLES.get(name) or tar_of(members))
+    options = server.options if store == "s3" else None
+    server.proxy.clear()
+    whole = read(url, storage_options=options)
+    reads = [entry for entry in server.proxy.traffic().log if entry[0] == "GET"]
+    for after in range(sum(entry[1].endswith(name) for entry in reads)):
+        server.proxy.reset()
+        server.proxy.fail(fault, times=1, after=after, path=name, method="GET")
+        assert read(url, storage_options=options).equals(whole)
+    assert server.proxy.traffic().faults == 1
+
+
+def test_a_token_with_a_line_break_is_refused_at_once(web):
+    url = web.put("m.csv", CSV.encode())
+    with pytest.raises(OptionError, match="Authorization has a line break") as caught:
+        open_manifest(url, storage_options={"headers": {"Authorization": "Bearer SECRET\n"}})
+    assert "SECRET" not in str(caught.value)
+
+
+def test_a_failing_server_is_not_taken_for_a_missing_manifest(web, monkeypatch):
+    monkeypatch.setenv("RAYDECODE_STORAGE_PATIENCE", "0.1")
     url = web.put("m.csv", CSV.encode())
     web.proxy.outage()
     with pytest.raises(StorageError) as caught:

@@ -117,7 +117,7 @@ def test_one_cameras_missing_file_fails_only_its_steps(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"episodes": [3]}, "episodes names 3, but the dataset has 3"),
+        ({"episodes": [3]}, "no episode 3: the dataset's 3 are numbered from 0 to 2"),
         ({"cameras": ["top"]}, f"cameras names 'top'.*{TOP}"),
         ({"delta_timestamps": {TOP: [0.05]}}, "not a whole number of frames at 30 fps"),
         ({"delta_timestamps": {"actoin": [0]}}, "names 'actoin', no feature"),

@@ -88,7 +88,7 @@ def _chosen_episodes(meta: Metadata, indices: Sequence[int] | None) -> list[Epis
     known = {episode.index for episode in meta.episodes}
     if unknown := sorted(set(indices or ()) - known):
         raise OptionError(
-            f"episodes names {unknown[0]}, but the dataset has {len(known)}, numbered from "
+            f"there is no episode {unknown[0]}: the dataset's {len(known)} are numbered from "
             f"{min(known, default=0)} to {max(known, default=0)}"
         )
     wanted = known if indices is None else set(indices)
