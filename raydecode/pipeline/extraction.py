@@ -157,7 +157,8 @@ class _Extraction:
             if not record.plan:
                 unit_bytes = UNIT_BYTES * _SHRINKAGE[options.chosen_encoding]
                 planner = Planner(self._recipe, pool.backend, options.hang_timeout, unit_bytes)
-                record.plan = save_plan(folder, record.run, planner, buckets_of(self._manifest))
+                buckets = buckets_of(self._manifest)
+                record.plan = save_plan(folder, record.run, planner, buckets, self._report.stats)
             run.refuse_changes(folder, record, replace(record, backend=pool.backend()))
             record.backend = backend = pool.backend()
             run.update(folder, record)

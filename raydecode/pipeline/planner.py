@@ -24,6 +24,7 @@ from raydecode.pipeline.units import Unit
 from raydecode.reader import chance
 from raydecode.reader.recipe import Recipe
 from raydecode.reader.requests import by_video, videos_at
+from raydecode.stats import Stats, add_counts
 from raydecode.video.backends import BackendName
 from raydecode.video.index import Floats, Ints
 
@@ -48,7 +49,8 @@ class Planner:
     may_split: bool = True
     drops_columns: bool = False
 
-    def units(self, bucket: Bucket, epoch: int = 0) -> Iterator[Unit]:
+    def units(self, bucket: Bucket, epoch: int = 0, stats: Stats | None = None) -> Iterator[Unit]:
+        """``stats`` counts the work of indexing large videos."""
         rows = bucket.read().combine_chunks()
         if self.drops_columns:
             rows = self.recipe.carried(rows)
@@ -59,7 +61,7 @@ class Planner:
         for first in range(0, len(videos), _VIDEOS_AT_ONCE):
             some = videos[first : first + _VIDEOS_AT_ONCE]
             scale = bucket.count * len(videos) / len(some)
-            for table, count, entry in self._cut(rows, some, scale, epoch):
+            for table, count, entry in self._cut(rows, some, scale, epoch, stats or Stats()):
                 name = unit_name(bucket.number, next(numbers))
                 yield Unit(name, count, epoch, formats.to_stream(table), entry)
 
@@ -79,7 +81,7 @@ class Planner:
         return videos
 
     def _cut(
-        self, rows: pa.Table, videos: Sequence[Ints], scale: float, epoch: int
+        self, rows: pa.Table, videos: Sequence[Ints], scale: float, epoch: int, stats: Stats
     ) -> Iterator[tuple[pa.Table, int, bytes | None]]:
         """``scale`` is about how many times larger the whole job is than these videos."""
         sizes, is_large = self._sizes(rows, videos, scale)
@@ -93,6 +95,7 @@ class Planner:
             if split is None:
                 shares.append((rows.take(videos[at]), 1, None))
             else:
+                add_counts(stats, split.stats)
                 shares += [(t, int(not n), split.entry) for n, t in enumerate(split.shares)]
         whole = [video for video, is_split in zip(videos, is_large, strict=True) if not is_split]
         tapers = scale == 1 and not self.shuffle

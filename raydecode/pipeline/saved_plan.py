@@ -15,6 +15,7 @@ from raydecode.pipeline import units
 from raydecode.pipeline.buckets import Bucket
 from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.units import Unit
+from raydecode.stats import Stats, add_counts
 from raydecode.storage.folder import Folder
 
 _GROUP_BYTES = 1 << 20
@@ -22,7 +23,9 @@ _SAME_ENTRY = b""
 """Stands for the entry of the unit before: a video's shares follow one another."""
 
 
-def save_plan(folder: Folder, run: str, planner: Planner, buckets: list[Bucket]) -> dict[str, int]:
+def save_plan(
+    folder: Folder, run: str, planner: Planner, buckets: list[Bucket], stats: Stats
+) -> dict[str, int]:
     """Plan the buckets that have no plan yet. Gives the totals for the run's record."""
     if len(buckets) == 1:
         counts = [_save_bucket(folder, run, planner, buckets[0])]
@@ -32,8 +35,10 @@ def save_plan(folder: Folder, run: str, planner: Planner, buckets: list[Bucket])
         backend = planner.backend()
         planner = replace(planner, backend=lambda: backend)
         counts = list(run_tasks(_save_bucket, ((folder, run, planner, each) for each in buckets)))
-    count, videos = map(sum, zip(*counts, strict=True))
-    return {"buckets": len(buckets), "units": count, "videos": videos}
+    unit_counts, video_counts, taken = zip(*counts, strict=True)
+    for each in taken:
+        add_counts(stats, each)
+    return {"buckets": len(buckets), "units": sum(unit_counts), "videos": sum(video_counts)}
 
 
 def saved_units(folder: Folder, run: str, buckets: int) -> Iterator[Unit]:
@@ -46,14 +51,16 @@ def saved_units(folder: Folder, run: str, buckets: int) -> Iterator[Unit]:
                 yield replace(unit, entry=entry)
 
 
-def _save_bucket(folder: Folder, run: str, planner: Planner, bucket: Bucket) -> tuple[int, int]:
-    name = layout.plan_name(run, bucket.number)
+def _save_bucket(
+    folder: Folder, run: str, planner: Planner, bucket: Bucket
+) -> tuple[int, int, Stats]:
+    name, stats = layout.plan_name(run, bucket.number), Stats()
     if (data := folder.read(name)) is None:
-        data = _to_parquet(planner.units(bucket))
+        data = _to_parquet(planner.units(bucket, stats=stats))
         if not folder.write(name, data, only_if_new=True):
             data = folder.read(name)
     videos = formats.from_parquet(data, f"{folder}/{name}", ["videos"])["videos"]
-    return len(videos), pc.sum(videos).as_py() or 0
+    return len(videos), pc.sum(videos).as_py() or 0, stats
 
 
 def _to_parquet(planned: Iterator[Unit]) -> pa.Buffer:

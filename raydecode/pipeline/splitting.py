@@ -20,6 +20,7 @@ from raydecode.reader.recipe import Recipe
 from raydecode.reader.requests import requests_of
 from raydecode.reader.samples import Samples
 from raydecode.reader.selection import select
+from raydecode.stats import Stats, take_counts
 from raydecode.video.backends import BackendName
 from raydecode.video.index import Ints, VideoIndex
 
@@ -35,6 +36,8 @@ _SHARES_IN_ALL = 4096
 class Split:
     entry: bytes
     shares: list[pa.Table]
+    stats: Stats
+    """What indexing the video took."""
 
 
 def split_videos(
@@ -91,7 +94,8 @@ class _Splitter:
         finally:
             video.close()
         cuts = cuts_for(video.index, samples.frames, self._most_shares)
-        yield Split(entry, shares_of(rows, samples, cuts, self._recipe.wants_frames))
+        shares = shares_of(rows, samples, cuts, self._recipe.wants_frames)
+        yield Split(entry, shares, take_counts(self._opener.stats))
 
 
 def cuts_for(index: VideoIndex, frames: Ints, most: int) -> Ints:

@@ -35,6 +35,7 @@ class LocalSource(ByteSource):
         except ValueError as error:
             raise VideoError("not_found", f"no file can have this name: {error}") from None
         self.is_small = self.size <= SMALL_BYTES
+        self._uncounted = self.size
 
     def read(self, start: int, stop: int) -> bytes:
         count = min(stop, self.size) - start
@@ -47,6 +48,9 @@ class LocalSource(ByteSource):
             raise self._translate(error) from None
         if rewritten or len(data) < count:
             raise replaced()
+        if self.is_small:  # It is read again from the page cache, not from the disk.
+            count = min(count, self._uncounted)
+            self._uncounted -= count
         self._stats.bytes_read += count
         return data
 

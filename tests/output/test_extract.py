@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -163,6 +164,8 @@ def test_a_long_video_is_split_at_keyframes_and_decoded_once(long_video, tmp_pat
     report = rd.extract(rows, tmp_path, crop=16, backend="pyav", encoding="tensor")
     assert report.units == 2
     assert (report.videos, report.stats.packets) == (1, 3000)
+    # Once to index it while planning, and once to decode it.
+    assert report.stats.bytes_read > 1.5 * os.path.getsize(long_video)
     expected = rd.FrameReader(crop=16, backend="pyav", on_error="skip").read(rows)
     assert in_order(pq.read_table(tmp_path)) == expected
     assert errors_in(tmp_path) == [(1, None, None, "out_of_range")]
