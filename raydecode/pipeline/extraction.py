@@ -156,7 +156,9 @@ class _Extraction:
         with started_pool(options, options, paths, most, quiet) as pool:
             if not record.plan:
                 unit_bytes = UNIT_BYTES * _SHRINKAGE[options.chosen_encoding]
-                planner = Planner(self._recipe, pool.backend, options.hang_timeout, unit_bytes)
+                planner = Planner(
+                    self._recipe, pool.backend, options.hang_timeout, unit_bytes, pool=pool
+                )
                 buckets = buckets_of(self._manifest)
                 record.plan = save_plan(folder, record.run, planner, buckets, self._report.stats)
             run.refuse_changes(folder, record, replace(record, backend=pool.backend()))

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,8 @@ from raydecode.manifest import rows as names
 from raydecode.output.layout import unit_name
 from raydecode.pipeline.buckets import Bucket
 from raydecode.pipeline.sizes import sizes_of
-from raydecode.pipeline.splitting import Split, split_videos
+from raydecode.pipeline.split_stage import split_videos
+from raydecode.pipeline.splitting import Split
 from raydecode.pipeline.units import Unit
 from raydecode.reader import chance
 from raydecode.reader.recipe import Recipe
@@ -27,6 +29,9 @@ from raydecode.reader.requests import by_video, videos_at
 from raydecode.stats import Stats, add_counts
 from raydecode.video.backends import BackendName
 from raydecode.video.index import Floats, Ints
+
+if TYPE_CHECKING:
+    from raydecode.pipeline.pool import Pool
 
 UNIT_BYTES = 128 << 20
 _MIXED_VIDEOS = 16
@@ -46,8 +51,9 @@ class Planner:
     unit_bytes: int = UNIT_BYTES
     """The pixels that a unit should give at most."""
     shuffle: bool = False
-    may_split: bool = True
     drops_columns: bool = False
+    pool: Pool[Any] | None = None
+    """Idle actors that can index the large videos. Only the driver can use them."""
 
     def units(self, bucket: Bucket, epoch: int = 0, stats: Stats | None = None) -> Iterator[Unit]:
         """``stats`` counts the work of indexing large videos."""
@@ -89,7 +95,9 @@ class Planner:
         splits: Iterator[Split | None] = iter(())
         if large:
             tables = [rows.take(videos[at]) for at in large]
-            splits = split_videos(self.recipe, self.backend(), self.hang_timeout, tables, epoch)
+            splits = split_videos(
+                self.recipe, self.backend(), self.hang_timeout, tables, epoch, self.pool
+            )
         shares: list[tuple[pa.Table, int, bytes | None]] = []
         for at, split in zip(large, splits, strict=True):
             if split is None:
@@ -118,7 +126,7 @@ class Planner:
         recipe = self.recipe
         frames_per_row = (recipe.samples_per_row or math.inf) * recipe.tracks[0].frames
         is_dense = np.array([len(video) * frames_per_row > _FEW_FRAMES for video in videos])
-        if not self.may_split or recipe.has_cameras or (self.shuffle and recipe.wants_frames):
+        if recipe.has_cameras or (self.shuffle and recipe.wants_frames):
             is_dense[:] = False
         found = list(videos_at(rows, np.array([video[0] for video in videos])))
         sizes = np.array([size for _, size, _ in found], np.float64)

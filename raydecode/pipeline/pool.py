@@ -1,4 +1,4 @@
-"""The actors of a job that runs to its end: `extract`, `build_index` and `plan`.
+"""The actors of a job that runs to its end: `extract` and `build_index`.
 
 These jobs pass no frames between processes, so they need none of Ray Data's machinery, whose
 imports and helper actors delay the first frame.
@@ -47,7 +47,7 @@ class _Host:
     """The actor."""
 
     def __init__(self) -> None:
-        self._handler: Handler | None = None
+        self._handlers: dict[Any, Handler] = {}
         self._lock = threading.Lock()
 
     def prepare(self, prepare: Callable[[], Any]) -> Any:
@@ -55,7 +55,9 @@ class _Host:
 
     def do(self, maker: list[Any], unit: Unit, careful: bool) -> tuple[str, Any]:
         with self._lock:
-            handler = self._handler = self._handler or ray.get(maker[0])()
+            if maker[0] not in self._handlers:
+                self._handlers = {maker[0]: ray.get(maker[0])()}
+            handler = self._handlers[maker[0]]
         return ray.get_runtime_context().get_node_id(), handler(unit, careful)
 
 
@@ -92,7 +94,7 @@ class Pool(Generic[T]):
     def run(
         self, make: Callable[[], Handler], units: Iterator[Unit], count: int
     ) -> Iterator[tuple[Unit, str, Any]]:
-        """Each of ``count`` units as it ends, with its node and its result."""
+        """Each of ``count`` units as it ends, with its node and its result. One run at a time."""
         maker = [ray.put(make)]
         self._left = count
         while self._left or any(actor.units for actor in self._actors):

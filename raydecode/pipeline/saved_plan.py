@@ -33,7 +33,7 @@ def save_plan(
         from raydecode.pipeline.cluster import run_tasks
 
         backend = planner.backend()
-        planner = replace(planner, backend=lambda: backend)
+        planner = replace(planner, backend=lambda: backend, pool=None)
         counts = list(run_tasks(_save_bucket, ((folder, run, planner, each) for each in buckets)))
     unit_counts, video_counts, taken = zip(*counts, strict=True)
     for each in taken:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from raydecode import formats
-from raydecode.errors import VideoError
 from raydecode.indexes import entries
 from raydecode.manifest.rows import with_samples
-from raydecode.pipeline.isolation import Handler, Isolated
+from raydecode.pipeline.units import Unit
 from raydecode.reader.opener import Opener
 from raydecode.reader.recipe import Recipe
 from raydecode.reader.requests import requests_of
@@ -28,8 +25,6 @@ SHARE_SECONDS = 1.0
 """About how long a share should take, by the rough costs below."""
 _SECONDS_PER_PICTURE = 2e-4
 _SECONDS_PER_PIXEL = 1.5e-9
-_MOST_SHARES = 256
-_SHARES_IN_ALL = 4096
 
 
 @dataclass(frozen=True)
@@ -40,51 +35,16 @@ class Split:
     """What indexing the video took."""
 
 
-def split_videos(
-    recipe: Recipe,
-    backend: BackendName,
-    hang_timeout: float,
-    videos: Sequence[pa.Table],
-    epoch: int,
-) -> Iterator[Split | None]:
-    """On Ray. None for a video that can't be indexed: the actor that gets it will say why."""
-    from raydecode.pipeline import cluster
+class Splitter:
+    """Indexes a unit's one video, and yields its `Split`."""
 
-    # A task starts a process, so it takes several videos if there are more of them than CPUs.
-    tasks = max(1, int(cluster.capacity().total("CPU")))
-    step = min(math.ceil(len(videos) / tasks), 8)
-    streams = [formats.to_stream(rows) for rows in videos]
-    make = partial(
-        _Splitter, recipe, backend, min(_MOST_SHARES, max(2, _SHARES_IN_ALL // len(videos)))
-    )
-    calls = (
-        (make, hang_timeout, streams[first : first + step], epoch)
-        for first in range(0, len(videos), step)
-    )
-    return (split for some in cluster.run_tasks(_split_guarded, calls) for split in some)
-
-
-def _split_guarded(
-    make: Callable[[], Handler], hang_timeout: float, videos: Sequence[bytes], epoch: int
-) -> list[Split | None]:
-    splits: list[Split | None] = []
-    with Isolated(make, hang_timeout) as guarded:
-        for rows in videos:
-            try:
-                splits += list(guarded(rows, epoch))
-            except VideoError:
-                splits.append(None)
-    return splits
-
-
-class _Splitter:
     def __init__(self, recipe: Recipe, backend: BackendName, most_shares: int) -> None:
         self._most_shares = most_shares
         self._recipe = recipe
         self._opener = Opener(recipe.options.model_copy(update={"device": "cpu"}), backend)
 
-    def __call__(self, stream: bytes, epoch: int) -> Iterator[Split]:
-        rows, track = formats.from_stream(stream), self._recipe.tracks[0]
+    def __call__(self, unit: Unit) -> Iterator[Split]:
+        rows, epoch, track = unit.table, unit.epoch, self._recipe.tracks[0]
         (requests,) = requests_of(rows, track)
         video = self._opener.take(requests.video, requests.size)
         try:

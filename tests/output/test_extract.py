@@ -171,6 +171,18 @@ def test_a_long_video_is_split_at_keyframes_and_decoded_once(long_video, tmp_pat
     assert errors_in(tmp_path) == [(1, None, None, "out_of_range")]
 
 
+def test_a_long_video_that_crashes_while_it_is_split_fails_alone(long_video, tmp_path):
+    def every_100th_unless_whole(timeline, rng):
+        sabotage.die(timeline.num_frames == 3000 and sabotage.ABORTS)
+        return range(0, timeline.num_frames, 100)
+
+    twin = shutil.copy(long_video, tmp_path / "twin.mp4")
+    rows = [{"uri": long_video, "start": 0.0}, {"uri": str(twin), "start": 4.0}]
+    rd.extract(rows, tmp_path / "out", sample=every_100th_unless_whole, crop=16, backend="pyav")
+    assert errors_in(tmp_path / "out") == [(0, None, None, "crashed")]
+    assert keys_of(pq.read_table(tmp_path / "out")) == [(1, n) for n in range(29)]
+
+
 def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_ROWS", 20)
     frames = np.random.default_rng(0).integers(0, 100, 60)
