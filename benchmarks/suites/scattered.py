@@ -76,6 +76,7 @@ class _Work:
 def cases(settings: Settings) -> Iterator[Case]:
     peers = (
         Contender("torchcodec", lambda work: work.run("torchcodec", *work.tuning)),
+        Contender("torchcodec_256k", lambda work: work.run("torchcodec", 256 << 10, "readahead")),
         Contender("torchcodec_download", lambda work: work.run("torchcodec_download")),
         Contender("raydecode_local", lambda work: work.run("raydecode", None, local=True)),
     )

@@ -117,9 +117,6 @@ class ClusterOptions(_Group):
     cpus_per_actor: float | None = Field(
         default=None, ge=0, description="The CPUs that each reserves."
     )
-    gpus_per_actor: float | None = Field(
-        default=None, gt=0, le=1, description="The share of a GPU that each takes. Default: 0.25."
-    )
     hang_timeout: float = Field(
         default=120,
         gt=0,
@@ -144,6 +141,10 @@ class LeRobotOptions(_Group):
 
 class JobOptions(LeRobotOptions, ClusterOptions, FrameOptions):
     """What every job that decodes frames on Ray takes."""
+
+    gpus_per_actor: float | None = Field(
+        default=None, gt=0, le=1, description="The share of a GPU for each actor. Default: 0.25."
+    )
 
     @model_validator(mode="after")
     def _gpus_are_used(self) -> Self:

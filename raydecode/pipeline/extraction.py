@@ -20,7 +20,7 @@ from raydecode.output.parts import check_storable
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord, recorded_options
 from raydecode.output.unit_writer import Destination, same_types
-from raydecode.pipeline import jobs
+from raydecode.pipeline import jobs, metrics
 from raydecode.pipeline.buckets import buckets_of
 from raydecode.pipeline.planner import UNIT_BYTES, Planner
 from raydecode.pipeline.report import Progress, Report, Tally
@@ -161,6 +161,7 @@ class _Extraction:
                 )
                 buckets = buckets_of(self._manifest)
                 record.plan = save_plan(folder, record.run, planner, buckets, self._report.stats)
+                metrics.publish(self._report.stats)
             run.refuse_changes(folder, record, replace(record, backend=pool.backend()))
             record.backend = backend = pool.backend()
             run.update(folder, record)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydecode.errors import BackendError, OptionError
-from raydecode.options import ClusterOptions
+from raydecode.options import ClusterOptions, JobOptions
 from raydecode.pipeline.cluster import Capacity
 
 GPUS_PER_ACTOR = 0.25
@@ -33,8 +33,9 @@ class Reservation:
 def reservation(options: ClusterOptions, found: Capacity, *, shares_cluster: bool) -> Reservation:
     """``shares_cluster``: what consumes the frames needs CPUs too, and must never wait for them."""
     total = found.total("CPU")
-    on_gpus = getattr(options, "device", "cpu") == "cuda"
-    gpus = options.gpus_per_actor or (GPUS_PER_ACTOR if on_gpus else 0)
+    gpus = 0.0
+    if isinstance(options, JobOptions):
+        gpus = options.gpus_per_actor or (GPUS_PER_ACTOR if options.device == "cuda" else 0)
     cores = options.cpus_per_actor or 1
     fitting = sum(
         min(node.get("CPU", 0) // cores, _shares(node.get("GPU", 0), gpus) if gpus else math.inf)

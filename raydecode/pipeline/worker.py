@@ -22,7 +22,7 @@ from raydecode.reader.samples import Event, Outcome, settled
 from raydecode.reader.tracks import read_tracks
 from raydecode.stats import Stats, add_counts, take_counts
 from raydecode.storage import patience
-from raydecode.video.backends import BackendName
+from raydecode.video.backends import BackendName, limit_threads
 
 
 def prepare_process(options: FrameOptions, threads: int = 1) -> BackendName:
@@ -35,10 +35,7 @@ def prepare_process(options: FrameOptions, threads: int = 1) -> BackendName:
             import torch
 
             torch.set_num_threads(threads)
-        if backend != "pyav":
-            from raydecode.video.backends.torchcodec_log import limit_threads
-
-            limit_threads(threads)
+        limit_threads(backend, threads)
         pa.array([0])  # Arrow's first array imports pandas, if that is installed.
     return backend
 

@@ -47,15 +47,20 @@ class FrameReader:
     ...     table = reader.read([{"uri": "a.mp4", "timestamp": 1.5, "label": 3}])
 
     Threads may share a reader, and it may be pickled or forked at any time: each process opens
-    its own videos. ``backend`` names the decoder that was chosen.
+    its own videos.
     """
 
     @takes(FrameOptions)
     def __init__(self, **options: Any) -> None:
         self._options = validated(FrameOptions, options)
-        self.backend = choose_backend(self._options)
+        self._backend = choose_backend(self._options)
         self._engines: dict[int, Engine] = {}
         self._engine()
+
+    @property
+    def backend(self) -> str:
+        """The decoder that was chosen: ``"torchcodec"`` or ``"pyav"``."""
+        return self._backend
 
     @property
     def stats(self) -> Stats:
@@ -158,7 +163,7 @@ class FrameReader:
                     # A parent's engine is left alone: its threads and locks didn't come along.
                     if _is_forked and (torch := sys.modules.get("torch")):
                         torch.set_num_threads(1)  # Nor did OpenMP's, and waiting for them hangs.
-                    self._engines[pid] = engine = Engine(self._options, self.backend)
+                    self._engines[pid] = engine = Engine(self._options, self._backend)
                     weakref.finalize(self, _close, engine, pid)
         return self._engines[pid]
 

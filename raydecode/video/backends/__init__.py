@@ -22,6 +22,7 @@ __all__ = [
     "announce_fallback",
     "build_of",
     "choose",
+    "limit_threads",
     "open_decoder",
     "torchcodec_problem",
 ]
@@ -52,6 +53,14 @@ def open_decoder(backend: BackendName, stream: Stream) -> Decoder:
 def build_of(backend: BackendName) -> str:
     """Names all that decides a back end's pictures, bit for bit."""
     return f"{backend}, FFmpeg {_module(backend).ffmpeg_version()}, {platform.machine()}"
+
+
+def limit_threads(backend: BackendName, count: int) -> None:
+    """For the whole process. PyAV's decoders and converters are given one thread each as it is."""
+    if backend != "pyav":
+        from raydecode.video.backends import torchcodec_log
+
+        torchcodec_log.limit_threads(count)
 
 
 def _module(backend: BackendName) -> ModuleType:
