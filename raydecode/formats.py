@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import fields
+from typing import Any, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydecode.errors import RunError
 
+T = TypeVar("T")
+
 VERSIONS = {"raydecode-run": 1, "raydecode-index": 1}
 _SMALL_DICTIONARY = 256
+
+
+class Damaged(RunError):
+    """A stored file is missing or can't be parsed."""
 
 
 def header(name: str) -> dict[str, Any]:
@@ -27,6 +34,15 @@ def check_header(found: Mapping[str, Any], name: str, where: object) -> None:
             f"{where} has format version {found['version']}, but this raydecode reads up to "
             f"{VERSIONS[name]}; upgrade it"
         )
+
+
+def restored(kind: type[T], found: Mapping[str, Any], name: str, where: object) -> T:
+    """The dataclass that a stored JSON object holds."""
+    check_header(found, name, where)
+    try:
+        return kind(**{each.name: found[each.name] for each in fields(cast(Any, kind))})
+    except KeyError as missing:
+        raise Damaged(f"{where} is damaged: it lacks {missing}") from None
 
 
 def stamped(schema: pa.Schema, name: str) -> pa.Schema:
@@ -60,11 +76,16 @@ def _opened(data: bytes | None, where: object) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     if data is None:
-        raise RunError(f"{where} is missing")
+        raise Damaged(f"{where} is missing")
     try:
-        yield pq.ParquetFile(pa.BufferReader(data))
+        file = pq.ParquetFile(pa.BufferReader(data))
+        stamp = file.metadata.metadata or {}
+        name, version = stamp.get(b"raydecode.format", b""), stamp.get(b"raydecode.version", b"")
+        if version.isdigit() and (known := name.decode("latin-1")) in VERSIONS:
+            check_header({"format": known, "version": int(version)}, known, where)
+        yield file
     except (pa.ArrowException, OSError) as error:
-        raise RunError(f"{where} is damaged: {error}") from None
+        raise Damaged(f"{where} is damaged: {error}") from None
 
 
 def to_stream(table: pa.Table) -> bytes:

@@ -77,6 +77,7 @@ class Uniform:
 
     def __post_init__(self) -> None:
         _set_counts(self, "n")
+        _set_switch(self, "stack")
 
     @property
     def clip_length(self) -> int | None:
@@ -106,6 +107,7 @@ class Clips:
 
     def __post_init__(self) -> None:
         _set_counts(self, "length", "stride", *(() if self.count is None else ("count",)))
+        _set_switch(self, "random")
         if self.fps is not None:
             _set_rate(self, "fps")
             if self.stride != 1:
@@ -205,6 +207,13 @@ def _set_counts(sampler: object, *names: str) -> None:
                 f"{limits.MAX_PACKETS:,}, not {value!r}"
             )
         object.__setattr__(sampler, name, int(value))
+
+
+def _set_switch(sampler: object, name: str) -> None:
+    value = getattr(sampler, name)
+    if value not in (False, True):
+        raise OptionError(f"{type(sampler).__name__}'s {name} must be true or false, not {value!r}")
+    object.__setattr__(sampler, name, bool(value))
 
 
 def _set_rate(sampler: object, name: str) -> None:

@@ -49,6 +49,8 @@ def test_options_can_be_typed_as_text(name, typed, value):
         ({"sample": "uniform:eight"}, "wrong arguments"),
         ({"sample": "uniform:0"}, "whole number from 1"),
         ({"sample": "evenly:8"}, "is no sampler"),
+        ({"sample": "uniform:8,stack=2"}, "stack must be true or false"),
+        ({"quality": 80, "encoding": "png"}, "quality is for encoding jpeg"),
         ({"sample": rd.Uniform}, "not its class"),
         ({"sample": "clips:4", "tolerance": 1}, "spacing"),
         ({"transform": "no.such:thing"}, "can't import"),

@@ -17,9 +17,11 @@ from raydecode.video.open_video import OpenVideo
 
 FORMAT = "raydecode-index"
 
-_SIGNATURE = re.compile(
+# Keys are stored, so these two can't change.
+_SIGNATURE = re.compile(r"(?i)(x-amz-signature|x-goog-signature|signature|sig)=")
+_SIGNING = re.compile(
     r"(?i)x-amz-|x-goog-|(awsaccesskeyid|expires|googleaccessid|key-pair-id|policy|se|sig|signature"
-    r"|sk\w+|st|token)="
+    r"|ske|skoid|sks|skt|sktid|skv|st)="
 )
 
 Entry = dict[str, Any]
@@ -42,7 +44,10 @@ def key_of(video: VideoId) -> bytes:
     uri = video.uri
     if protocol_of(uri) in WEB:
         uri, _, query = uri.partition("?")
-        uri += "?" + "&".join(pair for pair in query.split("&") if not _SIGNATURE.match(pair))
+        pairs = query.split("&")
+        if any(map(_SIGNATURE.match, pairs)):
+            pairs = [pair for pair in pairs if not _SIGNING.match(pair)]
+        uri += "?" + "&".join(pairs)
     identity = f"{uri}\0{video.offset}\0{'' if video.length is None else video.length}"
     return hashlib.sha256(identity.encode()).digest()[:16]
 

@@ -69,7 +69,7 @@ class StoredIndexes:
     def _read(self, name: str) -> tuple[pa.Table | None, Any]:
         try:
             table = formats.from_parquet(self._folder.read(name), f"{self._folder}/{name}")
-        except RunError as error:
+        except formats.Damaged as error:
             _log.warning("%s; its videos are indexed from their own bytes", error)
             return None, np.empty(0, "V16")
         return table, keys_in(table)

@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydecode import formats
-from raydecode.errors import RunError
 from raydecode.indexes.entries import FORMAT, SCHEMA, Entry
 from raydecode.indexes.lookup import KEYS, RECORD, keys_in, read_record
 from raydecode.storage.folder import Folder
@@ -79,7 +78,7 @@ def _pointers(folder: Folder, name: str) -> pa.Table:
     is_part = _PART.fullmatch(name)
     try:
         table = formats.from_parquet(folder.read(name), name, ["key"] if is_part else None)
-    except RunError:
+    except formats.Damaged:
         return _DIRECTORY.empty_table()
     parts = pa.repeat(name, len(table)) if is_part else table["part"]
     return pa.table([table["key"], parts], schema=_DIRECTORY)

@@ -1,4 +1,7 @@
-"""A digest of Arrow rows that depends on their values, not on how they lie in memory."""
+"""A digest of Arrow rows that depends on their values, not on how they lie in memory.
+
+Digests are stored, and compared by a resume, so the same rows must give the same in later versions.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ class Fingerprint:
 
     def __init__(self, schema: pa.Schema, roles: Mapping[str, str]) -> None:
         self._hashes: dict[str, hashlib._Hash] = defaultdict(hashlib.sha256)
-        self.add_facts([(field.name, str(field.type)) for field in schema], sorted(roles.items()))
+        self.add_facts(_kind(pa.struct(schema)), sorted(roles.items()))
 
     def add_facts(self, *facts: object) -> None:
         self._hashes["facts"].update(json.dumps(facts).encode())
@@ -67,3 +70,18 @@ class Fingerprint:
             self._hashes[key].update(array.buffers()[1][first * width : (first + count) * width])
         else:
             self._hashes[key].update("".join(f"{v!r}\n" for v in array.to_pylist()).encode())
+
+
+def _kind(kind: pa.DataType) -> object:
+    """A type, less what only its layout or Arrow's spelling of it decides."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return _kind(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return _kind(kind.value_type)
+    if pa.types.is_struct(kind):
+        return {"fields": [(field.name, _kind(field.type)) for field in kind]}
+    if pa.types.is_map(kind):
+        return {"keys": _kind(kind.key_type), "values": _kind(kind.item_type)}
+    if is_list(kind):
+        return [_kind(kind.value_type)]
+    return "text" if is_text(kind) else "bytes" if is_binary(kind) else str(kind)

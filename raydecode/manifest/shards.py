@@ -81,8 +81,10 @@ class Manifest:
         for shard in self.shards:
             file = shard.piece.file
             if file and file.etag:
-                fingerprint.add_facts(shard.first_row_id, file.path, file.size, file.etag)
-                fingerprint.add_facts(shard.base)
+                if not shard.piece.first_row:  # How a file is cut into shards must leave no mark.
+                    fingerprint.add_facts(
+                        shard.first_row_id, file.path, file.size, file.etag, shard.base
+                    )
                 continue
             for table in shard.read():
                 fingerprint.add_rows(table.select([*self.schema.names, URI]))

@@ -22,6 +22,7 @@ Encoding = Literal["tensor", "raw", "jpeg", "png"]
 Location = Annotated[str | None, PlainValidator(values.location)]
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(values.names)]
 
+_QUALITY = 95
 _ON_ERROR = "What a failed sample does: stop the job, be left out, or stay as a null."
 
 
@@ -178,7 +179,7 @@ class ExtractOptions(JobOptions):
         default=None,
         description="How frames are stored. Default: tensor if their shape is fixed, else raw.",
     )
-    quality: int = Field(default=95, ge=1, le=100, description="JPEG quality.")
+    quality: int = Field(default=_QUALITY, ge=1, le=100, description="JPEG quality.")
     overwrite: bool = Field(
         default=False, description="Delete what an earlier run wrote, and start over."
     )
@@ -193,6 +194,8 @@ class ExtractOptions(JobOptions):
 
     @model_validator(mode="after")
     def _frames_can_be_stored(self) -> Self:
+        if self.quality != _QUALITY and self.encoding != "jpeg":
+            raise ValueError(f"quality is for encoding jpeg, not {self.chosen_encoding}")
         if self.chosen_encoding == "tensor" and not self.fixed_shape:
             raise ValueError(
                 "encoding tensor needs every frame to have one shape; give size as WIDTHxHEIGHT, "

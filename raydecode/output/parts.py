@@ -72,6 +72,11 @@ class PartWriter:
 
 def check_storable(schema: pa.Schema) -> None:
     for field in schema:
+        if getattr(field.type, "extension_name", None) == "ray.data.arrow_pickled_object":
+            raise ManifestError(
+                f"the manifest's column {field.name!r} holds Python objects, which Parquet could "
+                "store only as pickles; drop it, or turn it into plain values"
+            )
         try:
             _leaves(pa.schema([field]))
         except pa.ArrowException as error:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from raydecode import formats
@@ -34,6 +34,7 @@ class Receipt:
     """How many samples failed, by kind."""
     first_error: str | None = None
     pixel_types: str | None = None
+    """The values and shape of each tensor column, as in ``uint8[224, 224, 3]``."""
 
     @property
     def all_parts(self) -> dict[str, int]:
@@ -88,5 +89,4 @@ def _read(folder: Folder, name: str) -> Receipt:
     stored = folder.read_json(name)
     if stored is None:
         raise RunError(f"{folder}/{name} vanished; is another run overwriting this folder?")
-    formats.check_header(stored, layout.FORMAT, f"{folder}/{name}")
-    return Receipt(**{each.name: stored[each.name] for each in fields(Receipt)})
+    return formats.restored(Receipt, stored, layout.FORMAT, f"{folder}/{name}")

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from raydecode import __version__, formats
-from raydecode.errors import RunError
 from raydecode.options import ExtractOptions
 from raydecode.output import layout
-from raydecode.sampling import BUILT_IN
+from raydecode.output.function_names import name_of
 from raydecode.storage.folder import Folder
 from raydecode.storage.locations import redact
 
@@ -47,12 +43,7 @@ class RunRecord:
         stored = folder.read_json(layout.RECORD)
         if stored is None:
             return None
-        where = f"{folder}/{layout.RECORD}"
-        formats.check_header(stored, layout.FORMAT, where)
-        try:
-            return RunRecord(**{each.name: stored[each.name] for each in fields(RunRecord)})
-        except KeyError as missing:
-            raise RunError(f"{where} is damaged: it lacks {missing}") from None
+        return formats.restored(RunRecord, stored, layout.FORMAT, f"{folder}/{layout.RECORD}")
 
     def save(self, folder: Folder, *, only_if_new: bool = False) -> bool:
         stored = {**formats.header(layout.FORMAT), **asdict(self)}
@@ -60,9 +51,11 @@ class RunRecord:
 
     def changes_in(self, wanted: RunRecord) -> list[str]:
         """What makes ``wanted`` a different run."""
+        # An option that is newer than the record had its default.
+        options = recorded_options(ExtractOptions()) | self.options
         changes = [
             f"{name} was {_shown(old)} and is now {_shown(new)}"
-            for name, old in self.options.items()
+            for name, old in options.items()
             if old != (new := wanted.options.get(name))
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
@@ -83,46 +76,8 @@ def recorded_options(options: ExtractOptions) -> dict[str, Any]:
     values["encoding"] = options.chosen_encoding
     values["quality"] = options.quality if options.chosen_encoding == "jpeg" else None
     values["root"] = options.root and redact(options.root)
-    recorded: dict[str, Any] = json.loads(json.dumps(values, default=_name_of))
+    recorded: dict[str, Any] = json.loads(json.dumps(values, default=name_of))
     return recorded
-
-
-def _name_of(function: Any) -> str:
-    """Its qualified name, and what tells it from others of that name."""
-    if isinstance(function, BUILT_IN):
-        return repr(function)
-    if isinstance(function, functools.partial):
-        return _name_of(function.func) + _settings(
-            dict(enumerate(function.args)) | function.keywords
-        )
-    if not hasattr(function, "__qualname__"):
-        return _name_of(type(function)) + _settings(getattr(function, "__dict__", {}))
-    name = f"{function.__module__}:{function.__qualname__}"
-    if function.__name__ == "<lambda>":
-        code = function.__code__
-        constants = _settings(dict(enumerate(code.co_consts)))
-        return f"{name} {_digest((code.co_code, code.co_names, constants))}"
-    return name
-
-
-def _settings(values: Mapping[Any, object]) -> str:
-    """Numbers as they are; text, which may be secret, as a digest; and nothing else."""
-
-    def is_plain(value: object) -> bool:
-        if isinstance(value, list | tuple):
-            return all(map(is_plain, value))
-        return isinstance(value, int | float | None)
-
-    shown = [
-        f"{key}={_digest(value) if isinstance(value, str) else value}"
-        for key, value in values.items()
-        if (isinstance(value, str) or is_plain(value)) and not str(key).startswith("_")
-    ]
-    return f"({', '.join(shown)})"
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
 def _shown(value: object) -> str:

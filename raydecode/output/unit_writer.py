@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from raydecode import formats
@@ -113,8 +114,9 @@ class UnitWriter:
         table = to_table(self._recipe, self._rows, series.held, pixel_columns=self._to.encoder)
         series.held, series.fullness = [], 0
         names = [track.name for track in self._recipe.tracks]
-        types = ", ".join(str(table.schema.field(name).type) for name in names)
-        self._pixel_types = same_types(self._pixel_types, types)
+        if self._to.encoder.encoding == "tensor":
+            types = ", ".join(_tensor_type(table[name].type) for name in names)
+            self._pixel_types = same_types(self._pixel_types, types)
         series.writer = series.writer or PartWriter(self._to.folder, table.schema, names)
         series.writer.write(table)
         self._stats.write_seconds += time.perf_counter() - began
@@ -135,11 +137,20 @@ class UnitWriter:
         return name
 
 
+def _tensor_type(kind: pa.DataType) -> str:
+    """Receipts store this, so it doesn't go by Arrow's spelling."""
+    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+    values, shape = (kind.value_type, kind.shape) if is_tensor else (kind, [])
+    if not pa.types.is_primitive(values):
+        return "ragged"
+    return f"{np.dtype(values.to_pandas_dtype())}{shape}"
+
+
 def same_types(known: str | None, found: str | None) -> str | None:
     if known and found and known != found:
         raise OptionError(
             f"encoding tensor needs the transform's results to have one shape and type, but it "
-            f"gave {known} and {found}"
+            f"gave {known} and {found}; mend it, and start over with --overwrite"
         )
     return known or found
 

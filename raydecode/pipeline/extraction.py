@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from raydecode.errors import RunError
@@ -30,10 +31,12 @@ from raydecode.pipeline.worker import Decoding
 from raydecode.reader.recipe import Recipe, tracks_of
 from raydecode.reader.sources import manifest_of
 from raydecode.storage.folder import Folder
-from raydecode.storage.locations import redact
+from raydecode.storage.locations import has_password, redact
 from raydecode.video import backends
 
 _SHRINKAGE = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6}
+
+_log = logging.getLogger("raydecode")
 
 
 @takes(ExtractOptions)
@@ -71,6 +74,12 @@ def run_extraction(
         pixel_columns=[track.name for track in recipe.tracks],
         backend=None if options.backend == "auto" else backends.choose(options.backend),
     )
+    if any(has_password(base) for base in {shard.base for shard in manifest.shards}):
+        _log.warning(
+            "The password in the manifest's or root's URL may be stored in %s as part of the "
+            "videos' URLs; give it in storage_options instead",
+            folder,
+        )
     report = Report(str(folder))
     with folder.claimed():
         if options.overwrite and layout.RECORD in folder.sizes():
@@ -134,6 +143,7 @@ class _Extraction:
         done = run.intact(folder, receipts.latest(folder, record.run, done.values()))
         if not record.plan or len(done) < record.plan["units"]:
             raise RunError(f"files vanished from {folder} during the run; run it again")
+        _pixel_types(done)
         run.finish(folder, record, done, failures.error_table(no_rows(self._manifest.schema), []))
 
     def _receipts(self) -> dict[str, Receipt]:
@@ -177,7 +187,7 @@ class _Extraction:
             decoding = Decoding(self._recipe, backend, options.hang_timeout, threads)
             to = Destination(folder, record.run, Encoder(options.chosen_encoding, options.quality))
             units = self._units(record.plan["buckets"], dict(done), retries)
-            types = next((each.pixel_types for each in done.values() if each.pixel_types), None)
+            types = _pixel_types(done)
             for unit, node, (receipt, stats) in pool.run(
                 partial(Extractor, decoding, to), units, left
             ):
@@ -194,6 +204,11 @@ class _Extraction:
                 yield Retry(**vars(unit), earlier=done[unit.name])
             elif unit.name not in done:
                 yield unit
+
+
+def _pixel_types(done: dict[str, Receipt]) -> str | None:
+    """Raises unless the units' parts are all of one schema."""
+    return reduce(same_types, (receipt.pixel_types for receipt in done.values()), None)
 
 
 def _check_cluster(options: ExtractOptions, paths: Sequence[str], quiet: bool) -> None:

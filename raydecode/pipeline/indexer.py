@@ -86,9 +86,9 @@ class _OneVideo:
         stats, search = Stats(), self._stored.search(video)
         with closing(open_source(video, stats, self._storage_options, size)) as source:
             entry = search.result()
-            is_current = entry is not None and entries.describes(entry, source)
-            if entry and is_current and entry["counted_by"] in (None, self._build):
-                stats.index_hits, stats.frames = 1, entry["num_frames"]
+            known = entries.index_in(entry) if entry and entries.describes(entry, source) else None
+            if known and known.counted_by in (None, self._build):
+                stats.index_hits, stats.frames = 1, known.num_frames
                 yield None, stats
                 return
             stats.stale_indexes = int(entry is not None)

@@ -60,8 +60,7 @@ class Opener:
     def _found(self, entry: entries.Entry | None, source: ByteSource) -> VideoIndex | None:
         if entry is None:
             return None
-        if not entries.describes(entry, source):
-            self.stats.stale_indexes += 1
-            return None
-        self.stats.index_hits += 1
-        return entries.index_in(entry)
+        index = entries.index_in(entry) if entries.describes(entry, source) else None
+        self.stats.stale_indexes += index is None
+        self.stats.index_hits += index is not None
+        return index

@@ -70,7 +70,10 @@ def to_table(
         errors = [errors[at] for at in places]
         columns["error_kind"] = pa.array([e and e.kind for e in errors], pa.string())
         columns["error_message"] = pa.array([e and str(e) for e in errors], pa.string())
-    return pa.table(columns)
+    # An extension type that this process hasn't registered lives on in its field's metadata.
+    marks = {field.name: field.metadata for field in rows.schema}
+    fields = [pa.field(name, each.type, metadata=marks.get(name)) for name, each in columns.items()]
+    return pa.table(list(columns.values()), schema=pa.schema(fields))
 
 
 def described(

@@ -71,6 +71,10 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1", _USER_INFO.sub(r"\1", text))
 
 
+def has_password(location: str) -> bool:
+    return bool(_USER_INFO.search(location))
+
+
 def filesystem(
     location: str, storage_options: StorageOptions | None, *, own_retries: bool = False
 ) -> tuple[Any, str]:

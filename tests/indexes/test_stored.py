@@ -73,6 +73,33 @@ def test_a_damaged_part_costs_only_speed(many, tmp_path, caplog):
     assert "is damaged" in caplog.text
 
 
+def test_an_entry_that_cant_be_used_is_no_hit_and_is_built_again(plain, tmp_path, ray_cluster):
+    def hits():
+        reader = rd.FrameReader(index=tmp_path, backend="pyav")
+        assert reader.probe(plain).num_frames == 100
+        return reader.stats.index_hits
+
+    rd.build_index([plain], tmp_path, backend="pyav")
+    (part,) = tmp_path.glob("*.parquet")
+    pq.write_table(pq.read_table(part).drop_columns("packet_dts"), part)
+    assert hits() == 0
+    rd.build_index([plain], tmp_path, backend="pyav")
+    assert hits() == 1
+
+
+def test_a_newer_part_is_refused_and_kept(many, tmp_path):
+    videos, folder = many
+    part = min((tmp_path / "index").glob("*.parquet"))
+    stamp = {"raydecode.format": "raydecode-index", "raydecode.version": "2"}
+    pq.write_table(pq.read_table(part).replace_schema_metadata(stamp), part)
+    with pytest.raises(rd.RunError, match="format version 2"):
+        StoredIndexes(folder).search(videos[0]).result()
+    (tmp_path / "index/_index.json").unlink()
+    with pytest.raises(rd.RunError, match="format version 2"):
+        writing.update_directory(folder)
+    assert part.exists()
+
+
 def test_a_missing_or_newer_index_is_refused(many, tmp_path):
     record = tmp_path / "index/_index.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
@@ -88,4 +115,6 @@ def test_a_url_that_is_signed_again_keeps_its_key():
         return entries.key_of(VideoId(f"https://example.invalid/get?{query}"))
 
     assert key("id=1&X-Amz-Date=1&X-Amz-Signature=a") == key("id=1&X-Amz-Date=2&X-Amz-Signature=b")
-    assert key("id=1") != key("id=2")
+    assert key("sku=1&sig=a") != key("sku=2&sig=a")
+    for name in ("id", "sku", "st", "token"):
+        assert key(f"{name}=1") != key(f"{name}=2")

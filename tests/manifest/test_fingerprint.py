@@ -1,7 +1,8 @@
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from raydecode.manifest import open_manifest
+from raydecode.manifest import open_manifest, parquet
 from tests.manifest.reading import write
 
 COLUMNS = {
@@ -21,6 +22,24 @@ def test_the_fingerprint_ignores_how_the_rows_lie_in_memory():
     table = pa.table(COLUMNS)
     pieced = pa.concat_tables([table[:1], pa.concat_tables([table, table]).combine_chunks()[4:]])
     assert fingerprint(pieced) == fingerprint(table) == fingerprint(table.to_pylist())
+
+
+def test_the_fingerprint_ignores_which_of_arrows_layouts_a_column_has():
+    table = pa.table(COLUMNS)
+    other = table.set_column(2, "note", table["note"].cast(pa.large_string()).dictionary_encode())
+    tags = pa.large_list(pa.field("element", pa.int64()))
+    assert fingerprint(other.set_column(3, "tags", table["tags"].cast(tags))) == fingerprint(table)
+
+
+def test_a_files_etag_stands_for_its_rows_however_it_is_cut(s3, tmp_path, monkeypatch):
+    pq.write_table(pa.table(COLUMNS), tmp_path / "m.parquet", row_group_size=1)
+    url = s3.put("m.parquet", tmp_path / "m.parquet")
+    whole = open_manifest(url, storage_options=s3.options)
+    monkeypatch.setattr(parquet, "MAX_TABLE_ROWS", 1)
+    monkeypatch.setattr(parquet, "SHARD_TABLES", 1)
+    cut = open_manifest(url, storage_options=s3.options)
+    assert len(cut.shards) > len(whole.shards)
+    assert cut.fingerprint() == whole.fingerprint()
 
 
 @pytest.mark.parametrize(

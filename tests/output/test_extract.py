@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 
 import raydecode as rd
 from raydecode.output import layout
@@ -52,10 +53,7 @@ def test_a_folder_holds_true_frames_in_few_parts_and_says_what_it_is(finished):
     assert errors_in(out) == []
     record = json.loads((out / "_run.json").read_text())
     assert (record["version"], record["complete"], record["backend"]) == (1, True, "pyav")
-    assert (record["options"]["sample"], record["totals"]["frames"]) == (
-        "Uniform(n=3, stack=False)",
-        27,
-    )
+    assert (record["options"]["sample"], record["totals"]["frames"]) == ("uniform:3", 27)
 
 
 def test_a_finished_run_is_left_alone_whatever_the_resources(again):
@@ -218,10 +216,38 @@ def test_unusual_columns_pass_through_and_a_large_dictionary_isnt_repeated(plain
             "uri": pa.array([plain] * 2, pa.string_view()),
             "id": ids.take([4000, 7]),
             "box": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8).reshape(2, 2, 2)),
+            "rays": ArrowTensorArray.from_numpy(np.ones((2, 1, 3))),
         }
     )
     rd.extract(rows, tmp_path, sample="uniform:1", backend="pyav", num_actors=1)
     table = in_order(pq.read_table(tmp_path))
-    assert table.select(rows.schema.names).to_pylist() == rows.to_pylist()
+    assert table["rays"].type == rows["rays"].type
+    names = ["uri", "id", "box"]
+    assert table.select(names).to_pylist() == rows.select(names).to_pylist()
     (unit,) = pq.read_table(tmp_path / "_plan")["rows"].to_pylist()
     assert len(unit) < 10_000
+
+
+def test_a_column_of_python_objects_is_refused(plain, tmp_path):
+    rows = pa.table({"uri": [plain], "things": ArrowPythonObjectArray.from_objects([object()])})
+    with pytest.raises(rd.ManifestError, match="'things' holds Python objects"):
+        rd.extract(rows, tmp_path)
+
+
+def test_parts_of_different_shapes_never_make_a_complete_run(copies, tmp_path):
+    def by_row(frames, rows):
+        return frames[:, : 1 + rows["row_id"][0].as_py()]
+
+    uris = copies(2)
+    for _ in range(2):
+        with pytest.raises(rd.OptionError, match=r"gave uint8\[[12], 8, 3\] and uint8"):
+            rd.extract(uris, tmp_path / "out", size=(8, 8), transform=by_row, num_actors=1, **QUICK)
+    assert not json.loads((tmp_path / "out/_run.json").read_text())["complete"]
+
+
+def test_a_password_in_the_root_is_warned_of(web, plain, tmp_path, caplog):
+    web.put("a.mp4", plain)
+    root = web.url().replace("://", "://me:hunter2@")
+    assert rd.extract(["a.mp4"], tmp_path, root=root, **QUICK).frames == 3
+    assert "give it in storage_options" in caplog.text
+    assert "hunter2" not in caplog.text + (tmp_path / "_run.json").read_text()
