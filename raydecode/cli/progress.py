@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,22 +12,15 @@ from raydecode.cli.wording import counted, duration
 from raydecode.pipeline.report import Progress
 
 LINE_SECONDS = 10
+_PLANNING = "starting and planning"
 
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[[Progress], None]]:
     describe = _Describer()
     if not sys.stderr.isatty():
-        last = -float("inf")
-
-        def print_line(progress: Progress) -> None:
-            nonlocal last
-            text = describe(progress)
-            if time.monotonic() - last >= LINE_SECONDS or progress.units_done == progress.units:
-                last = time.monotonic()
-                print(text, file=sys.stderr, flush=True)
-
-        yield print_line
+        with _lines(describe) as watch:
+            yield watch
         return
 
     from rich import console, progress
@@ -34,10 +28,34 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
     columns = progress.BarColumn(24), progress.TextColumn("{task.description}")
     screen = console.Console(stderr=True)
     with progress.Progress(*columns, console=screen, transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task("starting", total=None)
+        task = bar.add_task(_PLANNING, total=None)
         yield lambda now: bar.update(
             task, description=describe(now), completed=now.units_done, total=now.units
         )
+
+
+@contextmanager
+def _lines(describe: _Describer) -> Iterator[Callable[[Progress], None]]:
+    """The first and the last report, and between them the latest, even if it is no news."""
+    text, ended = _PLANNING, threading.Event()
+
+    def watch(progress: Progress) -> None:
+        nonlocal text
+        is_first, text = text is _PLANNING, describe(progress)
+        if is_first or progress.units_done == progress.units:
+            print(text, file=sys.stderr, flush=True)
+
+    def repeat() -> None:
+        while not ended.wait(LINE_SECONDS):
+            print(text, file=sys.stderr, flush=True)
+
+    printer = threading.Thread(target=repeat, daemon=True)
+    printer.start()
+    try:
+        yield watch
+    finally:
+        ended.set()
+        printer.join()
 
 
 class _Describer:

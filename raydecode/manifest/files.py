@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import os
 import posixpath
 import tarfile
 import zlib
@@ -15,6 +16,7 @@ from typing import IO, Any, Literal, TypeVar
 import pyarrow as pa
 
 from raydecode.errors import ManifestError, RaydecodeError, StorageError, VideoError
+from raydecode.storage import local
 from raydecode.storage.locations import (
     StorageOptions,
     absolute,
@@ -96,6 +98,13 @@ class File:
         return RemoteStream(self.location, self.storage_options, read_ahead)
 
 
+def version_of(stream: IO[bytes]) -> str:
+    """That of an open `File`, as `ByteSource.version` has it."""
+    if isinstance(stream, RemoteStream):
+        return stream.version
+    return local.version_of(os.fstat(stream.fileno()))
+
+
 @contextlib.contextmanager
 def blaming(location: str) -> Iterator[None]:
     """Turn what reading or listing a location raises into an error of ours that names it."""
@@ -113,11 +122,11 @@ def blaming(location: str) -> Iterator[None]:
         raise _missing(location) from None
     except Exception as error:
         # Stores raise their clients' own exceptions, which share no base but this one.
-        local = is_local(location)
-        if local and not isinstance(error, (OSError, ValueError, *_MALFORMED)):
+        is_here = is_local(location)
+        if is_here and not isinstance(error, (OSError, ValueError, *_MALFORMED)):
             raise
-        kind = ManifestError if local or isinstance(error, _MALFORMED) else StorageError
-        is_refused = not local and isinstance(error, PermissionError)
+        kind = ManifestError if is_here or isinstance(error, _MALFORMED) else StorageError
+        is_refused = not is_here and isinstance(error, PermissionError)
         hint = "; check the credentials, and that they may list and read it" if is_refused else ""
         raise kind(f"{redact(location)}: can't be read: {redact(str(error))}{hint}") from None
 

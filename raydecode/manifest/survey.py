@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import pyarrow as pa
@@ -40,3 +40,5 @@ class Survey:
     unchecked_pieces: int | None = None
     # The URIs were listed, not typed, so they are used letter for letter.
     listed: bool = False
+    # By URI, the version of each file in which the rows' byte ranges were found.
+    versions: Mapping[str, str] = field(default_factory=dict)

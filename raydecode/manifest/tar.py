@@ -11,7 +11,15 @@ from typing import IO, Any
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.files import COMPRESSED, File, compressed_archive, kind_of, map_files
+from raydecode.manifest.files import (
+    COMPRESSED,
+    File,
+    changed,
+    compressed_archive,
+    kind_of,
+    map_files,
+    version_of,
+)
 from raydecode.manifest.inference import convert, possible_types, settle
 from raydecode.manifest.survey import Survey
 
@@ -35,6 +43,7 @@ _MEMBERS = pa.schema(
 @dataclass(frozen=True)
 class TarPiece:
     file: File
+    version: str
     members: pa.Table
     class_type: pa.DataType
     first_row = 0
@@ -60,6 +69,8 @@ class TarPiece:
             return {}
         with self.file.open(_READ_AHEAD) as stream:
             texts = {span: _read_text(stream, *span) for span in wanted}
+            if version_of(stream) != self.version:
+                raise changed(self.file)
         return {
             name: pa.array([span and texts[tuple(span)] for span in spans], pa.string())
             for name, spans in ranges.items()
@@ -67,8 +78,8 @@ class TarPiece:
 
 
 def survey_tars(files: Sequence[File]) -> Survey:
-    tables = map_files(_scan, files)
-    everything = pa.concat_tables(tables)
+    scans = list(zip(files, map_files(_scan, files), strict=True))
+    everything = pa.concat_tables(table for _, (_, table) in scans)
     is_integer = settle(possible_types(everything["cls"].unique())) == pa.int64()
     types = {
         "json": pa.string(),
@@ -81,13 +92,15 @@ def survey_tars(files: Sequence[File]) -> Survey:
             fields[name] = types[name]
     return Survey(
         pa.schema(fields),
-        [TarPiece(file, table, types["cls"]) for file, table in zip(files, tables, strict=True)],
+        [TarPiece(file, *scan, types["cls"]) for file, scan in scans],
         # Hard links are several names for the same bytes.
         listed=True,
+        versions={file.location: version for file, (version, _) in scans},
     )
 
 
-def _scan(file: File) -> pa.Table:
+def _scan(file: File) -> tuple[str, pa.Table]:
+    """The archive's version, and its videos."""
     videos: list[dict[str, Any]] = []
     sidecars: dict[str, Any] = {}
     with file.open(_READ_AHEAD) as stream:
@@ -101,13 +114,14 @@ def _scan(file: File) -> pa.Table:
                 sidecars[f"{stem}.cls"] = _read_text(stream, offset, length).strip() or None
             elif extension.lower() in _SIDECARS:
                 sidecars[f"{stem}.{extension.lower()}"] = (offset, length)
+        version = version_of(stream)
     for video in videos:
         # WebDataset's key ends at the first dot, so `1.left.mp4` and `1.right.mp4` share `1.json`.
         folder, slash, base = video["name"].rpartition("/")
         stem, key = video["name"].rpartition(".")[0], folder + slash + base.partition(".")[0]
         for kind in _SIDECARS:
             video[kind] = sidecars.get(f"{stem}.{kind}") or sidecars.get(f"{key}.{kind}")
-    return pa.Table.from_pylist(videos, _MEMBERS)
+    return version, pa.Table.from_pylist(videos, _MEMBERS)
 
 
 def _members(file: File, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:

@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydecode.manifest import rows as names
 from raydecode.reader.samples import Failure
 
 COLUMNS = ("sample_start", "sample_stop", "error_kind", "error_message")
+_UNKNOWN_VERSION = "unknown"
+"""No file has it."""
 
 
 def add_failure(failures: list[Failure], failure: Failure) -> None:
@@ -45,8 +48,17 @@ def error_table(rows: pa.Table, failures: Sequence[Failure]) -> pa.Table:
 
 
 def rows_to_retry(rows: pa.Table, errors: pa.Table) -> pa.Table:
-    """A row table that asks for only the failed samples."""
+    """A row table that asks for only the failed samples, of the files as they are now.
+
+    But a file that failed by being replaced must be the old one again, or a row would mix the two.
+    """
     row_ids = rows[names.ROW_ID].to_numpy()
     order = np.argsort(row_ids)
     positions = order[np.searchsorted(row_ids[order], errors[names.ROW_ID].to_numpy())]
-    return names.with_samples(rows.take(positions), errors["sample_start"], errors["sample_stop"])
+    rows = names.with_samples(rows.take(positions), errors["sample_start"], errors["sample_stop"])
+    # A range of samples means that the video had begun to give frames.
+    unknown = pc.if_else(errors["sample_start"].is_valid(), _UNKNOWN_VERSION, None)
+    old = pc.coalesce(names.versions_in(rows), unknown)
+    return names.with_versions(
+        rows, pc.if_else(pc.equal(errors["error_kind"], "changed"), old, None)
+    )

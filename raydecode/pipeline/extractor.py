@@ -39,7 +39,9 @@ class Extractor:
             earlier = unit.earlier
             errors = formats.from_parquet(folder.read(name), f"{folder}/{name}")
             rows = formats.to_stream(rows_to_retry(unit.table, errors))
-            unit = replace(unit, rows=rows, entry=None)
+            unit = replace(
+                unit, rows=rows, entry=unit.entry if "changed" in earlier.errors else None
+            )
 
         work, outcomes = self._worker.read(unit, careful=careful)
         with closing(UnitWriter(self._to, self._recipe, work.rows, earlier, stats)) as writer:

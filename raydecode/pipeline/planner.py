@@ -19,7 +19,6 @@ from raydecode import formats
 from raydecode.manifest import rows as names
 from raydecode.output.layout import unit_name
 from raydecode.pipeline.buckets import Bucket
-from raydecode.pipeline.sizes import sizes_of
 from raydecode.pipeline.split_stage import split_videos
 from raydecode.pipeline.splitting import Split
 from raydecode.pipeline.units import Unit
@@ -27,6 +26,7 @@ from raydecode.reader import chance
 from raydecode.reader.recipe import Recipe
 from raydecode.reader.requests import by_video, videos_at
 from raydecode.stats import Stats, add_counts
+from raydecode.storage.facts import facts_of
 from raydecode.video.backends import BackendName
 from raydecode.video.index import Floats, Ints
 
@@ -90,7 +90,7 @@ class Planner:
         self, rows: pa.Table, videos: Sequence[Ints], scale: float, epoch: int, stats: Stats
     ) -> Iterator[tuple[pa.Table, int, bytes | None]]:
         """``scale`` is about how many times larger the whole job is than these videos."""
-        sizes, is_large = self._sizes(rows, videos, scale)
+        sizes, is_large, versions = self._survey(rows, videos, scale)
         large = np.flatnonzero(is_large).tolist()
         splits: Iterator[Split | None] = iter(())
         if large:
@@ -108,7 +108,7 @@ class Planner:
         whole = [video for video, is_split in zip(videos, is_large, strict=True) if not is_split]
         tapers = scale == 1 and not self.shuffle
         packed = (
-            (rows.take(positions), count, None)
+            (_pinned(rows.take(positions), versions), count, None)
             for positions, count in self._pack(whole, sizes[~is_large], scale * len(videos), tapers)
         )
         if not (self.shuffle and shares):
@@ -119,10 +119,13 @@ class Planner:
         draws = chance.draws(chance.UNIT_ORDER, self.recipe.options.seed, epoch, range(len(units)))
         yield from (units[at] for at in np.argsort(draws))
 
-    def _sizes(
+    def _survey(
         self, rows: pa.Table, videos: Sequence[Ints], scale: float
-    ) -> tuple[Floats, np.ndarray]:
-        """The videos' bytes, NaN where unknown, and which are large enough to split."""
+    ) -> tuple[Floats, np.ndarray, dict[str, str]]:
+        """The videos' bytes, NaN where unknown, and which are large enough to split.
+
+        Also the version of each file with so many rows that several units will read it.
+        """
         recipe = self.recipe
         frames_per_row = (recipe.samples_per_row or math.inf) * recipe.tracks[0].frames
         is_dense = np.array([len(video) * frames_per_row > _FEW_FRAMES for video in videos])
@@ -130,11 +133,32 @@ class Planner:
             is_dense[:] = False
         found = list(videos_at(rows, np.array([video[0] for video in videos])))
         sizes = np.array([size for _, size, _ in found], np.float64)
-        unknown = np.flatnonzero(is_dense & np.isnan(sizes) & [not bad for *_, bad in found])
-        sizes[unknown] = sizes_of([found[at][0] for at in unknown], recipe.options.storage_options)
+        is_asked = is_dense & np.isnan(sizes)
+        is_spread = np.array([len(video) > self._run_rows for video in videos])
+        is_spread &= not (recipe.has_cameras or self.shuffle)
+        looked = {
+            at: found[at][0] for at in np.flatnonzero(is_asked | is_spread) if not found[at][2]
+        }
+        facts = facts_of((video.uri for video in looked.values()), recipe.options.storage_options)
+        versions = {}
+        for at, video in looked.items():
+            if (known := facts.get(video.uri)) and is_asked[at]:
+                sizes[at] = known.size - video.offset
+            if known and is_spread[at]:
+                versions[video.uri] = known.version
         total = np.nansum(sizes) * scale
         large = max(2 << 20, min(total / 16, max(128 << 20, total / 512)))
-        return sizes, is_dense & (sizes > large)
+        return sizes, is_dense & (sizes > large), versions
+
+    @property
+    def _full_rows(self) -> int:
+        return max(1, self.unit_bytes // self.recipe.row_bytes)
+
+    @property
+    def _run_rows(self) -> int:
+        """The most rows of one video that an unshuffled unit takes."""
+        # Cutting a video's rows wastes part of a GOP. But cameras are joined in memory.
+        return max(self._full_rows, 1 if self.recipe.has_cameras else _LEAST_ROWS_IN_A_RUN)
 
     def _pack(
         self, videos: Sequence[Ints], sizes: Floats, job_videos: float, tapers: bool
@@ -144,15 +168,10 @@ class Planner:
             return
         # Enough videos to hide a store's latency and fill a part, and enough units to share out.
         per_unit = min(max(min(math.sqrt(job_videos) / 1.5, 16), job_videos / 1024, 1), 256)
-        full_rows = max(1, self.unit_bytes // self.recipe.row_bytes)
+        full_rows, run_rows = self._full_rows, self._run_rows
         if self.shuffle:
             per_unit = max(per_unit, min(_MIXED_VIDEOS, job_videos))
             run_rows = max(1, full_rows // int(min(_MIXED_VIDEOS, job_videos)))
-        else:
-            # Cutting a video's rows wastes part of a GOP. But cameras are joined in memory.
-            run_rows = (
-                full_rows if self.recipe.has_cameras else max(full_rows, _LEAST_ROWS_IN_A_RUN)
-            )
         known = sizes[sizes > 0]
         bulk = np.nan_to_num(sizes / known.mean(), nan=1) if len(known) else np.ones(len(sizes))
 
@@ -177,6 +196,13 @@ class Planner:
             held.append(run)
             fullness, count = fullness + cost, count + is_first
         yield np.concatenate(held), count
+
+
+def _pinned(rows: pa.Table, versions: dict[str, str]) -> pa.Table:
+    if not versions:
+        return rows
+    found = [versions.get(uri) for uri in rows[names.URI].to_pylist()]
+    return names.with_versions(rows, pa.array(found, pa.string()))
 
 
 def _place_in_video(rows: pa.Table) -> Floats:

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
@@ -115,6 +116,9 @@ class Pool(Generic[T]):
     def __exit__(self, *details: object) -> None:
         for actor in self._actors:
             ray.kill(actor.handle)
+        for call in self._waiting:
+            with suppress(Exception):  # Ray prints any error that nobody has asked for.
+                ray.get(call, timeout=0)
 
     def _step(self) -> Iterator[tuple[Unit, str, Any]]:
         self._grow()

@@ -46,7 +46,8 @@ class Splitter:
     def __call__(self, unit: Unit) -> Iterator[Split]:
         rows, epoch, track = unit.table, unit.epoch, self._recipe.tracks[0]
         (requests,) = requests_of(rows, track)
-        video = self._opener.take(requests.video, requests.size)
+        version = self._recipe.versions.get(requests.video.uri)
+        video = self._opener.take(requests.video, requests.size, version)
         try:
             entry = entries.pack(entries.entry_of(requests.video, video))
             loss = video.index.survey.loss

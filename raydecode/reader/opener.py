@@ -9,6 +9,7 @@ from raydecode.options import FrameOptions
 from raydecode.reader.devices import on_gpu
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, open_source
+from raydecode.storage.facts import facts_of
 from raydecode.storage.folder import Folder
 from raydecode.video.backends import BackendName
 from raydecode.video.cache import VideoCache
@@ -30,19 +31,24 @@ class Opener:
         self._cache = VideoCache(options.max_open_videos, options.max_cache_bytes)
         self._stored = stored_indexes(options)
 
-    def take(self, key: VideoId, size: int | None = None, pin: bytes | None = None) -> OpenVideo:
-        """``pin`` is a packed entry. Any other version of the video is then an error."""
-        entry = None if pin is None else entries.unpack(pin)
+    def take(
+        self,
+        key: VideoId,
+        size: int | None = None,
+        version: str | None = None,
+        packed: bytes | None = None,
+    ) -> OpenVideo:
+        """Given a ``version`` or a ``packed`` entry, any other version of the file is an error."""
+        entry = None if packed is None else entries.unpack(packed)
+        version = entry["file_version"] if entry else version
         if (video := self._cache.take(key)) is not None:
-            if entry is None or entries.describes(entry, video.source):
+            if version in (None, video.source.version):
                 self.stats.cache_hits += 1
                 return video
             video.close()
         search = self._stored.search(key) if self._stored and entry is None else None
-        source = open_source(key, self.stats, self._options.storage_options, size)
+        source = self._open(key, size, version)
         try:
-            if entry and not entries.describes(entry, source):
-                raise VideoError("changed", "the file was replaced after the job was planned")
             known = self._found(search.result(), source) if search else None
         except BaseException:
             source.close()
@@ -56,6 +62,23 @@ class Opener:
 
     def close(self) -> None:
         self._cache.clear()
+
+    def _open(self, key: VideoId, size: int | None, version: str | None) -> ByteSource:
+        try:
+            source = open_source(key, self.stats, self._options.storage_options, size)
+        except VideoError as error:
+            # A byte range may lie outside the file only because the file has shrunk.
+            if not (version and error.kind == "bad_byte_range" and self._is_other(key, version)):
+                raise
+        else:
+            if version in (None, source.version):
+                return source
+            source.close()
+        raise VideoError("changed", "the file was replaced after the job was planned")
+
+    def _is_other(self, key: VideoId, version: str) -> bool:
+        found = facts_of([key.uri], self._options.storage_options)
+        return any(facts.version != version for facts in found.values())
 
     def _found(self, entry: entries.Entry | None, source: ByteSource) -> VideoIndex | None:
         if entry is None:

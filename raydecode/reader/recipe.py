@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
@@ -45,6 +45,8 @@ class Recipe:
     tracks: tuple[Track, ...]
     wants_frames: bool
     with_epoch: bool = False
+    versions: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By URI, the only version of a file for which the manifest's rows hold."""
 
     @property
     def has_cameras(self) -> bool:
@@ -105,7 +107,7 @@ def make_recipe(
             )
     if isinstance(manifest, RobotManifest):
         names = [*names, *(f"{name}_is_pad" for name in (*names, *manifest.cameras))]
-    kept = pa.schema([field for field in manifest.schema if field.name in names])
+    kept = pa.schema([each for each in manifest.schema if each.name in names])
 
     if options.fixed_shape:
         height, width = options.fixed_shape
@@ -115,7 +117,7 @@ def make_recipe(
                 f"{frames} frames of {width}x{height} are over the limit of "
                 f"{MAX_ROW_BYTES:,} bytes a row"
             )
-    return Recipe(options, kept, tracks, manifest.wants_frames, with_epoch)
+    return Recipe(options, kept, tracks, manifest.wants_frames, with_epoch, manifest.versions)
 
 
 def tracks_of(options: FrameOptions, manifest: Manifest) -> tuple[Track, ...]:

@@ -28,6 +28,8 @@ class Requests:
     """The video's bytes, if known."""
     problem: str | None
     """Why these rows ask for nothing that can be delivered."""
+    version: str | None
+    """The version that the file must have."""
     row: Ints
     """The rows' positions in their table."""
     row_id: Ints
@@ -80,8 +82,14 @@ def requests_of(rows: pa.Table, track: Track) -> list[Requests]:
     ]
     columns = [column[order] for column in columns]
     videos = videos_at(rows, order[bounds[:-1]], camera)
+    pins = names.versions_in(rows).take(order) if track.camera is None else pa.nulls(len(rows))
+    versions = pins.to_pylist()
     return [
-        Requests(*video, *(column[first:stop] for column in columns))
+        Requests(
+            *video,
+            next(filter(None, versions[first:stop]), None),
+            *(column[first:stop] for column in columns),
+        )
         for video, first, stop in zip(videos, bounds[:-1], bounds[1:], strict=True)
     ]
 

@@ -28,7 +28,7 @@ class LocalSource(ByteSource):
             if not stat.S_ISREG(status.st_mode):
                 what = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
                 raise VideoError("unreadable", f"the path is {what}")
-            self.size, self.version = video.size_within(status.st_size), _version(status)
+            self.size, self.version = video.size_within(status.st_size), version_of(status)
             self._file = open(video.uri, "rb", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise self._translate(error) from None
@@ -43,7 +43,7 @@ class LocalSource(ByteSource):
             return b""
         try:
             data = os.pread(self._file.fileno(), count, self._video.offset + start)
-            rewritten = _version(os.fstat(self._file.fileno())) != self.version
+            rewritten = version_of(os.fstat(self._file.fileno())) != self.version
         except OSError as error:
             raise self._translate(error) from None
         if rewritten or len(data) < count:
@@ -60,7 +60,7 @@ class LocalSource(ByteSource):
         except OSError:
             return True
         return not os.path.samestat(status, os.fstat(self._file.fileno())) or (
-            _version(status) != self.version
+            version_of(status) != self.version
         )
 
     def close(self) -> None:
@@ -74,5 +74,5 @@ class LocalSource(ByteSource):
         return StorageError(f"{self._video}: the file system failed: {error.strerror}")
 
 
-def _version(status: os.stat_result) -> str:
+def version_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"

@@ -56,6 +56,10 @@ class RemoteStream(io.RawIOBase):
             self._first.whole.close()
         super().close()
 
+    @property
+    def version(self) -> str:
+        return (self._first or self._request(0, 1)).version
+
     def _size(self) -> int:
         return (self._first or self._request(0, 1)).total
 
