@@ -48,7 +48,8 @@ def test_the_main_job_gives_torchs_resize_of_true_frames_without_noise(awkward_v
         "extract", awkward_videos / "h*", out, "--sample", "uniform:8", "--size", "224x224"
     )
     assert result.returncode == 0, result.stderr
-    assert all("videos, " in line for line in result.stderr.splitlines()), result.stderr
+    lines = set(result.stderr.splitlines()) - {"starting and planning"}
+    assert all("videos, " in line for line in lines), result.stderr
     assert f"{out} holds 216 frames of 27 videos" in result.stdout
     assert "The bottleneck was" in result.stdout
     table = pq.read_table(out)
