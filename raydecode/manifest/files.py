@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gzip
-import os
 import posixpath
 import tarfile
 import zlib
@@ -98,11 +97,11 @@ class File:
         return RemoteStream(self.location, self.storage_options, read_ahead)
 
 
-def version_of(stream: IO[bytes]) -> str:
-    """That of an open `File`, as `ByteSource.version` has it."""
+def pin_of(stream: IO[bytes]) -> str:
+    """That of an open `File`, as `ByteSource.pin` has it."""
     if isinstance(stream, RemoteStream):
         return stream.version
-    return local.version_of(os.fstat(stream.fileno()))
+    return local.pin_of(stream.fileno())
 
 
 @contextlib.contextmanager

@@ -83,7 +83,7 @@ def open_manifest(
         wants_frames=layout.wants_frames,
         clip_length=layout.clip_length,
         local_paths=_local_paths(shards[0]),
-        versions=survey.versions,
+        pins=survey.pins,
     )
 
 

@@ -24,8 +24,8 @@ PROBLEM = PREFIX + "problem"
 # Only in units: a row that has these gives the samples in this range. A null is an open end.
 SAMPLE_START = PREFIX + "sample_start"
 SAMPLE_STOP = PREFIX + "sample_stop"
-# Only in units: if this is set, any other version of the row's file is an error.
-VERSION = PREFIX + "version"
+# Only in units: if this is set, the row's file must have this `ByteSource.pin`.
+PIN = PREFIX + "pin"
 
 REQUEST_SCHEMA = pa.schema(
     [
@@ -58,15 +58,15 @@ def with_samples(rows: pa.Table, start: pa.Array, stop: pa.Array) -> pa.Table:
     return rows.append_column(SAMPLE_START, start).append_column(SAMPLE_STOP, stop)
 
 
-def versions_in(rows: pa.Table) -> pa.Array:
-    if VERSION in rows.schema.names:
-        return rows[VERSION].combine_chunks()
+def pins_in(rows: pa.Table) -> pa.Array:
+    if PIN in rows.schema.names:
+        return rows[PIN].combine_chunks()
     return pa.nulls(len(rows), pa.string())
 
 
-def with_versions(rows: pa.Table, versions: pa.Array) -> pa.Table:
-    rows = rows.drop_columns([VERSION] if VERSION in rows.schema.names else [])
-    return rows.append_column(VERSION, versions)
+def with_pins(rows: pa.Table, pins: pa.Array) -> pa.Table:
+    rows = rows.drop_columns([PIN] if PIN in rows.schema.names else [])
+    return rows.append_column(PIN, pins)
 
 
 def no_rows(users: pa.Schema) -> pa.Table:

@@ -40,5 +40,5 @@ class Survey:
     unchecked_pieces: int | None = None
     # The URIs were listed, not typed, so they are used letter for letter.
     listed: bool = False
-    # By URI, the version of each file in which the rows' byte ranges were found.
-    versions: Mapping[str, str] = field(default_factory=dict)
+    # By URI, the pin of each file in which the rows' byte ranges were found.
+    pins: Mapping[str, str] = field(default_factory=dict)

@@ -18,7 +18,7 @@ from raydecode.manifest.files import (
     compressed_archive,
     kind_of,
     map_files,
-    version_of,
+    pin_of,
 )
 from raydecode.manifest.inference import convert, possible_types, settle
 from raydecode.manifest.survey import Survey
@@ -43,7 +43,7 @@ _MEMBERS = pa.schema(
 @dataclass(frozen=True)
 class TarPiece:
     file: File
-    version: str
+    pin: str
     members: pa.Table
     class_type: pa.DataType
     first_row = 0
@@ -69,7 +69,7 @@ class TarPiece:
             return {}
         with self.file.open(_READ_AHEAD) as stream:
             texts = {span: _read_text(stream, *span) for span in wanted}
-            if version_of(stream) != self.version:
+            if pin_of(stream) != self.pin:
                 raise changed(self.file)
         return {
             name: pa.array([span and texts[tuple(span)] for span in spans], pa.string())
@@ -95,12 +95,12 @@ def survey_tars(files: Sequence[File]) -> Survey:
         [TarPiece(file, *scan, types["cls"]) for file, scan in scans],
         # Hard links are several names for the same bytes.
         listed=True,
-        versions={file.location: version for file, (version, _) in scans},
+        pins={file.location: pin for file, (pin, _) in scans},
     )
 
 
 def _scan(file: File) -> tuple[str, pa.Table]:
-    """The archive's version, and its videos."""
+    """The archive's pin, and its videos."""
     videos: list[dict[str, Any]] = []
     sidecars: dict[str, Any] = {}
     with file.open(_READ_AHEAD) as stream:
@@ -114,14 +114,14 @@ def _scan(file: File) -> tuple[str, pa.Table]:
                 sidecars[f"{stem}.cls"] = _read_text(stream, offset, length).strip() or None
             elif extension.lower() in _SIDECARS:
                 sidecars[f"{stem}.{extension.lower()}"] = (offset, length)
-        version = version_of(stream)
+        pin = pin_of(stream)
     for video in videos:
         # WebDataset's key ends at the first dot, so `1.left.mp4` and `1.right.mp4` share `1.json`.
         folder, slash, base = video["name"].rpartition("/")
         stem, key = video["name"].rpartition(".")[0], folder + slash + base.partition(".")[0]
         for kind in _SIDECARS:
             video[kind] = sidecars.get(f"{stem}.{kind}") or sidecars.get(f"{key}.{kind}")
-    return version, pa.Table.from_pylist(videos, _MEMBERS)
+    return pin, pa.Table.from_pylist(videos, _MEMBERS)
 
 
 def _members(file: File, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:

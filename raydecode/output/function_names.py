@@ -10,6 +10,7 @@ import functools
 import hashlib
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -28,9 +29,9 @@ def name_of(function: Any) -> str:
         return name_of(function.func) + _settings(given)
     if not hasattr(function, "__qualname__"):
         return name_of(type(function)) + _settings(getattr(function, "__dict__", {}))
-    name = f"{function.__module__}:{function.__qualname__}"
+    name = f"{getattr(function, '__module__', None)}:{function.__qualname__}"
     if inspect.ismethod(function):
-        return name + _settings(getattr(function.__self__, "__dict__", {}))
+        return name + _state(getattr(function.__self__, "__dict__", {}))
     if not inspect.isfunction(function):
         return name
     code, enclosed = function.__code__, {}
@@ -40,7 +41,16 @@ def name_of(function: Any) -> str:
     if function.__name__ == "<lambda>":
         constants = _settings(dict(enumerate(code.co_consts)))
         name += " " + _digest(f"{code.co_code.hex()} {' '.join(code.co_names)} {constants}")
-    return name + _settings(enclosed)
+    return name + _state(enclosed)
+
+
+def without_state(name: object) -> object:
+    """Less a closure's variables and the fields of a method's object, which may be incidental."""
+    return re.sub(r" \|[^|]*\|", "", name) if isinstance(name, str) else name
+
+
+def _state(values: Mapping[Any, object]) -> str:
+    return f" |{shown[1:-1]}|" if (shown := _settings(values)) else ""
 
 
 def _as_typed(sampler: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from raydecode import __version__, formats
 from raydecode.options import ExtractOptions
 from raydecode.output import layout
-from raydecode.output.function_names import name_of
+from raydecode.output.function_names import name_of, without_state
 from raydecode.storage.folder import Folder
 from raydecode.storage.locations import redact
 
@@ -19,6 +19,7 @@ _RECORDED = (
     *("columns", "keep_columns", "root", "on_error", "device", "encoding", "quality"),
     *("episodes", "cameras", "delta_timestamps"),
 )
+_FUNCTIONS = ("sample", "transform")
 
 
 @dataclass
@@ -59,6 +60,7 @@ class RunRecord:
             if old != (new := wanted.options.get(name))
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
+            and not (name in _FUNCTIONS and without_state(old) == without_state(new))
         ]
         if self.manifest["fingerprint"] != wanted.manifest["fingerprint"]:
             before, now = self.manifest["rows"], wanted.manifest["rows"]
@@ -69,6 +71,14 @@ class RunRecord:
         if self.backend and wanted.backend and self.backend != wanted.backend:
             changes.append(f"backend was {self.backend} and is now {wanted.backend}")
         return changes
+
+    def doubts_about(self, wanted: RunRecord) -> list[str]:
+        """What may make ``wanted`` a different run, given that nothing surely does."""
+        return [
+            f"{name} was {self.options[name]} and is now {wanted.options[name]}"
+            for name in _FUNCTIONS
+            if self.options[name] != wanted.options[name]
+        ]
 
 
 def recorded_options(options: ExtractOptions) -> dict[str, Any]:

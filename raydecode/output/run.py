@@ -42,6 +42,8 @@ def start(folder: Folder, wanted: RunRecord, *, overwrite: bool) -> RunRecord:
         return wanted
     found = found or RunRecord.load(folder) or wanted
     refuse_changes(folder, found, wanted)
+    for doubt in found.doubts_about(wanted):
+        _log.warning("Carrying on in %s, but %s. If that matters, use --overwrite", folder, doubt)
     return found
 
 

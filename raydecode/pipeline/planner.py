@@ -26,7 +26,7 @@ from raydecode.reader import chance
 from raydecode.reader.recipe import Recipe
 from raydecode.reader.requests import by_video, videos_at
 from raydecode.stats import Stats, add_counts
-from raydecode.storage.facts import facts_of
+from raydecode.storage.facts import pins_of, sizes_of
 from raydecode.video.backends import BackendName
 from raydecode.video.index import Floats, Ints
 
@@ -90,7 +90,7 @@ class Planner:
         self, rows: pa.Table, videos: Sequence[Ints], scale: float, epoch: int, stats: Stats
     ) -> Iterator[tuple[pa.Table, int, bytes | None]]:
         """``scale`` is about how many times larger the whole job is than these videos."""
-        sizes, is_large, versions = self._survey(rows, videos, scale)
+        sizes, is_large = self._sizes(rows, videos, scale)
         large = np.flatnonzero(is_large).tolist()
         splits: Iterator[Split | None] = iter(())
         if large:
@@ -106,9 +106,10 @@ class Planner:
                 add_counts(stats, split.stats)
                 shares += [(t, int(not n), split.entry) for n, t in enumerate(split.shares)]
         whole = [video for video, is_split in zip(videos, is_large, strict=True) if not is_split]
+        pins = self._pins(rows, whole)
         tapers = scale == 1 and not self.shuffle
         packed = (
-            (_pinned(rows.take(positions), versions), count, None)
+            (_pinned(rows.take(positions), pins), count, None)
             for positions, count in self._pack(whole, sizes[~is_large], scale * len(videos), tapers)
         )
         if not (self.shuffle and shares):
@@ -119,13 +120,10 @@ class Planner:
         draws = chance.draws(chance.UNIT_ORDER, self.recipe.options.seed, epoch, range(len(units)))
         yield from (units[at] for at in np.argsort(draws))
 
-    def _survey(
+    def _sizes(
         self, rows: pa.Table, videos: Sequence[Ints], scale: float
-    ) -> tuple[Floats, np.ndarray, dict[str, str]]:
-        """The videos' bytes, NaN where unknown, and which are large enough to split.
-
-        Also the version of each file with so many rows that several units will read it.
-        """
+    ) -> tuple[Floats, np.ndarray]:
+        """The videos' bytes, NaN where unknown, and which are large enough to split."""
         recipe = self.recipe
         frames_per_row = (recipe.samples_per_row or math.inf) * recipe.tracks[0].frames
         is_dense = np.array([len(video) * frames_per_row > _FEW_FRAMES for video in videos])
@@ -133,22 +131,22 @@ class Planner:
             is_dense[:] = False
         found = list(videos_at(rows, np.array([video[0] for video in videos])))
         sizes = np.array([size for _, size, _ in found], np.float64)
-        is_asked = is_dense & np.isnan(sizes)
-        is_spread = np.array([len(video) > self._run_rows for video in videos])
-        is_spread &= not (recipe.has_cameras or self.shuffle)
-        looked = {
-            at: found[at][0] for at in np.flatnonzero(is_asked | is_spread) if not found[at][2]
-        }
-        facts = facts_of((video.uri for video in looked.values()), recipe.options.storage_options)
-        versions = {}
-        for at, video in looked.items():
-            if (known := facts.get(video.uri)) and is_asked[at]:
-                sizes[at] = known.size - video.offset
-            if known and is_spread[at]:
-                versions[video.uri] = known.version
+        unknown = np.flatnonzero(is_dense & np.isnan(sizes) & [not bad for *_, bad in found])
+        asked = [found[at][0] for at in unknown]
+        totals = sizes_of((video.uri for video in asked), recipe.options.storage_options)
+        sizes[unknown] = [totals.get(video.uri, math.nan) - video.offset for video in asked]
         total = np.nansum(sizes) * scale
         large = max(2 << 20, min(total / 16, max(128 << 20, total / 512)))
-        return sizes, is_dense & (sizes > large), versions
+        return sizes, is_dense & (sizes > large)
+
+    def _pins(self, rows: pa.Table, videos: Sequence[Ints]) -> dict[str, str]:
+        """Those of the files with so many rows that several units will read them."""
+        if self.recipe.has_cameras or self.shuffle:
+            return {}
+        most = self._run_rows
+        firsts = np.array([video[0] for video in videos if len(video) > most], np.int64)
+        uris = (video.uri for video, _, problem in videos_at(rows, firsts) if not problem)
+        return pins_of(uris, self.recipe.options.storage_options)
 
     @property
     def _full_rows(self) -> int:
@@ -198,11 +196,11 @@ class Planner:
         yield np.concatenate(held), count
 
 
-def _pinned(rows: pa.Table, versions: dict[str, str]) -> pa.Table:
-    if not versions:
+def _pinned(rows: pa.Table, pins: dict[str, str]) -> pa.Table:
+    if not pins:
         return rows
-    found = [versions.get(uri) for uri in rows[names.URI].to_pylist()]
-    return names.with_versions(rows, pa.array(found, pa.string()))
+    found = [pins.get(uri) for uri in rows[names.URI].to_pylist()]
+    return names.with_pins(rows, pa.array(found, pa.string()))
 
 
 def _place_in_video(rows: pa.Table) -> Floats:

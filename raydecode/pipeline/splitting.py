@@ -46,10 +46,11 @@ class Splitter:
     def __call__(self, unit: Unit) -> Iterator[Split]:
         rows, epoch, track = unit.table, unit.epoch, self._recipe.tracks[0]
         (requests,) = requests_of(rows, track)
-        version = self._recipe.versions.get(requests.video.uri)
-        video = self._opener.take(requests.video, requests.size, version)
+        pin = self._recipe.pins.get(requests.video.uri)
+        video = self._opener.take(requests.video, requests.size, pin)
         try:
-            entry = entries.pack(entries.entry_of(requests.video, video))
+            found = entries.entry_of(requests.video, video)
+            entry = entries.pack(found | {"file_version": video.source.pin})
             loss = video.index.survey.loss
             samples = select(self._recipe, track, requests, video.timeline, loss, epoch).samples
         finally:

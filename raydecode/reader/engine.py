@@ -129,8 +129,8 @@ class Engine:
             self.stats.storage_seconds += time.perf_counter() - began
 
     def _start(self, work: Work, track: Track, requests: Requests) -> _Started:
-        version = work.recipe.versions.get(requests.video.uri, requests.version)
-        video = self.opener.take(requests.video, requests.size, version, work.entry)
+        pin = work.recipe.pins.get(requests.video.uri, requests.pin)
+        video = self.opener.take(requests.video, requests.size, pin, work.entry)
         try:
             with self._sampling:
                 loss = video.index.survey.loss

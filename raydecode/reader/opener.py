@@ -9,7 +9,7 @@ from raydecode.options import FrameOptions
 from raydecode.reader.devices import on_gpu
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, open_source
-from raydecode.storage.facts import facts_of
+from raydecode.storage.facts import pins_of
 from raydecode.storage.folder import Folder
 from raydecode.video.backends import BackendName
 from raydecode.video.cache import VideoCache
@@ -35,19 +35,19 @@ class Opener:
         self,
         key: VideoId,
         size: int | None = None,
-        version: str | None = None,
+        pin: str | None = None,
         packed: bytes | None = None,
     ) -> OpenVideo:
-        """Given a ``version`` or a ``packed`` entry, any other version of the file is an error."""
+        """Given a ``pin`` or a ``packed`` entry, any other version of the file is an error."""
         entry = None if packed is None else entries.unpack(packed)
-        version = entry["file_version"] if entry else version
+        pin = entry["file_version"] if entry else pin
         if (video := self._cache.take(key)) is not None:
-            if version in (None, video.source.version):
+            if pin is None or pin == video.source.pin:
                 self.stats.cache_hits += 1
                 return video
             video.close()
         search = self._stored.search(key) if self._stored and entry is None else None
-        source = self._open(key, size, version)
+        source = self._open(key, size, pin)
         try:
             known = self._found(search.result(), source) if search else None
         except BaseException:
@@ -63,22 +63,21 @@ class Opener:
     def close(self) -> None:
         self._cache.clear()
 
-    def _open(self, key: VideoId, size: int | None, version: str | None) -> ByteSource:
+    def _open(self, key: VideoId, size: int | None, pin: str | None) -> ByteSource:
         try:
             source = open_source(key, self.stats, self._options.storage_options, size)
         except VideoError as error:
             # A byte range may lie outside the file only because the file has shrunk.
-            if not (version and error.kind == "bad_byte_range" and self._is_other(key, version)):
+            if not (pin and error.kind == "bad_byte_range" and self._is_other(key, pin)):
                 raise
         else:
-            if version in (None, source.version):
+            if pin is None or pin == source.pin:
                 return source
             source.close()
         raise VideoError("changed", "the file was replaced after the job was planned")
 
-    def _is_other(self, key: VideoId, version: str) -> bool:
-        found = facts_of([key.uri], self._options.storage_options)
-        return any(facts.version != version for facts in found.values())
+    def _is_other(self, key: VideoId, pin: str) -> bool:
+        return pins_of([key.uri], self._options.storage_options).get(key.uri, pin) != pin
 
     def _found(self, entry: entries.Entry | None, source: ByteSource) -> VideoIndex | None:
         if entry is None:

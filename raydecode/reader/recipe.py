@@ -45,8 +45,8 @@ class Recipe:
     tracks: tuple[Track, ...]
     wants_frames: bool
     with_epoch: bool = False
-    versions: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """By URI, the only version of a file for which the manifest's rows hold."""
+    pins: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By URI, the pin that a file must have for the manifest's rows to hold."""
 
     @property
     def has_cameras(self) -> bool:
@@ -117,7 +117,7 @@ def make_recipe(
                 f"{frames} frames of {width}x{height} are over the limit of "
                 f"{MAX_ROW_BYTES:,} bytes a row"
             )
-    return Recipe(options, kept, tracks, manifest.wants_frames, with_epoch, manifest.versions)
+    return Recipe(options, kept, tracks, manifest.wants_frames, with_epoch, manifest.pins)
 
 
 def tracks_of(options: FrameOptions, manifest: Manifest) -> tuple[Track, ...]:

@@ -28,8 +28,8 @@ class Requests:
     """The video's bytes, if known."""
     problem: str | None
     """Why these rows ask for nothing that can be delivered."""
-    version: str | None
-    """The version that the file must have."""
+    pin: str | None
+    """The pin that the file must have."""
     row: Ints
     """The rows' positions in their table."""
     row_id: Ints
@@ -82,12 +82,11 @@ def requests_of(rows: pa.Table, track: Track) -> list[Requests]:
     ]
     columns = [column[order] for column in columns]
     videos = videos_at(rows, order[bounds[:-1]], camera)
-    pins = names.versions_in(rows).take(order) if track.camera is None else pa.nulls(len(rows))
-    versions = pins.to_pylist()
+    pins = names.pins_in(rows).take(order).to_pylist() if track.camera is None else []
     return [
         Requests(
             *video,
-            next(filter(None, versions[first:stop]), None),
+            next(filter(None, pins[first:stop]), None),
             *(column[first:stop] for column in columns),
         )
         for video, first, stop in zip(videos, bounds[:-1], bounds[1:], strict=True)

@@ -1,44 +1,62 @@
-"""Files' sizes and versions, without opening them as videos."""
+"""Files' sizes and pins, by URI, without opening them as videos.
+
+A file that can't be opened is left out; its reader will say why. An outage raises.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import NamedTuple
+from typing import TypeVar
 
 from raydecode.errors import OptionError, VideoError
-from raydecode.storage.local import version_of
+from raydecode.storage.local import pin_of
 from raydecode.storage.locations import CONNECTIONS, StorageOptions, is_local
+from raydecode.storage.replies import Reply
 from raydecode.storage.retries import with_retries
 from raydecode.storage.transports import transport_for
 
-
-class Facts(NamedTuple):
-    size: int
-    version: str
-    """As `ByteSource.version` has it."""
+T = TypeVar("T")
 
 
-def facts_of(uris: Iterable[str], storage_options: StorageOptions | None) -> dict[str, Facts]:
-    """A file that can't be opened is left out; its reader will say why. An outage raises."""
-    distinct, look = list(set(uris)), partial(_look, storage_options)
+def sizes_of(uris: Iterable[str], storage_options: StorageOptions | None) -> dict[str, int]:
+    return _of_each(uris, storage_options, os.path.getsize, lambda reply: reply.total)
+
+
+def pins_of(uris: Iterable[str], storage_options: StorageOptions | None) -> dict[str, str]:
+    """As `ByteSource.pin` has them."""
+    return _of_each(uris, storage_options, _local_pin, lambda reply: reply.version)
+
+
+def _local_pin(path: str) -> str:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
+    try:
+        return pin_of(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _of_each(
+    uris: Iterable[str],
+    storage_options: StorageOptions | None,
+    of_path: Callable[[str], T],
+    of_reply: Callable[[Reply], T],
+) -> dict[str, T]:
+    def look(uri: str) -> T | None:
+        try:
+            if is_local(uri):
+                return of_path(uri)
+            # A signed URL allows no HEAD request.
+            get = transport_for(uri, storage_options)
+            reply = with_retries(lambda: get(0, 1), uri)
+        except (OSError, ValueError, OptionError, VideoError):
+            return None
+        if reply.whole:
+            reply.whole.close()
+        return of_reply(reply)
+
+    distinct = list(set(uris))
     with ThreadPoolExecutor(CONNECTIONS) as threads:
         found = map(look, distinct) if all(map(is_local, distinct)) else threads.map(look, distinct)
-        return {uri: facts for uri, facts in zip(distinct, found, strict=True) if facts}
-
-
-def _look(storage_options: StorageOptions | None, uri: str) -> Facts | None:
-    try:
-        if is_local(uri):
-            status = os.stat(uri)
-            return Facts(status.st_size, version_of(status))
-        # A signed URL allows no HEAD request.
-        get = transport_for(uri, storage_options)
-        reply = with_retries(lambda: get(0, 1), uri)
-    except (OSError, ValueError, OptionError, VideoError):
-        return None
-    if reply.whole:
-        reply.whole.close()
-    return Facts(reply.total, reply.version)
+        return {uri: fact for uri, fact in zip(distinct, found, strict=True) if fact is not None}

@@ -55,6 +55,11 @@ class ByteSource(ABC):
         """The bytes of each range in turn. A slow store starts on them at once."""
         return (self.read(start, stop) for start, stop in ranges)
 
+    @property
+    def pin(self) -> str:
+        """What a job holds the file to. Unlike `version`, it is the same for a copy."""
+        return self.version
+
     def is_stale(self) -> bool:
         """Whether the file is known, without a request, to have changed since it was opened."""
         return False

@@ -251,3 +251,12 @@ def test_a_password_in_the_root_is_warned_of(web, plain, tmp_path, caplog):
     assert rd.extract(["a.mp4"], tmp_path, root=root, **QUICK).frames == 3
     assert "give it in storage_options" in caplog.text
     assert "hunter2" not in caplog.text + (tmp_path / "_run.json").read_text()
+
+
+def test_a_closure_with_other_variables_is_warned_of_and_carries_on(plain, tmp_path, caplog):
+    def begun_at(time):
+        return lambda frames, rows: frames if time else None
+
+    rd.extract(plain, tmp_path, transform=begun_at(1), **QUICK)
+    assert rd.extract(plain, tmp_path, transform=begun_at(2), **QUICK).frames == 3
+    assert "|time=1| and is now" in caplog.text

@@ -10,7 +10,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.manifest import open_manifest
-from raydecode.manifest.rows import versions_in, with_samples
+from raydecode.manifest.rows import pins_in, with_samples
 from raydecode.options import FrameOptions
 from raydecode.output.failures import rows_to_retry
 from raydecode.pipeline import extraction
@@ -55,6 +55,17 @@ def test_a_small_video_whose_rows_fill_several_units_is_held_to_one_version(
     for retry in (False, True):
         report = rd.extract(rows, out, retry_errors=retry, **SMALL)
         assert (report.samples, report.errors_by_kind) == (550, {"changed": 550})
+    shutil.copy(plain, video)
+    assert rd.extract(rows, out, retry_errors=True, **SMALL).samples == 1100
+
+
+def test_a_fresh_copy_of_a_split_local_video_is_the_same_video(long_video, tmp_path, ray_cluster):
+    video, out = shutil.copy(long_video, tmp_path / "a.mp4"), tmp_path / "out"
+    rd.extract(video, out, **SMALL)
+    lose_last_unit(out)
+    os.utime(video, (1, 1))
+    report = rd.extract(video, out, **SMALL)
+    assert (report.units, report.units_run, report.samples) == (2, 1, 3000)
 
 
 def test_a_retry_takes_a_repaired_file_but_not_one_that_was_replaced_halfway():
@@ -66,7 +77,7 @@ def test_a_retry_takes_a_repaired_file_but_not_one_that_was_replaced_halfway():
         "sample_stop": [9, None, 9],
     }
     again = rows_to_retry(with_samples(rows, pa.nulls(3), pa.nulls(3)), pa.table(errors))
-    assert versions_in(again).is_valid().to_pylist() == [False, False, True]
+    assert pins_in(again).is_valid().to_pylist() == [False, False, True]
 
 
 @pytest.mark.parametrize("store", ["local", "s3"])
@@ -87,6 +98,7 @@ def test_a_replaced_shard_never_gives_another_videos_frames(
         outcomes = read_tracks(engine.outcomes, work, engine.stats)
         return [each.error.kind if hasattr(each, "error") else "read" for each in outcomes]
 
+    put(plain, plain)
     assert kinds() == ["read", "read"]
     put(awkward_videos / "h264_moov_last.mp4", os.devnull)
     assert kinds() == ["changed", "changed"]
