@@ -24,10 +24,12 @@ class Reservation:
     """How many the pool may grow to."""
     can_grow: bool
     labels: dict[str, str]
+    memory: int
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {"num_cpus": self.cpus, "num_gpus": self.gpus, "label_selector": self.labels}
+        asked = {"num_cpus": self.cpus, "num_gpus": self.gpus, "label_selector": self.labels}
+        return {**asked, "memory": self.memory} if self.memory else asked
 
 
 def reservation(options: ClusterOptions, found: Capacity, *, shares_cluster: bool) -> Reservation:
@@ -60,7 +62,9 @@ def reservation(options: ClusterOptions, found: Capacity, *, shares_cluster: boo
     takes_its_share = cpus >= cores or gpus
     most = options.num_actors or (math.inf if takes_its_share else count)
     labels = {} if cpus else found.off_idle_nodes()
-    return Reservation(cpus, gpus, count, most, found.can_grow, labels)
+    # Ray spreads only actors that reserve something, and places the rest at random. A byte will do.
+    memory = 0 if cpus or gpus or len(found.nodes) == 1 else 1
+    return Reservation(cpus, gpus, count, most, found.can_grow, labels, memory)
 
 
 def _shares(total: float, each: float) -> float:

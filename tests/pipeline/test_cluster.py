@@ -18,12 +18,12 @@ from tests.support.command import run, wait_until
 from tests.support.tables import in_order, keys_of, numbers
 
 ROOT = Path(__file__).parents[2]
-SLOW = ["--sample", "tests.support.sabotage:slow", "--backend", "pyav"]
+PACED = ["--sample", "tests.support.cluster:paced", "--backend", "pyav"]
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with Cluster() as cluster:
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("calls")) as cluster:
         cluster.add_node()
         cluster.add_node()
         yield cluster
@@ -92,14 +92,11 @@ def test_doctor_checks_every_node(cluster):
 
 READ_FRAMES = """
 import sys, pathlib, pyarrow as pa, pyarrow.parquet as pq, raydecode as rd
-from tests.support.sabotage import slow
-out, blocks = pathlib.Path(sys.argv[2]), []
-frames = rd.read_frames(sys.argv[1], sample=slow, backend="pyav")
-for block in frames.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-    (out / "_done").mkdir(parents=True, exist_ok=True)
-    (out / f"_done/{len(blocks)}").touch()
-    blocks.append(block)
-pq.write_table(pa.concat_tables(blocks), out / "all.parquet")
+from tests.support.cluster import paced
+frames = rd.read_frames(sys.argv[1], sample=paced, backend="pyav")
+blocks = list(frames.iter_batches(batch_size=None, batch_format="pyarrow"))
+pathlib.Path(sys.argv[2]).mkdir()
+pq.write_table(pa.concat_tables(blocks), f"{sys.argv[2]}/all.parquet")
 """
 
 
@@ -108,17 +105,21 @@ def test_a_job_that_loses_a_node_and_gains_one_ends_with_every_row_once(
     cluster, copies, tmp_path, job
 ):
     copies(240)
+    cluster.slow_down()
     videos, out = tmp_path / "videos", tmp_path / "out"
-    extract = ["-m", "raydecode", "extract", videos, out, *SLOW, "--json"]
+    extract = ["-m", "raydecode", "extract", videos, out, *PACED, "--json"]
     arguments = extract if job == "extract" else ["-c", READ_FRAMES, videos, out]
     with subprocess.Popen(
         [sys.executable, *arguments], env=cluster.environment, stdout=subprocess.PIPE
     ) as process:
         try:
-            wait_until(lambda: len(list(out.glob("_done/*"))) >= 4)
+            wait_until(lambda: cluster.busy_nodes() == 2)
             cluster.lose_a_node()
             assert process.poll() is None
             cluster.add_node()
+            if job == "extract":  # The pool of read_frames grows only under an autoscaler.
+                wait_until(lambda: cluster.busy_nodes() == 3)
+            cluster.hurry()
             printed = process.communicate()[0]
         finally:
             process.kill()

@@ -123,6 +123,12 @@ def test_the_pool_fits_the_cluster(nodes, given, shares_cluster, expected):
     assert (room.fitting, room.cpus, room.gpus) == expected
 
 
+def test_actors_on_several_nodes_reserve_something_so_that_ray_spreads_them():
+    found = Capacity({"a": {"CPU": 2}, "b": {"CPU": 2}}, can_grow=False)
+    asked = reservation(DatasetOptions(), found, shares_cluster=True).arguments
+    assert (asked["num_cpus"], asked["memory"]) == (0, 1)
+
+
 def test_a_pool_that_can_never_start_is_refused():
     found = Capacity({"a": {"CPU": 2}}, can_grow=False)
     with pytest.raises(rd.OptionError, match="no node has that many"):

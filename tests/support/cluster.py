@@ -6,18 +6,30 @@ import secrets
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+
+def paced(timeline, rng):
+    """A sampler of three frames that counts its calls by node, and is slow until `hurry`."""
+    calls = Path(os.environ["NODE_CALLS"])
+    with calls.open("a") as file:
+        file.write(".")
+    if not calls.with_name("hurry").exists():
+        time.sleep(0.4)
+    return [0, 3, 5]
 
 
 class Cluster:
     """A head with a dashboard and no CPUs. Each node that is added has one CPU."""
 
-    def __init__(self):
+    def __init__(self, folder):
+        self._folder = folder
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         self.environment = {**os.environ, "PATH": path, **token}
         self._keeper = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-m", __name__, folder],
             env=self.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -31,6 +43,18 @@ class Cluster:
     def lose_a_node(self):
         """Kills the oldest, without warning."""
         self._ask("lose")
+
+    def slow_down(self):
+        """Also forgets the calls so far."""
+        for file in self._folder.iterdir():
+            file.unlink()
+
+    def hurry(self):
+        (self._folder / "hurry").touch()
+
+    def busy_nodes(self):
+        """How many have called `paced` often enough to have ended a unit."""
+        return sum(file.stat().st_size >= 4 for file in self._folder.iterdir())
 
     def __enter__(self):
         return self
@@ -49,7 +73,7 @@ def _free_port():
         return server.getsockname()[1]
 
 
-def _keep():
+def _keep(folder):
     from ray import cluster_utils
 
     cluster, nodes = cluster_utils.Cluster(), []
@@ -66,6 +90,7 @@ def _keep():
                 cluster.add_node(num_cpus=0, include_dashboard=True, **ports, **settings)
                 answer = [cluster.address, *(f"http://127.0.0.1:{n}" for n in ports.values())]
             elif order == "add":
+                os.environ["NODE_CALLS"] = str(folder / secrets.token_hex(4))
                 nodes.append(cluster.add_node(num_cpus=1, **settings))
             else:
                 cluster.remove_node(nodes.pop(0), allow_graceful=False)
@@ -75,4 +100,4 @@ def _keep():
 
 
 if __name__ == "__main__":
-    _keep()
+    _keep(Path(sys.argv[1]))
