@@ -53,8 +53,8 @@ class _Work:
 
 def cases(settings: Settings) -> Iterator[Case]:
     contenders = (
-        Contender("raydecode", lambda work: _extract(work.inputs[0]), once=True),
-        Contender("raydecode_a_tenth", lambda work: _extract(work.inputs[1]), once=True),
+        Contender("raydecode", lambda work: _extract(work.inputs[0])),
+        Contender("raydecode_a_tenth", lambda work: _extract(work.inputs[1])),
     )
     yield Case(
         "memory-length",
