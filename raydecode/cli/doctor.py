@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from raydecode.pipeline.health import VERSIONED, Check, run_checks
-from raydecode.storage.locations import StorageOptions
+from raydecode.storage.urls import StorageOptions
 
 HERE = "this machine"
 _NODE_SECONDS = 300

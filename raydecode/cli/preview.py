@@ -23,7 +23,7 @@ from raydecode.reader.sources import manifest_of
 from raydecode.reader.tables import to_table
 from raydecode.reader.tracks import read_tracks
 from raydecode.storage.folder import Folder
-from raydecode.storage.locations import redact
+from raydecode.storage.urls import redact
 
 _CLIP_FRAMES = 6
 

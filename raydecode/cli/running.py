@@ -15,7 +15,7 @@ import click
 
 from raydecode.errors import RaydecodeError
 from raydecode.options.validation import Function
-from raydecode.storage.locations import redact
+from raydecode.storage.urls import redact
 
 _RESULTS = "raydecode.results"
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from raydecode.errors import OptionError
 from raydecode.storage.folder import Folder
-from raydecode.storage.locations import StorageOptions, absolute
+from raydecode.storage.urls import StorageOptions, absolute
 from raydecode.video.backends import Pixels
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from raydecode import formats
-from raydecode.storage.locations import WEB, protocol_of, redact
 from raydecode.storage.source import ByteSource, VideoId
+from raydecode.storage.urls import WEB, protocol_of, redact
 from raydecode.video import stored
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raydecode.errors import ManifestError
 from raydecode.manifest.columns import FRAME_ROLES, INTEGER_ROLES, TIME_ROLES, pass_through_hint
-from raydecode.storage.locations import redact
+from raydecode.storage.urls import redact
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
 _NUMBER = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)$"

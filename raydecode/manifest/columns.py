@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from raydecode.errors import ManifestError
 from raydecode.manifest.rows import PREFIX, ROW_ID
-from raydecode.storage.locations import redact
+from raydecode.storage.urls import redact
 
 ROLES = ("uri", "offset", "length", "frame_index", "timestamp", "start", "end", "descriptor")
 INTEGER_ROLES = ("offset", "length", "frame_index")

@@ -15,15 +15,9 @@ from typing import IO, Any, Literal, TypeVar
 import pyarrow as pa
 
 from raydecode.errors import ManifestError, RaydecodeError, StorageError, VideoError
-from raydecode.storage import local
-from raydecode.storage.locations import (
-    StorageOptions,
-    absolute,
-    is_local,
-    protocol_of,
-    redact,
-)
-from raydecode.storage.stream import RemoteStream
+from raydecode.storage import source
+from raydecode.storage.remote import RemoteStream
+from raydecode.storage.urls import StorageOptions, absolute, is_local, protocol_of, redact
 
 Kind = Literal["video", "tar", "archive", "parquet", "delimited", "jsonl", "json", "text"]
 T = TypeVar("T")
@@ -97,11 +91,11 @@ class File:
         return RemoteStream(self.location, self.storage_options, read_ahead)
 
 
-def pin_of(stream: IO[bytes]) -> str:
-    """That of an open `File`, as `ByteSource.pin` has it."""
+def content_version_of(stream: IO[bytes]) -> str:
+    """That of an open `File`, as `ByteSource.content_version` has it."""
     if isinstance(stream, RemoteStream):
         return stream.version
-    return local.pin_of(stream.fileno())
+    return source.content_version_of(stream.fileno())
 
 
 @contextlib.contextmanager

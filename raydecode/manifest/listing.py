@@ -20,7 +20,8 @@ from raydecode.manifest.files import (
     kind_of,
 )
 from raydecode.manifest.uris import resolve_uri
-from raydecode.storage.locations import StorageOptions, filesystem, is_local, redact
+from raydecode.storage.filesystems import filesystem
+from raydecode.storage.urls import StorageOptions, is_local, redact
 
 # Each file with its path below the folder that was searched.
 Found = list[tuple[str, File]]

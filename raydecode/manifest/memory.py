@@ -17,7 +17,7 @@ from raydecode.manifest.files import File
 from raydecode.manifest.rows import SIZE
 from raydecode.manifest.shards import IN_MEMORY
 from raydecode.manifest.survey import MAX_TABLE_ROWS, Survey
-from raydecode.storage.locations import redact
+from raydecode.storage.urls import redact
 
 _UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 

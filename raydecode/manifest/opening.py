@@ -32,7 +32,7 @@ from raydecode.manifest.shards import IN_MEMORY, Manifest, Shard
 from raydecode.manifest.survey import Piece, Survey
 from raydecode.manifest.tar import survey_tars
 from raydecode.manifest.uris import resolve_uri
-from raydecode.storage.locations import StorageOptions, is_local, redact
+from raydecode.storage.urls import StorageOptions, is_local, redact
 
 _VIDEOS_TRIED = 8
 
@@ -83,7 +83,7 @@ def open_manifest(
         wants_frames=layout.wants_frames,
         clip_length=layout.clip_length,
         local_paths=_local_paths(shards[0]),
-        pins=survey.pins,
+        content_versions=survey.content_versions,
     )
 
 

@@ -24,8 +24,8 @@ PROBLEM = PREFIX + "problem"
 # Only in units: a row that has these gives the samples in this range. A null is an open end.
 SAMPLE_START = PREFIX + "sample_start"
 SAMPLE_STOP = PREFIX + "sample_stop"
-# Only in units: if this is set, the row's file must have this `ByteSource.pin`.
-PIN = PREFIX + "pin"
+# Only in units: if this is set, the row's file must have this `ByteSource.content_version`.
+CONTENT_VERSION = PREFIX + "pin"
 
 REQUEST_SCHEMA = pa.schema(
     [
@@ -58,15 +58,15 @@ def with_samples(rows: pa.Table, start: pa.Array, stop: pa.Array) -> pa.Table:
     return rows.append_column(SAMPLE_START, start).append_column(SAMPLE_STOP, stop)
 
 
-def pins_in(rows: pa.Table) -> pa.Array:
-    if PIN in rows.schema.names:
-        return rows[PIN].combine_chunks()
+def content_versions_in(rows: pa.Table) -> pa.Array:
+    if CONTENT_VERSION in rows.schema.names:
+        return rows[CONTENT_VERSION].combine_chunks()
     return pa.nulls(len(rows), pa.string())
 
 
-def with_pins(rows: pa.Table, pins: pa.Array) -> pa.Table:
-    rows = rows.drop_columns([PIN] if PIN in rows.schema.names else [])
-    return rows.append_column(PIN, pins)
+def with_content_versions(rows: pa.Table, pins: pa.Array) -> pa.Table:
+    rows = rows.drop_columns([CONTENT_VERSION] if CONTENT_VERSION in rows.schema.names else [])
+    return rows.append_column(CONTENT_VERSION, pins)
 
 
 def no_rows(users: pa.Schema) -> pa.Table:

@@ -71,7 +71,9 @@ class Manifest:
     wants_frames: bool  # The rows name their frames.
     clip_length: int | None  # How many each names, if they do so in lists.
     local_paths: tuple[str, ...]  # A few paths that exist here and that workers must see too.
-    pins: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # As in `Survey`.
+    content_versions: Mapping[str, str] = field(
+        default_factory=dict, kw_only=True
+    )  # As in `Survey`.
 
     def fingerprint(self) -> str:
         """A digest of the rows, their order and the videos that they name.

@@ -41,4 +41,4 @@ class Survey:
     # The URIs were listed, not typed, so they are used letter for letter.
     listed: bool = False
     # By URI, the pin of each file in which the rows' byte ranges were found.
-    pins: Mapping[str, str] = field(default_factory=dict)
+    content_versions: Mapping[str, str] = field(default_factory=dict)

@@ -16,9 +16,9 @@ from raydecode.manifest.files import (
     File,
     changed,
     compressed_archive,
+    content_version_of,
     kind_of,
     map_files,
-    pin_of,
 )
 from raydecode.manifest.inference import convert, possible_types, settle
 from raydecode.manifest.survey import Survey
@@ -43,7 +43,7 @@ _MEMBERS = pa.schema(
 @dataclass(frozen=True)
 class TarPiece:
     file: File
-    pin: str
+    content_version: str
     members: pa.Table
     class_type: pa.DataType
     first_row = 0
@@ -69,7 +69,7 @@ class TarPiece:
             return {}
         with self.file.open(_READ_AHEAD) as stream:
             texts = {span: _read_text(stream, *span) for span in wanted}
-            if pin_of(stream) != self.pin:
+            if content_version_of(stream) != self.content_version:
                 raise changed(self.file)
         return {
             name: pa.array([span and texts[tuple(span)] for span in spans], pa.string())
@@ -95,7 +95,7 @@ def survey_tars(files: Sequence[File]) -> Survey:
         [TarPiece(file, *scan, types["cls"]) for file, scan in scans],
         # Hard links are several names for the same bytes.
         listed=True,
-        pins={file.location: pin for file, (pin, _) in scans},
+        content_versions={file.location: pin for file, (pin, _) in scans},
     )
 
 
@@ -114,7 +114,7 @@ def _scan(file: File) -> tuple[str, pa.Table]:
                 sidecars[f"{stem}.cls"] = _read_text(stream, offset, length).strip() or None
             elif extension.lower() in _SIDECARS:
                 sidecars[f"{stem}.{extension.lower()}"] = (offset, length)
-        pin = pin_of(stream)
+        pin = content_version_of(stream)
     for video in videos:
         # WebDataset's key ends at the first dot, so `1.left.mp4` and `1.right.mp4` share `1.json`.
         folder, slash, base = video["name"].rpartition("/")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from raydecode import sampling
-from raydecode.storage.locations import absolute
+from raydecode.storage.urls import absolute
 from raydecode.video.limits import MAX_PIXELS
 
 Size = int | tuple[int, int]

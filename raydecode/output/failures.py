@@ -13,7 +13,7 @@ from raydecode.manifest import rows as names
 from raydecode.reader.samples import Failure
 
 COLUMNS = ("sample_start", "sample_stop", "error_kind", "error_message")
-_UNKNOWN_PIN = "unknown"
+_UNKNOWN_VERSION = "unknown"
 """No file has it."""
 
 
@@ -57,6 +57,8 @@ def rows_to_retry(rows: pa.Table, errors: pa.Table) -> pa.Table:
     positions = order[np.searchsorted(row_ids[order], errors[names.ROW_ID].to_numpy())]
     rows = names.with_samples(rows.take(positions), errors["sample_start"], errors["sample_stop"])
     # A range of samples means that the video had begun to give frames.
-    unknown = pc.if_else(errors["sample_start"].is_valid(), _UNKNOWN_PIN, None)
-    old = pc.coalesce(names.pins_in(rows), unknown)
-    return names.with_pins(rows, pc.if_else(pc.equal(errors["error_kind"], "changed"), old, None))
+    unknown = pc.if_else(errors["sample_start"].is_valid(), _UNKNOWN_VERSION, None)
+    old = pc.coalesce(names.content_versions_in(rows), unknown)
+    return names.with_content_versions(
+        rows, pc.if_else(pc.equal(errors["error_kind"], "changed"), old, None)
+    )

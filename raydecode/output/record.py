@@ -11,7 +11,7 @@ from raydecode.options import ExtractOptions
 from raydecode.output import layout
 from raydecode.output.function_names import name_of, without_state
 from raydecode.storage.folder import Folder
-from raydecode.storage.locations import redact
+from raydecode.storage.urls import redact
 
 # The options that decide what is in the parts.
 _RECORDED = (

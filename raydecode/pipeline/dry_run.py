@@ -27,7 +27,7 @@ from raydecode.reader.requests import Requests, requests_of
 from raydecode.reader.selection import select
 from raydecode.reader.sources import manifest_of
 from raydecode.stats import take_counts
-from raydecode.storage.locations import is_local
+from raydecode.storage.urls import is_local
 from raydecode.video import pixels
 from raydecode.video.index import Ints
 from raydecode.video.open_video import OpenVideo

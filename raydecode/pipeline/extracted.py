@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from raydecode.errors import RunError
 from raydecode.output.reading import Part, parts_in
 from raydecode.storage.folder import Folder
-from raydecode.storage.locations import StorageOptions
+from raydecode.storage.urls import StorageOptions
 
 if TYPE_CHECKING:
     from ray.data import Dataset

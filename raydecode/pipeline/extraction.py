@@ -31,7 +31,7 @@ from raydecode.pipeline.worker import Decoding
 from raydecode.reader.recipe import Recipe, tracks_of
 from raydecode.reader.sources import manifest_of
 from raydecode.storage.folder import Folder
-from raydecode.storage.locations import has_password, redact
+from raydecode.storage.urls import has_password, redact
 from raydecode.video import backends
 
 _SHRINKAGE = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6}

@@ -15,7 +15,8 @@ from typing import Literal
 
 from raydecode import __version__
 from raydecode.errors import RaydecodeError
-from raydecode.storage.locations import StorageOptions, filesystem, redact
+from raydecode.storage.filesystems import filesystem
+from raydecode.storage.urls import StorageOptions, redact
 
 Status = Literal["ok", "note", "failed"]
 
@@ -126,7 +127,7 @@ def _storage(url: str, storage_options: StorageOptions | None) -> str:
     """Reads the first bytes of the URL, or of a file under it."""
     from raydecode.errors import VideoError
     from raydecode.stats import Stats
-    from raydecode.storage import VideoId, open_source, patience
+    from raydecode.storage import VideoId, open_source, retry
     from raydecode.storage.folder import Folder
 
     def read(uri: str) -> str:
@@ -135,7 +136,7 @@ def _storage(url: str, storage_options: StorageOptions | None) -> str:
         source.close()
         return f"read from {redact(uri)}"
 
-    os.environ.setdefault(patience.VARIABLE, "2")  # This process only makes checks.
+    os.environ.setdefault(retry.DEADLINE_VARIABLE, "2")  # This process only makes checks.
     folder = Folder(url, storage_options)
     store, path = filesystem(url, storage_options, own_retries=True)
     try:

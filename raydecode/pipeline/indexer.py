@@ -22,7 +22,7 @@ from raydecode.reader.requests import videos_at
 from raydecode.stats import Stats, add_counts
 from raydecode.storage import VideoId, open_source
 from raydecode.storage.folder import Folder
-from raydecode.storage.locations import is_local
+from raydecode.storage.urls import is_local
 from raydecode.video.backends import BackendName, build_of
 from raydecode.video.open_video import OpenVideo
 

@@ -26,7 +26,7 @@ from raydecode.reader import chance
 from raydecode.reader.recipe import Recipe
 from raydecode.reader.requests import by_video, videos_at
 from raydecode.stats import Stats, add_counts
-from raydecode.storage.facts import pins_of, sizes_of
+from raydecode.storage.facts import content_versions_of, sizes_of
 from raydecode.video.backends import BackendName
 from raydecode.video.index import Floats, Ints
 
@@ -146,7 +146,7 @@ class Planner:
         most = self._run_rows
         firsts = np.array([video[0] for video in videos if len(video) > most], np.int64)
         uris = (video.uri for video, _, problem in videos_at(rows, firsts) if not problem)
-        return pins_of(uris, self.recipe.options.storage_options)
+        return content_versions_of(uris, self.recipe.options.storage_options)
 
     @property
     def _full_rows(self) -> int:
@@ -200,7 +200,7 @@ def _pinned(rows: pa.Table, pins: dict[str, str]) -> pa.Table:
     if not pins:
         return rows
     found = [pins.get(uri) for uri in rows[names.URI].to_pylist()]
-    return names.with_pins(rows, pa.array(found, pa.string()))
+    return names.with_content_versions(rows, pa.array(found, pa.string()))
 
 
 def _place_in_video(rows: pa.Table) -> Floats:

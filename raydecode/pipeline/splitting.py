@@ -46,11 +46,11 @@ class Splitter:
     def __call__(self, unit: Unit) -> Iterator[Split]:
         rows, epoch, track = unit.table, unit.epoch, self._recipe.tracks[0]
         (requests,) = requests_of(rows, track)
-        pin = self._recipe.pins.get(requests.video.uri)
+        pin = self._recipe.content_versions.get(requests.video.uri)
         video = self._opener.take(requests.video, requests.size, pin)
         try:
             found = entries.entry_of(requests.video, video)
-            entry = entries.pack(found | {"file_version": video.source.pin})
+            entry = entries.pack(found | {"file_version": video.source.content_version})
             loss = video.index.survey.loss
             samples = select(self._recipe, track, requests, video.timeline, loss, epoch).samples
         finally:

@@ -11,7 +11,7 @@ from raydecode.options import ClusterOptions, FrameOptions
 from raydecode.pipeline import cluster, visibility
 from raydecode.pipeline.pool import Pool
 from raydecode.pipeline.worker import prepare_process
-from raydecode.storage import patience
+from raydecode.storage import retry
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
 
@@ -37,7 +37,7 @@ def started_pool(
 ) -> DecodingPool:
     cluster.connect(quiet=quiet)
     visibility.check_paths_on_workers(paths)
-    prepare = partial(_prepare, decoder, paths, patience.for_workers())
+    prepare = partial(_prepare, decoder, paths, retry.for_workers())
     return DecodingPool(options, prepare, most_units or sys.maxsize)
 
 

@@ -21,7 +21,7 @@ from raydecode.reader.requests import Requests
 from raydecode.reader.samples import Event, Outcome, settled
 from raydecode.reader.tracks import read_tracks
 from raydecode.stats import Stats, add_counts, take_counts
-from raydecode.storage import patience
+from raydecode.storage import retry
 from raydecode.video.backends import BackendName, limit_threads
 
 
@@ -48,7 +48,7 @@ class Decoding:
     backend: BackendName
     hang_timeout: float
     threads: int = 1
-    environment: dict[str, str] = field(default_factory=patience.for_workers)
+    environment: dict[str, str] = field(default_factory=retry.for_workers)
 
     def start_engine(self) -> Engine:
         os.environ.update(self.environment)

@@ -23,7 +23,7 @@ from raydecode.reader.samples import Batch, Event, Outcome, Selection, settled
 from raydecode.reader.selection import select
 from raydecode.reader.tables import described
 from raydecode.reader.transforming import as_torch, on_host, transformed
-from raydecode.storage.locations import is_local
+from raydecode.storage.urls import is_local
 from raydecode.video.backends import BackendName
 from raydecode.video.open_video import Decoded, OpenVideo, Renumbered
 
@@ -129,7 +129,7 @@ class Engine:
             self.stats.storage_seconds += time.perf_counter() - began
 
     def _start(self, work: Work, track: Track, requests: Requests) -> _Started:
-        pin = work.recipe.pins.get(requests.video.uri, requests.pin)
+        pin = work.recipe.content_versions.get(requests.video.uri, requests.content_version)
         video = self.opener.take(requests.video, requests.size, pin, work.entry)
         try:
             with self._sampling:

@@ -9,7 +9,7 @@ from raydecode.options import FrameOptions
 from raydecode.reader.devices import on_gpu
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, open_source
-from raydecode.storage.facts import pins_of
+from raydecode.storage.facts import content_versions_of
 from raydecode.storage.folder import Folder
 from raydecode.video.backends import BackendName
 from raydecode.video.cache import VideoCache
@@ -42,7 +42,7 @@ class Opener:
         entry = None if packed is None else entries.unpack(packed)
         pin = entry["file_version"] if entry else pin
         if (video := self._cache.take(key)) is not None:
-            if pin is None or pin == video.source.pin:
+            if pin is None or pin == video.source.content_version:
                 self.stats.cache_hits += 1
                 return video
             video.close()
@@ -71,13 +71,15 @@ class Opener:
             if not (pin and error.kind == "bad_byte_range" and self._is_other(key, pin)):
                 raise
         else:
-            if pin is None or pin == source.pin:
+            if pin is None or pin == source.content_version:
                 return source
             source.close()
         raise VideoError("changed", "the file was replaced after the job was planned")
 
     def _is_other(self, key: VideoId, pin: str) -> bool:
-        return pins_of([key.uri], self._options.storage_options).get(key.uri, pin) != pin
+        return (
+            content_versions_of([key.uri], self._options.storage_options).get(key.uri, pin) != pin
+        )
 
     def _found(self, entry: entries.Entry | None, source: ByteSource) -> VideoIndex | None:
         if entry is None:

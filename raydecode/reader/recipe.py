@@ -45,7 +45,7 @@ class Recipe:
     tracks: tuple[Track, ...]
     wants_frames: bool
     with_epoch: bool = False
-    pins: Mapping[str, str] = field(default_factory=dict, repr=False)
+    content_versions: Mapping[str, str] = field(default_factory=dict, repr=False)
     """By URI, the pin that a file must have for the manifest's rows to hold."""
 
     @property
@@ -117,7 +117,9 @@ def make_recipe(
                 f"{frames} frames of {width}x{height} are over the limit of "
                 f"{MAX_ROW_BYTES:,} bytes a row"
             )
-    return Recipe(options, kept, tracks, manifest.wants_frames, with_epoch, manifest.pins)
+    return Recipe(
+        options, kept, tracks, manifest.wants_frames, with_epoch, manifest.content_versions
+    )
 
 
 def tracks_of(options: FrameOptions, manifest: Manifest) -> tuple[Track, ...]:

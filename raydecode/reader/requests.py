@@ -28,7 +28,7 @@ class Requests:
     """The video's bytes, if known."""
     problem: str | None
     """Why these rows ask for nothing that can be delivered."""
-    pin: str | None
+    content_version: str | None
     """The pin that the file must have."""
     row: Ints
     """The rows' positions in their table."""
@@ -82,7 +82,7 @@ def requests_of(rows: pa.Table, track: Track) -> list[Requests]:
     ]
     columns = [column[order] for column in columns]
     videos = videos_at(rows, order[bounds[:-1]], camera)
-    pins = names.pins_in(rows).take(order).to_pylist() if track.camera is None else []
+    pins = names.content_versions_in(rows).take(order).to_pylist() if track.camera is None else []
     return [
         Requests(
             *video,

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from raydecode.stats import Stats
-from raydecode.storage.local import LocalSource
-from raydecode.storage.locations import StorageOptions, is_local
-from raydecode.storage.source import ByteSource, VideoId
+from raydecode.storage.source import ByteSource, LocalSource, VideoId
+from raydecode.storage.urls import StorageOptions, is_local
 
 __all__ = ["ByteSource", "VideoId", "open_source"]
 

@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from raydecode.errors import OptionError, VideoError
-from raydecode.storage.local import pin_of
-from raydecode.storage.locations import CONNECTIONS, StorageOptions, is_local
+from raydecode.storage.filesystems import CONNECTIONS
 from raydecode.storage.replies import Reply
-from raydecode.storage.retries import with_retries
+from raydecode.storage.retry import with_retries
+from raydecode.storage.source import content_version_of
 from raydecode.storage.transports import transport_for
+from raydecode.storage.urls import StorageOptions, is_local
 
 T = TypeVar("T")
 
@@ -24,15 +25,17 @@ def sizes_of(uris: Iterable[str], storage_options: StorageOptions | None) -> dic
     return _of_each(uris, storage_options, os.path.getsize, lambda reply: reply.total)
 
 
-def pins_of(uris: Iterable[str], storage_options: StorageOptions | None) -> dict[str, str]:
-    """As `ByteSource.pin` has them."""
+def content_versions_of(
+    uris: Iterable[str], storage_options: StorageOptions | None
+) -> dict[str, str]:
+    """As `ByteSource.content_version` has them."""
     return _of_each(uris, storage_options, _local_pin, lambda reply: reply.version)
 
 
 def _local_pin(path: str) -> str:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
     try:
-        return pin_of(descriptor)
+        return content_version_of(descriptor)
     finally:
         os.close(descriptor)
 

@@ -15,16 +15,9 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from raydecode.errors import OptionError, RunError, StorageError
-from raydecode.storage.locations import (
-    WEB,
-    StorageOptions,
-    absolute,
-    filesystem,
-    is_local,
-    protocol_of,
-    redact,
-)
-from raydecode.storage.retries import describe, with_retries
+from raydecode.storage.filesystems import filesystem
+from raydecode.storage.retry import describe, with_retries
+from raydecode.storage.urls import WEB, StorageOptions, absolute, is_local, protocol_of, redact
 
 T = TypeVar("T")
 

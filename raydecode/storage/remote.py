@@ -1,20 +1,94 @@
-"""Videos in object storage or behind a URL."""
+"""Reads objects in a store or behind a URL by byte range, with read-ahead."""
 
 from __future__ import annotations
 
+import io
 import os
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from raydecode.errors import StorageError
 from raydecode.stats import Stats
-from raydecode.storage.ahead import ReadAhead, pool
-from raydecode.storage.locations import StorageOptions
+from raydecode.storage.filesystems import CONNECTIONS
 from raydecode.storage.replies import Reply
-from raydecode.storage.retries import describe, with_retries
+from raydecode.storage.retry import describe, with_retries
 from raydecode.storage.source import ByteSource, Range, VideoId, replaced
 from raydecode.storage.transports import Transport, transport_for
+from raydecode.storage.urls import StorageOptions
+
+AHEAD_BYTES = 16 << 20
+"""How far one video's fetches may run ahead of its decoder."""
+
+Fetch = Callable[[int, int, threading.Event], bytes]
+"""Takes a start, a stop, and an event that is set once nobody waits for the bytes."""
+
+_pools: dict[int, ThreadPoolExecutor] = {}
+
+
+def pool() -> ThreadPoolExecutor:
+    """This process's fetching threads. A forked child has none of its parent's."""
+    pid = os.getpid()
+    return _pools.get(pid) or _pools.setdefault(
+        pid, ThreadPoolExecutor(CONNECTIONS, "raydecode-fetch")
+    )
+
+
+class ReadAhead(Iterator[bytes]):
+    """Keeps requests for the coming ranges in flight, from the moment that it is made."""
+
+    def __init__(self, fetch: Fetch, ranges: Sequence[Range], stats: Stats) -> None:
+        self._fetch = fetch
+        self._stats = stats
+        self._pid = os.getpid()
+        self._abandoned = threading.Event()
+        self._waiting = deque(ranges)
+        self._started: deque[tuple[Future[bytes], Range]] = deque()
+        self._bytes = 0
+        self._start_more()
+
+    def __next__(self) -> bytes:
+        if self._pid != os.getpid():
+            self._start_again()
+        if not self._started:
+            raise StopIteration
+        future, (start, stop) = self._started.popleft()
+        self._bytes -= stop - start
+        self._start_more()
+        began = time.perf_counter()
+        try:
+            return future.result()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._stats.storage_seconds += time.perf_counter() - began
+
+    def close(self) -> None:
+        """Drop the requests not yet made, and end the retries of the others."""
+        if self._pid == os.getpid():
+            self._abandoned.set()
+            for future, _ in self._started:
+                future.cancel()
+
+    __del__ = close
+
+    def _start_more(self) -> None:
+        while self._waiting and self._bytes < AHEAD_BYTES and len(self._started) < 4 * CONNECTIONS:
+            start, stop = span = self._waiting.popleft()
+            self._started.append((pool().submit(self._fetch, start, stop, self._abandoned), span))
+            self._bytes += stop - start
+
+    def _start_again(self) -> None:
+        """After a fork, the requests in flight answer only the parent."""
+        self._waiting.extendleft(span for _, span in reversed(self._started))
+        self._pid, self._abandoned = os.getpid(), threading.Event()
+        self._started, self._bytes = deque(), 0
+        self._start_more()
+
 
 SMALL_BYTES = 2 << 20
 HEAD_BYTES = 128 << 10
@@ -144,3 +218,72 @@ class RemoteSource(ByteSource):
             return with_retries(attempt, self._video, abandoned=abandoned)
         except OSError as error:
             raise StorageError(f"{self._video}: can't be fetched: {describe(error)}") from None
+
+
+class RemoteStream(io.RawIOBase):
+    """Its reads are whole, retried, and all of one version of the object.
+
+    fsspec's own files pass a short reply on as the end of the file. A request fetches
+    ``read_ahead`` bytes more than were asked for.
+    """
+
+    _first: Reply | None = None
+
+    def __init__(self, location: str, storage_options: StorageOptions | None, read_ahead: int):
+        self._location = location
+        self._get = transport_for(location, storage_options)
+        self._read_ahead = read_ahead
+        self._position = self._held_at = 0
+        self._held = b""
+
+    def read(self, count: int | None = -1) -> bytes:
+        start = self._position
+        stop = self._size() if count is None or count < 0 else start + count
+        skipped = start - self._held_at
+        if skipped < 0 or stop > self._held_at + len(self._held):
+            kept = self._held[skipped:] if skipped >= 0 else b""
+            self._held = kept + self._fetch(start + len(kept), stop + self._read_ahead)
+            self._held_at, skipped = start, 0
+        data = self._held[skipped : max(skipped, stop - self._held_at)]
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        base = self._size() if whence == os.SEEK_END else (0, self._position)[whence]
+        self._position = max(0, base + offset)
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        if self._first and self._first.whole:
+            self._first.whole.close()
+        super().close()
+
+    @property
+    def version(self) -> str:
+        return (self._first or self._request(0, 1)).version
+
+    def _size(self) -> int:
+        return (self._first or self._request(0, 1)).total
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        first = self._first
+        if start >= (stop := min(stop, first.total) if first else stop):
+            return b""
+        reply = first if first and first.whole else self._request(start, stop)
+        if reply.whole:
+            return os.pread(reply.whole.fileno(), max(0, min(stop, reply.total) - start), start)
+        return reply.data
+
+    def _request(self, start: int, stop: int) -> Reply:
+        reply = with_retries(lambda: self._get(start, stop).covering(start, stop), self._location)
+        if self._first and reply.version != self._first.version:
+            raise replaced()
+        if self._first is None or reply.whole:
+            self._first = Reply(reply.total, reply.version, whole=reply.whole)
+        return reply

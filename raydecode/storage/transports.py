@@ -14,8 +14,9 @@ import fsspec
 from fsspec.asyn import sync
 
 from raydecode.errors import VideoError
-from raydecode.storage.locations import S3, WEB, StorageOptions, filesystem, protocol_of, redact
+from raydecode.storage.filesystems import filesystem
 from raydecode.storage.replies import BodyReader, Reply
+from raydecode.storage.urls import S3, WEB, StorageOptions, protocol_of, redact
 
 Transport = Callable[[int, int], Reply]
 

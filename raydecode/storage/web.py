@@ -8,9 +8,9 @@ import aiohttp
 from yarl import URL
 
 from raydecode.errors import StorageError, VideoError
-from raydecode.storage.locations import redact
-from raydecode.storage.patience import stall_seconds
 from raydecode.storage.replies import CHUNK_BYTES, BodyReader, Reply, refusal
+from raydecode.storage.retry import stall_seconds
+from raydecode.storage.urls import redact
 
 
 async def get(store: Any, path: str, reader: BodyReader, start: int, stop: int) -> Reply:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydecode.storage.ranges import merge
+from raydecode.storage.source import merge
 from raydecode.video.index import Ints, VideoIndex
 from raydecode.video.plan import plan
 from raydecode.video.sequential import checkpoints, starts_to_try

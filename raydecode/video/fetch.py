@@ -12,8 +12,7 @@ import av
 from av.container import InputContainer
 
 from raydecode.errors import VideoError
-from raydecode.storage.ranges import read_ranges
-from raydecode.storage.source import ByteSource
+from raydecode.storage.source import ByteSource, read_ranges
 from raydecode.video.container import open_container, video_packets
 from raydecode.video.files import SourceFile
 from raydecode.video.index import KEY, Ints, Survey

@@ -9,8 +9,7 @@ import numpy as np
 from av.video.stream import VideoStream
 
 from raydecode.errors import VideoError
-from raydecode.storage.ranges import read_ranges
-from raydecode.storage.source import ByteSource
+from raydecode.storage.source import ByteSource, read_ranges
 from raydecode.video import container as containers
 from raydecode.video import ffmpeg_log, limits, mp4, trust
 from raydecode.video.fetch import fetcher_for

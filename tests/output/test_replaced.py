@@ -10,7 +10,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.manifest import open_manifest
-from raydecode.manifest.rows import pins_in, with_samples
+from raydecode.manifest.rows import content_versions_in, with_samples
 from raydecode.options import FrameOptions
 from raydecode.output.failures import rows_to_retry
 from raydecode.pipeline import extraction
@@ -77,7 +77,7 @@ def test_a_retry_takes_a_repaired_file_but_not_one_that_was_replaced_halfway():
         "sample_stop": [9, None, 9],
     }
     again = rows_to_retry(with_samples(rows, pa.nulls(3), pa.nulls(3)), pa.table(errors))
-    assert pins_in(again).is_valid().to_pylist() == [False, False, True]
+    assert content_versions_in(again).is_valid().to_pylist() == [False, False, True]
 
 
 @pytest.mark.parametrize("store", ["local", "s3"])

@@ -6,9 +6,9 @@ import pytest
 
 from raydecode.errors import OptionError, StorageError, VideoError
 from raydecode.storage import VideoId
-from raydecode.storage.locations import redact
-from raydecode.storage.ranges import read_ranges
-from raydecode.storage.retries import with_retries
+from raydecode.storage.retry import with_retries
+from raydecode.storage.source import read_ranges
+from raydecode.storage.urls import redact
 
 SCATTERED = [(at, at + 5000) for at in range(200_000, 5_000_000, 600_000)]
 PASSING = ["throttle", "error", "reset", "cut", "short"]

@@ -6,8 +6,8 @@ import fsspec
 import pytest
 
 from raydecode.errors import OptionError, VideoError
-from raydecode.storage.locations import filesystem
-from raydecode.storage.ranges import read_ranges
+from raydecode.storage.filesystems import filesystem
+from raydecode.storage.source import read_ranges
 from raydecode.storage.transports import version_of
 
 KB = 1 << 10

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from benchmarks.servers import s3_options
 from raydecode.stats import take_counts
-from raydecode.storage import ahead, ranges
-from raydecode.storage.locations import filesystem
-from raydecode.storage.ranges import read_ranges
+from raydecode.storage import remote
+from raydecode.storage.filesystems import filesystem
+from raydecode.storage.source import MAX_GAP, MAX_REQUEST, merge, read_ranges
 
 KB = 1 << 10
 SCATTERED = [(at, at + KB) for at in range(200 * KB, 5000 * KB, 75 * KB)]
@@ -20,12 +20,12 @@ SCATTERED = [(at, at + KB) for at in range(200 * KB, 5000 * KB, 75 * KB)]
 def test_merged_requests_cover_their_ranges_and_waste_little(pairs):
     wanted = [(start, start + size) for start, size in sorted(pairs)]
     rest = iter(wanted)
-    for (first, last), count in ranges.merge(wanted):
+    for (first, last), count in merge(wanted):
         served = list(itertools.islice(rest, count))
         assert all(first <= start <= stop <= last for start, stop in served)
         waste = last - first - sum(stop - start for start, stop in served)
-        assert waste <= (count - 1) * ranges.MAX_GAP
-        assert last - first <= ranges.MAX_REQUEST
+        assert waste <= (count - 1) * MAX_GAP
+        assert last - first <= MAX_REQUEST
     assert next(rest, None) is None
 
 
@@ -52,7 +52,7 @@ def test_ranges_are_all_asked_for_before_any_is_wanted(web, opened, large):
 
 
 def test_fetching_runs_no_further_ahead_than_its_budget(web, opened, large, monkeypatch):
-    monkeypatch.setattr(ahead, "AHEAD_BYTES", 3 * KB)
+    monkeypatch.setattr(remote, "AHEAD_BYTES", 3 * KB)
     source = opened(web.put("a.bin", large))
     web.proxy.clear()
     for taken, _ in enumerate(read_ranges(source, SCATTERED[:20]), start=1):

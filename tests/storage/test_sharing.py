@@ -5,7 +5,7 @@ import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 from raydecode.stats import take_counts
-from raydecode.storage.ranges import read_ranges
+from raydecode.storage.source import read_ranges
 
 SCATTERED = [(at, at + 5000) for at in range(200_000, 5_000_000, 600_000)]
 

@@ -15,7 +15,7 @@ from raydecode import formats
 from raydecode.errors import ManifestError, RunError
 from raydecode.manifest.files import File, is_http, kind_of
 from raydecode.storage.folder import Folder, Forbidden
-from raydecode.storage.locations import StorageOptions
+from raydecode.storage.urls import StorageOptions
 
 _INFO = "meta/info.json"
 

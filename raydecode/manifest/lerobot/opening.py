@@ -15,7 +15,7 @@ from raydecode.manifest.requests import Layout
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.manifest.shards import Manifest
 from raydecode.storage.folder import Folder
-from raydecode.storage.locations import StorageOptions
+from raydecode.storage.urls import StorageOptions
 
 _SHARD_ROWS = 100_000
 _HELD_BYTES = 128 << 20

@@ -1,32 +1,20 @@
-"""Paths and URLs: which store they name, and how to show them without their secrets."""
+"""Opens and caches the fsspec file system of a URL, configured from ``storage_options``."""
 
 from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import fsspec
 
 from raydecode.errors import OptionError
-from raydecode.storage.patience import patience_seconds, stall_seconds
+from raydecode.storage.retry import retry_deadline, stall_seconds
+from raydecode.storage.urls import S3, WEB, StorageOptions, absolute, is_local, protocol_of, redact
 
-StorageOptions = Mapping[str, Any]
-
-S3 = ("s3", "s3a")
-WEB = ("http", "https")
 CONNECTIONS = 64
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-# On other stores, a lone name before the @ may be a container, and a ? part of a key.
-_USER_INFO = re.compile(r"(https?://)[^/\s?]*@|(?<=://)[^/\s@]*:[^/\s]*@", re.IGNORECASE)
-_QUERY = re.compile(
-    r"(https?://[^?\"\n]*?|://[^\s?'\"]*(?=\?\S*(?:sig|token|key|credential)\w*=))"
-    r"\?(?=\S)(?:[^\s'\":]|[:'](?=[^\s,)]))*",
-    re.IGNORECASE,
-)
 _S3_ONLY = {"anon", "config_kwargs", "endpoint_url", "key", "profile", "requester_pays", "secret"}
 _WEB_ONLY = {"auth", "cookies", "headers"}
 _AWS_VARIABLES = (
@@ -42,37 +30,6 @@ _AWS_VARIABLES = (
 # Never emptied. A forked child that let go of its parent's stores would close their connections,
 # and with them the parent's, whose event loop it shares.
 _stores: dict[object, Any] = {}
-
-
-def protocol_of(location: str) -> str:
-    """The store's protocol in lower case; ``"file"`` for a plain path."""
-    match = _SCHEME.match(location)
-    return match[1].lower() if match else "file"
-
-
-def is_local(location: str) -> bool:
-    return protocol_of(location) in ("file", "local")
-
-
-def absolute(location: str | os.PathLike[str]) -> str:
-    """A URL as it is, or a local path that means the same in every process."""
-    text = os.fspath(location)
-    if not is_local(text):
-        return text
-    if match := _SCHEME.match(text):
-        text = text[match.end() :]
-    return os.path.abspath(os.path.expanduser(text))
-
-
-def redact(text: str) -> str:
-    """The text without the passwords and signed query strings of the URLs in it."""
-    if "://" not in text:
-        return text
-    return _QUERY.sub(r"\1", _USER_INFO.sub(r"\1", text))
-
-
-def has_password(location: str) -> bool:
-    return bool(_USER_INFO.search(location))
 
 
 def filesystem(
@@ -114,7 +71,7 @@ def _check_header_values(options: StorageOptions, protocol: str) -> None:
 
 def _s3_store(kind: Any, options: dict[str, Any], own_retries: bool) -> Any:
     """fsspec's own cache would not notice that the environment has changed."""
-    patience = patience_seconds()
+    patience = retry_deadline()
     environment = tuple(map(os.environ.get, _AWS_VARIABLES))
     key = (os.getpid(), repr(options), own_retries, patience, environment)
     if key not in _stores:

@@ -1,8 +1,10 @@
-"""Which storage faults pass, and how long to wait for them."""
+"""Retries transient storage errors with exponential backoff."""
 
 from __future__ import annotations
 
 import errno
+import math
+import os
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,9 +12,39 @@ from typing import TypeVar
 import tenacity
 
 from raydecode import watchdog
-from raydecode.errors import RaydecodeError, StorageError
-from raydecode.storage.locations import redact
-from raydecode.storage.patience import patience_seconds
+from raydecode.errors import OptionError, RaydecodeError, StorageError
+from raydecode.storage.urls import redact
+
+DEADLINE_VARIABLE = "RAYDECODE_STORAGE_PATIENCE"
+DEFAULT_SECONDS = 60.0
+
+
+def retry_deadline() -> float:
+    text = os.environ.get(DEADLINE_VARIABLE)
+    if not text:
+        return DEFAULT_SECONDS
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise OptionError(f"{DEADLINE_VARIABLE} must be a number of seconds, not {text!r}")
+    return seconds
+
+
+def stall_seconds() -> float:
+    """How long a connection may stay silent before its request is made again."""
+    return max(1.0, retry_deadline() / 4)
+
+
+def for_workers() -> dict[str, str]:
+    """A cluster that was there before the job doesn't inherit the driver's environment."""
+    return (
+        {DEADLINE_VARIABLE: os.environ[DEADLINE_VARIABLE]}
+        if DEADLINE_VARIABLE in os.environ
+        else {}
+    )
+
 
 T = TypeVar("T")
 
@@ -39,10 +71,10 @@ def with_retries(
     Our own errors, and those that waiting can't cure, pass through. Setting ``abandoned`` ends
     the waiting.
     """
-    patience, abandoned = patience_seconds(), abandoned or threading.Event()
+    patience, abandoned = retry_deadline(), abandoned or threading.Event()
     out_of_time = tenacity.stop_after_delay(patience) & tenacity.stop_after_attempt(MIN_ATTEMPTS)
     attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
+        retry=tenacity.retry_if_exception(is_retryable),
         wait=tenacity.wait_random_exponential(multiplier=0.05, max=patience / 8),
         stop=out_of_time | tenacity.stop_when_event_set(abandoned),
         sleep=tenacity.sleep_using_event(abandoned),
@@ -62,7 +94,7 @@ def describe(error: BaseException | None) -> str:
     return redact(str(error) or type(error).__name__)
 
 
-def _may_pass(error: BaseException) -> bool:
+def is_retryable(error: BaseException) -> bool:
     # Every store's client has exception types of its own, so list what lasts, not what passes.
     if not isinstance(error, Exception) or isinstance(error, _LASTING_TYPES):
         return False
