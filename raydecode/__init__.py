@@ -20,13 +20,12 @@ from raydecode.errors import (
 if TYPE_CHECKING:
     from raydecode.collating import collate
     from raydecode.pipeline.dataset import read_frames, read_lerobot
-    from raydecode.pipeline.dry_run import Estimate, plan
+    from raydecode.pipeline.estimate import Estimate, plan
+    from raydecode.pipeline.extract import extract
     from raydecode.pipeline.extracted import read_extracted
-    from raydecode.pipeline.extraction import extract
-    from raydecode.pipeline.indexing import build_index
+    from raydecode.pipeline.index import build_index
     from raydecode.pipeline.report import Report
-    from raydecode.reader.frame_reader import FrameReader
-    from raydecode.reader.probing import VideoInfo
+    from raydecode.reader.frame_reader import FrameReader, VideoInfo
     from raydecode.sampling import Clips, Every, Fps, Keyframes, Uniform, Window
     from raydecode.stats import Stats
     from raydecode.video.timeline import Timeline
@@ -66,13 +65,12 @@ __all__ = [
 _MODULES = {
     "collating": ["collate"],
     "pipeline.dataset": ["read_frames", "read_lerobot"],
-    "pipeline.dry_run": ["Estimate", "plan"],
+    "pipeline.estimate": ["Estimate", "plan"],
     "pipeline.extracted": ["read_extracted"],
-    "pipeline.extraction": ["extract"],
-    "pipeline.indexing": ["build_index"],
+    "pipeline.extract": ["extract"],
+    "pipeline.index": ["build_index"],
     "pipeline.report": ["Report"],
-    "reader.frame_reader": ["FrameReader"],
-    "reader.probing": ["VideoInfo"],
+    "reader.frame_reader": ["FrameReader", "VideoInfo"],
     "sampling": ["Clips", "Every", "Fps", "Keyframes", "Uniform", "Window"],
     "stats": ["Stats"],
     "video.timeline": ["Timeline"],

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import raydecode as rd
-from raydecode.reader import chance
+from raydecode.reader import rng
 from raydecode.video.timeline import Timeline, between
 
 
@@ -11,7 +11,7 @@ def timeline(count=100, fps=25):
 
 
 def chosen(sampler, span=None, row=0):
-    return np.asarray(sampler(span or timeline(), chance.generator(0, 0, row))).tolist()
+    return np.asarray(sampler(span or timeline(), rng.generator(0, 0, row))).tolist()
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_random_clips_start_everywhere_that_leaves_them_whole():
 
 def test_random_choices_are_the_same_in_every_version():
     assert chosen(rd.Clips(1, count=3, random=True), row=7) == [[15], [24], [64]]
-    assert (chance.draws(chance.CROP_TOP, 1, 2, [3, 4], [0, 0]) * 1000).astype(int).tolist() == [
+    assert (rng.draws(rng.CROP_TOP, 1, 2, [3, 4], [0, 0]) * 1000).astype(int).tolist() == [
         357,
         531,
     ]

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from raydecode import __version__
-from raydecode.cli import wording
+from raydecode.cli import display
 from raydecode.cli.flags import flags_for, settings
 from raydecode.cli.running import Commands, output_flags, show
 from raydecode.options import ExtractOptions, IndexOptions, JobOptions, SourceOptions, validated
@@ -41,12 +41,12 @@ def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
     After any interruption, the same command does what is left.
     """
     options, (manifest, output) = settings(ExtractOptions, flags, ("manifest", "output"))
-    from raydecode.cli.progress import showing_progress
-    from raydecode.pipeline.extraction import run_extraction
+    from raydecode.cli.display import showing_progress
+    from raydecode.pipeline.extract import run_extraction
 
     with showing_progress() as watch:
         report = run_extraction(manifest, output, options, watch, quiet=not verbose)
-    show(as_json, report.to_dict(), wording.extraction_summary(report))
+    show(as_json, report.to_dict(), display.extraction_summary(report))
 
 
 @main.command()
@@ -60,12 +60,12 @@ def index(as_json: bool, verbose: bool, **flags: Any) -> None:
     Only new and changed videos are indexed.
     """
     options, (manifest, folder) = settings(IndexOptions, flags, ("manifest", "index"))
-    from raydecode.cli.progress import showing_progress
-    from raydecode.pipeline.indexing import run_indexing
+    from raydecode.cli.display import showing_progress
+    from raydecode.pipeline.index import run_indexing
 
     with showing_progress() as watch:
         report = run_indexing(manifest, folder, options, watch, quiet=not verbose)
-    show(as_json, report.to_dict(), wording.index_summary(report))
+    show(as_json, report.to_dict(), display.index_summary(report))
 
 
 @main.command()
@@ -82,10 +82,10 @@ def index(as_json: bool, verbose: bool, **flags: Any) -> None:
 def plan(max_videos: int, as_json: bool, verbose: bool, **flags: Any) -> None:
     """Say what extract would give, read and write."""
     options, (manifest,) = settings(ExtractOptions, flags, ("manifest",))
-    from raydecode.pipeline.dry_run import run_plan
+    from raydecode.pipeline.estimate import run_plan
 
     estimate = run_plan(manifest, options, max_videos)
-    show(as_json, estimate.to_dict(), wording.estimate_summary(estimate))
+    show(as_json, estimate.to_dict(), display.estimate_summary(estimate))
 
 
 @main.command()
@@ -103,7 +103,7 @@ def probe(
 
     with FrameReader(**flags) as reader:
         info = reader.probe(video, offset=offset, length=length)
-    show(as_json, asdict(info), wording.video_summary(info))
+    show(as_json, asdict(info), display.video_summary(info))
 
 
 @main.command()
@@ -122,7 +122,7 @@ def preview(
     from raydecode.cli.preview import draw_preview
 
     drawn = draw_preview(source, sheet, options, count)
-    lines = [f"Drew {wording.counted(drawn, 'picture')} in {sheet}."]
+    lines = [f"Drew {display.counted(drawn, 'picture')} in {sheet}."]
     show(as_json, {"sheet": sheet, "pictures": drawn}, lines)
 
 
@@ -158,5 +158,5 @@ def demo(folder: str, as_json: bool, verbose: bool) -> None:
     from raydecode.cli.demo import run_demo
 
     report, sheet = run_demo(folder, quiet=not verbose)
-    lines = [*wording.extraction_summary(report), f"A contact sheet of them is in {sheet}."]
+    lines = [*display.extraction_summary(report), f"A contact sheet of them is in {sheet}."]
     show(as_json, {**report.to_dict(), "sheet": sheet}, lines)

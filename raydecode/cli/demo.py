@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from raydecode.cli.display import showing_progress
 from raydecode.cli.preview import draw_preview
-from raydecode.cli.progress import showing_progress
 from raydecode.options import ExtractOptions, JobOptions
-from raydecode.pipeline.extraction import run_extraction
+from raydecode.pipeline.extract import run_extraction
 from raydecode.pipeline.report import Report
 from raydecode.sampling import Uniform
 from raydecode.storage.folder import Folder

@@ -1,12 +1,152 @@
-"""``raydecode doctor``: checks here or on every node, folded into one screen."""
+"""``raydecode doctor``: checks an installation by using it, here or on every node."""
 
 from __future__ import annotations
 
+import importlib
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
-from raydecode.pipeline.health import VERSIONED, Check, run_checks
-from raydecode.storage.urls import StorageOptions
+from raydecode import __version__
+from raydecode.errors import RaydecodeError
+from raydecode.storage.filesystems import filesystem
+from raydecode.storage.urls import StorageOptions, redact
+
+Status = Literal["ok", "note", "failed"]
+
+VERSIONED = ("python", "raydecode", "ray", "torch", "torchcodec", "ffmpeg", "pyav", "pyarrow")
+_LEVELS_OFF = 12
+"""How far a lossy codec's picture may be, on average, from what was encoded."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+    fix: str | None = None
+
+
+def run_checks(url: str | None, storage_options: StorageOptions | None) -> list[Check]:
+    reinstall = "reinstall it: pip install --force-reinstall {}".format
+    checks = [
+        Check("python", "ok", platform.python_version()),
+        Check("raydecode", "ok", __version__),
+        _tried("ray", partial(_version, "ray"), reinstall("'ray[data]'")),
+        _tried("pyarrow", partial(_version, "pyarrow"), reinstall("pyarrow")),
+        _tried("torch", _torch, reinstall("torch")),
+        _tried("pyav", _pyav, reinstall("av")),
+    ]
+    checks.append(torchcodec := _tried("torchcodec", _torchcodec, None))
+    if torchcodec.status == "ok":
+        checks.append(_tried("ffmpeg", _ffmpeg, "install FFmpeg with the system's packages"))
+    backend = "torchcodec" if torchcodec.status == "ok" else "pyav"
+    checks.append(_tried("codecs", partial(_codecs, backend), "install a fuller build of FFmpeg"))
+    checks.append(_nvdec())
+    if url:
+        fix = "check the URL, and the credentials: AWS_* variables or --storage-options"
+        checks.append(_tried("storage", partial(_storage, url, storage_options), fix))
+    return checks
+
+
+def _tried(name: str, check: Callable[[], str], fix: str | None) -> Check:
+    try:
+        return Check(name, "ok", check())
+    except Exception as error:
+        text = (
+            str(error) if isinstance(error, RaydecodeError) else f"{type(error).__name__}: {error}"
+        )
+        cause, _, remedy = redact(text.strip().partition("\n")[0]).partition("; ")
+        return Check(name, "failed", cause, remedy or fix)
+
+
+def _version(module: str) -> str:
+    return str(importlib.import_module(module).__version__)
+
+
+def _torch() -> str:
+    import torch
+
+    torch.nn.functional.interpolate(torch.ones(1, 3, 8, 8), (4, 4), mode="bilinear", antialias=True)
+    return _version("torch")
+
+
+def _pyav() -> str:
+    import av
+
+    return f"{av.__version__}, with FFmpeg {av.ffmpeg_version_info}"
+
+
+def _torchcodec() -> str:
+    from raydecode.video import backends
+
+    backends.choose("torchcodec")
+    return _version("torchcodec")
+
+
+def _ffmpeg() -> str:
+    from raydecode.video.backends import torchcodec_decoder
+
+    return torchcodec_decoder.ffmpeg_version()
+
+
+def _codecs(backend: str, device: str = "cpu") -> str:
+    from raydecode.reader.frame_reader import FrameReader
+    from raydecode.video import synthetic
+
+    shape, names = (256, 256), list(synthetic.ENCODERS)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        FrameReader(backend=backend, device=device) as reader,
+    ):
+        for name, encoder in synthetic.ENCODERS.items():
+            (path := Path(folder, f"{name}.mp4")).write_bytes(synthetic.encoded(encoder, 6, shape))
+            fallbacks = reader.stats.cpu_fallbacks
+            frame = reader.get_frames_at(path, [4])[0].cpu().numpy().astype(int)
+            if abs(frame - synthetic.picture(4, shape)).mean() > _LEVELS_OFF:
+                raise RaydecodeError(f"{name} decodes to the wrong picture")
+            if reader.stats.cpu_fallbacks > fallbacks:
+                names.remove(name)
+    return f"{', '.join(names)} decode with {backend if device == 'cpu' else 'NVDEC'}"
+
+
+def _nvdec() -> Check:
+    torch = sys.modules.get("torch")
+    if not Path("/dev/nvidiactl").exists() and not (torch and torch.cuda.is_available()):
+        return Check("nvdec", "note", "there is no NVIDIA GPU here; only device cuda needs one")
+    return _tried("nvdec", partial(_codecs, "torchcodec", "cuda"), "check `nvidia-smi`")
+
+
+def _storage(url: str, storage_options: StorageOptions | None) -> str:
+    """Reads the first bytes of the URL, or of a file under it."""
+    from raydecode.errors import VideoError
+    from raydecode.stats import Stats
+    from raydecode.storage import VideoId, open_source, retry
+    from raydecode.storage.folder import Folder
+
+    def read(uri: str) -> str:
+        source = open_source(VideoId(uri), Stats(), storage_options)
+        source.read(0, 1)
+        source.close()
+        return f"read from {redact(uri)}"
+
+    os.environ.setdefault(retry.DEADLINE_VARIABLE, "2")  # This process only makes checks.
+    folder = Folder(url, storage_options)
+    store, path = filesystem(url, storage_options, own_retries=True)
+    try:
+        return read(folder.location)
+    except VideoError as error:
+        if folder.location.startswith("http") or not store.isdir(path):
+            raise error.of(folder) from None
+    files = [name for name, size in folder.sizes().items() if size]
+    return read(f"{folder.location}/{files[0]}") if files else f"listed {folder}"
+
 
 HERE = "this machine"
 _NODE_SECONDS = 300
@@ -87,7 +227,7 @@ def _on_a_node(url: str | None, storage_options: StorageOptions | None) -> list[
     import os
 
     from raydecode.errors import VideoError
-    from raydecode.pipeline.isolation import Isolated
+    from raydecode.pipeline.guard import Isolated
 
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)

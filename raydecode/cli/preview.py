@@ -1,29 +1,33 @@
-"""``raydecode preview``: picks some rows of an output folder or a manifest, and labels them."""
+"""``raydecode preview``: draws a contact sheet of an output folder or a manifest."""
 
 from __future__ import annotations
 
+import io
 import math
+import posixpath
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from raydecode.cli.sheet import Tile, check_name, draw_sheet
 from raydecode.errors import OptionError, RunError
 from raydecode.manifest.rows import ROW_ID
 from raydecode.options import JobOptions
 from raydecode.output import layout
-from raydecode.output.reading import parts_in
+from raydecode.output.read import parts_in
 from raydecode.pipeline import jobs
-from raydecode.reader.devices import choose_backend
-from raydecode.reader.engine import Engine, Work
+from raydecode.reader.columns import to_table
+from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.reader.opener import choose_backend
 from raydecode.reader.samples import Batch
-from raydecode.reader.sources import manifest_of
-from raydecode.reader.tables import to_table
-from raydecode.reader.tracks import read_tracks
+from raydecode.reader.spec import manifest_of
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import redact
+from raydecode.storage.urls import StorageOptions, absolute, redact
+from raydecode.video.backends import Pixels
 
 _CLIP_FRAMES = 6
 
@@ -66,22 +70,22 @@ def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
 def _of_manifest(source: str, options: JobOptions, count: int) -> Iterator[Tile]:
     """The first samples of rows from all over the first shard. Failures are drawn too."""
     manifest = manifest_of(source, options)
-    recipe = jobs.recipe_for(options.model_copy(update={"on_error": "keep"}), manifest)
+    spec = jobs.recipe_for(options.model_copy(update={"on_error": "keep"}), manifest)
     rows = next(manifest.shards[0].read())
-    each = sum(min(track.frames, _CLIP_FRAMES) for track in recipe.tracks)
-    per_row = each * (recipe.samples_per_row or _CLIP_FRAMES)
+    each = sum(min(track.frames, _CLIP_FRAMES) for track in spec.tracks)
+    per_row = each * (spec.samples_per_row or _CLIP_FRAMES)
     positions = _spread(len(rows), math.ceil(count / per_row))
-    wanted = recipe.samples_per_row or math.ceil(count / each / len(positions))
+    wanted = spec.samples_per_row or math.ceil(count / each / len(positions))
     engine = Engine(options, choose_backend(options))
     for at in positions:
-        work, held, found = Work(recipe, rows.take([at])), [], 0
+        work, held, found = Work(spec, rows.take([at])), [], 0
         for outcome in read_tracks(engine.outcomes, work, engine.stats):
             held.append(outcome)
             found += len(outcome.samples) if isinstance(outcome, Batch) else outcome.count
             if found >= wanted:
                 break
-        table = to_table(recipe, work.rows, held).slice(0, wanted)
-        yield from _tiles(table, [track.name for track in recipe.tracks])
+        table = to_table(spec, work.rows, held).slice(0, wanted)
+        yield from _tiles(table, [track.name for track in spec.tracks])
     engine.close()
 
 
@@ -119,3 +123,50 @@ def _caption(row: dict[str, Any], column: str, step: int) -> str:
     frame, time = row["clip_frame_index"][step], row["clip_frame_time"][step]
     padding = ", pad" if row["clip_is_pad"][step] else ""
     return f"clip {row['sample_index']}, frame {frame}, {time:.2f} s{padding}"
+
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+_COLUMNS, _WIDTH, _GAP, _LINE = 6, 192, 8, 17
+_PAPER, _FAILED = (24, 26, 30), (110, 36, 36)
+_INKS = (236, 238, 240), (160, 166, 176)
+
+
+@dataclass(frozen=True)
+class Tile:
+    pixels: Pixels | None
+    """None for a sample that failed."""
+    title: str
+    caption: str
+
+
+def check_name(path: str) -> str:
+    """The image format that a sheet's name asks for."""
+    if (extension := posixpath.splitext(path)[1].lower()) not in _FORMATS:
+        raise OptionError(f"{path}: a sheet's name must end in .png or .jpg")
+    return _FORMATS[extension]
+
+
+def draw_sheet(tiles: Sequence[Tile], path: str, storage_options: StorageOptions | None) -> None:
+    ratios = [t.pixels.shape[0] / t.pixels.shape[1] for t in tiles if t.pixels is not None]
+    height = round(_WIDTH * min(max(median(ratios or [9 / 16]), 0.3), 1.5))
+    step_x, step_y = _WIDTH + _GAP, height + 2 * _LINE + _GAP + 4
+    columns = min(_COLUMNS, len(tiles))
+    size = columns * step_x + _GAP, math.ceil(len(tiles) / columns) * step_y + _GAP
+    sheet = Image.new("RGB", size, _PAPER)
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    for number, tile in enumerate(tiles):
+        x, y = _GAP + number % columns * step_x, _GAP + number // columns * step_y
+        if tile.pixels is None:
+            draw.rectangle((x, y, x + _WIDTH - 1, y + height - 1), _FAILED)
+        else:
+            picture = Image.fromarray(np.ascontiguousarray(tile.pixels))
+            sheet.paste(ImageOps.pad(picture, (_WIDTH, height), color=_PAPER), (x, y))
+        for line, (text, ink) in enumerate(zip((tile.title, tile.caption), _INKS, strict=True)):
+            text = " ".join(text.split())
+            while draw.textlength(text, font) > _WIDTH:
+                text = "..." + text[4:]
+            draw.text((x, y + height + 3 + line * _LINE), text, ink, font)
+    file = io.BytesIO()
+    sheet.save(file, check_name(path))
+    folder, name = posixpath.split(absolute(path))
+    Folder(folder, storage_options).write_alone(name, file.getvalue())

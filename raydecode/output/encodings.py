@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from raydecode.errors import OptionError
 from raydecode.options.models import Encoding
-from raydecode.reader.recipe import Recipe, Track
-from raydecode.reader.tables import as_tensors
-from raydecode.reader.tensors import shape_of, tensor_column
+from raydecode.reader.arrow import shape_of, tensor_column
+from raydecode.reader.columns import as_tensors
+from raydecode.reader.spec import JobSpec, Track
 
 _LARGEST_JPEG_SIDE = 65_500
 
@@ -26,16 +26,16 @@ def size_columns(name: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Makes a track's columns. It fits `raydecode.reader.tables.PixelColumns`."""
+    """Makes a track's columns. It fits `raydecode.reader.columns.PixelColumns`."""
 
     encoding: Encoding
     quality: int
 
-    def __call__(self, recipe: Recipe, track: Track, pixels: Sequence[Any]) -> dict[str, pa.Array]:
+    def __call__(self, spec: JobSpec, track: Track, pixels: Sequence[Any]) -> dict[str, pa.Array]:
         if self.encoding == "tensor":
             if len({shape_of(sample) for sample in pixels if sample is not None}) > 1:
                 raise OptionError("encoding tensor needs the transform's results to have one shape")
-            return as_tensors(recipe, track, pixels)
+            return as_tensors(spec, track, pixels)
         shapes = [None if sample is None else self._checked(track, sample) for sample in pixels]
         if track.clip_length:
             frames = [frame for clip in pixels if clip is not None for frame in clip]

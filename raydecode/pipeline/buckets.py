@@ -17,7 +17,7 @@ from raydecode.formats import compacted
 from raydecode.manifest import Manifest, Shard
 from raydecode.manifest.lerobot import RobotManifest
 from raydecode.manifest.rows import OFFSET, URI, of_camera
-from raydecode.reader import chance
+from raydecode.reader import rng
 
 BUCKET_ROWS = 250_000
 # Regrouping makes an object for each pair of a task and a bucket.
@@ -71,7 +71,7 @@ def video_hashes(rows: pa.Table, camera: int = 0) -> NDArray[np.uint64]:
     paths = uris.dictionary.cast(pa.binary()).to_pylist()
     digests = b"".join(hashlib.blake2b(path or b"", digest_size=8).digest() for path in paths)
     hashes = np.frombuffer(digests, "<u8")[uris.indices.to_numpy()]
-    return chance.mixed(hashes ^ rows[OFFSET].to_numpy().astype(np.uint64))
+    return rng.mixed(hashes ^ rows[OFFSET].to_numpy().astype(np.uint64))
 
 
 def _read(shards: Sequence[Shard]) -> pa.Table:

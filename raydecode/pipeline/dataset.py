@@ -18,8 +18,8 @@ from raydecode.pipeline import jobs, units
 from raydecode.pipeline.buckets import Bucket, buckets_of
 from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.worker import Decoding
-from raydecode.reader import chance
-from raydecode.reader.sources import manifest_of
+from raydecode.reader import rng
+from raydecode.reader.spec import manifest_of
 from raydecode.video import backends
 
 if TYPE_CHECKING:
@@ -55,21 +55,21 @@ def read_lerobot(root: str | os.PathLike[str], **options: Any) -> Dataset:
 
 
 def _dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
-    recipe = jobs.recipe_for(options, manifest, with_epoch=options.epochs is not None)
+    spec = jobs.recipe_for(options, manifest, with_epoch=options.epochs is not None)
     backend = backends.choose("torchcodec" if options.device == "cuda" else options.backend)
     import ray.data
 
-    from raydecode.pipeline import cluster, resources, streamer, visibility
+    from raydecode.pipeline import cluster, streamer
     from raydecode.pipeline.task_source import TaskSource
 
     cluster.connect()
     found = cluster.capacity()
-    room = resources.reservation(options, found, shares_cluster=True)
+    room = cluster.reservation(options, found, shares_cluster=True)
     paths = jobs.shared_paths(manifest, options.index)
-    visibility.check_paths_on_workers(paths)
+    cluster.check_paths_on_workers(paths)
 
     planner = Planner(
-        recipe, lambda: backend, options.hang_timeout, shuffle=options.shuffle, drops_columns=True
+        spec, lambda: backend, options.hang_timeout, shuffle=options.shuffle, drops_columns=True
     )
     buckets = buckets_of(manifest)
     planners = min(len(buckets), math.ceil(max(found.total("CPU"), 1) / _CPUS_PER_PLANNER))
@@ -95,7 +95,7 @@ def _dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
         max_size=None if is_elastic else size,
         max_tasks_in_flight_per_actor=streamer.IN_FLIGHT,
     )
-    decoding = Decoding(recipe, backend, options.hang_timeout, jobs.threads_per_actor(options))
+    decoding = Decoding(spec, backend, options.hang_timeout, jobs.threads_per_actor(options))
     dataset: Dataset = planned.map_batches(
         streamer.DecodeFrames,
         fn_constructor_args=(decoding, paths, options.shuffle),
@@ -132,9 +132,7 @@ class _Passes:
     def _in_order(self, epoch: int) -> list[Bucket]:
         if not self.options.shuffle:
             return self.buckets
-        draws = chance.draws(
-            chance.BUCKET_ORDER, self.options.seed, epoch, range(len(self.buckets))
-        )
+        draws = rng.draws(rng.BUCKET_ORDER, self.options.seed, epoch, range(len(self.buckets)))
         return [self.buckets[at] for at in np.argsort(draws)]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from raydecode.errors import RunError
-from raydecode.output.reading import Part, parts_in
+from raydecode.output.read import Part, parts_in
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from raydecode.manifest import Manifest
 from raydecode.options import JobOptions
 from raydecode.reader.opener import stored_indexes
-from raydecode.reader.recipe import Recipe, make_recipe
+from raydecode.reader.spec import JobSpec, make_spec
 
 
 def recipe_for(
@@ -16,9 +16,9 @@ def recipe_for(
     *,
     with_epoch: bool = False,
     also_added: Sequence[str] = (),
-) -> Recipe:
+) -> JobSpec:
     stored_indexes(options)  # Raises here, not in every worker, if there are none.
-    return make_recipe(options, manifest, with_epoch=with_epoch, also_added=also_added)
+    return make_spec(options, manifest, with_epoch=with_epoch, also_added=also_added)
 
 
 def shared_paths(manifest: Manifest, *folders: str | None) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ _RESERVE = 0.12
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 
 
-class Glutton:
+class RssMonitor:
     """Watches a process's memory from now on."""
 
     def __init__(self, pid: int) -> None:
@@ -40,7 +40,7 @@ def volunteer_for_the_oom_killer() -> None:
 
 
 @contextmanager
-def loading_for_good() -> Iterator[None]:
+def frozen_gc() -> Iterator[None]:
     """Spares the garbage collector the imports' many objects, now and in every later pass."""
     gc.disable()
     try:

@@ -19,12 +19,11 @@ from raydecode import formats
 from raydecode.manifest import rows as names
 from raydecode.output.layout import unit_name
 from raydecode.pipeline.buckets import Bucket
-from raydecode.pipeline.split_stage import split_videos
-from raydecode.pipeline.splitting import Split
-from raydecode.pipeline.units import Unit
-from raydecode.reader import chance
-from raydecode.reader.recipe import Recipe
+from raydecode.pipeline.split import Split, split_videos
+from raydecode.pipeline.units import WorkUnit
+from raydecode.reader import rng
 from raydecode.reader.requests import by_video, videos_at
+from raydecode.reader.spec import JobSpec
 from raydecode.stats import Stats, add_counts
 from raydecode.storage.facts import content_versions_of, sizes_of
 from raydecode.video.backends import BackendName
@@ -44,7 +43,7 @@ _LEAST_ROWS_IN_A_RUN = 1024
 
 @dataclass(frozen=True)
 class Planner:
-    recipe: Recipe
+    spec: JobSpec
     backend: Callable[[], BackendName]
     """Called only if a large video has to be indexed."""
     hang_timeout: float
@@ -55,11 +54,13 @@ class Planner:
     pool: Pool[Any] | None = None
     """Idle actors that can index the large videos. Only the driver can use them."""
 
-    def units(self, bucket: Bucket, epoch: int = 0, stats: Stats | None = None) -> Iterator[Unit]:
+    def units(
+        self, bucket: Bucket, epoch: int = 0, stats: Stats | None = None
+    ) -> Iterator[WorkUnit]:
         """``stats`` counts the work of indexing large videos."""
         rows = bucket.read().combine_chunks()
         if self.drops_columns:
-            rows = self.recipe.carried(rows)
+            rows = self.spec.carried(rows)
         if not len(rows):
             return
         videos = self._videos(rows, epoch)
@@ -69,20 +70,20 @@ class Planner:
             scale = bucket.count * len(videos) / len(some)
             for table, count, entry in self._cut(rows, some, scale, epoch, stats or Stats()):
                 name = unit_name(bucket.number, next(numbers))
-                yield Unit(name, count, epoch, formats.to_stream(table), entry)
+                yield WorkUnit(name, count, epoch, formats.to_stream(table), entry)
 
     def _videos(self, rows: pa.Table, epoch: int) -> list[Ints]:
         """Each video's rows: in the order of their frames, or all at random."""
         order, bounds = by_video(rows)
         video = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-        seed, row_ids = self.recipe.options.seed, rows[names.ROW_ID].to_numpy()
+        seed, row_ids = self.spec.options.seed, rows[names.ROW_ID].to_numpy()
         if self.shuffle:
-            place = chance.draws(chance.ROW_ORDER, seed, epoch, row_ids)
+            place = rng.draws(rng.ROW_ORDER, seed, epoch, row_ids)
         else:
             place = _place_in_video(rows)
         videos = np.split(order[np.lexsort((place[order], video))], bounds[1:-1])
         if self.shuffle:
-            draws = chance.draws(chance.VIDEO_ORDER, seed, epoch, row_ids[order[bounds[:-1]]])
+            draws = rng.draws(rng.VIDEO_ORDER, seed, epoch, row_ids[order[bounds[:-1]]])
             return [videos[at] for at in np.argsort(draws)]
         return videos
 
@@ -96,7 +97,7 @@ class Planner:
         if large:
             tables = [rows.take(videos[at]) for at in large]
             splits = split_videos(
-                self.recipe, self.backend(), self.hang_timeout, tables, epoch, self.pool
+                self.spec, self.backend(), self.hang_timeout, tables, epoch, self.pool
             )
         shares: list[tuple[pa.Table, int, bytes | None]] = []
         for at, split in zip(large, splits, strict=True):
@@ -117,23 +118,23 @@ class Planner:
             yield from itertools.chain(shares, packed)
             return
         units = [*shares, *packed]
-        draws = chance.draws(chance.UNIT_ORDER, self.recipe.options.seed, epoch, range(len(units)))
+        draws = rng.draws(rng.UNIT_ORDER, self.spec.options.seed, epoch, range(len(units)))
         yield from (units[at] for at in np.argsort(draws))
 
     def _sizes(
         self, rows: pa.Table, videos: Sequence[Ints], scale: float
     ) -> tuple[Floats, np.ndarray]:
         """The videos' bytes, NaN where unknown, and which are large enough to split."""
-        recipe = self.recipe
-        frames_per_row = (recipe.samples_per_row or math.inf) * recipe.tracks[0].frames
+        spec = self.spec
+        frames_per_row = (spec.samples_per_row or math.inf) * spec.tracks[0].frames
         is_dense = np.array([len(video) * frames_per_row > _FEW_FRAMES for video in videos])
-        if recipe.has_cameras or (self.shuffle and recipe.wants_frames):
+        if spec.has_cameras or (self.shuffle and spec.wants_frames):
             is_dense[:] = False
         found = list(videos_at(rows, np.array([video[0] for video in videos])))
         sizes = np.array([size for _, size, _ in found], np.float64)
         unknown = np.flatnonzero(is_dense & np.isnan(sizes) & [not bad for *_, bad in found])
         asked = [found[at][0] for at in unknown]
-        totals = sizes_of((video.uri for video in asked), recipe.options.storage_options)
+        totals = sizes_of((video.uri for video in asked), spec.options.storage_options)
         sizes[unknown] = [totals.get(video.uri, math.nan) - video.offset for video in asked]
         total = np.nansum(sizes) * scale
         large = max(2 << 20, min(total / 16, max(128 << 20, total / 512)))
@@ -141,22 +142,22 @@ class Planner:
 
     def _pins(self, rows: pa.Table, videos: Sequence[Ints]) -> dict[str, str]:
         """Those of the files with so many rows that several units will read them."""
-        if self.recipe.has_cameras or self.shuffle:
+        if self.spec.has_cameras or self.shuffle:
             return {}
         most = self._run_rows
         firsts = np.array([video[0] for video in videos if len(video) > most], np.int64)
         uris = (video.uri for video, _, problem in videos_at(rows, firsts) if not problem)
-        return content_versions_of(uris, self.recipe.options.storage_options)
+        return content_versions_of(uris, self.spec.options.storage_options)
 
     @property
     def _full_rows(self) -> int:
-        return max(1, self.unit_bytes // self.recipe.row_bytes)
+        return max(1, self.unit_bytes // self.spec.row_bytes)
 
     @property
     def _run_rows(self) -> int:
         """The most rows of one video that an unshuffled unit takes."""
         # Cutting a video's rows wastes part of a GOP. But cameras are joined in memory.
-        return max(self._full_rows, 1 if self.recipe.has_cameras else _LEAST_ROWS_IN_A_RUN)
+        return max(self._full_rows, 1 if self.spec.has_cameras else _LEAST_ROWS_IN_A_RUN)
 
     def _pack(
         self, videos: Sequence[Ints], sizes: Floats, job_videos: float, tapers: bool

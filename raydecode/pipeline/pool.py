@@ -21,11 +21,11 @@ from ray import exceptions
 from raydecode.errors import RunError
 from raydecode.options import ClusterOptions
 from raydecode.pipeline import cluster
-from raydecode.pipeline.resources import reservation
-from raydecode.pipeline.units import Unit
+from raydecode.pipeline.cluster import reservation
+from raydecode.pipeline.units import WorkUnit
 
 T = TypeVar("T")
-Handler = Callable[[Unit, bool], Any]
+Handler = Callable[[WorkUnit, bool], Any]
 """Does a unit, carefully if a worker has died on it. Two threads may call it at once."""
 
 MOST_DEATHS = 10
@@ -54,7 +54,7 @@ class _Host:
     def prepare(self, prepare: Callable[[], Any]) -> Any:
         return prepare()
 
-    def do(self, maker: list[Any], unit: Unit, careful: bool) -> tuple[str, Any]:
+    def do(self, maker: list[Any], unit: WorkUnit, careful: bool) -> tuple[str, Any]:
         with self._lock:
             if maker[0] not in self._handlers:
                 self._handlers = {maker[0]: ray.get(maker[0])()}
@@ -66,7 +66,7 @@ class _Host:
 class _Actor:
     handle: Any
     is_ready: bool = False
-    units: dict[Any, Unit] = field(default_factory=dict)
+    units: dict[Any, WorkUnit] = field(default_factory=dict)
 
 
 class Pool(Generic[T]):
@@ -78,7 +78,7 @@ class Pool(Generic[T]):
         self._actors: list[_Actor] = []
         self._waiting: dict[Any, _Actor] = {}
         self._prepared: list[T] = []
-        self._again: deque[Unit] = deque()
+        self._again: deque[WorkUnit] = deque()
         self._deaths: dict[str, int] = {}
         self._failed_starts = 0
         self._began = self._looked = time.monotonic()
@@ -93,8 +93,8 @@ class Pool(Generic[T]):
         return self._prepared[0]
 
     def run(
-        self, make: Callable[[], Handler], units: Iterator[Unit], count: int
-    ) -> Iterator[tuple[Unit, str, Any]]:
+        self, make: Callable[[], Handler], units: Iterator[WorkUnit], count: int
+    ) -> Iterator[tuple[WorkUnit, str, Any]]:
         """Each of ``count`` units as it ends, with its node and its result. One run at a time."""
         maker = [ray.put(make)]
         self._left = count
@@ -120,7 +120,7 @@ class Pool(Generic[T]):
             with suppress(Exception):  # Ray prints any error that nobody has asked for.
                 ray.get(call, timeout=0)
 
-    def _step(self) -> Iterator[tuple[Unit, str, Any]]:
+    def _step(self) -> Iterator[tuple[WorkUnit, str, Any]]:
         self._grow()
         for call in ray.wait(list(self._waiting), timeout=1)[0]:
             actor = self._waiting.pop(call)

@@ -14,7 +14,7 @@ from raydecode.output import layout
 from raydecode.pipeline import units
 from raydecode.pipeline.buckets import Bucket
 from raydecode.pipeline.planner import Planner
-from raydecode.pipeline.units import Unit
+from raydecode.pipeline.units import WorkUnit
 from raydecode.stats import Stats, add_counts
 from raydecode.storage.folder import Folder
 
@@ -41,7 +41,7 @@ def save_plan(
     return {"buckets": len(buckets), "units": sum(unit_counts), "videos": sum(video_counts)}
 
 
-def saved_units(folder: Folder, run: str, buckets: int) -> Iterator[Unit]:
+def saved_units(folder: Folder, run: str, buckets: int) -> Iterator[WorkUnit]:
     """One bucket is held at a time, compressed."""
     entry = None
     for name in (layout.plan_name(run, number) for number in range(buckets)):
@@ -63,9 +63,9 @@ def _save_bucket(
     return len(videos), pc.sum(videos).as_py() or 0, stats
 
 
-def _to_parquet(planned: Iterator[Unit]) -> pa.Buffer:
+def _to_parquet(planned: Iterator[WorkUnit]) -> pa.Buffer:
     sink, schema = pa.BufferOutputStream(), formats.stamped(units.SCHEMA, layout.FORMAT)
-    held: list[Unit] = []
+    held: list[WorkUnit] = []
     nbytes, last = 0, None
     with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=False) as writer:
         for unit in planned:

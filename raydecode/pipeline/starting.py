@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from raydecode.options import ClusterOptions, FrameOptions
-from raydecode.pipeline import cluster, visibility
+from raydecode.pipeline import cluster
 from raydecode.pipeline.pool import Pool
 from raydecode.pipeline.worker import prepare_process
 from raydecode.storage import retry
@@ -36,13 +36,13 @@ def started_pool(
     quiet: bool,
 ) -> DecodingPool:
     cluster.connect(quiet=quiet)
-    visibility.check_paths_on_workers(paths)
+    cluster.check_paths_on_workers(paths)
     prepare = partial(_prepare, decoder, paths, retry.for_workers())
     return DecodingPool(options, prepare, most_units or sys.maxsize)
 
 
 def _prepare(options: FrameOptions, paths: Sequence[str], environment: dict[str, str]) -> Choice:
     os.environ.update(environment)
-    visibility.check_paths(paths)
+    cluster.check_paths(paths)
     backend = prepare_process(options)
     return backend, backends.torchcodec_problem() if options.backend == "auto" else None

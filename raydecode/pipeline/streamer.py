@@ -12,13 +12,12 @@ import pyarrow as pa
 import ray
 
 from raydecode.manifest.rows import ROW_ID
-from raydecode.pipeline import metrics, units, visibility
+from raydecode.pipeline import cluster, metrics, units
 from raydecode.pipeline.worker import Decoding, Worker
-from raydecode.reader import chance
+from raydecode.reader import rng
+from raydecode.reader.columns import in_row_order, to_table
 from raydecode.reader.engine import Work
-from raydecode.reader.policy import by_policy
-from raydecode.reader.samples import Batch, Outcome, Samples
-from raydecode.reader.tables import in_row_order, to_table
+from raydecode.reader.samples import Batch, Outcome, Samples, by_policy
 from raydecode.stats import take_counts
 from raydecode.video.index import Ints
 
@@ -43,7 +42,7 @@ class DecodeFrames:
         self._careful_calls = _CAREFUL_CALLS if has_died else 0
         self._worker: Worker | Exception
         try:
-            visibility.check_paths(paths)
+            cluster.check_paths(paths)
             self._worker = Worker(decoding)
         except Exception as error:
             # Raised from here, it would reach the user only as an actor's death.
@@ -57,7 +56,7 @@ class DecodeFrames:
             work, outcomes = worker.read(unit, careful=self._careful_calls >= 0)
             held: list[Outcome] = []
             nbytes = 0
-            for outcome in by_policy(outcomes, work.recipe.options.on_error):
+            for outcome in by_policy(outcomes, work.spec.options.on_error):
                 held.append(outcome)
                 nbytes += outcome.nbytes if isinstance(outcome, Batch) else self._null_bytes()
                 if nbytes >= BLOCK_BYTES:
@@ -69,14 +68,14 @@ class DecodeFrames:
 
     def _null_bytes(self) -> int:
         """A null tensor takes as much room as any other."""
-        recipe = self._decoding.recipe
-        return max(recipe.row_bytes // (recipe.samples_per_row or 256), _NULL_BYTES)
+        spec = self._decoding.spec
+        return max(spec.row_bytes // (spec.samples_per_row or 256), _NULL_BYTES)
 
     def _block(self, worker: Worker, work: Work, held: list[Outcome]) -> pa.Table:
         """Empties ``held``, so that the frames are freed before the next are decoded."""
         began = time.perf_counter()
         order = partial(_shuffled, work) if self._shuffle else in_row_order
-        table = to_table(work.recipe, work.rows, held, work.epoch, order)
+        table = to_table(work.spec, work.rows, held, work.epoch, order)
         held.clear()
         worker.stats.write_seconds += time.perf_counter() - began
         return table
@@ -84,5 +83,5 @@ class DecodeFrames:
 
 def _shuffled(work: Work, samples: Samples) -> Ints:
     row_ids = work.rows[ROW_ID].to_numpy()[samples.row]
-    seed = work.recipe.options.seed
-    return np.argsort(chance.draws(chance.SAMPLE_ORDER, seed, work.epoch, row_ids, samples.index))
+    seed = work.spec.options.seed
+    return np.argsort(rng.draws(rng.SAMPLE_ORDER, seed, work.epoch, row_ids, samples.index))

@@ -21,7 +21,7 @@ SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
-class Unit:
+class WorkUnit:
     name: str
     videos: int
     """A video that is spread over several units counts in the first."""
@@ -36,9 +36,9 @@ class Unit:
         return formats.from_stream(self.rows)
 
 
-def to_table(units: Iterable[Unit]) -> pa.Table:
+def to_table(units: Iterable[WorkUnit]) -> pa.Table:
     return pa.Table.from_pylist([asdict(unit) for unit in units], SCHEMA)
 
 
-def from_table(table: pa.Table) -> list[Unit]:
-    return [Unit(**row) for row in table.select(SCHEMA.names).to_pylist()]
+def from_table(table: pa.Table) -> list[WorkUnit]:
+    return [WorkUnit(**row) for row in table.select(SCHEMA.names).to_pylist()]

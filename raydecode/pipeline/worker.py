@@ -12,14 +12,13 @@ import pyarrow as pa
 from raydecode import watchdog
 from raydecode.options import FrameOptions
 from raydecode.pipeline import memory
-from raydecode.pipeline.isolation import Isolated
-from raydecode.pipeline.units import Unit
-from raydecode.reader.devices import choose_backend
-from raydecode.reader.engine import Engine, Work
-from raydecode.reader.recipe import Recipe, Track
+from raydecode.pipeline.guard import Isolated
+from raydecode.pipeline.units import WorkUnit
+from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.reader.opener import choose_backend
 from raydecode.reader.requests import Requests
 from raydecode.reader.samples import Event, Outcome, settled
-from raydecode.reader.tracks import read_tracks
+from raydecode.reader.spec import JobSpec, Track
 from raydecode.stats import Stats, add_counts, take_counts
 from raydecode.storage import retry
 from raydecode.video.backends import BackendName, limit_threads
@@ -29,7 +28,7 @@ def prepare_process(options: FrameOptions, threads: int = 1) -> BackendName:
     """Load what decoding needs, before any clock runs. Gives the back end that works here."""
     memory.keep_freed_memory()
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    with memory.loading_for_good():
+    with memory.frozen_gc():
         backend = choose_backend(options)
         if options.size or options.transform or backend != "pyav":
             import torch
@@ -44,7 +43,7 @@ def prepare_process(options: FrameOptions, threads: int = 1) -> BackendName:
 class Decoding:
     """All that a worker needs to know. The back end is the job's, not the worker's choice."""
 
-    recipe: Recipe
+    spec: JobSpec
     backend: BackendName
     hang_timeout: float
     threads: int = 1
@@ -52,7 +51,7 @@ class Decoding:
 
     def start_engine(self) -> Engine:
         os.environ.update(self.environment)
-        options = self.recipe.options.model_copy(update={"backend": self.backend})
+        options = self.spec.options.model_copy(update={"backend": self.backend})
         return Engine(options, prepare_process(options, self.threads))
 
 
@@ -63,12 +62,12 @@ class Worker:
         self._isolated: Isolated | None = None
         self.stats = self._engine.stats
 
-    def read(self, unit: Unit, *, careful: bool) -> tuple[Work, Iterator[Outcome]]:
+    def read(self, unit: WorkUnit, *, careful: bool) -> tuple[Work, Iterator[Outcome]]:
         """Both ways give the same outcomes, up to a video that crashes or hangs.
 
         Such a video ends this process, unless ``careful``: it is then that video's failure.
         """
-        work = Work(self._decoding.recipe, unit.table, unit.epoch, unit.entry)
+        work = Work(self._decoding.spec, unit.table, unit.epoch, unit.entry)
         if careful:
             return work, read_tracks(partial(self._read_carefully, unit), work, self.stats)
         outcomes = read_tracks(self._engine.outcomes, work, self.stats)
@@ -83,7 +82,7 @@ class Worker:
             os._exit(1)  # The careful way will find out which video it was.
 
     def _read_carefully(
-        self, unit: Unit, work: Work, track: Track, videos: Sequence[Requests]
+        self, unit: WorkUnit, work: Work, track: Track, videos: Sequence[Requests]
     ) -> Iterator[Outcome]:
         decoding = self._decoding
         self._isolated = self._isolated or Isolated(
@@ -102,10 +101,10 @@ class Worker:
 
 class _InChild:
     def __init__(self, decoding: Decoding) -> None:
-        self._recipe = decoding.recipe
+        self._spec = decoding.spec
         self._engine = decoding.start_engine()
 
-    def __call__(self, unit: Unit, track: Track, requests: Requests) -> Iterator[Event | Stats]:
-        work = Work(self._recipe, unit.table, unit.epoch, unit.entry)
+    def __call__(self, unit: WorkUnit, track: Track, requests: Requests) -> Iterator[Event | Stats]:
+        work = Work(self._spec, unit.table, unit.epoch, unit.entry)
         yield from self._engine.events(work, track, requests)
         yield take_counts(self._engine.stats)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from raydecode.errors import VideoError
-from raydecode.reader import chance
-from raydecode.reader.recipe import Recipe, Track
+from raydecode.reader import rng
 from raydecode.reader.requests import Requests
 from raydecode.reader.samples import Batch, Outcome, Samples, sample_failed
+from raydecode.reader.spec import JobSpec, Track
 from raydecode.stats import Stats
-from raydecode.video import limits, pixels
+from raydecode.video import convert, limits
 from raydecode.video.index import Stream
 from raydecode.video.open_video import Decoded
 
@@ -28,14 +28,14 @@ class Assembler:
 
     def __init__(
         self,
-        recipe: Recipe,
+        spec: JobSpec,
         track: Track,
         requests: Requests,
         samples: Samples,
         epoch: int,
         stats: Stats,
     ) -> None:
-        self._options = options = recipe.options
+        self._options = options = spec.options
         self._track = track
         self._video = requests.video
         self._samples = samples
@@ -44,8 +44,8 @@ class Assembler:
         if options.random_crop or options.random_flip:
             row_id = requests.row_id[np.searchsorted(requests.row, samples.row)]
             self._top, self._left, self._flip = (
-                chance.draws(purpose, options.seed, epoch, row_id, samples.index)
-                for purpose in (chance.CROP_TOP, chance.CROP_LEFT, chance.FLIP)
+                rng.draws(purpose, options.seed, epoch, row_id, samples.index)
+                for purpose in (rng.CROP_TOP, rng.CROP_LEFT, rng.FLIP)
             )
 
     def outcomes(self, decoded: Iterator[Decoded], stream: Stream) -> Iterator[Outcome]:
@@ -89,8 +89,8 @@ class Assembler:
                 self._held[frame] = picture
                 continue
             began = time.perf_counter()
-            shape = pixels.resized_shape(
-                pixels.upright_shape(picture.shape, stream), self._options.size
+            shape = convert.resized_shape(
+                convert.upright_shape(picture.shape, stream), self._options.size
             )
             if 3 * shape[0] * shape[1] * self._track.frames > limits.MAX_ROW_BYTES:
                 raise VideoError(
@@ -98,8 +98,8 @@ class Assembler:
                     f"{self._track.frames} frames of {shape[1]}x{shape[0]} are over the limit of "
                     f"{limits.MAX_ROW_BYTES:,} bytes a row; give a smaller size",
                 )
-            image = pixels.on_device(picture.to_rgb(), self._options.device)
-            self._held[frame] = pixels.shaped(image, stream, self._options.size)
+            image = convert.on_device(picture.to_rgb(), self._options.device)
+            self._held[frame] = convert.shaped(image, stream, self._options.size)
             self._stats.convert_seconds += time.perf_counter() - began
 
     def _sample(self, at: int, frames: list[int]) -> list[Any]:
@@ -112,13 +112,13 @@ class Assembler:
         if len(images) > 1 and len(sizes := {image.shape for image in images}) > 1:
             raise _Lost(mixed_sizes(f"frames {min(frames)} to {max(frames)}", sizes))
         if self._options.random_flip and self._flip[at] < 0.5:
-            images = [pixels.mirrored(image) for image in images]
+            images = [convert.mirrored(image) for image in images]
         return images
 
     def _cropped(self, at: int, image: Any, height: int, width: int) -> Any:
         spare_rows, spare_columns = image.shape[0] - height, image.shape[1] - width
         try:
-            pixels.check_crop(image.shape, (height, width))
+            convert.check_crop(image.shape, (height, width))
         except VideoError as error:
             raise _Lost(error) from None
         if self._options.random_crop:
@@ -128,7 +128,7 @@ class Assembler:
             top, left = round(spare_rows / 2), round(spare_columns / 2)
         part = image[top : top + height, left : left + width]
         # A view would keep the whole of a much larger frame alive.
-        return pixels.copied(part) if image.nbytes > 3 * part.nbytes else part
+        return convert.copied(part) if image.nbytes > 3 * part.nbytes else part
 
 
 def mixed_sizes(what: str, shapes: set[tuple[int, ...]]) -> VideoError:

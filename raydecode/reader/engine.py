@@ -9,20 +9,23 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.manifest.rows import user_columns
 from raydecode.options import FrameOptions
 from raydecode.reader.assembly import Assembler
+from raydecode.reader.columns import described
 from raydecode.reader.opener import Opener
-from raydecode.reader.recipe import Recipe, Track
-from raydecode.reader.requests import Requests
-from raydecode.reader.samples import Batch, Event, Outcome, Selection, settled
-from raydecode.reader.selection import select
-from raydecode.reader.tables import described
-from raydecode.reader.transforming import as_torch, on_host, transformed
+from raydecode.reader.requests import Requests, requests_of
+from raydecode.reader.samples import Batch, Event, Failure, Outcome, Samples, Selection, settled
+from raydecode.reader.select import select
+from raydecode.reader.spec import JobSpec, Track
+from raydecode.reader.transform import as_torch, on_host, transformed
+from raydecode.stats import Stats
 from raydecode.storage.urls import is_local
 from raydecode.video.backends import BackendName
 from raydecode.video.open_video import Decoded, OpenVideo, Renumbered
@@ -37,7 +40,7 @@ _AHEAD_BYTES = 32 << 20
 class Work:
     """Rows to read, and how."""
 
-    recipe: Recipe
+    spec: JobSpec
     rows: pa.Table
     epoch: int = 0
     entry: bytes | None = None
@@ -129,12 +132,12 @@ class Engine:
             self.stats.storage_seconds += time.perf_counter() - began
 
     def _start(self, work: Work, track: Track, requests: Requests) -> _Started:
-        pin = work.recipe.content_versions.get(requests.video.uri, requests.content_version)
+        pin = work.spec.content_versions.get(requests.video.uri, requests.content_version)
         video = self.opener.take(requests.video, requests.size, pin, work.entry)
         try:
             with self._sampling:
                 loss = video.index.survey.loss
-                chosen = select(work.recipe, track, requests, video.timeline, loss, work.epoch)
+                chosen = select(work.spec, track, requests, video.timeline, loss, work.epoch)
             return _Started(video, chosen, video.decode(chosen.samples.frames))
         except BaseException:
             video.close()
@@ -144,9 +147,7 @@ class Engine:
         self, work: Work, track: Track, requests: Requests, started: _Started
     ) -> Generator[Event]:
         video, selection = started.video, started.selection
-        assembler = Assembler(
-            work.recipe, track, requests, selection.samples, work.epoch, self.stats
-        )
+        assembler = Assembler(work.spec, track, requests, selection.samples, work.epoch, self.stats)
         try:
             outcomes = assembler.outcomes(started.decoded, video.index.survey.stream)
             # Nothing is told until something is ready, so that the video can still start over.
@@ -166,11 +167,11 @@ class Engine:
         self.opener.put(requests.video, video)
 
     def _finished(self, work: Work, track: Track, batch: Batch) -> Batch:
-        recipe, (pixels,) = work.recipe, batch.pixels
-        if transform := recipe.options.transform:
+        spec, (pixels,) = work.spec, batch.pixels
+        if transform := spec.options.transform:
             began = time.perf_counter()
             names = user_columns(work.rows.schema)
-            rows = pa.table(described(recipe, work.rows, batch.samples, names, work.epoch))
+            rows = pa.table(described(spec, work.rows, batch.samples, names, work.epoch))
             if track.camera is not None and "camera" not in names:
                 rows = rows.append_column("camera", pa.repeat(track.name, len(rows)))
             pixels = transformed(transform, as_torch(pixels), rows)
@@ -182,3 +183,52 @@ class Engine:
 def _discard(future: Future[_Started]) -> None:
     if not future.cancelled() and future.exception() is None:
         future.result().video.close()
+
+
+ReadTrack = Callable[[Work, Track, Sequence[Requests]], Iterator[Outcome]]
+
+
+def read_tracks(read: ReadTrack, work: Work, stats: Stats) -> Iterator[Outcome]:
+    """The rows' outcomes, counted. The first track starts being fetched now."""
+    tracks = work.spec.tracks
+    videos = [requests_of(work.rows, track) for track in tracks]
+    stats.videos += sum(not requests.problem for each in videos for requests in each)
+    first = read(work, tracks[0], videos[0])
+
+    def all_tracks() -> Iterator[Iterator[Outcome]]:
+        yield first
+        for track, each in zip(tracks[1:], videos[1:], strict=True):
+            yield read(work, track, each)
+
+    outcomes = _joined(work, all_tracks()) if work.spec.has_cameras else first
+    return _counted(outcomes, sum(track.frames for track in tracks), stats)
+
+
+def _counted(outcomes: Iterator[Outcome], frames: int, stats: Stats) -> Iterator[Outcome]:
+    for outcome in outcomes:
+        if isinstance(outcome, Batch):
+            stats.samples += len(outcome.samples)
+            stats.frames += len(outcome.samples) * frames
+        else:
+            stats.errors += outcome.count
+        yield outcome
+
+
+def _joined(work: Work, tracks: Iterator[Iterator[Outcome]]) -> Iterator[Outcome]:
+    """One batch of the steps that every camera delivered."""
+    failures: dict[int, Failure] = {}
+    columns: list[dict[int, Any]] = []
+    nbytes = 0
+    for outcomes in tracks:
+        columns.append({})
+        for outcome in outcomes:
+            if isinstance(outcome, Batch):
+                rows = outcome.samples.row.tolist()
+                columns[-1].update(zip(rows, outcome.pixels[0], strict=True))
+                nbytes += outcome.nbytes
+            elif outcome.row not in failures:
+                failures[outcome.row] = Failure(outcome.row, None, None, outcome.error)
+                yield failures[outcome.row]
+    if rows := np.setdiff1d(np.arange(len(work.rows)), list(failures)).tolist():
+        samples = Samples.unknown(rows, [0] * len(rows), work.spec.tracks[0].frames)
+        yield Batch(samples, tuple([column[row] for row in rows] for column in columns), nbytes)

@@ -8,7 +8,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,24 +17,23 @@ import pyarrow as pa
 from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.options import FrameOptions, takes, validated
+from raydecode.reader.arrow import shape_of
 from raydecode.reader.assembly import mixed_sizes
-from raydecode.reader.devices import choose_backend
-from raydecode.reader.engine import Engine, Work
-from raydecode.reader.policy import by_policy
-from raydecode.reader.probing import VideoInfo, describe
-from raydecode.reader.recipe import make_recipe
+from raydecode.reader.columns import to_table
+from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.reader.opener import choose_backend
 from raydecode.reader.requests import videos_at
-from raydecode.reader.samples import Batch, Outcome
-from raydecode.reader.sources import manifest_of
-from raydecode.reader.tables import to_table
-from raydecode.reader.tensors import shape_of
-from raydecode.reader.tracks import read_tracks
-from raydecode.reader.transforming import as_torch
+from raydecode.reader.samples import Batch, Outcome, by_policy
+from raydecode.reader.spec import make_spec, manifest_of
+from raydecode.reader.transform import as_torch
 from raydecode.stats import Stats
-from raydecode.video.pixels import resized_shape
+from raydecode.video.convert import resized_shape, upright_shape
+from raydecode.video.index import CUT_OFF, DAMAGED
+from raydecode.video.open_video import OpenVideo
 
 if TYPE_CHECKING:
     from torch import Tensor
+
 
 _making = threading.Lock()
 _is_forked = False
@@ -83,9 +83,9 @@ class FrameReader:
             if ids.shape != (len(work.rows),) or (ids < 0).any():
                 raise OptionError(f"row_ids must be {len(work.rows)} numbers from 0 up")
             at = work.rows.schema.get_field_index(ROW_ID)
-            work = Work(work.recipe, work.rows.set_column(at, ROW_ID, pa.array(ids)), epoch)
+            work = Work(work.spec, work.rows.set_column(at, ROW_ID, pa.array(ids)), epoch)
         outcomes = list(by_policy(self._outcomes(work), self._options.on_error))
-        return to_table(work.recipe, work.rows, outcomes, epoch)
+        return to_table(work.spec, work.rows, outcomes, epoch)
 
     def get_frames_at(
         self,
@@ -182,13 +182,13 @@ class FrameReader:
         }
         plain = {"sample": None, "tolerance": 0, "columns": None, "keep_columns": None}
         work = self._work(rows, self._options.model_copy(update=plain), 0)
-        return Work(work.recipe, work.rows, leave_on_device=True)
+        return Work(work.spec, work.rows, leave_on_device=True)
 
     def _work(self, rows: object, options: FrameOptions, epoch: int) -> Work:
         manifest = manifest_of(rows, options, allow_empty=True)
         tables = [table for shard in manifest.shards for table in shard.read()]
         table = pa.concat_tables(tables) if tables else no_rows(manifest.schema)
-        return Work(make_recipe(options, manifest), table, epoch)
+        return Work(make_spec(options, manifest), table, epoch)
 
 
 def _close(engine: Engine, pid: int) -> None:
@@ -202,3 +202,46 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+@dataclass(frozen=True)
+class VideoInfo:
+    """A video as its index sees it. The size is that of the first frame, upright."""
+
+    num_frames: int
+    num_keyframes: int
+    duration: float
+    fps: float
+    height: int
+    width: int
+    codec: str
+    container: str
+    decode_path: Literal["seeking", "sequential"]
+    reason: str
+    """Why the video takes that path."""
+    damage: str | None
+    """Damage that shows without decoding."""
+
+
+def describe(video: OpenVideo) -> VideoInfo:
+    index = video.index
+    survey = index.survey
+    height, width = upright_shape(survey.picture_size, survey.stream)
+    counts = {
+        "lie past the end of the file": int(index.packets.having(CUT_OFF).sum()),
+        "are damaged": int(index.packets.having(DAMAGED).sum()),
+    }
+    broken = [f"{count} of its packets {state}" for state, count in counts.items() if count]
+    return VideoInfo(
+        num_frames=index.num_frames,
+        num_keyframes=len(index.keyframes),
+        duration=index.duration,
+        fps=video.timeline.fps,
+        height=height,
+        width=width,
+        codec=survey.stream.codec.name,
+        container=survey.stream.container,
+        decode_path="sequential" if survey.distrust else "seeking",
+        reason=survey.distrust or "its timestamps and keyframes can be trusted",
+        damage=survey.loss.cause if survey.loss else ", and ".join(broken) or None,
+    )

@@ -1,18 +1,21 @@
-"""Opens videos: from the cache, by a stored index, or from their own bytes."""
+"""Opens videos: from the cache, by a stored index or from their own bytes, on CPU or GPU."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from raydecode import index_store
 from raydecode.errors import VideoError
-from raydecode.indexes import entries
-from raydecode.indexes.lookup import StoredIndexes
+from raydecode.index_store import StoredIndexes
 from raydecode.options import FrameOptions
-from raydecode.reader.devices import on_gpu
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, open_source
 from raydecode.storage.facts import content_versions_of
 from raydecode.storage.folder import Folder
+from raydecode.video import backends
 from raydecode.video.backends import BackendName
 from raydecode.video.cache import VideoCache
+from raydecode.video.files import SourceFile
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo
 
@@ -39,7 +42,7 @@ class Opener:
         packed: bytes | None = None,
     ) -> OpenVideo:
         """Given a ``pin`` or a ``packed`` entry, any other version of the file is an error."""
-        entry = None if packed is None else entries.unpack(packed)
+        entry = None if packed is None else index_store.unpack(packed)
         pin = entry["file_version"] if entry else pin
         if (video := self._cache.take(key)) is not None:
             if pin is None or pin == video.source.content_version:
@@ -53,7 +56,7 @@ class Opener:
         except BaseException:
             source.close()
             raise
-        known = entries.index_in(entry) if entry else known
+        known = index_store.index_in(entry) if entry else known
         video = OpenVideo(source, self._backend, self.stats, known)
         return on_gpu(video, self.stats) if self._options.device == "cuda" else video
 
@@ -81,10 +84,61 @@ class Opener:
             content_versions_of([key.uri], self._options.storage_options).get(key.uri, pin) != pin
         )
 
-    def _found(self, entry: entries.Entry | None, source: ByteSource) -> VideoIndex | None:
+    def _found(self, entry: index_store.Entry | None, source: ByteSource) -> VideoIndex | None:
         if entry is None:
             return None
-        index = entries.index_in(entry) if entries.describes(entry, source) else None
+        index = index_store.index_in(entry) if index_store.describes(entry, source) else None
         self.stats.stale_indexes += index is None
         self.stats.index_hits += index is not None
         return index
+
+
+_MOST_KINDS = 4096
+_pixel_formats: dict[object, str | None] = {}
+"""For each kind of stream that has been met: None if NVDEC can't take it."""
+
+
+def choose_backend(options: FrameOptions) -> BackendName:
+    """Raises `BackendError` unless the decoder and the device work in this process."""
+    if options.device == "cpu":
+        return backends.choose(options.backend)
+    backend = backends.choose("torchcodec")
+    from raydecode.video.backends import nvdec_decoder
+
+    nvdec_decoder.self_test()
+    return backend
+
+
+def on_gpu(video: OpenVideo, stats: Stats) -> OpenVideo:
+    """The same video decoded by NVDEC; or itself, counted, if only the CPU can."""
+    index, survey = video.index, video.index.survey
+    try:
+        # The sequential path proves each picture by a checksum from the CPU's decoder.
+        pixel_format = None if survey.distrust else _pixel_format(video)
+    except BaseException:
+        video.close()
+        raise
+    if pixel_format is None:
+        stats.cpu_fallbacks += 1
+        return video
+    # Without these, TorchCodec would quietly fall back to the CPU.
+    height, width = survey.picture_size
+    codec = replace(survey.stream.codec, pixel_format=pixel_format, height=height, width=width)
+    survey = replace(survey, stream=replace(survey.stream, codec=codec))
+    return OpenVideo(video.source, "nvdec", stats, replace(index, survey=survey))
+
+
+def _pixel_format(video: OpenVideo) -> str | None:
+    from raydecode.video.backends import nvdec_decoder
+
+    survey = video.index.survey
+    # With no extradata, nothing here tells one profile from another.
+    kind = (survey.stream.codec, survey.picture_size) if survey.stream.codec.extradata else None
+    if kind in _pixel_formats:
+        return _pixel_formats[kind]
+    file = SourceFile(video.source)
+    found = nvdec_decoder.pixel_format_if_supported(file, survey.stream.number)
+    file.check()
+    if kind and len(_pixel_formats) < _MOST_KINDS:
+        _pixel_formats[kind] = found
+    return found

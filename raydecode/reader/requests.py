@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raydecode.manifest import rows as names
-from raydecode.reader.recipe import Track
+from raydecode.reader.spec import Track
 from raydecode.storage.source import VideoId
 from raydecode.video.index import Floats, Ints
 

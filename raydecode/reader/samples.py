@@ -1,8 +1,9 @@
-"""Samples, and what becomes of them: a batch of pixels, or a failure."""
+"""Samples (output rows) and their outcomes: a batch of pixels, or a failure."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -128,3 +129,23 @@ def settled(events: Iterator[Event], requests: Requests) -> Iterator[Outcome]:
         else:
             samples = selection.samples
             yield from (sample_failed(samples, at, error) for at in range(done, len(samples)))
+
+
+_log = logging.getLogger("raydecode")
+
+
+def by_policy(outcomes: Iterator[Outcome], on_error: str) -> Iterator[Outcome]:
+    """Raise at a failure, leave it out with a warning for each video and kind, or keep it."""
+    told = None
+    try:
+        for outcome in outcomes:
+            if not isinstance(outcome, Failure) or on_error == "keep":
+                yield outcome
+            elif on_error == "raise":
+                raise outcome.error
+            elif told != (told := (outcome.error.video, outcome.error.kind)):
+                _log.warning("Skipping (%s): %s", outcome.error.kind, outcome.error)
+    finally:
+        # An error's traceback would keep the reading alive, and its video open.
+        if isinstance(outcomes, Generator):
+            outcomes.close()

@@ -13,9 +13,9 @@ from PIL import Image
 from torchvision.transforms.v2 import functional
 
 from raydecode.cli import commands, doctor
+from raydecode.cli.doctor import Check
 from raydecode.cli.flags import settings
 from raydecode.options import ExtractOptions, IndexOptions
-from raydecode.pipeline.health import Check
 from tests.support import oracle
 from tests.support.awkward import read_number
 from tests.support.command import command, run

@@ -8,15 +8,14 @@ import pytest
 import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.options import ExtractOptions, validated
-from raydecode.output import unit_writer
+from raydecode.output import commit
+from raydecode.output.commit import Destination, UnitWriter
 from raydecode.output.encodings import Encoder
-from raydecode.output.reading import Part
+from raydecode.output.read import Part
 from raydecode.output.receipts import Receipt
-from raydecode.output.unit_writer import Destination, UnitWriter
-from raydecode.pipeline.extraction import extraction_recipe
+from raydecode.pipeline.extract import extraction_recipe
 from raydecode.reader import assembly
-from raydecode.reader.engine import Engine, Work
-from raydecode.reader.tracks import read_tracks
+from raydecode.reader.engine import Engine, Work, read_tracks
 from raydecode.storage.folder import Folder
 from tests.support.tables import in_order, pixels
 
@@ -24,13 +23,13 @@ from tests.support.tables import in_order, pixels
 def write(source, path, **given):
     """Writes one unit, and gives each part's row groups as `read_extracted` would."""
     options, manifest = validated(ExtractOptions, given), open_manifest(source)
-    recipe, folder = extraction_recipe(options, manifest), Folder(path, None)
-    work, engine = Work(recipe, next(manifest.shards[0].read())), Engine(options, "torchcodec")
+    spec, folder = extraction_recipe(options, manifest), Folder(path, None)
+    work, engine = Work(spec, next(manifest.shards[0].read())), Engine(options, "torchcodec")
     to = Destination(folder, "0" * 8, Encoder(options.chosen_encoding, options.quality))
-    writer = UnitWriter(to, recipe, work.rows, Receipt("0000-000000", -1, 1), engine.stats)
+    writer = UnitWriter(to, spec, work.rows, Receipt("0000-000000", -1, 1), engine.stats)
     for outcome in read_tracks(engine.outcomes, work, engine.stats):
         writer.add(outcome)
-    names = [recipe.tracks[0].name]
+    names = [spec.tracks[0].name]
     parts = [
         Part(folder, *each, names, to.encoder.encoding)
         for each in writer.finish().all_parts.items()
@@ -69,8 +68,8 @@ def test_raw_is_the_default_for_mixed_sizes_and_keeps_them(awkward_videos, tmp_p
 
 def test_a_long_unit_rolls_over_into_further_parts(plain, tmp_path, monkeypatch):
     monkeypatch.setattr(assembly, "BATCH_BYTES", 1 << 18)
-    monkeypatch.setattr(unit_writer, "GROUP_BYTES", 1 << 18)
-    monkeypatch.setattr(unit_writer, "PART_BYTES", 1 << 20)
+    monkeypatch.setattr(commit, "GROUP_BYTES", 1 << 18)
+    monkeypatch.setattr(commit, "PART_BYTES", 1 << 20)
     assert len(write([plain], tmp_path)) == 5
     assert sorted(pq.read_table(tmp_path)["frame_index"].to_pylist()) == list(range(100))
 

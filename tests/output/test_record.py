@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from raydecode.options import ExtractOptions
-from raydecode.output.record import RunRecord, recorded_options
+from raydecode.output.run import RunRecord, recorded_options
 from tests.support.sabotage import KilledOnce
 
 

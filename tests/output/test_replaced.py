@@ -12,11 +12,10 @@ import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import content_versions_in, with_samples
 from raydecode.options import FrameOptions
-from raydecode.output.failures import rows_to_retry
-from raydecode.pipeline import extraction
-from raydecode.reader.engine import Engine, Work
-from raydecode.reader.recipe import make_recipe
-from raydecode.reader.tracks import read_tracks
+from raydecode.output.commit import rows_to_retry
+from raydecode.pipeline import extract
+from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.reader.spec import make_spec
 from tests.manifest.reading import tar_of
 from tests.support.tables import keys_of
 
@@ -46,7 +45,7 @@ def test_a_split_video_stays_failed_on_a_retry_until_the_old_file_is_back(
 def test_a_small_video_whose_rows_fill_several_units_is_held_to_one_version(
     plain, awkward_videos, tmp_path, ray_cluster, monkeypatch
 ):
-    monkeypatch.setattr(extraction, "UNIT_BYTES", 1)
+    monkeypatch.setattr(extract, "UNIT_BYTES", 1)
     video, out = shutil.copy(plain, tmp_path / "a.mp4"), tmp_path / "out"
     rows = {"uri": [str(video)] * 1100, "frame_index": [n % 50 for n in range(1100)]}
     assert rd.extract(rows, out, **SMALL).units == 2
@@ -94,7 +93,7 @@ def test_a_replaced_shard_never_gives_another_videos_frames(
     (rows,) = manifest.shards[0].read()
 
     def kinds():
-        engine, work = Engine(options, "pyav"), Work(make_recipe(options, manifest), rows)
+        engine, work = Engine(options, "pyav"), Work(make_spec(options, manifest), rows)
         outcomes = read_tracks(engine.outcomes, work, engine.stats)
         return [each.error.kind if hasattr(each, "error") else "read" for each in outcomes]
 

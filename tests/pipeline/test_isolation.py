@@ -4,7 +4,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.pipeline import memory
-from raydecode.pipeline.isolation import Isolated
+from raydecode.pipeline.guard import Isolated
 from tests.support import sabotage
 
 

@@ -15,17 +15,16 @@ from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import SAMPLE_START, SAMPLE_STOP
 from raydecode.options import ClusterOptions, DatasetOptions, validated
 from raydecode.pipeline import buckets
-from raydecode.pipeline.cluster import Capacity
+from raydecode.pipeline.cluster import Capacity, reservation
 from raydecode.pipeline.planner import Planner
-from raydecode.pipeline.resources import reservation
-from raydecode.pipeline.splitting import shares_of
-from raydecode.reader.recipe import make_recipe
+from raydecode.pipeline.split import shares_of
 from raydecode.reader.samples import Samples
+from raydecode.reader.spec import make_spec
 
 
 def units_of(source, epoch=0, **given):
     options, manifest = validated(DatasetOptions, given), open_manifest(source)
-    planner = Planner(make_recipe(options, manifest), lambda: "pyav", 60, shuffle=options.shuffle)
+    planner = Planner(make_spec(options, manifest), lambda: "pyav", 60, shuffle=options.shuffle)
     return [unit for each in buckets.buckets_of(manifest) for unit in planner.units(each, epoch)]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import raydecode as rd
-from raydecode.video import pixels as pixel_steps
+from raydecode.video import convert as pixel_steps
 from raydecode.video import synthetic
 from raydecode.video.backends import nvdec_decoder
 from tests.support.tables import pixels
@@ -55,7 +55,7 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(nvdec_decoder, "self_test", lambda: None)
     monkeypatch.setattr(nvdec_decoder, "_thread", types.SimpleNamespace())
     monkeypatch.setattr(pixel_steps, "on_device", lambda image, device: torch.as_tensor(image))
-    monkeypatch.setattr("raydecode.reader.devices._pixel_formats", {})
+    monkeypatch.setattr("raydecode.reader.opener._pixel_formats", {})
 
 
 @pytest.mark.parametrize("transform", [None, lambda frames, rows: frames.flip(-1)])

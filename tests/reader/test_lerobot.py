@@ -11,11 +11,10 @@ import pytest
 import raydecode as rd
 from raydecode.options import DatasetOptions, validated
 from raydecode.pipeline import jobs
-from raydecode.reader.engine import Engine, Work
-from raydecode.reader.policy import by_policy
-from raydecode.reader.sources import manifest_of
-from raydecode.reader.tables import to_table
-from raydecode.reader.tracks import read_tracks
+from raydecode.reader.columns import to_table
+from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.reader.samples import by_policy
+from raydecode.reader.spec import manifest_of
 from tests.support.tables import collected, in_order, pixels
 
 DATA = Path(__file__).parents[1] / "data" / "lerobot"
@@ -38,7 +37,7 @@ def read(root, stats=None, **given):
     outcomes = list(by_policy(read_tracks(engine.outcomes, work, engine.stats), options.on_error))
     if stats is not None:
         stats.append(engine.stats)
-    return to_table(work.recipe, rows, outcomes)
+    return to_table(work.spec, rows, outcomes)
 
 
 @both_versions

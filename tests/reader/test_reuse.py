@@ -100,10 +100,10 @@ def test_a_used_reader_stays_right_in_other_processes(awkward_videos, plain, s3,
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_the_manuals_dataloader_recipe_gives_new_true_clips_each_epoch(copies):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "training.md").read_text(), re.DOTALL)
-    (recipe,) = (block for block in blocks if "DataLoader(" in block)
+    (spec,) = (block for block in blocks if "DataLoader(" in block)
     seen = []
     rows = [{"uri": uri, "label": number} for number, uri in enumerate(copies(4))]
-    exec(recipe, {"rows": rows, "step": lambda clips, labels: seen.append((clips, labels))})
+    exec(spec, {"rows": rows, "step": lambda clips, labels: seen.append((clips, labels))})
     clips = torch.cat([clips[labels.argsort()] for clips, labels in seen])
     reader = rd.FrameReader(sample=rd.Clips(16, stride=4, random=True), size=256, crop=224)
     for epoch, got in enumerate(clips.split(4)):

@@ -4,28 +4,37 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydecode import formats
-from raydecode.errors import RunError
-from raydecode.indexes.writing import update_directory
+from raydecode import formats, index_store, watchdog
+from raydecode.errors import RunError, VideoError
+from raydecode.index_store import StoredIndexes, update_directory, write_parts
 from raydecode.manifest import rows as names
 from raydecode.manifest.lerobot import RobotManifest
 from raydecode.options import FrameOptions, IndexOptions, takes, validated
 from raydecode.pipeline import jobs
 from raydecode.pipeline.buckets import Bucket, buckets_of
+from raydecode.pipeline.guard import Handler, Isolated
 from raydecode.pipeline.report import Progress, Report, Tally
-from raydecode.pipeline.units import Unit
-from raydecode.reader.requests import by_video
-from raydecode.reader.sources import manifest_of
+from raydecode.pipeline.units import WorkUnit
+from raydecode.reader.requests import by_video, videos_at
+from raydecode.reader.spec import manifest_of
+from raydecode.stats import Stats, add_counts
+from raydecode.storage import VideoId, open_source
 from raydecode.storage.folder import Folder
+from raydecode.storage.urls import is_local
+from raydecode.video.backends import BackendName, build_of
+from raydecode.video.open_video import OpenVideo
 
 _COLUMNS = (names.URI, names.OFFSET, names.LENGTH, names.SIZE, names.PROBLEM)
 
@@ -58,7 +67,6 @@ def run_indexing(
     kinds: Counter[str] = Counter()
     with folder.claimed():
         update_directory(folder)  # An interrupted build's parts count too.
-        from raydecode.pipeline.indexer import Indexer
         from raydecode.pipeline.starting import started_pool
 
         paths = jobs.shared_paths(manifest, folder.location)
@@ -88,14 +96,14 @@ def run_indexing(
     return report
 
 
-def _units(buckets: Sequence[Bucket], cameras: int) -> Iterator[Unit]:
+def _units(buckets: Sequence[Bucket], cameras: int) -> Iterator[WorkUnit]:
     for bucket in buckets:
         rows = bucket.read()
         videos = pa.concat_tables(_distinct_videos(rows, camera) for camera in range(cameras))
         step = min(max(1, math.isqrt(len(videos) * len(buckets))), 256)
         for first in range(0, len(videos), step):
             some = videos.take(np.arange(first, min(first + step, len(videos))))
-            yield Unit(f"{bucket.number}-{first}", len(some), 0, formats.to_stream(some))
+            yield WorkUnit(f"{bucket.number}-{first}", len(some), 0, formats.to_stream(some))
 
 
 def _distinct_videos(rows: pa.Table, camera: int) -> pa.Table:
@@ -104,3 +112,78 @@ def _distinct_videos(rows: pa.Table, camera: int) -> pa.Table:
     table = pa.table(columns, _COLUMNS)
     order, bounds = by_video(table)
     return table.take(order[bounds[:-1]])
+
+
+_THREADS = 8
+
+Wanted = tuple[VideoId, int | None, str | None]
+
+
+class Indexer:
+    def __init__(self, folder: Folder, options: IndexOptions, backend: BackendName) -> None:
+        self._folder = folder
+        self._timeout = options.hang_timeout
+        self._make = partial(_OneVideo, folder, options, backend)
+        self._in_process = self._make()
+        self._core = threading.Lock()
+
+    def __call__(self, unit: WorkUnit, careful: bool) -> tuple[list[VideoError], Stats]:
+        videos = list(videos_at(unit.table, np.arange(unit.videos)))
+        threads = 1 if all(is_local(video.uri) for video, *_ in videos) else _THREADS
+        with self._core:
+            if careful:
+                with Isolated(self._make, self._timeout) as guarded:
+                    results = [_attempt(guarded, video) for video in videos]
+            else:
+                with watchdog.watching(self._timeout), ThreadPoolExecutor(threads) as pool:
+                    results = list(pool.map(partial(_attempt, self._in_process), videos))
+        errors = [result for result in results if isinstance(result, VideoError)]
+        stats = Stats(videos=len(videos), errors=len(errors))
+        found: list[index_store.Entry] = []
+        for result in results:
+            if not isinstance(result, VideoError):
+                add_counts(stats, result[1])
+                found += filter(None, [result[0]])
+        write_parts(self._folder, found)
+        return errors, stats
+
+
+def _attempt(index: Handler, wanted: Wanted) -> tuple[index_store.Entry | None, Stats] | VideoError:
+    video, size, problem = wanted
+    try:
+        if problem:
+            raise VideoError("invalid_row", problem)
+        ((entry, stats),) = index(video, size)
+    except VideoError as error:
+        return error.of(video)
+    return entry, stats
+
+
+class _OneVideo:
+    """Gives a video's new entry, or None if the stored one still holds."""
+
+    def __init__(self, folder: Folder, options: IndexOptions, backend: BackendName) -> None:
+        self._stored = StoredIndexes(folder)
+        self._storage_options = options.storage_options
+        self._backend = backend
+        self._build = build_of(backend)
+
+    def __call__(
+        self, video: VideoId, size: int | None
+    ) -> Iterator[tuple[index_store.Entry | None, Stats]]:
+        stats, search = Stats(), self._stored.search(video)
+        with closing(open_source(video, stats, self._storage_options, size)) as source:
+            entry = search.result()
+            known = (
+                index_store.index_in(entry)
+                if entry and index_store.describes(entry, source)
+                else None
+            )
+            if known and known.counted_by in (None, self._build):
+                stats.index_hits, stats.frames = 1, known.num_frames
+                yield None, stats
+                return
+            stats.stale_indexes = int(entry is not None)
+            with closing(OpenVideo(source, self._backend, stats)) as opened:
+                stats.frames = opened.index.num_frames
+                yield index_store.entry_of(video, opened), stats

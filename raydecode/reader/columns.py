@@ -10,22 +10,22 @@ import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.manifest import rows as names
-from raydecode.reader.recipe import Recipe, Track
+from raydecode.reader.arrow import tensor_column
 from raydecode.reader.samples import Batch, Failure, Outcome, Samples
-from raydecode.reader.tensors import tensor_column
+from raydecode.reader.spec import JobSpec, Track
 from raydecode.video.index import Ints
 
-PixelColumns = Callable[[Recipe, Track, Sequence[Any]], dict[str, pa.Array]]
+PixelColumns = Callable[[JobSpec, Track, Sequence[Any]], dict[str, pa.Array]]
 """Makes a track's columns from its samples' pixels, which are None where a sample failed."""
 Order = Callable[[Samples], Ints]
 
 
-def as_tensors(recipe: Recipe, track: Track, pixels: Sequence[Any]) -> dict[str, pa.Array]:
+def as_tensors(spec: JobSpec, track: Track, pixels: Sequence[Any]) -> dict[str, pa.Array]:
     shape: tuple[int, ...] | None = None
-    if recipe.options.fixed_shape and not recipe.options.transform:
+    if spec.options.fixed_shape and not spec.options.transform:
         shape = (
             *([track.clip_length] if track.clip_length else []),
-            *recipe.options.fixed_shape,
+            *spec.options.fixed_shape,
             3,
         )
     return {track.name: tensor_column(pixels, shape)}
@@ -36,7 +36,7 @@ def in_row_order(samples: Samples) -> Ints:
 
 
 def to_table(
-    recipe: Recipe,
+    spec: JobSpec,
     rows: pa.Table,
     outcomes: Sequence[Outcome],
     epoch: int = 0,
@@ -44,9 +44,9 @@ def to_table(
     pixel_columns: PixelColumns = as_tensors,
 ) -> pa.Table:
     """A failure among ``outcomes`` becomes a row with a null frame."""
-    length = recipe.tracks[0].frames
+    length = spec.tracks[0].frames
     parts: list[Samples] = []
-    pixels: list[list[Any]] = [[] for _ in recipe.tracks]
+    pixels: list[list[Any]] = [[] for _ in spec.tracks]
     errors: list[VideoError | None] = []
     for outcome in outcomes:
         if isinstance(outcome, Batch):
@@ -63,10 +63,10 @@ def to_table(
     chosen = order(samples)
     places = chosen.tolist()
 
-    columns = described(recipe, rows, samples[chosen], recipe.kept.names, epoch)
-    for track, column in zip(recipe.tracks, pixels, strict=True):
-        columns.update(pixel_columns(recipe, track, [column[at] for at in places]))
-    if recipe.options.on_error == "keep":
+    columns = described(spec, rows, samples[chosen], spec.kept.names, epoch)
+    for track, column in zip(spec.tracks, pixels, strict=True):
+        columns.update(pixel_columns(spec, track, [column[at] for at in places]))
+    if spec.options.on_error == "keep":
         errors = [errors[at] for at in places]
         columns["error_kind"] = pa.array([e and e.kind for e in errors], pa.string())
         columns["error_message"] = pa.array([e and str(e) for e in errors], pa.string())
@@ -77,19 +77,19 @@ def to_table(
 
 
 def described(
-    recipe: Recipe, rows: pa.Table, samples: Samples, kept: Sequence[str], epoch: int
+    spec: JobSpec, rows: pa.Table, samples: Samples, kept: Sequence[str], epoch: int
 ) -> dict[str, pa.Array]:
     """Every column of the samples but their pixels and errors."""
     taken = rows.select([*kept, names.ROW_ID]).take(samples.row)
     columns = dict(zip(taken.schema.names, taken.columns, strict=True))
     columns["sample_index"] = pa.array(samples.index)
-    if recipe.with_epoch:
+    if spec.with_epoch:
         columns["epoch"] = pa.array(np.full(len(samples), epoch, np.int64))
-    if recipe.has_cameras:
+    if spec.has_cameras:
         return columns
     unknown = np.isnan(samples.times[:, 0])
     mask = unknown if unknown.any() else None
-    if length := recipe.tracks[0].clip_length:
+    if length := spec.tracks[0].clip_length:
         for name, values in (
             ("clip_frame_index", samples.frames),
             ("clip_frame_time", samples.times),
@@ -100,7 +100,7 @@ def described(
             )
         return columns
     frames = pa.array(samples.frames[:, 0], mask=mask)
-    if mask is not None and recipe.wants_frames:
+    if mask is not None and spec.wants_frames:
         # The row keeps the index that it asked for.
         asked = rows[names.FRAME_INDEX].take(samples.row).to_pylist()
         frames = frames.fill_null(pa.array([each and each[0] for each in asked], pa.int64()))

@@ -1,4 +1,4 @@
-"""Runs the user's transform on a batch."""
+"""Runs the user's transform on a batch of frames."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import OptionError
-from raydecode.reader.tensors import shape_of, stack
+from raydecode.reader.arrow import shape_of, stack
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from raydecode.errors import ManifestError, OptionError
-from raydecode.manifest import Manifest
+from raydecode.manifest import Manifest, open_manifest
 from raydecode.manifest.columns import FRAME_ROLES, pass_through_hint
-from raydecode.manifest.lerobot import RobotManifest
+from raydecode.manifest.lerobot import RobotManifest, is_lerobot, open_lerobot
 from raydecode.manifest.rows import user_columns
-from raydecode.options import FrameOptions
+from raydecode.options import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.sampling import BUILT_IN, Window, clip_length_of, samples_per_row
 from raydecode.video.limits import MAX_ROW_BYTES
 
@@ -38,7 +38,7 @@ class Track:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class JobSpec:
     options: FrameOptions
     kept: pa.Schema
     """The manifest's columns that are output."""
@@ -75,13 +75,13 @@ class Recipe:
         return rows.drop_columns([n for n in user_columns(rows.schema) if n not in self.kept.names])
 
 
-def make_recipe(
+def make_spec(
     options: FrameOptions,
     manifest: Manifest,
     *,
     with_epoch: bool = False,
     also_added: Sequence[str] = (),
-) -> Recipe:
+) -> JobSpec:
     """Refuses options that can't work on this manifest. ``also_added`` are the caller's columns."""
     tracks = tracks_of(options, manifest)
     added = {"sample_index", *(track.name for track in tracks), *also_added}
@@ -117,7 +117,7 @@ def make_recipe(
                 f"{frames} frames of {width}x{height} are over the limit of "
                 f"{MAX_ROW_BYTES:,} bytes a row"
             )
-    return Recipe(
+    return JobSpec(
         options, kept, tracks, manifest.wants_frames, with_epoch, manifest.content_versions
     )
 
@@ -150,3 +150,23 @@ def tracks_of(options: FrameOptions, manifest: Manifest) -> tuple[Track, ...]:
         raise OptionError("tolerance is for samplers, but the manifest names its frames exactly")
     length = clip_length_of(sampler) or manifest.clip_length
     return (Track("clip" if length else "frame", length),)
+
+
+def manifest_of(
+    source: object, options: SourceOptions, *, lerobot: bool = False, allow_empty: bool = False
+) -> Manifest:
+    given = {name: getattr(options, name, None) for name in LeRobotOptions.model_fields}
+    if lerobot or is_lerobot(source, options.storage_options):
+        if options.columns or options.root:
+            raise OptionError("a LeRobot dataset says where its videos are; drop columns and root")
+        return open_lerobot(source, storage_options=options.storage_options, **given)
+    for name, value in given.items():
+        if value is not None:
+            raise OptionError(f"{name} is for LeRobot datasets, and this has no meta/info.json")
+    return open_manifest(
+        source,
+        columns=options.columns,
+        root=options.root,
+        storage_options=options.storage_options,
+        allow_empty=allow_empty,
+    )

@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
+from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import no_rows
 from raydecode.options import ExtractOptions, takes, validated
-from raydecode.output import failures, layout, receipts, run
+from raydecode.output import commit, layout, receipts, run
+from raydecode.output.commit import Destination, UnitWriter, rows_to_retry, same_types
 from raydecode.output.encodings import Encoder, size_columns
-from raydecode.output.parts import check_storable
+from raydecode.output.parquet import check_storable
 from raydecode.output.receipts import Receipt
-from raydecode.output.record import RunRecord, recorded_options
-from raydecode.output.unit_writer import Destination, same_types
+from raydecode.output.run import RunRecord, recorded_options
 from raydecode.pipeline import jobs, metrics
 from raydecode.pipeline.buckets import buckets_of
 from raydecode.pipeline.planner import UNIT_BYTES, Planner
 from raydecode.pipeline.report import Progress, Report, Tally
 from raydecode.pipeline.saved_plan import save_plan, saved_units
-from raydecode.pipeline.units import Unit
-from raydecode.pipeline.worker import Decoding
-from raydecode.reader.recipe import Recipe, tracks_of
-from raydecode.reader.sources import manifest_of
+from raydecode.pipeline.units import WorkUnit
+from raydecode.pipeline.worker import Decoding, Worker
+from raydecode.reader.samples import Failure
+from raydecode.reader.spec import JobSpec, manifest_of, tracks_of
+from raydecode.stats import Stats, take_counts
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import has_password, redact
 from raydecode.video import backends
@@ -62,7 +66,7 @@ def run_extraction(
     began = time.perf_counter()
     folder = Folder(output, options.storage_options)
     manifest = manifest_of(source, options)
-    recipe = extraction_recipe(options, manifest)
+    spec = extraction_recipe(options, manifest)
     wanted = RunRecord(
         run=uuid.uuid4().hex[:8],
         options=recorded_options(options),
@@ -71,7 +75,7 @@ def run_extraction(
             "rows": manifest.num_rows,
             "fingerprint": manifest.fingerprint(),
         },
-        pixel_columns=[track.name for track in recipe.tracks],
+        pixel_columns=[track.name for track in spec.tracks],
         backend=None if options.backend == "auto" else backends.choose(options.backend),
     )
     if any(has_password(base) for base in {shard.base for shard in manifest.shards}):
@@ -87,7 +91,7 @@ def run_extraction(
         record = run.start(folder, wanted, overwrite=options.overwrite)
         has_retries = options.retry_errors and record.totals and record.totals["errors"]
         if has_retries or not (record.complete and run.matches_totals(folder, record)):
-            _Extraction(folder, record, manifest, recipe, options, report, watch).run(quiet)
+            _Extraction(folder, record, manifest, spec, options, report, watch).run(quiet)
     report = replace(report, **(record.totals or {}), backend=record.backend)
     report.units = (record.plan or {})["units"]
     report.seconds = time.perf_counter() - began
@@ -102,10 +106,10 @@ def run_extraction(
     return report
 
 
-def extraction_recipe(options: ExtractOptions, manifest: Manifest) -> Recipe:
+def extraction_recipe(options: ExtractOptions, manifest: Manifest) -> JobSpec:
     check_storable(manifest.schema)
     sizes = [name for track in tracks_of(options, manifest) for name in size_columns(track.name)]
-    added = [*failures.COLUMNS, *(sizes if options.chosen_encoding != "tensor" else ())]
+    added = [*commit.COLUMNS, *(sizes if options.chosen_encoding != "tensor" else ())]
     return jobs.recipe_for(options, manifest, also_added=added)
 
 
@@ -115,7 +119,7 @@ class _Extraction:
         folder: Folder,
         record: RunRecord,
         manifest: Manifest,
-        recipe: Recipe,
+        spec: JobSpec,
         options: ExtractOptions,
         report: Report,
         watch: Callable[[Progress], None] | None,
@@ -123,7 +127,7 @@ class _Extraction:
         self._folder = folder
         self._record = record
         self._manifest = manifest
-        self._recipe = recipe
+        self._spec = spec
         self._options = options
         self._report = report
         self._tally = Tally(report, watch)
@@ -144,7 +148,7 @@ class _Extraction:
         if not record.plan or len(done) < record.plan["units"]:
             raise RunError(f"files vanished from {folder} during the run; run it again")
         _pixel_types(done)
-        run.finish(folder, record, done, failures.error_table(no_rows(self._manifest.schema), []))
+        run.finish(folder, record, done, commit.error_table(no_rows(self._manifest.schema), []))
 
     def _receipts(self) -> dict[str, Receipt]:
         """Those of the finished units. A unit that has lost a file is no longer finished."""
@@ -157,7 +161,6 @@ class _Extraction:
         return done
 
     def _decode(self, done: dict[str, Receipt], retries: set[str], quiet: bool) -> None:
-        from raydecode.pipeline.extractor import Extractor
         from raydecode.pipeline.starting import started_pool
 
         folder, record, options = self._folder, self._record, self._options
@@ -167,7 +170,7 @@ class _Extraction:
             if not record.plan:
                 unit_bytes = UNIT_BYTES * _SHRINKAGE[options.chosen_encoding]
                 planner = Planner(
-                    self._recipe, pool.backend, options.hang_timeout, unit_bytes, pool=pool
+                    self._spec, pool.backend, options.hang_timeout, unit_bytes, pool=pool
                 )
                 buckets = buckets_of(self._manifest)
                 record.plan = save_plan(folder, record.run, planner, buckets, self._report.stats)
@@ -184,7 +187,7 @@ class _Extraction:
             self._tally.start(left, record.plan["videos"] - so_far["videos"], so_far["errors"])
 
             threads = jobs.threads_per_actor(options)
-            decoding = Decoding(self._recipe, backend, options.hang_timeout, threads)
+            decoding = Decoding(self._spec, backend, options.hang_timeout, threads)
             to = Destination(folder, record.run, Encoder(options.chosen_encoding, options.quality))
             units = self._units(record.plan["buckets"], dict(done), retries)
             types = _pixel_types(done)
@@ -196,8 +199,9 @@ class _Extraction:
                 self._tally.add(node, stats, unit.videos, sum(receipt.errors.values()))
                 _check_errors(self._tally.errors, options, receipt.first_error, folder)
 
-    def _units(self, buckets: int, done: dict[str, Receipt], retries: set[str]) -> Iterator[Unit]:
-        from raydecode.pipeline.extractor import Retry
+    def _units(
+        self, buckets: int, done: dict[str, Receipt], retries: set[str]
+    ) -> Iterator[WorkUnit]:
 
         for unit in saved_units(self._folder, self._record.run, buckets):
             if unit.name in retries:
@@ -225,3 +229,46 @@ def _check_errors(count: int, options: ExtractOptions, example: str | None, fold
             f"max_errors is {options.max_errors}, and {count:,} samples failed, as listed in "
             f"{folder}/{layout.ERRORS}. One error: {example}"
         )
+
+
+@dataclass(frozen=True)
+class Retry(WorkUnit):
+    """A finished unit whose failed samples are to be tried again."""
+
+    earlier: Receipt | None = None
+
+
+class Extractor:
+    def __init__(self, decoding: Decoding, to: Destination) -> None:
+        self._spec = decoding.spec
+        self._to = to
+        self._worker = Worker(decoding)
+        self._core = threading.Lock()
+
+    def __call__(self, unit: WorkUnit, careful: bool) -> tuple[Receipt, Stats]:
+        folder, stats = self._to.folder, self._worker.stats
+        earlier = Receipt(unit.name, attempt=-1, videos=unit.videos)
+        if isinstance(unit, Retry) and unit.earlier and (name := unit.earlier.error_file):
+            earlier = unit.earlier
+            errors = formats.from_parquet(folder.read(name), f"{folder}/{name}")
+            rows = formats.to_stream(rows_to_retry(unit.table, errors))
+            unit = replace(
+                unit, rows=rows, entry=unit.entry if "changed" in earlier.errors else None
+            )
+
+        work, outcomes = self._worker.read(unit, careful=careful)
+        with closing(UnitWriter(self._to, self._spec, work.rows, earlier, stats)) as writer:
+            # Only waiting for storage overlaps with the actor's other unit.
+            with self._core:
+                for outcome in outcomes:
+                    if isinstance(outcome, Failure) and self._spec.options.on_error == "raise":
+                        raise outcome.error
+                    writer.add(outcome)
+                writer.flush()
+            began = time.perf_counter()
+            run.confirm(folder, self._to.run)
+            receipt = receipts.commit(folder, self._to.run, writer.finish())
+        folder.delete(earlier.files - receipt.files)
+        if not self._core.locked():
+            stats.write_seconds += time.perf_counter() - began
+        return receipt, take_counts(stats)

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.02
 _ITEM, _END, _ERROR = range(3)
 _CHILD = (
     "import sys; sys.path[:] = sys.argv[3:]; "
-    "from raydecode.pipeline.isolation import serve; serve(*map(int, sys.argv[1:3]))"
+    "from raydecode.pipeline.guard import serve; serve(*map(int, sys.argv[1:3]))"
 )
 
 Handler = Callable[..., Iterator[Any]]
@@ -114,13 +114,13 @@ class _Child:
 
     def _exchange(self, request: bytes) -> Iterator[Any]:
         self.is_busy = True
-        glutton = memory.Glutton(self._process.pid)
+        monitor = memory.RssMonitor(self._process.pid)
         with suppress(OSError):
             self._pipe.send_bytes(request)
         while True:
             try:
                 while not self._pipe.poll(_POLL_SECONDS):
-                    if glutton.is_exhausting_memory():
+                    if monitor.is_exhausting_memory():
                         raise _Died("ran out of memory")
                 kind, value = pickle.loads(self._pipe.recv_bytes())
             except (EOFError, OSError):

@@ -19,16 +19,15 @@ from raydecode.manifest import Manifest
 from raydecode.options import ExtractOptions, takes, validated
 from raydecode.output.encodings import Encoder
 from raydecode.pipeline.buckets import video_hashes
-from raydecode.pipeline.extraction import extraction_recipe
-from raydecode.pipeline.isolation import Isolated
+from raydecode.pipeline.extract import extraction_recipe
+from raydecode.pipeline.guard import Isolated
 from raydecode.reader.opener import Opener
-from raydecode.reader.recipe import Recipe, Track
 from raydecode.reader.requests import Requests, requests_of
-from raydecode.reader.selection import select
-from raydecode.reader.sources import manifest_of
+from raydecode.reader.select import select
+from raydecode.reader.spec import JobSpec, Track, manifest_of
 from raydecode.stats import take_counts
 from raydecode.storage.urls import is_local
-from raydecode.video import pixels
+from raydecode.video import convert
 from raydecode.video.index import Ints
 from raydecode.video.open_video import OpenVideo
 
@@ -74,19 +73,19 @@ def plan(manifest: object, *, max_videos: int = 256, **options: Any) -> Estimate
 
 def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estimate:
     manifest = manifest_of(source, options)
-    recipe = extraction_recipe(options, manifest)
-    rows, videos = _some_videos(manifest, recipe, max_videos)
-    wanted = [(track, each) for track in recipe.tracks for each in requests_of(rows, track)]
+    spec = extraction_recipe(options, manifest)
+    rows, videos = _some_videos(manifest, spec, max_videos)
+    wanted = [(track, each) for track in spec.tracks for each in requests_of(rows, track)]
     remote = not all(is_local(requests.video.uri) for _, requests in wanted)
     most = _REMOTE_PROCESSES if remote else os.cpu_count() or 1
     count = max(1, min(most, len(wanted) // _VIDEOS_PER_PROCESS))
     with ThreadPoolExecutor(count) as threads:
         shares = (wanted[at::count] for at in range(count))
-        found = list(threads.map(partial(_examine, recipe, options), shares))
+        found = list(threads.map(partial(_examine, spec, options), shares))
     sums: Counter[str] = sum((counts for counts, _ in found), Counter())
-    if recipe.has_cameras:
-        sums["samples"] //= len(recipe.tracks)
-    examined = len(set(_hashes(rows, recipe).tolist()))
+    if spec.has_cameras:
+        sums["samples"] //= len(spec.tracks)
+    examined = len(set(_hashes(rows, spec).tolist()))
     return Estimate(
         rows=manifest.num_rows,
         videos=videos,
@@ -97,31 +96,31 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
     )
 
 
-def _some_videos(manifest: Manifest, recipe: Recipe, count: int) -> tuple[pa.Table, int]:
+def _some_videos(manifest: Manifest, spec: JobSpec, count: int) -> tuple[pa.Table, int]:
     """All the rows of the videos with the lowest hashes, and how many videos there are."""
     seen: list[Any] = []
     held: list[tuple[pa.Table, Any]] = []
     lowest = np.empty(0, np.uint64)
     for table in (table for shard in manifest.shards for table in shard.read()):
         hashes = video_hashes(table)
-        seen.append(np.unique(_hashes(table, recipe)))
+        seen.append(np.unique(_hashes(table, spec)))
         lowest = np.union1d(lowest, hashes)[:count]
         is_held = hashes <= lowest[-1]
-        held.append((recipe.carried(table).filter(is_held), hashes[is_held]))
+        held.append((spec.carried(table).filter(is_held), hashes[is_held]))
     rows = pa.concat_tables(table.filter(hashes <= lowest[-1]) for table, hashes in held)
     return rows, len(np.unique(np.concatenate(seen)))
 
 
-def _hashes(rows: pa.Table, recipe: Recipe) -> Any:
-    return np.concatenate([video_hashes(rows, track.camera or 0) for track in recipe.tracks])
+def _hashes(rows: pa.Table, spec: JobSpec) -> Any:
+    return np.concatenate([video_hashes(rows, track.camera or 0) for track in spec.tracks])
 
 
 def _examine(
-    recipe: Recipe, options: ExtractOptions, wanted: Sequence[tuple[Track, Requests]]
+    spec: JobSpec, options: ExtractOptions, wanted: Sequence[tuple[Track, Requests]]
 ) -> tuple[Counter[str], str | None]:
     sums: Counter[str] = Counter()
     first_error = None
-    with Isolated(partial(_Examiner, recipe, options), options.hang_timeout) as guarded:
+    with Isolated(partial(_Examiner, spec, options), options.hang_timeout) as guarded:
         for track, requests in wanted:
             try:
                 ((counts, error),) = guarded(track, requests)
@@ -133,8 +132,8 @@ def _examine(
 
 
 class _Examiner:
-    def __init__(self, recipe: Recipe, options: ExtractOptions) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: JobSpec, options: ExtractOptions) -> None:
+        self._spec = spec
         self._options = options
         # The back ends count the same frames, and this one loads at once.
         self._opener = Opener(options.model_copy(update={"device": "cpu"}), "pyav")
@@ -145,7 +144,7 @@ class _Examiner:
         take_counts(self._opener.stats)
         with closing(self._opener.take(requests.video, requests.size)) as video:
             loss = video.index.survey.loss
-            chosen = select(self._recipe, track, requests, video.timeline, loss, 0)
+            chosen = select(self._spec, track, requests, video.timeline, loss, 0)
             frames, source = chosen.samples.frames.ravel(), video.source
             cost, opening = video.cost(frames), self._opener.stats.bytes_read
             counts = {
@@ -162,10 +161,10 @@ class _Examiner:
     def _bytes(self, video: OpenVideo, frames: Ints) -> float:
         """Of one stored frame. For an image format, a keyframe stands for all."""
         options, survey = self._options, video.index.survey
-        upright = pixels.upright_shape(survey.picture_size, survey.stream)
-        shape = pixels.resized_shape(upright, options.size)
+        upright = convert.upright_shape(survey.picture_size, survey.stream)
+        shape = convert.resized_shape(upright, options.size)
         if options.crop:
-            pixels.check_crop(shape, options.crop)
+            convert.check_crop(shape, options.crop)
             shape = options.crop
         if options.chosen_encoding in ("tensor", "raw"):
             return 3 * shape[0] * shape[1]

@@ -1,4 +1,4 @@
-"""Which frames of a video its rows ask for. No I/O."""
+"""Chooses which frames of a video its rows ask for. No I/O."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from raydecode.errors import OptionError, VideoError
-from raydecode.reader import chance
-from raydecode.reader.recipe import Recipe, Track
+from raydecode.reader import rng
 from raydecode.reader.requests import OPEN_END, Requests
 from raydecode.reader.samples import Failure, Samples, Selection, row_failed, sample_failed
+from raydecode.reader.spec import JobSpec, Track
 from raydecode.sampling import Every, Window
 from raydecode.video import limits
 from raydecode.video.index import Ints, Loss
@@ -19,15 +19,15 @@ from raydecode.video.timeline import Timeline, between
 
 
 def select(
-    recipe: Recipe,
+    spec: JobSpec,
     track: Track,
     requests: Requests,
     timeline: Timeline,
     loss: Loss | None,
     epoch: int,
 ) -> Selection:
-    chooser = _Chooser(recipe, track, requests, timeline, loss)
-    parts = chooser.named() if recipe.wants_frames else chooser.sampled(epoch)
+    chooser = _Chooser(spec, track, requests, timeline, loss)
+    parts = chooser.named() if spec.wants_frames else chooser.sampled(epoch)
     samples = Samples.join(parts, track.frames)
     order = np.argsort(samples.frames.max(axis=1), kind="stable")
     return Selection(samples[order], chooser.failures)
@@ -36,13 +36,13 @@ def select(
 class _Chooser:
     def __init__(
         self,
-        recipe: Recipe,
+        spec: JobSpec,
         track: Track,
         requests: Requests,
         timeline: Timeline,
         loss: Loss | None,
     ) -> None:
-        self._options = recipe.options
+        self._options = spec.options
         self._track = track
         self._requests = requests
         self._whole = timeline
@@ -86,7 +86,7 @@ class _Chooser:
         for at, row_id in enumerate(requests.row_id.tolist()):
             try:
                 span = self._span(at)
-                chosen = sampler(span, chance.generator(options.seed, epoch, row_id))
+                chosen = sampler(span, rng.generator(options.seed, epoch, row_id))
                 parts.append(self._samples(at, span, self._checked(chosen)))
             except VideoError as error:
                 self._fail(at, error)

@@ -1,27 +1,81 @@
-"""Writes one unit's outcomes as parts and an error file."""
+"""Writes a work unit's parts and errors, and commits them with a receipt."""
 
 from __future__ import annotations
 
 import hashlib
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydecode import formats
 from raydecode.errors import OptionError
+from raydecode.manifest import rows as names
 from raydecode.output import layout
 from raydecode.output.encodings import Encoder
-from raydecode.output.failures import add_failure, error_table
-from raydecode.output.parts import PartWriter
+from raydecode.output.parquet import PartWriter
 from raydecode.output.receipts import Receipt
-from raydecode.reader.recipe import Recipe
+from raydecode.reader.columns import to_table
 from raydecode.reader.samples import Batch, Failure, Outcome
-from raydecode.reader.tables import to_table
+from raydecode.reader.spec import JobSpec
 from raydecode.stats import Stats
 from raydecode.storage.folder import Folder
+
+COLUMNS = ("sample_start", "sample_stop", "error_kind", "error_message")
+_UNKNOWN_VERSION = "unknown"
+"""No file has it."""
+
+
+def add_failure(failures: list[Failure], failure: Failure) -> None:
+    """Append, or extend the last if this is its row's next sample and of the same kind."""
+    last = failures[-1] if failures else None
+    if (
+        last
+        and last.stop is not None
+        and (last.row, last.stop, last.error.kind)
+        == (failure.row, failure.start, failure.error.kind)
+    ):
+        failures[-1] = replace(last, stop=failure.stop)
+    else:
+        failures.append(replace(failure, sample=None))
+
+
+def error_table(rows: pa.Table, failures: Sequence[Failure]) -> pa.Table:
+    failures = sorted(failures, key=lambda failure: (failure.row, failure.start or 0))
+    shown = [name for name in names.user_columns(rows.schema) if name not in COLUMNS]
+    positions = np.array([failure.row for failure in failures], np.int64)
+    table = rows.select([*shown, names.ROW_ID]).take(positions)
+    columns = (
+        pa.array([failure.start for failure in failures], pa.int64()),
+        pa.array([failure.stop for failure in failures], pa.int64()),
+        pa.array([failure.error.kind for failure in failures], pa.string()),
+        pa.array([str(failure.error) for failure in failures], pa.string()),
+    )
+    for name, column in zip(COLUMNS, columns, strict=True):
+        table = table.append_column(name, column)
+    return table
+
+
+def rows_to_retry(rows: pa.Table, errors: pa.Table) -> pa.Table:
+    """A row table that asks for only the failed samples, of the files as they are now.
+
+    But a file that failed by being replaced must be the old one again, or a row would mix the two.
+    """
+    row_ids = rows[names.ROW_ID].to_numpy()
+    order = np.argsort(row_ids)
+    positions = order[np.searchsorted(row_ids[order], errors[names.ROW_ID].to_numpy())]
+    rows = names.with_samples(rows.take(positions), errors["sample_start"], errors["sample_stop"])
+    # A range of samples means that the video had begun to give frames.
+    unknown = pc.if_else(errors["sample_start"].is_valid(), _UNKNOWN_VERSION, None)
+    old = pc.coalesce(names.content_versions_in(rows), unknown)
+    return names.with_content_versions(
+        rows, pc.if_else(pc.equal(errors["error_kind"], "changed"), old, None)
+    )
+
 
 GROUP_BYTES = 8 << 20
 PART_BYTES = 256 << 20
@@ -42,10 +96,10 @@ class UnitWriter:
     """
 
     def __init__(
-        self, to: Destination, recipe: Recipe, rows: pa.Table, earlier: Receipt, stats: Stats
+        self, to: Destination, spec: JobSpec, rows: pa.Table, earlier: Receipt, stats: Stats
     ) -> None:
         self._to = to
-        self._recipe = recipe
+        self._spec = spec
         self._rows = rows
         self._earlier = earlier
         self._stats = stats
@@ -63,7 +117,7 @@ class UnitWriter:
             return
         add_failure(self._failures, outcome)
         self._errors[outcome.error.kind] += outcome.count
-        if self._recipe.options.on_error == "keep":
+        if self._spec.options.on_error == "keep":
             self._hold(self._nulls, outcome, outcome.count / _NULLS_IN_A_GROUP)
 
     def flush(self) -> None:
@@ -77,7 +131,7 @@ class UnitWriter:
         for series in (self._good, self._nulls):
             self._publish(series)
         earlier = self._earlier
-        frames = sum(track.frames for track in self._recipe.tracks)
+        frames = sum(track.frames for track in self._spec.tracks)
         return Receipt(
             unit=earlier.unit,
             attempt=self._attempt,
@@ -111,9 +165,9 @@ class UnitWriter:
         if not series.held:
             return
         began = time.perf_counter()
-        table = to_table(self._recipe, self._rows, series.held, pixel_columns=self._to.encoder)
+        table = to_table(self._spec, self._rows, series.held, pixel_columns=self._to.encoder)
         series.held, series.fullness = [], 0
-        names = [track.name for track in self._recipe.tracks]
+        names = [track.name for track in self._spec.tracks]
         if self._to.encoder.encoding == "tensor":
             types = ", ".join(_tensor_type(table[name].type) for name in names)
             self._pixel_types = same_types(self._pixel_types, types)

@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode.indexes import entries, writing
-from raydecode.indexes.lookup import StoredIndexes
+from raydecode import index_store
+from raydecode.index_store import StoredIndexes
 from raydecode.storage import VideoId
 from raydecode.storage.folder import Folder
 from tests.support.tables import numbers
@@ -47,12 +47,14 @@ def test_on_s3_a_stale_entry_is_never_used_and_a_rebuild_does_only_what_is_new(
 @pytest.fixture
 def many(tmp_path, monkeypatch):
     """An index of 300 made-up entries, in many parts and shards."""
-    monkeypatch.setattr(writing, "PART_BYTES", 2000)
-    monkeypatch.setattr(writing, "KEYS_PER_SHARD", 50)
+    monkeypatch.setattr(index_store, "PART_BYTES", 2000)
+    monkeypatch.setattr(index_store, "KEYS_PER_SHARD", 50)
     videos = [VideoId("pack", 10 * number, 10) for number in range(300)]
     folder = Folder(tmp_path / "index", None)
-    writing.write_parts(folder, [{"key": entries.key_of(v), "offset": v.offset} for v in videos])
-    assert writing.update_directory(folder) == 300
+    index_store.write_parts(
+        folder, [{"key": index_store.key_of(v), "offset": v.offset} for v in videos]
+    )
+    assert index_store.update_directory(folder) == 300
     return videos, folder
 
 
@@ -96,7 +98,7 @@ def test_a_newer_part_is_refused_and_kept(many, tmp_path):
         StoredIndexes(folder).search(videos[0]).result()
     (tmp_path / "index/_index.json").unlink()
     with pytest.raises(rd.RunError, match="format version 2"):
-        writing.update_directory(folder)
+        index_store.update_directory(folder)
     assert part.exists()
 
 
@@ -112,7 +114,7 @@ def test_a_missing_or_newer_index_is_refused(many, tmp_path):
 
 def test_a_url_that_is_signed_again_keeps_its_key():
     def key(query):
-        return entries.key_of(VideoId(f"https://example.invalid/get?{query}"))
+        return index_store.key_of(VideoId(f"https://example.invalid/get?{query}"))
 
     assert key("id=1&X-Amz-Date=1&X-Amz-Signature=a") == key("id=1&X-Amz-Date=2&X-Amz-Signature=b")
     assert key("sku=1&sig=a") != key("sku=2&sig=a")

@@ -17,6 +17,7 @@ from raydecode.video.index import Stream
 if TYPE_CHECKING:
     from torch import Tensor
 
+
 Size = int | tuple[int, int] | None
 Image: TypeAlias = "Pixels | Tensor"
 """uint8 ``[H, W, 3]``: an array on the host, or a tensor on a GPU."""

@@ -1,4 +1,4 @@
-"""Random choices as pure functions of the seed, the epoch and the row."""
+"""Random draws as pure functions of the seed, the epoch and the row."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from raydecode.errors import RunError
 from raydecode.options.models import Encoding
 from raydecode.output import layout, receipts, run
 from raydecode.output.encodings import decoded
-from raydecode.output.record import RunRecord
+from raydecode.output.run import RunRecord
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")

@@ -1,0 +1,225 @@
+"""A folder of stored video indexes: its entries, how to look one up, and how to add more."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import re
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydecode import formats
+from raydecode.errors import RunError
+from raydecode.storage.folder import Folder
+from raydecode.storage.source import ByteSource, VideoId
+from raydecode.storage.urls import WEB, protocol_of, redact
+from raydecode.video import stored
+from raydecode.video.index import VideoIndex
+from raydecode.video.open_video import OpenVideo
+
+INDEX_FORMAT = "raydecode-index"
+
+# Keys are stored, so these two can't change.
+_SIGNATURE = re.compile(r"(?i)(x-amz-signature|x-goog-signature|signature|sig)=")
+_SIGNING = re.compile(
+    r"(?i)x-amz-|x-goog-|(awsaccesskeyid|expires|googleaccessid|key-pair-id|policy|se|sig|signature"
+    r"|ske|skoid|sks|skt|sktid|skv|st)="
+)
+
+Entry = dict[str, Any]
+
+SCHEMA = pa.schema(
+    [
+        ("key", pa.binary(16)),
+        ("uri", pa.string()),
+        ("offset", pa.int64()),
+        ("length", pa.int64()),
+        ("size", pa.int64()),
+        ("file_version", pa.string()),
+        *stored.INDEX_FIELDS,
+    ]
+)
+
+
+def key_of(video: VideoId) -> bytes:
+    """The same however often a URL is signed again."""
+    uri = video.uri
+    if protocol_of(uri) in WEB:
+        uri, _, query = uri.partition("?")
+        pairs = query.split("&")
+        if any(map(_SIGNATURE.match, pairs)):
+            pairs = [pair for pair in pairs if not _SIGNING.match(pair)]
+        uri += "?" + "&".join(pairs)
+    identity = f"{uri}\0{video.offset}\0{'' if video.length is None else video.length}"
+    return hashlib.sha256(identity.encode()).digest()[:16]
+
+
+def entry_of(key: VideoId, video: OpenVideo) -> Entry:
+    return {
+        "key": key_of(key),
+        "uri": redact(key.uri),
+        "offset": key.offset,
+        "length": key.length,
+        "size": video.source.size,
+        "file_version": video.source.version,
+        **stored.to_record(video.index),
+    }
+
+
+def describes(entry: Entry, source: ByteSource) -> bool:
+    return (entry["size"], entry["file_version"]) == (source.size, source.version)
+
+
+def index_in(entry: Entry) -> VideoIndex | None:
+    """None if the entry is damaged. The video's own bytes then give the index."""
+    try:
+        return stored.from_record(entry)
+    except ValueError:
+        return None
+
+
+def pack(entry: Entry) -> bytes:
+    return formats.to_stream(pa.Table.from_pylist([entry], SCHEMA))
+
+
+def unpack(data: bytes) -> Entry:
+    entry: Entry = formats.from_stream(data).to_pylist()[0]
+    return entry
+
+
+RECORD = "_index.json"
+KEYS = "_keys"
+
+_log = logging.getLogger("raydecode")
+
+
+def read_record(folder: Folder) -> dict[str, Any] | None:
+    record = folder.read_json(RECORD)
+    if record is not None:
+        formats.check_header(record, INDEX_FORMAT, f"{folder}/{RECORD}")
+    return record
+
+
+def shard_of(key: bytes, shards: int) -> int:
+    return int.from_bytes(key[:4]) * shards >> 32
+
+
+class StoredIndexes:
+    """Threads may share it."""
+
+    def __init__(self, folder: Folder) -> None:
+        record = read_record(folder)
+        if record is None:
+            raise RunError(f"{folder} holds no index; build one with `raydecode index`")
+        self._folder = folder
+        self._shards: list[str] = record["directory"]
+        self._load = lru_cache(maxsize=64)(self._read)
+        self._locks = [threading.Lock() for _ in range(32)]
+        self._threads = ThreadPoolExecutor(8, "raydecode-index")
+
+    def search(self, video: VideoId) -> Future[Entry | None]:
+        """Starts looking, so that the video can be opened meanwhile."""
+        return self._threads.submit(self._find, key_of(video))
+
+    def _find(self, key: bytes) -> Entry | None:
+        if not self._shards:
+            return None
+        pointer = self._row(self._shards[shard_of(key, len(self._shards))], key)
+        return pointer and self._row(pointer["part"], key)
+
+    def _row(self, name: str, key: bytes) -> dict[str, Any] | None:
+        with self._locks[hash(name) % len(self._locks)]:
+            table, keys = self._load(name)
+        found = np.flatnonzero(keys == np.void(key))
+        row: dict[str, Any] | None = None
+        if table is not None and len(found):
+            row = table.slice(found[0], 1).to_pylist()[0]
+        return row
+
+    def _read(self, name: str) -> tuple[pa.Table | None, Any]:
+        try:
+            table = formats.from_parquet(self._folder.read(name), f"{self._folder}/{name}")
+        except formats.Damaged as error:
+            _log.warning("%s; its videos are indexed from their own bytes", error)
+            return None, np.empty(0, "V16")
+        return table, keys_in(table)
+
+
+def keys_in(table: pa.Table) -> Any:
+    column = table["key"].combine_chunks()
+    return np.frombuffer(column.buffers()[1] or b"", "V16")[column.offset :][: len(column)]
+
+
+PART_BYTES = 256 << 10
+"""A reader fetches a part whole."""
+KEYS_PER_SHARD = 16_384
+
+_PART = re.compile(r"index-\d{20}-[0-9a-f]{8}\.parquet")
+_DIRECTORY = pa.schema([("key", pa.binary(16)), ("part", pa.string())])
+
+
+def write_parts(folder: Folder, entries: Sequence[Entry]) -> None:
+    first = nbytes = 0
+    for count, entry in enumerate(entries, 1):
+        nbytes += 200 + sum(len(value) for value in entry.values() if isinstance(value, bytes))
+        if nbytes >= PART_BYTES or count == len(entries):
+            table = pa.Table.from_pylist(entries[first:count], SCHEMA)
+            name = f"index-{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.parquet"
+            folder.write(name, formats.to_parquet(table, INDEX_FORMAT))
+            first, nbytes = count, 0
+
+
+def update_directory(folder: Folder) -> int:
+    """Point the directory at every part that is there, and delete parts that are superseded.
+
+    Gives the number of videos.
+    """
+    record = read_record(folder)
+    old = record["directory"] if record else []
+    parts = {name for name in folder.sizes() if _PART.fullmatch(name)}
+    known = pa.concat_tables(
+        [_DIRECTORY.empty_table(), *folder.each(lambda name: _pointers(folder, name), old)]
+    )
+    listed = set(known["part"].unique().to_pylist())
+    if record and parts == listed and len(known) == record["videos"]:
+        return len(known)
+
+    new = folder.each(lambda name: _pointers(folder, name), sorted(parts - listed))
+    known = known.filter(pc.is_in(known["part"], pa.array(parts, pa.string())))
+    table = pa.concat_tables([known, *new]).sort_by([("key", "ascending"), ("part", "descending")])
+    keys, newest = np.unique(keys_in(table), return_index=True)
+    table = table.take(newest)
+
+    count = math.ceil(len(table) / KEYS_PER_SHARD)
+    shard = keys.view(">u4")[::4].astype(np.int64) * count >> 32
+    bounds = np.searchsorted(shard, np.arange(count + 1))
+    build = uuid.uuid4().hex[:8]
+    shards = [f"{KEYS}/{build}-{number:05d}.parquet" for number in range(count)]
+    for name, first, stop in zip(shards, bounds[:-1], bounds[1:], strict=True):
+        folder.write(name, formats.to_parquet(table.slice(first, stop - first), INDEX_FORMAT))
+    folder.write_json(
+        RECORD, {**formats.header(INDEX_FORMAT), "videos": len(table), "directory": shards}
+    )
+    folder.delete([*old, *parts.difference(table["part"].unique().to_pylist())])
+    return len(table)
+
+
+def _pointers(folder: Folder, name: str) -> pa.Table:
+    """A shard of the directory, or what a part adds to it. A damaged file gives nothing."""
+    is_part = _PART.fullmatch(name)
+    try:
+        table = formats.from_parquet(folder.read(name), name, ["key"] if is_part else None)
+    except formats.Damaged:
+        return _DIRECTORY.empty_table()
+    parts = pa.repeat(name, len(table)) if is_part else table["part"]
+    return pa.table([table["key"], parts], schema=_DIRECTORY)
