@@ -18,16 +18,12 @@ from raydecode.errors import (
 )
 
 if TYPE_CHECKING:
+    from raydecode.api import build_index, extract, plan, read_extracted, read_frames, read_lerobot
     from raydecode.collating import collate
-    from raydecode.pipeline.dataset import read_frames, read_lerobot
-    from raydecode.pipeline.estimate import Estimate, plan
-    from raydecode.pipeline.extract import extract
-    from raydecode.pipeline.extracted import read_extracted
-    from raydecode.pipeline.index import build_index
-    from raydecode.pipeline.report import Report
+    from raydecode.pipeline.estimate import Estimate
     from raydecode.reader.frame_reader import FrameReader, VideoInfo
     from raydecode.sampling import Clips, Every, Fps, Keyframes, Uniform, Window
-    from raydecode.stats import Stats
+    from raydecode.stats import Report, Stats
     from raydecode.video.timeline import Timeline
 
 __version__ = "0.1.0"
@@ -63,16 +59,12 @@ __all__ = [
 
 # Each name is imported when it is first used, so that a process loads only what it needs.
 _MODULES = {
+    "api": ["build_index", "extract", "plan", "read_extracted", "read_frames", "read_lerobot"],
     "collating": ["collate"],
-    "pipeline.dataset": ["read_frames", "read_lerobot"],
-    "pipeline.estimate": ["Estimate", "plan"],
-    "pipeline.extracted": ["read_extracted"],
-    "pipeline.extract": ["extract"],
-    "pipeline.index": ["build_index"],
-    "pipeline.report": ["Report"],
+    "pipeline.estimate": ["Estimate"],
     "reader.frame_reader": ["FrameReader", "VideoInfo"],
     "sampling": ["Clips", "Every", "Fps", "Keyframes", "Uniform", "Window"],
-    "stats": ["Stats"],
+    "stats": ["Report", "Stats"],
     "video.timeline": ["Timeline"],
 }
 

@@ -1,11 +1,11 @@
-"""What every stored format shares: a name and a version, and Arrow tables as bytes."""
+"""Version stamps of the stored formats, and Arrow tables as Parquet or IPC bytes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,7 +14,8 @@ from raydecode.errors import RunError
 
 T = TypeVar("T")
 
-VERSIONS = {"raydecode-run": 1, "raydecode-index": 1}
+RUN_FORMAT, INDEX_FORMAT = "raydecode-run", "raydecode-index"
+VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1}
 _SMALL_DICTIONARY = 256
 
 
@@ -36,13 +37,17 @@ def check_header(found: Mapping[str, Any], name: str, where: object) -> None:
         )
 
 
-def restored(kind: type[T], found: Mapping[str, Any], name: str, where: object) -> T:
-    """The dataclass that a stored JSON object holds."""
-    check_header(found, name, where)
-    try:
-        return kind(**{each.name: found[each.name] for each in fields(cast(Any, kind))})
-    except KeyError as missing:
-        raise Damaged(f"{where} is damaged: it lacks {missing}") from None
+def restored(kind: type[T], found: Mapping[str, Any], required: Collection[str], where: str) -> T:
+    """The dataclass that a JSON file of a run holds.
+
+    ``required`` are the fields of version 1. One that was added later has its default if the file
+    lacks it, and one that is newer than this code is ignored.
+    """
+    check_header(found, RUN_FORMAT, where)
+    if missing := [name for name in required if name not in found]:
+        raise Damaged(f"{where} is damaged: it lacks {missing[0]!r}")
+    names = (each.name for each in fields(cast(Any, kind)))
+    return kind(**{name: found[name] for name in names if name in found})
 
 
 def stamped(schema: pa.Schema, name: str) -> pa.Schema:
@@ -65,20 +70,24 @@ def from_parquet(data: bytes | None, where: object, columns: list[str] | None = 
         return file.read(columns, use_threads=False)
 
 
-def row_groups(data: bytes | None, where: object) -> Iterator[pa.Table]:
+def row_groups(
+    data: bytes | IO[bytes] | None, where: object, columns: Sequence[str] | None = None
+) -> Iterator[pa.Table]:
     with _opened(data, where) as file:
         for group in range(file.num_row_groups):
-            yield file.read_row_group(group, use_threads=False)
+            yield file.read_row_group(group, columns, use_threads=False)
 
 
 @contextmanager
-def _opened(data: bytes | None, where: object) -> Iterator[Any]:
+def _opened(data: bytes | IO[bytes] | None, where: object) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     if data is None:
         raise Damaged(f"{where} is missing")
     try:
-        file = pq.ParquetFile(pa.BufferReader(data))
+        file = pq.ParquetFile(
+            pa.BufferReader(data) if isinstance(data, bytes | pa.Buffer) else data
+        )
         stamp = file.metadata.metadata or {}
         name, version = stamp.get(b"raydecode.format", b""), stamp.get(b"raydecode.version", b"")
         if version.isdigit() and (known := name.decode("latin-1")) in VERSIONS:

@@ -1,4 +1,8 @@
-"""A folder of stored video indexes: its entries, how to look one up, and how to add more."""
+"""A folder of stored video indexes: its entries, how to look one up, and how to add more.
+
+An entry is a video's index and the version of the file that it describes. Entries lie in parts,
+which are only ever added. A directory, sharded by key, points to each video's latest part.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -20,6 +24,7 @@ import pyarrow.compute as pc
 
 from raydecode import formats
 from raydecode.errors import RunError
+from raydecode.formats import INDEX_FORMAT
 from raydecode.storage.folder import Folder
 from raydecode.storage.source import ByteSource, VideoId
 from raydecode.storage.urls import WEB, protocol_of, redact
@@ -27,7 +32,19 @@ from raydecode.video import stored
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo
 
-INDEX_FORMAT = "raydecode-index"
+RECORD = "_index.json"
+KEYS = "_keys"
+PART_BYTES = 256 << 10
+"""A reader fetches a part whole."""
+KEYS_PER_SHARD = 16_384
+CACHED_PARTS = 64
+CACHED_SHARDS = 1024
+"""Of 12 bytes a key: the directory of 16 million videos takes 200 MB."""
+
+_PART = re.compile(r"index-\d{20}-[0-9a-f]{8}\.parquet")
+_DIRECTORY = pa.schema([("key", pa.binary(16)), ("part", pa.string())])
+
+_log = logging.getLogger("raydecode")
 
 # Keys are stored, so these two can't change.
 _SIGNATURE = re.compile(r"(?i)(x-amz-signature|x-goog-signature|signature|sig)=")
@@ -92,15 +109,8 @@ def pack(entry: Entry) -> bytes:
     return formats.to_stream(pa.Table.from_pylist([entry], SCHEMA))
 
 
-def unpack(data: bytes) -> Entry:
-    entry: Entry = formats.from_stream(data).to_pylist()[0]
-    return entry
-
-
-RECORD = "_index.json"
-KEYS = "_keys"
-
-_log = logging.getLogger("raydecode")
+def unpack(data: bytes | None) -> Entry | None:
+    return formats.from_stream(data).to_pylist()[0] if data else None
 
 
 def read_record(folder: Folder) -> dict[str, Any] | None:
@@ -115,7 +125,7 @@ def shard_of(key: bytes, shards: int) -> int:
 
 
 class StoredIndexes:
-    """Threads may share it."""
+    """Looks entries up, loading only the shards and parts that it needs. Threads may share it."""
 
     def __init__(self, folder: Folder) -> None:
         record = read_record(folder)
@@ -123,7 +133,12 @@ class StoredIndexes:
             raise RunError(f"{folder} holds no index; build one with `raydecode index`")
         self._folder = folder
         self._shards: list[str] = record["directory"]
-        self._load = lru_cache(maxsize=64)(self._read)
+        # Keys are hashes, so lookups visit every shard. The parts must not evict those.
+        self._shard = lru_cache(CACHED_SHARDS)(self._read_shard)
+        self._part = lru_cache(CACHED_PARTS)(self._read)
+        self._part_numbers: dict[str, int] = {}
+        self._part_names: list[str] = []
+        self._numbering = threading.Lock()
         self._locks = [threading.Lock() for _ in range(32)]
         self._threads = ThreadPoolExecutor(8, "raydecode-index")
 
@@ -134,38 +149,43 @@ class StoredIndexes:
     def _find(self, key: bytes) -> Entry | None:
         if not self._shards:
             return None
-        pointer = self._row(self._shards[shard_of(key, len(self._shards))], key)
-        return pointer and self._row(pointer["part"], key)
+        prefixes, parts = self._once(self._shard, self._shards[shard_of(key, len(self._shards))])
+        for number in parts[prefixes == np.frombuffer(key, np.uint64)[0]]:
+            table = self._once(self._part, self._part_names[number])
+            if len(found := np.flatnonzero(keys_in(table) == np.void(key))):
+                entry: Entry = table.slice(found[0], 1).to_pylist()[0]
+                return entry
+        return None
 
-    def _row(self, name: str, key: bytes) -> dict[str, Any] | None:
+    def _once(self, cache: Callable[[str], Any], name: str) -> Any:
+        """Threads that miss the cache together read the file once."""
         with self._locks[hash(name) % len(self._locks)]:
-            table, keys = self._load(name)
-        found = np.flatnonzero(keys == np.void(key))
-        row: dict[str, Any] | None = None
-        if table is not None and len(found):
-            row = table.slice(found[0], 1).to_pylist()[0]
-        return row
+            return cache(name)
 
-    def _read(self, name: str) -> tuple[pa.Table | None, Any]:
+    def _read_shard(self, name: str) -> tuple[Any, Any]:
+        """The first half of each key, which the part will confirm, and its part's number."""
+        table = self._read(name)
+        parts = table["part"].combine_chunks().dictionary_encode()
+        with self._numbering:
+            names = parts.dictionary.to_pylist()
+            for part in names:
+                if part not in self._part_numbers:
+                    self._part_numbers[part] = len(self._part_names)
+                    self._part_names.append(part)
+            numbers = np.array([self._part_numbers[part] for part in names], np.uint32)
+        return keys_in(table).view(np.uint64)[::2].copy(), numbers[parts.indices.to_numpy()]
+
+    def _read(self, name: str) -> pa.Table:
         try:
-            table = formats.from_parquet(self._folder.read(name), f"{self._folder}/{name}")
+            return formats.from_parquet(self._folder.read(name), f"{self._folder}/{name}")
         except formats.Damaged as error:
             _log.warning("%s; its videos are indexed from their own bytes", error)
-            return None, np.empty(0, "V16")
-        return table, keys_in(table)
+            return _DIRECTORY.empty_table()
 
 
 def keys_in(table: pa.Table) -> Any:
     column = table["key"].combine_chunks()
     return np.frombuffer(column.buffers()[1] or b"", "V16")[column.offset :][: len(column)]
-
-
-PART_BYTES = 256 << 10
-"""A reader fetches a part whole."""
-KEYS_PER_SHARD = 16_384
-
-_PART = re.compile(r"index-\d{20}-[0-9a-f]{8}\.parquet")
-_DIRECTORY = pa.schema([("key", pa.binary(16)), ("part", pa.string())])
 
 
 def write_parts(folder: Folder, entries: Sequence[Entry]) -> None:

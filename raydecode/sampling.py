@@ -122,13 +122,13 @@ class Clips:
     def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
         steps = np.arange(self.length)
         if self.fps is None:
-            room = timeline.num_frames - (self.length - 1) * self.stride
-            starts = self._starts(room, rng)
+            possible_starts = timeline.num_frames - (self.length - 1) * self.stride
+            starts = self._starts(possible_starts, rng)
             if starts is None:
                 starts = np.arange(0, timeline.num_frames, self.length * self.stride)
             return starts[:, None] + steps * self.stride
-        room = int(timeline.covers(timeline.times + (self.length - 1) / self.fps).sum())
-        starts = self._starts(room, rng)
+        possible_starts = int(timeline.covers(timeline.times + (self.length - 1) / self.fps).sum())
+        starts = self._starts(possible_starts, rng)
         if starts is None:
             first, seconds = timeline.times[0], self.length / self.fps
             limits.check_count((timeline.end - first) * self.fps, "frames")
@@ -139,14 +139,14 @@ class Clips:
         times = begins[:, None] + steps / self.fps
         return np.where(timeline.covers(times), timeline.frames_at(times), timeline.num_frames)
 
-    def _starts(self, room: int, rng: np.random.Generator) -> Ints | None:
+    def _starts(self, possible_starts: int, rng: np.random.Generator) -> Ints | None:
         if self.count is None:
             return None
         limits.check_count(self.count * self.length, "frames")
         if self.random:
             # NumPy keeps `random` the same from version to version, but not `integers`.
-            return np.sort((rng.random(self.count) * max(room, 1)).astype(np.int64))
-        return _middles(max(room, 1), self.count)
+            return np.sort((rng.random(self.count) * max(possible_starts, 1)).astype(np.int64))
+        return _middles(max(possible_starts, 1), self.count)
 
 
 @dataclass(frozen=True, init=False)
@@ -177,8 +177,8 @@ BUILT_IN = (Every, Keyframes, Fps, Uniform, Clips, Window)
 
 
 def clip_length_of(sampler: Sampler | None) -> int | None:
-    length: int | None = getattr(sampler, "clip_length", None)
-    return length
+    length = getattr(sampler, "clip_length", None)
+    return None if length is None else int(length)
 
 
 def samples_per_row(sampler: Sampler | None) -> int | None:

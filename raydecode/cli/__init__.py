@@ -1,5 +1,233 @@
-"""The ``raydecode`` command: thin commands over the Python API."""
+"""The ``raydecode`` command. Each subcommand imports what it needs only when it runs."""
 
-from raydecode.cli.commands import main
+from __future__ import annotations
 
-__all__ = ["main"]
+import json
+import logging
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from raydecode import __version__
+from raydecode.cli import display
+from raydecode.cli.flags import Function, flags_for, settings
+from raydecode.errors import RaydecodeError
+from raydecode.options import ExtractOptions, IndexOptions, JobOptions, SourceOptions, validated
+from raydecode.storage.urls import redact
+
+_RESULTS = "raydecode.results"
+
+
+class Commands(click.Group):
+    def main(self, args: Sequence[str] | None = None, *more: Any, **settings: Any) -> Any:
+        """The last line that a failed command prints is its cause."""
+        arguments = sys.argv[1:] if args is None else args
+        status, message, results = 0, None, sys.stdout
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            status = super().main(arguments, *more, **{**settings, "standalone_mode": False}) or 0
+        except click.exceptions.NoArgsIsHelpError as error:
+            click.echo(error.format_message())
+        except click.ClickException as error:
+            status, message = error.exit_code, error.format_message()
+        except click.Abort:
+            status, message = 130, "interrupted; the same command, without --overwrite, carries on"
+        except RaydecodeError as error:
+            status, message = 1, str(error)
+        except Exception as error:
+            # Most likely the user's own sampler or transform, and they will want to see where.
+            click.echo(redact(traceback.format_exc()), err=True)
+            cause = getattr(error, "cause", error)
+            status, message = 1, f"{type(cause).__name__}: {cause}"
+        if ray := sys.modules.get("ray"):
+            ray.shutdown()  # Now, so that nothing that it prints follows the cause.
+        if message is not None:
+            message = " ".join(redact(message).splitlines())
+            if "--json" in arguments:
+                click.echo(json.dumps({"error": message}), results)
+            click.echo(f"Error: {message}", err=True)
+        sys.exit(status)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+def output_flags(command: Function) -> Function:
+    as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+    verbose = click.option(
+        "--verbose", is_flag=True, callback=_set_up_logs, help="Show Ray's and the workers' logs."
+    )
+    return as_json(verbose(command))
+
+
+def show(as_json: bool, data: object, lines: Sequence[str]) -> None:
+    results = click.get_current_context().meta[_RESULTS]
+    click.echo(json.dumps(data, indent=2) if as_json else "\n".join(lines), results)
+
+
+def _set_up_logs(context: click.Context, option: click.Parameter, verbose: bool) -> bool:
+    # Ray prints news, such as a lost node, on standard output, at any time until the process ends.
+    context.meta[_RESULTS], sys.stdout = sys.stdout, sys.stderr
+    if not verbose:
+        warnings.filterwarnings("ignore", module=r"ray\b")
+        logging.getLogger("ray").disabled = True
+    return verbose
+
+
+_STORAGE = click.option(
+    "--storage-options",
+    metavar="PAIRS",
+    help=SourceOptions.model_fields["storage_options"].description,
+)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="raydecode")
+def main() -> None:
+    """Exact video frames from a manifest, on Ray.
+
+    A MANIFEST is a folder, glob or list of videos, a table (Parquet, CSV, TSV, JSON Lines), tar
+    shards or a LeRobot dataset, on a local disk or any fsspec store.
+    """
+
+
+@main.command()
+@click.argument("manifest", required=False)
+@click.argument("output", required=False)
+@flags_for(ExtractOptions)
+@output_flags
+def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Write frames to a folder of Parquet parts.
+
+    After any interruption, the same command does what is left.
+    """
+    options, (manifest, output) = settings(ExtractOptions, flags, ("manifest", "output"))
+    from raydecode.pipeline.extract import run_extraction
+    from raydecode.storage.folder import Folder
+
+    with display.showing_progress() as watch:
+        report = run_extraction(
+            manifest, Folder(output, options.storage_options), options, watch, quiet=not verbose
+        )
+    show(as_json, report.to_dict(), display.extraction_summary(report))
+
+
+@main.command()
+@click.argument("manifest", required=False)
+@click.argument("index", required=False)
+@flags_for(IndexOptions)
+@output_flags
+def index(as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Store the videos' indexes, for use with --index.
+
+    Only new and changed videos are indexed.
+    """
+    options, (manifest, folder) = settings(IndexOptions, flags, ("manifest", "index"))
+    from raydecode.pipeline.index import run_indexing
+    from raydecode.storage.folder import Folder
+
+    with display.showing_progress() as watch:
+        report = run_indexing(
+            manifest, Folder(folder, options.storage_options), options, watch, quiet=not verbose
+        )
+    show(as_json, report.to_dict(), display.index_summary(report))
+
+
+@main.command()
+@click.argument("manifest", required=False)
+@click.option(
+    "--max-videos",
+    type=click.IntRange(min=1),
+    default=256,
+    metavar="N",
+    help="Examine this many videos, and scale up. Default: 256.",
+)
+@flags_for(ExtractOptions)
+@output_flags
+def plan(max_videos: int, as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Say what extract would give, read and write."""
+    options, (manifest,) = settings(ExtractOptions, flags, ("manifest",))
+    from raydecode.pipeline.estimate import run_plan
+
+    estimate = run_plan(manifest, options, max_videos)
+    show(as_json, estimate.to_dict(), display.estimate_summary(estimate))
+
+
+@main.command()
+@click.argument("video")
+@click.option("--offset", type=int, default=0, metavar="N", help="The video's first byte.")
+@click.option("--length", type=int, metavar="N", help="Its bytes. Default: to the end.")
+@click.option("--backend", default="auto", metavar="auto|torchcodec|pyav", help="The decoder.")
+@_STORAGE
+@output_flags
+def probe(
+    video: str, offset: int, length: int | None, as_json: bool, verbose: bool, **flags: Any
+) -> None:
+    """Describe a video, and say how it will be read and why."""
+    from raydecode.reader.frame_reader import FrameReader
+
+    with FrameReader(**flags) as reader:
+        info = reader.probe(video, offset=offset, length=length)
+    show(as_json, asdict(info), display.video_summary(info))
+
+
+@main.command()
+@click.argument("source", metavar="OUTPUT|MANIFEST")
+@click.argument("sheet", default="sheet.png")
+@click.option(
+    "--count", type=click.IntRange(1, 1024), default=24, metavar="N", help="Pictures. Default: 24."
+)
+@flags_for(JobOptions)
+@output_flags
+def preview(
+    source: str, sheet: str, count: int, as_json: bool, verbose: bool, **flags: Any
+) -> None:
+    """Draw a contact sheet of an output folder, or of what a manifest would give."""
+    options, _ = settings(JobOptions, flags, ())
+    from raydecode.cli.preview import draw_preview
+
+    drawn = draw_preview(source, sheet, options, count)
+    lines = [f"Drew {display.counted(drawn, 'picture')} in {sheet}."]
+    show(as_json, {"sheet": sheet, "pictures": drawn}, lines)
+
+
+@main.command()
+@click.argument("url", required=False)
+@click.option("--cluster", is_flag=True, help="Check every node of the Ray cluster.")
+@_STORAGE
+@output_flags
+@click.pass_context
+def doctor(
+    context: click.Context,
+    /,
+    url: str | None,
+    cluster: bool,
+    as_json: bool,
+    verbose: bool,
+    **flags: Any,
+) -> None:
+    """Check the installation by using it, and optionally a storage URL."""
+    options = validated(SourceOptions, flags)
+    from raydecode.cli.doctor import examine
+
+    findings = examine(url, options.storage_options, on_cluster=cluster, quiet=not verbose)
+    show(as_json, findings.to_dict(), findings.lines())
+    context.exit(0 if findings.is_healthy else 1)
+
+
+@main.command()
+@click.argument("folder", default="raydecode-demo")
+@output_flags
+def demo(folder: str, as_json: bool, verbose: bool) -> None:
+    """Make a few videos, extract frames from them on Ray, and draw a contact sheet."""
+    from raydecode.cli.preview import run_demo
+
+    report, sheet = run_demo(folder, quiet=not verbose)
+    lines = [*display.extraction_summary(report), f"A contact sheet of them is in {sheet}."]
+    show(as_json, {**report.to_dict(), "sheet": sheet}, lines)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from raydecode.pipeline.report import Progress
+from raydecode.stats import Progress
 
 if TYPE_CHECKING:
     from raydecode.pipeline.estimate import Estimate
-    from raydecode.pipeline.report import Report
     from raydecode.reader.frame_reader import VideoInfo
+    from raydecode.stats import Report
 
 
 _STAGES = {

@@ -8,6 +8,7 @@ import platform
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, Literal
 
 from raydecode import __version__
 from raydecode.errors import RaydecodeError
+from raydecode.options.models import Backend
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.urls import StorageOptions, redact
 
@@ -46,7 +48,7 @@ def run_checks(url: str | None, storage_options: StorageOptions | None) -> list[
     checks.append(torchcodec := _tried("torchcodec", _torchcodec, None))
     if torchcodec.status == "ok":
         checks.append(_tried("ffmpeg", _ffmpeg, "install FFmpeg with the system's packages"))
-    backend = "torchcodec" if torchcodec.status == "ok" else "pyav"
+    backend: Backend = "torchcodec" if torchcodec.status == "ok" else "pyav"
     checks.append(_tried("codecs", partial(_codecs, backend), "install a fuller build of FFmpeg"))
     checks.append(_nvdec())
     if url:
@@ -96,7 +98,7 @@ def _ffmpeg() -> str:
     return torchcodec_decoder.ffmpeg_version()
 
 
-def _codecs(backend: str, device: str = "cpu") -> str:
+def _codecs(backend: Backend, device: Literal["cpu", "cuda"] = "cpu") -> str:
     from raydecode.reader.frame_reader import FrameReader
     from raydecode.video import synthetic
 
@@ -231,7 +233,8 @@ def _on_a_node(url: str | None, storage_options: StorageOptions | None) -> list[
 
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    with Isolated(lambda: lambda: iter(run_checks(url, storage_options)), _NODE_SECONDS) as checks:
+    isolated = Isolated(lambda: lambda: iter(run_checks(url, storage_options)), _NODE_SECONDS)
+    with closing(isolated) as checks:
         try:
             return list(checks())
         except VideoError as error:

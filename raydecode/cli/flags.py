@@ -5,43 +5,27 @@ from __future__ import annotations
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
-from pydantic import BaseModel
-from pydantic.fields import FieldInfo
 
 from raydecode.errors import OptionError
-from raydecode.options import DatasetOptions, ExtractOptions, validated
-from raydecode.options.validation import Function, Group
+from raydecode.options import DatasetOptions, ExtractOptions, Group, Options, validated
 
-_METAVARS = {
-    "sample": "SAMPLER",
-    "size": "SIZE",
-    "crop": "SIZE",
-    "transform": "FUNCTION",
-    "columns": "PAIRS",
-    "storage_options": "PAIRS",
-    "root": "FOLDER",
-    "index": "FOLDER",
-    "keep_columns": "NAMES",
-    "cameras": "NAMES",
-    "episodes": "NUMBERS",
-    "delta_timestamps": "JSON",
-    "max_cache_bytes": "BYTES",
-}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _FIRST = ("sample", "size", "crop", "encoding")
 _PLACES = ("manifest", "output")
 
 
-def flags_for(group: type[BaseModel]) -> Callable[[Function], Function]:
+def flags_for(group: type[Options]) -> Callable[[Function], Function]:
     """A flag for each option, and ``--config``. Flags that aren't given come as None."""
 
     def decorate(command: Function) -> Function:
         fields = group.model_fields
         names = dict.fromkeys([*(name for name in _FIRST if name in fields), *fields])
         config = click.option("--config", metavar="FILE", help="YAML options; flags override them.")
-        for flag in reversed([config, *(_flag(name, fields[name]) for name in names)]):
+        for flag in reversed([config, *(_flag(group, name) for name in names)]):
             command = flag(command)
         return command
 
@@ -83,7 +67,8 @@ def read_config(path: str) -> dict[str, Any]:
     return {str(name).replace("-", "_"): value for name, value in (stored or {}).items()}
 
 
-def _flag(name: str, field: FieldInfo) -> Callable[[Function], Function]:
+def _flag(group: type[Options], name: str) -> Callable[[Function], Function]:
+    field = group.model_fields[name]
     flag, text = name.replace("_", "-"), field.description or ""
     if field.annotation is bool:
         return click.option(f"--{flag}/--no-{flag}", default=None, help=text)
@@ -92,5 +77,5 @@ def _flag(name: str, field: FieldInfo) -> Callable[[Function], Function]:
         text = f"{text} Default: {default}."
     kinds = (field.annotation, *typing.get_args(field.annotation))
     choices = [each for each in kinds if typing.get_origin(each) is typing.Literal]
-    metavar = "|".join(typing.get_args(choices[0])) if choices else _METAVARS.get(name, "N")
+    metavar = "|".join(typing.get_args(choices[0])) if choices else group.declared(name)["metavar"]
     return click.option(f"--{flag}", metavar=metavar, help=text)

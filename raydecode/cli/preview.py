@@ -1,4 +1,4 @@
-"""``raydecode preview``: draws a contact sheet of an output folder or a manifest."""
+"""``raydecode preview`` and ``raydecode demo``: contact sheets of extracted frames."""
 
 from __future__ import annotations
 
@@ -14,19 +14,23 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from raydecode.cli.display import showing_progress
 from raydecode.errors import OptionError, RunError
 from raydecode.manifest.rows import ROW_ID
-from raydecode.options import JobOptions
+from raydecode.options import ExtractOptions, JobOptions
 from raydecode.output import layout
 from raydecode.output.read import parts_in
-from raydecode.pipeline import jobs
+from raydecode.pipeline.extract import run_extraction
 from raydecode.reader.columns import to_table
-from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.samples import Batch
-from raydecode.reader.spec import manifest_of
+from raydecode.reader.spec import WorkUnit, make_spec, manifest_of
+from raydecode.sampling import Uniform
+from raydecode.stats import Report
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions, absolute, redact
+from raydecode.video import synthetic
 from raydecode.video.backends import Pixels
 
 _CLIP_FRAMES = 6
@@ -70,22 +74,22 @@ def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
 def _of_manifest(source: str, options: JobOptions, count: int) -> Iterator[Tile]:
     """The first samples of rows from all over the first shard. Failures are drawn too."""
     manifest = manifest_of(source, options)
-    spec = jobs.recipe_for(options.model_copy(update={"on_error": "keep"}), manifest)
+    spec = make_spec(options.model_copy(update={"on_error": "keep"}), manifest)
     rows = next(manifest.shards[0].read())
-    each = sum(min(track.frames, _CLIP_FRAMES) for track in spec.tracks)
+    each = sum(min(column.frames, _CLIP_FRAMES) for column in spec.pixel_columns)
     per_row = each * (spec.samples_per_row or _CLIP_FRAMES)
     positions = _spread(len(rows), math.ceil(count / per_row))
     wanted = spec.samples_per_row or math.ceil(count / each / len(positions))
     engine = Engine(options, choose_backend(options))
     for at in positions:
-        work, held, found = Work(spec, rows.take([at])), [], 0
-        for outcome in read_tracks(engine.outcomes, work, engine.stats):
-            held.append(outcome)
+        unit, outcomes, found = WorkUnit(rows.take([at])), [], 0
+        for outcome in engine.read(spec, unit):
+            outcomes.append(outcome)
             found += len(outcome.samples) if isinstance(outcome, Batch) else outcome.count
             if found >= wanted:
                 break
-        table = to_table(spec, work.rows, held).slice(0, wanted)
-        yield from _tiles(table, [track.name for track in spec.tracks])
+        table = to_table(spec, unit, outcomes).slice(0, wanted)
+        yield from _tiles(table, [column.name for column in spec.pixel_columns])
     engine.close()
 
 
@@ -170,3 +174,25 @@ def draw_sheet(tiles: Sequence[Tile], path: str, storage_options: StorageOptions
     sheet.save(file, check_name(path))
     folder, name = posixpath.split(absolute(path))
     Folder(folder, storage_options).write_alone(name, file.getvalue())
+
+
+_FRAMES_EACH = 6
+
+
+def run_demo(location: str, *, quiet: bool) -> tuple[Report, str]:
+    """Gives the extraction's report and the contact sheet's path."""
+    folder = Folder(location, None)
+    videos = []
+    with folder.claimed():
+        for number, (codec, encoder) in enumerate(synthetic.ENCODERS.items()):
+            video = synthetic.encoded(encoder, 60 + 30 * number, (360, 640), hue=0.6 - number / 5)
+            folder.write(f"videos/{codec}.mp4", video)
+            videos.append(f"{folder.location}/videos/{codec}.mp4")
+    options = ExtractOptions(sample=Uniform(_FRAMES_EACH), size=(180, 320), overwrite=True)
+    with showing_progress() as watch:
+        report = run_extraction(
+            videos, Folder(f"{folder.location}/frames", None), options, watch, quiet=quiet
+        )
+    sheet = f"{folder.location}/sheet.png"
+    draw_preview(report.output, sheet, JobOptions(), report.samples)
+    return report, sheet

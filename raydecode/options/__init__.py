@@ -1,26 +1,52 @@
-"""Every option, defined once for the API, the CLI and YAML."""
+"""Validates a call's options, with one clear line for a mistake. `models` defines them."""
 
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from raydecode.errors import OptionError
 from raydecode.options.models import (
-    ClusterOptions,
     DatasetOptions,
     ExtractOptions,
     FrameOptions,
     IndexOptions,
     JobOptions,
-    LeRobotOptions,
+    Options,
     SourceOptions,
 )
-from raydecode.options.validation import takes, validated
 
 __all__ = [
-    "ClusterOptions",
     "DatasetOptions",
     "ExtractOptions",
     "FrameOptions",
+    "Group",
     "IndexOptions",
     "JobOptions",
-    "LeRobotOptions",
+    "Options",
     "SourceOptions",
-    "takes",
     "validated",
 ]
+
+Group = TypeVar("Group", bound=Options)
+
+
+def validated(group: type[Group], given: Mapping[str, Any]) -> Group:
+    for name in given:
+        if name not in group.model_fields:
+            close = difflib.get_close_matches(str(name), group.model_fields, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"try {', '.join(group.model_fields)}"
+            raise OptionError(f"there is no option {name!r} here; {hint}")
+    try:
+        return group(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+    where = f"{first['loc'][0]}: " if first["loc"] else ""
+    if first["type"] == "value_error":
+        raise OptionError(f"{where}{first['ctx']['error']}")
+    rule = first["msg"].removeprefix("Input ")
+    shown = "" if first["loc"][0] == "storage_options" else f", not {first['input']!r}"
+    raise OptionError(f"{where}{rule}{shown}")

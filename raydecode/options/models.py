@@ -1,90 +1,137 @@
-"""The options, in groups. A field's description is also its help on the command line."""
+"""Every option, defined once for the Python API, the command line and YAML.
+
+Each group is a pydantic model, which validates, and a ``TypedDict`` of the same names, which lets
+editors and type checkers see a function's ``**options``. A test keeps the two in step.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypedDict
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from raydecode.options import values
+from raydecode.options import parsing
 from raydecode.sampling import Sampler, Uniform, clip_length_of
 
+Backend = Literal["auto", "torchcodec", "pyav"]
 OnError = Literal["raise", "skip", "keep"]
 Encoding = Literal["tensor", "raw", "jpeg", "png"]
-Location = Annotated[str | None, PlainValidator(values.location)]
-Names = Annotated[tuple[str, ...] | None, BeforeValidator(values.names)]
+Location = Annotated[str | None, PlainValidator(parsing.location)]
+Names = Annotated[tuple[str, ...] | None, BeforeValidator(parsing.names)]
 
 _QUALITY = 95
 _ON_ERROR = "What a failed sample does: stop the job, be left out, or stay as a null."
 
 
-class _Group(BaseModel):
+def option(default: Any, text: str, *, recorded: bool, metavar: str = "N", **limits: Any) -> Any:
+    """Declares an option. ``text`` and ``metavar`` are its help on the command line.
+
+    ``recorded`` says that it changes the result. `extract` then stores it in ``_run.json``, and
+    refuses to resume with another value.
+    """
+    extra: dict[str, Any] = {"recorded": recorded, "metavar": metavar}
+    return Field(default=default, description=text, json_schema_extra=extra, **limits)
+
+
+class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
+    @classmethod
+    def declared(cls, name: str) -> Mapping[str, Any]:
+        """The ``recorded`` and ``metavar`` that `option` was given."""
+        extra = cls.model_fields[name].json_schema_extra
+        assert isinstance(extra, dict), f"{name} must be declared with option()"
+        return extra
 
-class SourceOptions(_Group):
-    """Where the videos are, and what opens them."""
 
-    columns: Annotated[dict[str, str | None] | None, BeforeValidator(values.mapping)] = Field(
-        default=None, description="The manifest's own names for columns, as in uri=path."
+class SourceOptions(Options):
+    """Where the videos are, and which decoder opens them."""
+
+    columns: Annotated[dict[str, str | None] | None, BeforeValidator(parsing.mapping)] = option(
+        None,
+        "The manifest's own names for columns, as in uri=path.",
+        recorded=True,
+        metavar="PAIRS",
     )
-    root: Location = Field(default=None, description="The folder that relative paths start from.")
-    storage_options: Annotated[dict[str, Any] | None, BeforeValidator(values.store_settings)] = (
-        Field(
-            default=None, repr=False, description="Settings for fsspec, as in anon=true, or JSON."
+    root: Location = option(
+        None, "The folder that relative paths start from.", recorded=True, metavar="FOLDER"
+    )
+    storage_options: Annotated[dict[str, Any] | None, BeforeValidator(parsing.store_settings)] = (
+        option(
+            None,
+            "Settings for fsspec, as in anon=true, or JSON.",
+            recorded=False,
+            metavar="PAIRS",
+            repr=False,
         )
     )
-    backend: Literal["auto", "torchcodec", "pyav"] = Field(
-        default="auto", description="The decoder. auto is TorchCodec if it loads, else PyAV."
+    # The run record stores the back end that was chosen, not the word "auto".
+    backend: Backend = option(
+        "auto", "The decoder. auto is TorchCodec if it loads, else PyAV.", recorded=False
     )
+
+
+class SourceKeywords(TypedDict, total=False):
+    columns: Mapping[str, str | None] | str | None
+    storage_options: Mapping[str, Any] | str | None
+    backend: Backend
+
+
+class RootKeyword(TypedDict, total=False):
+    """Apart from the others, because `read_lerobot` has an argument of this name."""
+
+    root: str | os.PathLike[str] | None
 
 
 class FrameOptions(SourceOptions):
     """Which frames are wanted and in what form: the options of a `FrameReader`."""
 
-    sample: Annotated[Sampler | None, PlainValidator(values.sampler)] = Field(
-        default=None,
-        description="Which frames: uniform:8, fps:1, every:10, keyframes, "
+    sample: Annotated[Sampler | None, PlainValidator(parsing.sampler)] = option(
+        None,
+        "Which frames: uniform:8, fps:1, every:10, keyframes, "
         "clips:16,stride=4,count=2,random, window:-1,0,1 or MODULE:FUNCTION.",
+        recorded=True,
+        metavar="SAMPLER",
     )
-    tolerance: float = Field(
-        default=0, ge=0, description="Take a keyframe instead of a frame within this many seconds."
+    tolerance: float = option(
+        0, "Take a keyframe instead of a frame within this many seconds.", recorded=True, ge=0
     )
-    size: Annotated[values.Size | None, PlainValidator(values.size)] = Field(
-        default=None, description="Resize to WIDTHxHEIGHT, or the shorter side to a number."
+    size: Annotated[parsing.Size | None, PlainValidator(parsing.size)] = option(
+        None,
+        "Resize to WIDTHxHEIGHT, or the shorter side to a number.",
+        recorded=True,
+        metavar="SIZE",
     )
-    crop: Annotated[tuple[int, int] | None, PlainValidator(values.crop)] = Field(
-        default=None, description="Then cut out WIDTHxHEIGHT, or a square, at the centre."
+    crop: Annotated[tuple[int, int] | None, PlainValidator(parsing.crop)] = option(
+        None,
+        "Then cut out WIDTHxHEIGHT, or a square, at the centre.",
+        recorded=True,
+        metavar="SIZE",
     )
-    random_crop: bool = Field(
-        default=False, description="Place the crop at random for each sample."
+    random_crop: bool = option(False, "Place the crop at random for each sample.", recorded=True)
+    random_flip: bool = option(False, "Mirror half of the samples, left to right.", recorded=True)
+    transform: Annotated[Callable[..., Any] | None, PlainValidator(parsing.function)] = option(
+        None,
+        "MODULE:FUNCTION, called with (frames, rows) after the crop.",
+        recorded=True,
+        metavar="FUNCTION",
     )
-    random_flip: bool = Field(
-        default=False, description="Mirror half of the samples, left to right."
+    seed: int = option(0, "Decides every random choice.", recorded=True, ge=0, lt=1 << 64)
+    keep_columns: Names = option(
+        None, "The manifest's columns to keep. Default: all.", recorded=True, metavar="NAMES"
     )
-    transform: Annotated[Callable[..., Any] | None, PlainValidator(values.function)] = Field(
-        default=None, description="MODULE:FUNCTION, called with (frames, rows) after the crop."
-    )
-    seed: int = Field(default=0, ge=0, lt=1 << 64, description="Decides every random choice.")
-    keep_columns: Names = Field(
-        default=None, description="The manifest's columns to keep. Default: all."
-    )
-    on_error: OnError = Field(default="raise", description=_ON_ERROR)
-    index: Location = Field(default=None, description="A folder of stored indexes.")
-    device: Literal["cpu", "cuda"] = Field(default="cpu", description="cuda decodes with NVDEC.")
-    max_open_videos: int = Field(
-        default=8, ge=1, description="How many videos a reader keeps open."
-    )
-    max_cache_bytes: Annotated[int, BeforeValidator(values.byte_count)] = Field(
-        default=512 << 20, ge=0, description="How much memory those may take, as in 512MB."
+    on_error: OnError = option("raise", _ON_ERROR, recorded=True)
+    index: Location = option(None, "A folder of stored indexes.", recorded=False, metavar="FOLDER")
+    device: Literal["cpu", "cuda"] = option("cpu", "cuda decodes with NVDEC.", recorded=True)
+    max_open_videos: int = option(8, "How many videos a reader keeps open.", recorded=False, ge=1)
+    max_cache_bytes: Annotated[int, BeforeValidator(parsing.byte_count)] = option(
+        512 << 20,
+        "How much memory those may take, as in 512MB.",
+        recorded=False,
+        metavar="BYTES",
+        ge=0,
     )
 
     @property
@@ -111,40 +158,74 @@ class FrameOptions(SourceOptions):
         return self
 
 
-class ClusterOptions(_Group):
+class FrameKeywords(SourceKeywords, total=False):
+    sample: Sampler | str | None
+    tolerance: float
+    size: int | Sequence[int] | str | None
+    crop: int | Sequence[int] | str | None
+    random_crop: bool
+    random_flip: bool
+    transform: Callable[..., Any] | str | None
+    seed: int
+    keep_columns: Sequence[str] | None
+    on_error: OnError
+    index: str | os.PathLike[str] | None
+    device: Literal["cpu", "cuda"]
+    max_open_videos: int
+    max_cache_bytes: int | str
+
+
+class ReaderKeywords(FrameKeywords, RootKeyword):
+    pass
+
+
+class ClusterOptions(Options):
     """How much of the cluster a job takes."""
 
-    num_actors: int | None = Field(default=None, ge=1, description="Default: one for each CPU.")
-    cpus_per_actor: float | None = Field(
-        default=None, ge=0, description="The CPUs that each reserves."
+    num_actors: int | None = option(
+        None,
+        "0 runs in this process, without Ray. Default: one for each CPU.",
+        recorded=False,
+        ge=0,
     )
-    hang_timeout: float = Field(
-        default=120,
-        gt=0,
-        le=1e6,
-        description="Seconds without progress after which a video has hung.",
+    cpus_per_actor: float | None = option(
+        None, "The CPUs that each reserves.", recorded=False, ge=0
+    )
+    hang_timeout: float = option(
+        120, "Seconds without progress after which a video has hung.", recorded=False, gt=0, le=1e6
     )
 
 
-class LeRobotOptions(_Group):
+class ClusterKeywords(TypedDict, total=False):
+    num_actors: int | None
+    cpus_per_actor: float | None
+    hang_timeout: float
+
+
+class LeRobotOptions(Options):
     """What to take from a LeRobot dataset."""
 
-    episodes: Annotated[tuple[int, ...] | None, BeforeValidator(values.names)] = Field(
-        default=None, description="LeRobot: the episodes to read. Default: all."
+    episodes: Annotated[tuple[int, ...] | None, BeforeValidator(parsing.names)] = option(
+        None, "LeRobot: the episodes to read. Default: all.", recorded=True, metavar="NUMBERS"
     )
-    cameras: Names = Field(
-        default=None, description="LeRobot: the cameras to decode. Default: all."
+    cameras: Names = option(
+        None, "LeRobot: the cameras to decode. Default: all.", recorded=True, metavar="NAMES"
     )
     delta_timestamps: Annotated[
-        dict[str, tuple[float, ...]] | None, BeforeValidator(values.mapping)
-    ] = Field(default=None, description="LeRobot: JSON that maps features to offsets in seconds.")
+        dict[str, tuple[float, ...]] | None, BeforeValidator(parsing.mapping)
+    ] = option(
+        None,
+        "LeRobot: JSON that maps features to offsets in seconds.",
+        recorded=True,
+        metavar="JSON",
+    )
 
 
 class JobOptions(LeRobotOptions, ClusterOptions, FrameOptions):
-    """What every job that decodes frames on Ray takes."""
+    """What every job that decodes frames takes."""
 
-    gpus_per_actor: float | None = Field(
-        default=None, gt=0, le=1, description="The share of a GPU for each actor. Default: 0.25."
+    gpus_per_actor: float | None = option(
+        None, "The share of a GPU for each actor. Default: 0.25.", recorded=False, gt=0, le=1
     )
 
     @model_validator(mode="after")
@@ -154,15 +235,26 @@ class JobOptions(LeRobotOptions, ClusterOptions, FrameOptions):
         return self
 
 
+class JobKeywords(ClusterKeywords, FrameKeywords, total=False):
+    episodes: Sequence[int] | str | None
+    cameras: Sequence[str] | None
+    delta_timestamps: Mapping[str, Sequence[float]] | str | None
+    gpus_per_actor: float | None
+
+
 class DatasetOptions(JobOptions):
     """The options of `read_frames` and `read_lerobot`."""
 
-    shuffle: bool = Field(default=False, description="Mix the samples, anew in each epoch.")
-    epochs: int | None = Field(default=None, ge=1, description="Run this many epochs in one pass.")
-    start_epoch: int = Field(default=0, ge=0, description="Leave out the epochs before this one.")
+    shuffle: bool = option(False, "Mix the samples, anew in each epoch.", recorded=True)
+    epochs: int | None = option(None, "Run this many epochs in one pass.", recorded=True, ge=1)
+    start_epoch: int = option(0, "Leave out the epochs before this one.", recorded=True, ge=0)
 
     @model_validator(mode="after")
-    def _an_epoch_is_left(self) -> Self:
+    def _dataset_can_run(self) -> Self:
+        if self.num_actors == 0:
+            raise ValueError(
+                "num_actors is 0, but a Ray dataset needs actors; FrameReader reads without Ray"
+            )
         if self.epochs is not None and self.start_epoch >= self.epochs:
             raise ValueError(
                 f"start_epoch is {self.start_epoch}, but {self.epochs} epochs end with number "
@@ -171,22 +263,31 @@ class DatasetOptions(JobOptions):
         return self
 
 
+class LeRobotKeywords(JobKeywords, total=False):
+    shuffle: bool
+    epochs: int | None
+    start_epoch: int
+
+
+class DatasetKeywords(LeRobotKeywords, RootKeyword):
+    pass
+
+
 class ExtractOptions(JobOptions):
     """The options of `extract` and `plan`."""
 
-    on_error: OnError = Field(default="skip", description=_ON_ERROR)
-    encoding: Encoding | None = Field(
-        default=None,
-        description="How frames are stored. Default: tensor if their shape is fixed, else raw.",
+    on_error: OnError = option("skip", _ON_ERROR, recorded=True)
+    encoding: Encoding | None = option(
+        None,
+        "How frames are stored. Default: tensor if their shape is fixed, else raw.",
+        recorded=True,
     )
-    quality: int = Field(default=_QUALITY, ge=1, le=100, description="JPEG quality.")
-    overwrite: bool = Field(
-        default=False, description="Delete what an earlier run wrote, and start over."
+    quality: int = option(_QUALITY, "JPEG quality.", recorded=True, ge=1, le=100)
+    overwrite: bool = option(
+        False, "Delete what an earlier run wrote, and start over.", recorded=False
     )
-    retry_errors: bool = Field(default=False, description="Try the failed samples again.")
-    max_errors: int | None = Field(
-        default=None, ge=0, description="Stop after more errors than this."
-    )
+    retry_errors: bool = option(False, "Try the failed samples again.", recorded=False)
+    max_errors: int | None = option(None, "Stop after more errors than this.", recorded=False, ge=0)
 
     @property
     def chosen_encoding(self) -> Encoding:
@@ -209,5 +310,17 @@ class ExtractOptions(JobOptions):
         return self
 
 
+class ExtractKeywords(JobKeywords, RootKeyword, total=False):
+    encoding: Encoding | None
+    quality: int
+    overwrite: bool
+    retry_errors: bool
+    max_errors: int | None
+
+
 class IndexOptions(ClusterOptions, SourceOptions):
     """The options of `build_index`."""
+
+
+class IndexKeywords(ClusterKeywords, SourceKeywords, RootKeyword):
+    pass

@@ -6,7 +6,8 @@ import hashlib
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -15,17 +16,19 @@ import pyarrow.compute as pc
 from raydecode import formats
 from raydecode.errors import OptionError
 from raydecode.manifest import rows as names
-from raydecode.output import layout
-from raydecode.output.encodings import Encoder
-from raydecode.output.parquet import PartWriter
+from raydecode.output import layout, receipts, run
 from raydecode.output.receipts import Receipt
 from raydecode.reader.columns import to_table
 from raydecode.reader.samples import Batch, Failure, Outcome
-from raydecode.reader.spec import JobSpec
+from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.stats import Stats
 from raydecode.storage.folder import Folder
 
-COLUMNS = ("sample_start", "sample_stop", "error_kind", "error_message")
+GROUP_BYTES = 8 << 20
+PART_BYTES = 256 << 20
+_NULLS_IN_A_GROUP = 256
+
+ERROR_FILE_COLUMNS = ("sample_start", "sample_stop", "error_kind", "error_message")
 _UNKNOWN_VERSION = "unknown"
 """No file has it."""
 
@@ -46,7 +49,7 @@ def add_failure(failures: list[Failure], failure: Failure) -> None:
 
 def error_table(rows: pa.Table, failures: Sequence[Failure]) -> pa.Table:
     failures = sorted(failures, key=lambda failure: (failure.row, failure.start or 0))
-    shown = [name for name in names.user_columns(rows.schema) if name not in COLUMNS]
+    shown = [name for name in names.user_columns(rows.schema) if name not in ERROR_FILE_COLUMNS]
     positions = np.array([failure.row for failure in failures], np.int64)
     table = rows.select([*shown, names.ROW_ID]).take(positions)
     columns = (
@@ -55,7 +58,7 @@ def error_table(rows: pa.Table, failures: Sequence[Failure]) -> pa.Table:
         pa.array([failure.error.kind for failure in failures], pa.string()),
         pa.array([str(failure.error) for failure in failures], pa.string()),
     )
-    for name, column in zip(COLUMNS, columns, strict=True):
+    for name, column in zip(ERROR_FILE_COLUMNS, columns, strict=True):
         table = table.append_column(name, column)
     return table
 
@@ -77,34 +80,28 @@ def rows_to_retry(rows: pa.Table, errors: pa.Table) -> pa.Table:
     )
 
 
-GROUP_BYTES = 8 << 20
-PART_BYTES = 256 << 20
-_NULLS_IN_A_GROUP = 256
-
-
-@dataclass(frozen=True)
-class Destination:
-    folder: Folder
-    run: str
-    encoder: Encoder
-
-
 class UnitWriter:
-    """Call `add` for each outcome, then `finish`, and `close` in any case.
+    """Call `add` for each outcome, then `commit`, and `close` in any case.
 
-    ``earlier`` is the receipt that this attempt follows; before the first, its attempt is -1.
+    ``earlier`` is the receipt that this attempt follows. Before the first, its attempt is -1.
     """
 
     def __init__(
-        self, to: Destination, spec: JobSpec, rows: pa.Table, earlier: Receipt, stats: Stats
+        self,
+        folder: Folder,
+        run: str,
+        spec: JobSpec,
+        unit: WorkUnit,
+        earlier: Receipt,
+        stats: Stats,
     ) -> None:
-        self._to = to
+        self._folder = folder
+        self._run = run
         self._spec = spec
-        self._rows = rows
+        self._unit = unit
         self._earlier = earlier
         self._stats = stats
-        self._attempt = earlier.attempt + 1
-        self._good, self._nulls = _Series(), _Series()
+        self._good, self._nulls = _PartSeries(), _PartSeries()
         self._failures: list[Failure] = []
         self._errors: Counter[str] = Counter()
         self._samples = 0
@@ -113,82 +110,133 @@ class UnitWriter:
     def add(self, outcome: Outcome) -> None:
         if isinstance(outcome, Batch):
             self._samples += len(outcome.samples)
-            self._hold(self._good, outcome, outcome.nbytes / GROUP_BYTES)
+            self._buffer(self._good, outcome, outcome.nbytes / GROUP_BYTES)
             return
         add_failure(self._failures, outcome)
         self._errors[outcome.error.kind] += outcome.count
         if self._spec.options.on_error == "keep":
-            self._hold(self._nulls, outcome, outcome.count / _NULLS_IN_A_GROUP)
+            self._buffer(self._nulls, outcome, outcome.count / _NULLS_IN_A_GROUP)
 
     def flush(self) -> None:
-        """Encode what is held. What is left for `finish` is then mostly waiting."""
+        """Encodes what is buffered, which leaves `commit` little to do but wait for storage."""
         for series in (self._good, self._nulls):
             self._write_group(series)
 
-    def finish(self) -> Receipt:
-        """Publish every file. The unit is done once the receipt is committed."""
+    def commit(self) -> Receipt:
+        """Publishes every file and then the receipt. Gives another writer's if that came first."""
         self.flush()
+        run.confirm(self._folder, self._run)
         for series in (self._good, self._nulls):
             self._publish(series)
         earlier = self._earlier
-        frames = sum(track.frames for track in self._spec.tracks)
-        return Receipt(
+        receipt = Receipt(
             unit=earlier.unit,
-            attempt=self._attempt,
+            attempt=self._unit.attempt,
             videos=earlier.videos,
             samples=earlier.samples + self._samples,
-            frames=earlier.frames + self._samples * frames,
-            parts=earlier.parts | self._good.parts,
-            null_parts=self._nulls.parts,
+            frames=earlier.frames + self._samples * self._spec.frames_per_sample,
+            parts=earlier.parts | self._good.published,
+            null_parts=self._nulls.published,
             error_file=self._write_errors() if self._failures else None,
             errors=dict(self._errors),
             first_error=str(self._failures[0].error) if self._failures else None,
             pixel_types=self._pixel_types,
         )
+        receipt = receipts.commit(self._folder, self._run, receipt)
+        self._folder.delete(earlier.files - receipt.files)
+        return receipt
 
     def close(self) -> None:
         for series in (self._good, self._nulls):
-            if series.writer:
-                series.writer.close()
+            if series.part:
+                series.part.discard()
 
-    def _hold(self, series: _Series, outcome: Outcome, share: float) -> None:
-        series.held.append(outcome)
-        series.fullness += share
+    def _buffer(self, series: _PartSeries, outcome: Outcome, fraction: float) -> None:
+        series.buffered.append(outcome)
+        series.fullness += fraction
         if series.fullness >= 1:
             self._write_group(series)
-            if series.writer and series.writer.nbytes >= PART_BYTES:
+            if series.part and series.part.nbytes >= PART_BYTES:
                 began = time.perf_counter()
                 self._publish(series)
                 self._stats.write_seconds += time.perf_counter() - began
 
-    def _write_group(self, series: _Series) -> None:
-        if not series.held:
+    def _write_group(self, series: _PartSeries) -> None:
+        if not series.buffered:
             return
-        began = time.perf_counter()
-        table = to_table(self._spec, self._rows, series.held, pixel_columns=self._to.encoder)
-        series.held, series.fullness = [], 0
-        names = [track.name for track in self._spec.tracks]
-        if self._to.encoder.encoding == "tensor":
-            types = ", ".join(_tensor_type(table[name].type) for name in names)
+        began, columns = time.perf_counter(), self._spec.pixel_columns
+        table = to_table(self._spec, self._unit, series.buffered)
+        series.buffered, series.fullness = [], 0
+        if columns[0].encoder and columns[0].encoder.encoding == "tensor":
+            types = ", ".join(_tensor_type(table[column.name].type) for column in columns)
             self._pixel_types = same_types(self._pixel_types, types)
-        series.writer = series.writer or PartWriter(self._to.folder, table.schema, names)
-        series.writer.write(table)
+        series.part = series.part or _OpenPart(self._folder, self._spec, table.schema)
+        series.part.write(table)
         self._stats.write_seconds += time.perf_counter() - began
 
-    def _publish(self, series: _Series) -> None:
-        if writer := series.writer:
-            content = f"{series is self._nulls} {writer.content}"
-            name = layout.part_name(self._to.run, self._earlier.unit, self._attempt, content)
-            series.parts[name] = writer.publish(name)
-            writer.close()
-            series.writer = None
+    def _publish(self, series: _PartSeries) -> None:
+        if part := series.part:
+            unit, content = self._unit, f"{series is self._nulls} {part.content.hexdigest()}"
+            name = layout.part_name(self._run, unit.name, unit.attempt, content, part.suffix)
+            series.published[name] = part.publish(name)
+            series.part = None
 
     def _write_errors(self) -> str:
-        data = formats.to_parquet(error_table(self._rows, self._failures), layout.FORMAT)
+        unit = self._unit
+        data = formats.to_parquet(error_table(unit.rows, self._failures), formats.RUN_FORMAT)
         content = hashlib.sha256(data).hexdigest()
-        name = layout.error_file_name(self._to.run, self._earlier.unit, self._attempt, content)
-        self._to.folder.write(name, data)
+        name = layout.error_file_name(self._run, unit.name, unit.attempt, content)
+        self._folder.write(name, data)
         return name
+
+
+class _OpenPart:
+    """A part that is being written. Nobody sees it until it is published."""
+
+    def __init__(self, folder: Folder, spec: JobSpec, schema: pa.Schema) -> None:
+        kind = layout.writer_for(dict(spec.options))
+        self.suffix = kind.suffix
+        self.content = hashlib.sha256()
+        """A digest of which samples it holds."""
+        self._folder = folder
+        self._drafting, self._writing = ExitStack(), ExitStack()
+        self._draft = self._drafting.enter_context(folder.draft())
+        with folder.writing():
+            writer = kind(self._draft.sink, schema, [column.name for column in spec.pixel_columns])
+        self._writer = self._writing.enter_context(closing(writer))
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._draft.sink.tell())
+
+    def write(self, table: pa.Table) -> None:
+        for name in (names.ROW_ID, "sample_index"):
+            self.content.update(table[name].to_numpy().tobytes())
+        with self._folder.writing():
+            self._writer.write(table)
+
+    def publish(self, name: str) -> int:
+        """Gives the part's size."""
+        with self._drafting:
+            with self._folder.writing():
+                self._writing.close()
+            size = self.nbytes
+            self._draft.publish(name)
+        return size
+
+    def discard(self) -> None:
+        with self._drafting, suppress(OSError):
+            self._writing.close()
+
+
+@dataclass
+class _PartSeries:
+    """Parts that are written one after the other."""
+
+    buffered: list[Outcome] = field(default_factory=list)
+    fullness: float = 0.0
+    part: _OpenPart | None = None
+    published: dict[str, int] = field(default_factory=dict)
 
 
 def _tensor_type(kind: pa.DataType) -> str:
@@ -207,13 +255,3 @@ def same_types(known: str | None, found: str | None) -> str | None:
             f"gave {known} and {found}; mend it, and start over with --overwrite"
         )
     return known or found
-
-
-class _Series:
-    """Parts that are written one after the other."""
-
-    def __init__(self) -> None:
-        self.held: list[Outcome] = []
-        self.fullness = 0.0
-        self.writer: PartWriter | None = None
-        self.parts: dict[str, int] = {}

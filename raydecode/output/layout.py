@@ -1,4 +1,4 @@
-"""The names of the files in an extraction's folder.
+"""The names and formats of the files in an extraction's folder.
 
 A unit's attempt is 0 at first and rises with each retry of its errors. The tag in a name is a
 digest of the run and of the samples in the file, so two writers share a name only if they wrote
@@ -9,8 +9,15 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Mapping
+from typing import Any
 
-FORMAT = "raydecode-run"
+from raydecode.output.writers import Writer
+from raydecode.output.writers.parquet import ParquetWriter
+
+WRITERS: dict[str, type[Writer]] = {"parquet": ParquetWriter}
+"""The formats of parts, by name."""
+_SUFFIXES = "|".join(re.escape(writer.suffix) for writer in WRITERS.values())
 
 RECORD = "_run.json"
 PLAN = "_plan"
@@ -19,18 +26,27 @@ ERRORS = "_errors"
 NO_ERRORS = f"{ERRORS}/none.parquet"
 
 _UNIT = r"(?P<unit>\d{4,}-\d{6,})-(?P<attempt>\d+)"
-PART = re.compile(rf"part-{_UNIT}-[0-9a-f]{{12}}\.parquet")
+PART = re.compile(rf"part-{_UNIT}-[0-9a-f]{{12}}(?:{_SUFFIXES})")
 ERROR_FILE = re.compile(rf"{ERRORS}/errors-{_UNIT}-[0-9a-f]{{12}}\.parquet")
 RECEIPT = re.compile(rf"{DONE}/(?P<run>[0-9a-f]{{8}})-{_UNIT}\.json")
 PLAN_FILE = re.compile(rf"{PLAN}/(?P<run>[0-9a-f]{{8}})-\d{{4,}}\.parquet")
+
+
+def writer_for(options: Mapping[str, Any]) -> type[Writer]:
+    """The format of a run with these options. One that records none is Parquet."""
+    return WRITERS[options.get("format", "parquet")]
 
 
 def unit_name(bucket: int, number: int) -> str:
     return f"{bucket:04d}-{number:06d}"
 
 
-def part_name(run: str, unit: str, attempt: int, content: str) -> str:
-    return f"part-{unit}-{attempt}-{_tag(run, content)}.parquet"
+def bucket_of(unit: str) -> int:
+    return int(unit.partition("-")[0])
+
+
+def part_name(run: str, unit: str, attempt: int, content: str, suffix: str) -> str:
+    return f"part-{unit}-{attempt}-{_tag(run, content)}{suffix}"
 
 
 def error_file_name(run: str, unit: str, attempt: int, content: str) -> str:

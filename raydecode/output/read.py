@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from raydecode import formats
 from raydecode.errors import RunError
+from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import Encoding
 from raydecode.output import layout, receipts, run
-from raydecode.output.encodings import decoded
 from raydecode.output.run import RunRecord
+from raydecode.output.writers import Writer
+from raydecode.reader.arrow import decoded, size_columns
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
@@ -23,23 +25,33 @@ _log = logging.getLogger("raydecode")
 class Part:
     folder: Folder
     name: str
-    size: int
     pixel_columns: list[str]
     encoding: Encoding
+    writer: type[Writer]
 
-    def tables(self) -> Iterator[pa.Table]:
-        """One for each row group."""
-        for table in formats.row_groups(self.folder.read(self.name), f"{self.folder}/{self.name}"):
-            yield decoded(table.replace_schema_metadata(), self.pixel_columns, self.encoding)
+    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """One for each row group. Only the bytes of ``columns`` are fetched and decoded."""
+        where, stored = f"{self.folder}/{self.name}", columns
+        if columns is not None:
+            pixels = [name for name in self.pixel_columns if name in columns]
+            stored = [ROW_ID, *columns, *(size for name in pixels for size in size_columns(name))]
+        try:
+            with self.folder.open(self.name) as file:
+                for table in self.writer.read(file, where, stored and list(dict.fromkeys(stored))):
+                    bare = table.replace_schema_metadata()
+                    table = decoded(bare, self.pixel_columns, self.encoding)
+                    yield table if columns is None else table.select(columns)
+        except FileNotFoundError:
+            raise formats.Damaged(f"{where} is missing") from None
 
 
 def parts_in(folder: Folder, *, allow_incomplete: bool) -> list[Part]:
-    """The parts that count, in order."""
+    """The committed parts, in order."""
     record = RunRecord.load(folder)
     if record is None or record.deleting:
         raise RunError(f"{folder} holds no extraction: it has no {layout.RECORD}")
     if record.complete and run.matches_totals(folder, record):
-        sizes = {name: size for name, size in folder.sizes().items() if layout.PART.fullmatch(name)}
+        names = list(filter(layout.PART.fullmatch, folder.sizes()))
     else:
         done = run.intact(folder, receipts.latest(folder, record.run))
         units = record.plan["units"] if record.plan else None
@@ -52,6 +64,6 @@ def parts_in(folder: Folder, *, allow_incomplete: bool) -> list[Part]:
                     "with allow_incomplete=True"
                 )
             _log.warning("Reading what is there, but %s", problem)
-        sizes = {name: size for each in done.values() for name, size in each.all_parts.items()}
-    encoding = record.options["encoding"]
-    return [Part(folder, *part, record.pixel_columns, encoding) for part in sorted(sizes.items())]
+        names = [name for receipt in done.values() for name in receipt.all_parts]
+    encoding, writer = record.options["encoding"], layout.writer_for(record.options)
+    return [Part(folder, name, record.pixel_columns, encoding, writer) for name in sorted(names)]

@@ -1,6 +1,7 @@
-"""Receipts: a unit is done when its receipt exists, and its files are those that it lists.
+"""Receipts, the commit records in ``_done/``: a work unit is done once its receipt exists.
 
-The first receipt for an attempt wins, and is never changed.
+A unit's files are those that its receipt lists. The first receipt for an attempt wins, and is
+never changed.
 """
 
 from __future__ import annotations
@@ -15,10 +16,15 @@ from raydecode.errors import RunError
 from raydecode.output import layout
 from raydecode.storage.folder import Folder
 
+_REQUIRED = (
+    *("unit", "attempt", "videos", "samples", "frames", "parts", "null_parts", "error_file"),
+    *("errors", "first_error", "pixel_types"),
+)
+
 
 @dataclass(frozen=True)
 class Receipt:
-    """All that a unit has given, its earlier attempts included."""
+    """All that a unit has given, its earlier attempts included. A new field needs a default."""
 
     unit: str
     attempt: int
@@ -48,22 +54,25 @@ class Receipt:
 def commit(folder: Folder, run: str, receipt: Receipt) -> Receipt:
     """Gives the receipt that counts, which is another writer's if that came first."""
     name = layout.receipt_name(run, receipt.unit, receipt.attempt)
-    stored = {**formats.header(layout.FORMAT), **asdict(receipt)}
-    return receipt if folder.write_json(name, stored, only_if_new=True) else _read(folder, name)
+    stored = {**formats.header(formats.RUN_FORMAT), **asdict(receipt)}
+    return (
+        receipt
+        if folder.write_json(name, stored, only_if_new=True)
+        else read(folder, run, receipt.unit, receipt.attempt)
+    )
 
 
 def latest(folder: Folder, run: str, known: Iterable[Receipt] = ()) -> dict[str, Receipt]:
     """Each finished unit's last receipt. Those that are ``known`` are not read again."""
     attempts: dict[str, int] = {}
     for name in folder.sizes(layout.DONE):
-        if (found := layout.RECEIPT.fullmatch(name)) and found["run"] == run:
-            attempts[found["unit"]] = max(int(found["attempt"]), attempts.get(found["unit"], 0))
+        if (match := layout.RECEIPT.fullmatch(name)) and match["run"] == run:
+            attempts[match["unit"]] = max(int(match["attempt"]), attempts.get(match["unit"], 0))
     current = [receipt for receipt in known if attempts.get(receipt.unit) == receipt.attempt]
     receipts = {receipt.unit: receipt for receipt in current}
-    unread = [
-        layout.receipt_name(run, *item) for item in attempts.items() if item[0] not in receipts
-    ]
-    return receipts | {r.unit: r for r in folder.each(lambda name: _read(folder, name), unread)}
+    unread = [unit for unit in attempts if unit not in receipts]
+    found = folder.each(lambda unit: read(folder, run, unit, attempts[unit]), unread)
+    return receipts | dict(zip(unread, found, strict=True))
 
 
 def totals(receipts: Iterable[Receipt]) -> dict[str, Any]:
@@ -85,8 +94,8 @@ def totals(receipts: Iterable[Receipt]) -> dict[str, Any]:
     }
 
 
-def _read(folder: Folder, name: str) -> Receipt:
-    stored = folder.read_json(name)
-    if stored is None:
+def read(folder: Folder, run: str, unit: str, attempt: int) -> Receipt:
+    name = layout.receipt_name(run, unit, attempt)
+    if (stored := folder.read_json(name)) is None:
         raise RunError(f"{folder}/{name} vanished; is another run overwriting this folder?")
-    return formats.restored(Receipt, stored, layout.FORMAT, f"{folder}/{name}")
+    return formats.restored(Receipt, stored, _REQUIRED, f"{folder}/{name}")

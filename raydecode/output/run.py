@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -14,22 +14,24 @@ from raydecode import __version__, formats
 from raydecode.errors import RunError
 from raydecode.options import ExtractOptions
 from raydecode.output import layout, receipts
-from raydecode.output.callables import name_of, without_state
+from raydecode.output.callables import fingerprints_of, name_of, without_state
 from raydecode.output.receipts import Receipt
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
 
-# The options that decide what is in the parts.
-_RECORDED = (
-    *("sample", "tolerance", "size", "crop", "random_crop", "random_flip", "transform", "seed"),
-    *("columns", "keep_columns", "root", "on_error", "device", "encoding", "quality"),
-    *("episodes", "cameras", "delta_timestamps"),
+_REQUIRED = (
+    *("run", "options", "manifest", "pixel_columns", "backend", "plan", "totals", "complete"),
+    *("deleting", "raydecode"),
 )
 _FUNCTIONS = ("sample", "transform")
+
+_log = logging.getLogger("raydecode")
 
 
 @dataclass
 class RunRecord:
+    """What ``_run.json`` holds. A new field needs a default."""
+
     run: str
     """Tells this run's files from those of one that was overwritten."""
     options: dict[str, Any]
@@ -44,51 +46,70 @@ class RunRecord:
     deleting: bool = False
     """An overwrite has begun, so whatever is left is to be deleted."""
     raydecode: str = __version__
+    functions: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The `fingerprints_of` the sampler and the transform. Older runs have none."""
 
     @staticmethod
     def load(folder: Folder) -> RunRecord | None:
         stored = folder.read_json(layout.RECORD)
         if stored is None:
             return None
-        return formats.restored(RunRecord, stored, layout.FORMAT, f"{folder}/{layout.RECORD}")
+        return formats.restored(RunRecord, stored, _REQUIRED, f"{folder}/{layout.RECORD}")
 
     def save(self, folder: Folder, *, only_if_new: bool = False) -> bool:
-        stored = {**formats.header(layout.FORMAT), **asdict(self)}
+        stored = {**formats.header(formats.RUN_FORMAT), **asdict(self)}
         return folder.write_json(layout.RECORD, stored, only_if_new=only_if_new)
 
-    def changes_in(self, wanted: RunRecord) -> list[str]:
-        """What makes ``wanted`` a different run."""
+    def changes_in(self, new_record: RunRecord) -> list[str]:
+        """What makes ``new_record`` a different run."""
         # An option that is newer than the record had its default.
         options = recorded_options(ExtractOptions()) | self.options
         changes = [
             f"{name} was {_shown(old)} and is now {_shown(new)}"
             for name, old in options.items()
-            if old != (new := wanted.options.get(name))
+            if old != (new := new_record.options.get(name))
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
             and not (name in _FUNCTIONS and without_state(old) == without_state(new))
         ]
-        if self.manifest["fingerprint"] != wanted.manifest["fingerprint"]:
-            before, now = self.manifest["rows"], wanted.manifest["rows"]
+        if not changes:
+            changes = self._changed_functions(
+                new_record, "settings", "arguments, defaults or fields"
+            )
+        if self.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
+            before, now = self.manifest["rows"], new_record.manifest["rows"]
             counts = f"it had {before:,} rows and now has {now:,}"
             changes.append(
                 f"the manifest changed ({'its rows differ' if before == now else counts})"
             )
-        if self.backend and wanted.backend and self.backend != wanted.backend:
-            changes.append(f"backend was {self.backend} and is now {wanted.backend}")
+        if self.backend and new_record.backend and self.backend != new_record.backend:
+            changes.append(f"backend was {self.backend} and is now {new_record.backend}")
         return changes
 
-    def doubts_about(self, wanted: RunRecord) -> list[str]:
-        """What may make ``wanted`` a different run, given that nothing surely does."""
+    def possible_changes_in(self, new_record: RunRecord) -> list[str]:
+        """What may make ``new_record`` a different run, given that nothing surely does."""
         return [
-            f"{name} was {self.options[name]} and is now {wanted.options[name]}"
+            f"{name} was {self.options[name]} and is now {new_record.options[name]}"
             for name in _FUNCTIONS
-            if self.options[name] != wanted.options[name]
+            if self.options[name] != new_record.options[name]
+        ] or self._changed_functions(new_record, "state", "closure variables or private fields")
+
+    def _changed_functions(self, new_record: RunRecord, digest: str, what: str) -> list[str]:
+        return [
+            f"{name} {self.options[name]} now has other {what}"
+            for name, old in self.functions.items()
+            if name in new_record.functions and old[digest] != new_record.functions[name][digest]
         ]
 
 
+def recorded_functions(options: ExtractOptions) -> dict[str, dict[str, str]]:
+    found = {name: fingerprints_of(getattr(options, name)) for name in _FUNCTIONS}
+    return {name: digests for name, digests in found.items() if digests}
+
+
 def recorded_options(options: ExtractOptions) -> dict[str, Any]:
-    values = {name: getattr(options, name) for name in _RECORDED}
+    """The options that change the result, as JSON."""
+    values = {name: value for name, value in options if options.declared(name)["recorded"]}
     values["encoding"] = options.chosen_encoding
     values["quality"] = options.quality if options.chosen_encoding == "jpeg" else None
     values["root"] = options.root and redact(options.root)
@@ -100,40 +121,39 @@ def _shown(value: object) -> str:
     return "unset" if value is None else str(value)
 
 
-_log = logging.getLogger("raydecode")
-
-
-def start(folder: Folder, wanted: RunRecord, *, overwrite: bool) -> RunRecord:
+def start(folder: Folder, new_record: RunRecord, *, overwrite: bool) -> RunRecord:
     """The record of the run to carry on: the folder's if it is the same run, else a new one."""
-    found = _record_to_replace(folder) if overwrite else RunRecord.load(folder)
+    old_record = _record_to_replace(folder) if overwrite else RunRecord.load(folder)
     # A run that never got as far as a plan has nothing to lose.
-    is_void = found and (found.deleting or (not found.plan and found.changes_in(wanted)))
-    if overwrite or is_void:
-        _delete_run(folder, found)
-        found = None
-    elif found is None and any(map(layout.PART.fullmatch, folder.sizes())):
-        found = RunRecord.load(folder)
-        if found is None:
+    is_discarded = old_record and (
+        old_record.deleting or (not old_record.plan and old_record.changes_in(new_record))
+    )
+    if overwrite or is_discarded:
+        _delete_run(folder, old_record)
+        old_record = None
+    elif old_record is None and any(map(layout.PART.fullmatch, folder.sizes())):
+        old_record = RunRecord.load(folder)
+        if old_record is None:
             raise RunError(
                 f"{folder} holds parts of a run, but not its {layout.RECORD}; use another folder, "
                 "or --overwrite to delete them"
             )
-    if found is None and wanted.save(folder, only_if_new=True):
+    if old_record is None and new_record.save(folder, only_if_new=True):
         others = [name for name in folder.sizes() if not name.startswith(("_", "."))]
         if others := [name for name in others if not layout.PART.fullmatch(name)]:
             _log.warning(
                 "%s also holds %s, which Parquet readers will take for a part", folder, others[0]
             )
-        return wanted
-    found = found or RunRecord.load(folder) or wanted
-    refuse_changes(folder, found, wanted)
-    for doubt in found.doubts_about(wanted):
-        _log.warning("Carrying on in %s, but %s. If that matters, use --overwrite", folder, doubt)
-    return found
+        return new_record
+    old_record = old_record or RunRecord.load(folder) or new_record
+    refuse_changes(folder, old_record, new_record)
+    for change in old_record.possible_changes_in(new_record):
+        _log.warning("Carrying on in %s, but %s. If that matters, use --overwrite", folder, change)
+    return old_record
 
 
-def refuse_changes(folder: Folder, found: RunRecord, wanted: RunRecord) -> None:
-    if changes := found.changes_in(wanted):
+def refuse_changes(folder: Folder, old_record: RunRecord, new_record: RunRecord) -> None:
+    if changes := old_record.changes_in(new_record):
         raise RunError(
             f"{folder} holds a different run: {'; '.join(changes)}. Use another folder, or "
             "--overwrite to replace it"
@@ -142,8 +162,8 @@ def refuse_changes(folder: Folder, found: RunRecord, wanted: RunRecord) -> None:
 
 def confirm(folder: Folder, run: str) -> None:
     """Raise unless the folder still belongs to this run."""
-    found = RunRecord.load(folder)
-    if found is None or found.deleting or found.run != run:
+    old_record = RunRecord.load(folder)
+    if old_record is None or old_record.deleting or old_record.run != run:
         raise RunError(f"{folder} was deleted or overwritten by another run while this one ran")
 
 
@@ -160,7 +180,7 @@ def finish(
     files = folder.sizes() | folder.sizes(layout.ERRORS)
     record.totals = receipts.totals(done.values())
     if not record.totals["errors"]:
-        folder.write(layout.NO_ERRORS, formats.to_parquet(no_errors, layout.FORMAT))
+        folder.write(layout.NO_ERRORS, formats.to_parquet(no_errors, formats.RUN_FORMAT))
     folder.delete(name for name in files if _is_superseded(name, done))
     record.complete = True
     record.save(folder)
@@ -210,13 +230,13 @@ def _record_to_replace(folder: Folder) -> RunRecord | None:
 
 
 def _is_superseded(name: str, done: Mapping[str, Receipt]) -> bool:
-    found = layout.PART.fullmatch(name) or layout.ERROR_FILE.fullmatch(name)
-    if found is None:
+    match = layout.PART.fullmatch(name) or layout.ERROR_FILE.fullmatch(name)
+    if match is None:
         return False
-    receipt = done.get(found["unit"])
+    receipt = done.get(match["unit"])
     # A later attempt's file may be about to get its receipt from another run.
     return receipt is None or (
-        name not in receipt.files and int(found["attempt"]) <= receipt.attempt
+        name not in receipt.files and int(match["attempt"]) <= receipt.attempt
     )
 
 

@@ -1,1 +1,1 @@
-"""Jobs on Ray: units of work, the actors that do them, and the guard around each video."""
+"""Jobs: planning work units, and running them on Ray Data or in the caller's process."""

@@ -1,140 +1,119 @@
-"""`read_frames` and `read_lerobot`: frames as a lazy Ray dataset."""
+"""The jobs that give a Ray dataset: `read_frames`, `read_lerobot` and `read_extracted`."""
 
 from __future__ import annotations
 
-import math
-import os
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
+from raydecode.errors import RunError
 from raydecode.manifest import Manifest
-from raydecode.options import DatasetOptions, takes, validated
-from raydecode.pipeline import jobs, units
-from raydecode.pipeline.buckets import Bucket, buckets_of
-from raydecode.pipeline.planner import Planner
-from raydecode.pipeline.worker import Decoding
+from raydecode.manifest.rows import ROW_ID
+from raydecode.options import DatasetOptions
+from raydecode.output.read import parts_in
+from raydecode.pipeline.executor import RayExecutor, UnitSource, executor_for
+from raydecode.pipeline.guard import Protection
+from raydecode.pipeline.planner import Bucket, Planner, buckets_of
+from raydecode.pipeline.worker import DecodeWorker
 from raydecode.reader import rng
-from raydecode.reader.spec import manifest_of
+from raydecode.reader.columns import in_row_order, to_table
+from raydecode.reader.opener import stored_indexes
+from raydecode.reader.samples import Batch, Outcome, Samples, apply_on_error
+from raydecode.reader.spec import WorkUnit, make_spec
+from raydecode.stats import take_counts
+from raydecode.storage.folder import Folder
 from raydecode.video import backends
+from raydecode.video.index import Ints
 
 if TYPE_CHECKING:
-    from ray.data import DataContext, Dataset
+    from ray.data import Dataset
 
-    from raydecode.pipeline.task_source import Read
-
-_CPUS_PER_PLANNER = 32
-_BLOCKS_PER_BUCKET = 2048
-
-
-@takes(DatasetOptions)
-def read_frames(manifest: object, **options: Any) -> Dataset:
-    """A manifest's frames, decoded by a pool of actors whenever the dataset is consumed.
-
-    >>> dataset = read_frames("s3://bucket/manifest/", sample=Uniform(8), size=(224, 224))
-
-    A row has ``frame``, uint8 ``[H, W, 3]``, or ``clip``, uint8 ``[T, H, W, 3]``. The order of
-    the rows is unspecified: ``row_id`` and ``sample_index`` identify each.
-    """
-    checked = validated(DatasetOptions, options)
-    return _dataset(manifest_of(manifest, checked), checked)
+BLOCK_BYTES = 132 << 20
+"""A little over Ray's own, so that it passes a full block on without joining it to the next."""
+_LEAST_NULL_BYTES = 1 << 14
 
 
-@takes(DatasetOptions)
-def read_lerobot(root: str | os.PathLike[str], **options: Any) -> Dataset:
-    """A LeRobot dataset, v2.1 or v3.0: a row for each step, and a tensor column for each camera.
-
-    >>> dataset = read_lerobot(root, delta_timestamps={"observation.images.top": [-0.1, 0.0]})
-    """
-    checked = validated(DatasetOptions, options)
-    return _dataset(manifest_of(root, checked, lerobot=True), checked)
-
-
-def _dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
-    spec = jobs.recipe_for(options, manifest, with_epoch=options.epochs is not None)
+def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
+    stored_indexes(options)  # Raises here, not in every worker, if there are none.
+    spec = make_spec(options, manifest)
     backend = backends.choose("torchcodec" if options.device == "cuda" else options.backend)
+    spec = spec.with_backend(backend)
+    executor = executor_for(options, manifest, options.index)
+    assert isinstance(executor, RayExecutor)
+    reservation = executor.reserve(shares_cluster=True)
+    from raydecode.pipeline import ray_data
+
+    planner = Planner(spec, executor, streams=True)
+    sources = partial(_sources, planner, buckets_of(manifest, executor), options)
+    on_workers = options.model_copy(update={"backend": backend})
+    setup = ray_data.ActorSetup(partial(_StreamWorker, spec), on_workers, executor.paths)
+    return ray_data.stream_units(setup, sources, reservation)
+
+
+def extracted_dataset(folder: Folder, allow_incomplete: bool) -> Dataset:
+    parts = parts_in(folder, allow_incomplete=allow_incomplete)
+    if not parts:
+        raise RunError(f"{folder} holds no frames")
     import ray.data
 
-    from raydecode.pipeline import cluster, streamer
-    from raydecode.pipeline.task_source import TaskSource
+    from raydecode.pipeline import cluster, ray_data
 
     cluster.connect()
-    found = cluster.capacity()
-    room = cluster.reservation(options, found, shares_cluster=True)
-    paths = jobs.shared_paths(manifest, options.index)
-    cluster.check_paths_on_workers(paths)
-
-    planner = Planner(
-        spec, lambda: backend, options.hang_timeout, shuffle=options.shuffle, drops_columns=True
-    )
-    buckets = buckets_of(manifest)
-    planners = min(len(buckets), math.ceil(max(found.total("CPU"), 1) / _CPUS_PER_PLANNER))
-    passes = _Passes(planner, buckets, options)
-    planned = ray.data.read_datasource(
-        TaskSource("Manifest", passes),
-        # Ray cuts each task's units into this many blocks. `repartition` would do it too, but
-        # waits for a whole CPU, which Train's workers may never leave.
-        override_num_blocks=len(passes(None)) * _BLOCKS_PER_BUCKET,
-        num_cpus=0,
-        label_selector=found.off_idle_nodes(),
-        compute=ray.data.TaskPoolStrategy(size=planners),
-    )
-    planned.context.raise_original_map_exception = True
-
-    is_elastic = math.isinf(room.most) and room.can_grow
-    # Actors that take whole CPUs leave some for whatever consumes the frames.
-    spared = math.ceil(room.fitting / 8) if math.isinf(room.most) and room.cpus >= 1 else 0
-    size = max(1, room.fitting - spared)
-    pool = ray.data.ActorPoolStrategy(
-        min_size=1 if is_elastic else size,
-        initial_size=max(1, size // 2) if is_elastic else size,
-        max_size=None if is_elastic else size,
-        max_tasks_in_flight_per_actor=streamer.IN_FLIGHT,
-    )
-    decoding = Decoding(spec, backend, options.hang_timeout, jobs.threads_per_actor(options))
-    dataset: Dataset = planned.map_batches(
-        streamer.DecodeFrames,
-        fn_constructor_args=(decoding, paths, options.shuffle),
-        batch_size=None,
-        batch_format="pyarrow",
-        compute=pool,
-        **room.arguments,
-    )
+    reads = [part.tables for part in parts]
+    source = ray_data.FunctionSource("Extracted", lambda _: reads, selects=True)
+    dataset: Dataset = ray.data.read_datasource(source, override_num_blocks=len(parts))
     return dataset
 
 
-@dataclass(frozen=True)
-class _Passes:
-    """The planning tasks of a pass over the dataset: one for each epoch and bucket, in order."""
-
-    planner: Planner
-    buckets: list[Bucket]
-    options: DatasetOptions
-
-    def __call__(self, context: DataContext | None) -> list[Read]:
-        options = self.options
-        if options.epochs is None:
-            # No public call gives the number of the pass, though Ray's own shuffles go by it.
-            first = options.start_epoch + (context._execution_idx if context else 0)
-            epochs = range(first, first + 1)
-        else:
-            epochs = range(options.start_epoch, options.epochs)
-        return [
-            partial(_plan, self.planner, bucket, epoch)
-            for epoch in epochs
-            for bucket in self._in_order(epoch)
-        ]
-
-    def _in_order(self, epoch: int) -> list[Bucket]:
-        if not self.options.shuffle:
-            return self.buckets
-        draws = rng.draws(rng.BUCKET_ORDER, self.options.seed, epoch, range(len(self.buckets)))
-        return [self.buckets[at] for at in np.argsort(draws)]
+def _sources(
+    planner: Planner, buckets: list[Bucket], options: DatasetOptions, pass_number: int
+) -> list[UnitSource]:
+    """The planning of one pass over the dataset: a task for each epoch and bucket, in order."""
+    first = options.start_epoch + (0 if options.epochs else pass_number)
+    sources: list[UnitSource] = []
+    for epoch in range(first, options.epochs or first + 1):
+        order = np.arange(len(buckets))
+        if options.shuffle:
+            order = np.argsort(rng.draws(rng.BUCKET_ORDER, options.seed, epoch, order))
+        sources += [partial(planner.units, buckets[at], epoch) for at in order]
+    return sources
 
 
-def _plan(planner: Planner, bucket: Bucket, epoch: int) -> Iterator[pa.Table]:
-    return (units.to_table([unit]) for unit in planner.units(bucket, epoch))
+class _StreamWorker(DecodeWorker):
+    """Yields a unit's samples as blocks."""
+
+    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[pa.Table]:
+        from raydecode.pipeline.cluster import publish_metrics
+
+        spec, nbytes = self.spec, 0
+        # A null tensor takes as much room as any other.
+        null_bytes = max(spec.row_bytes // (spec.samples_per_row or 256), _LEAST_NULL_BYTES)
+        buffered: list[Outcome] = []
+        for outcome in apply_on_error(self.read(unit, protection), spec.options.on_error):
+            buffered.append(outcome)
+            nbytes += outcome.nbytes if isinstance(outcome, Batch) else null_bytes
+            if nbytes >= BLOCK_BYTES:
+                yield self._block(unit, buffered)
+                nbytes = 0
+        if buffered:
+            yield self._block(unit, buffered)
+        publish_metrics(take_counts(self.stats))
+
+    def _block(self, unit: WorkUnit, buffered: list[Outcome]) -> pa.Table:
+        """Empties ``buffered``, so that the frames are freed before the next are decoded."""
+        began, options = time.perf_counter(), self.spec.options
+        shuffles = isinstance(options, DatasetOptions) and options.shuffle
+        order = partial(_shuffled, unit, options.seed) if shuffles else in_row_order
+        table = to_table(self.spec, unit, buffered, order)
+        buffered.clear()
+        self.stats.write_seconds += time.perf_counter() - began
+        return table
+
+
+def _shuffled(unit: WorkUnit, seed: int, samples: Samples) -> Ints:
+    row_ids = unit.rows[ROW_ID].to_numpy()[samples.row]
+    return np.argsort(rng.draws(rng.SAMPLE_ORDER, seed, unit.epoch, row_ids, samples.index))

@@ -1,4 +1,4 @@
-"""`plan`: what a job would give, read and write, from the indexes of some of its videos."""
+"""The `plan` job: estimates what `extract` would give, read and write, from a sample of videos."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import OptionError, VideoError
+from raydecode.errors import VideoError
 from raydecode.manifest import Manifest
-from raydecode.options import ExtractOptions, takes, validated
-from raydecode.output.encodings import Encoder
-from raydecode.pipeline.buckets import video_hashes
-from raydecode.pipeline.extract import extraction_recipe
-from raydecode.pipeline.guard import Isolated
+from raydecode.options import ExtractOptions
+from raydecode.pipeline.extract import extraction_spec
+from raydecode.pipeline.guard import CrashGuard, Protection
+from raydecode.pipeline.planner import video_hashes
+from raydecode.reader.arrow import Encoder
+from raydecode.reader.columns import PixelColumn
 from raydecode.reader.opener import Opener
-from raydecode.reader.requests import Requests, requests_of
+from raydecode.reader.samples import Requests, requests_of
 from raydecode.reader.select import select
-from raydecode.reader.spec import JobSpec, Track, manifest_of
+from raydecode.reader.spec import JobSpec, manifest_of
 from raydecode.stats import take_counts
 from raydecode.storage.urls import is_local
 from raydecode.video import convert
@@ -60,31 +61,24 @@ class Estimate:
         return asdict(self)
 
 
-@takes(ExtractOptions)
-def plan(manifest: object, *, max_videos: int = 256, **options: Any) -> Estimate:
-    """A dry run of `extract`. It indexes up to ``max_videos`` videos, without Ray.
-
-    >>> plan("videos/", sample=Fps(1), size=256, encoding="jpeg").bytes_written
-    """
-    if not isinstance(max_videos, int) or max_videos < 1:
-        raise OptionError(f"max_videos must be 1 or more, not {max_videos!r}")
-    return run_plan(manifest, validated(ExtractOptions, options), max_videos)
-
-
 def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estimate:
     manifest = manifest_of(source, options)
-    spec = extraction_recipe(options, manifest)
+    spec = extraction_spec(options, manifest)
     rows, videos = _some_videos(manifest, spec, max_videos)
-    wanted = [(track, each) for track in spec.tracks for each in requests_of(rows, track)]
+    wanted = [
+        (column, each)
+        for column in spec.pixel_columns
+        for each in requests_of(rows, column.camera or 0)
+    ]
     remote = not all(is_local(requests.video.uri) for _, requests in wanted)
     most = _REMOTE_PROCESSES if remote else os.cpu_count() or 1
     count = max(1, min(most, len(wanted) // _VIDEOS_PER_PROCESS))
     with ThreadPoolExecutor(count) as threads:
-        shares = (wanted[at::count] for at in range(count))
-        found = list(threads.map(partial(_examine, spec, options), shares))
+        groups = (wanted[at::count] for at in range(count))
+        found = list(threads.map(partial(_examine, spec, options), groups))
     sums: Counter[str] = sum((counts for counts, _ in found), Counter())
     if spec.has_cameras:
-        sums["samples"] //= len(spec.tracks)
+        sums["samples"] //= len(spec.pixel_columns)
     examined = len(set(_hashes(rows, spec).tolist()))
     return Estimate(
         rows=manifest.num_rows,
@@ -106,28 +100,28 @@ def _some_videos(manifest: Manifest, spec: JobSpec, count: int) -> tuple[pa.Tabl
         seen.append(np.unique(_hashes(table, spec)))
         lowest = np.union1d(lowest, hashes)[:count]
         is_held = hashes <= lowest[-1]
-        held.append((spec.carried(table).filter(is_held), hashes[is_held]))
+        held.append((spec.without_unused_columns(table).filter(is_held), hashes[is_held]))
     rows = pa.concat_tables(table.filter(hashes <= lowest[-1]) for table, hashes in held)
     return rows, len(np.unique(np.concatenate(seen)))
 
 
 def _hashes(rows: pa.Table, spec: JobSpec) -> Any:
-    return np.concatenate([video_hashes(rows, track.camera or 0) for track in spec.tracks])
+    return np.concatenate([video_hashes(rows, each.camera or 0) for each in spec.pixel_columns])
 
 
 def _examine(
-    spec: JobSpec, options: ExtractOptions, wanted: Sequence[tuple[Track, Requests]]
+    spec: JobSpec, options: ExtractOptions, videos: Sequence[tuple[PixelColumn, Requests]]
 ) -> tuple[Counter[str], str | None]:
     sums: Counter[str] = Counter()
     first_error = None
-    with Isolated(partial(_Examiner, spec, options), options.hang_timeout) as guarded:
-        for track, requests in wanted:
-            try:
-                ((counts, error),) = guarded(track, requests)
-            except VideoError as failure:
-                counts, error = {"errors": len(requests.row)}, str(failure.of(requests.video))
-            sums.update(counts)
-            first_error = first_error or error
+    protection = Protection.NONE if options.num_actors == 0 else Protection.ISOLATED
+    with closing(CrashGuard(partial(_Examiner, spec, options), options.hang_timeout)) as guard:
+        results = guard.one_result_each(protection, videos)
+        for (_, requests), result in zip(videos, results, strict=True):
+            if isinstance(result, VideoError):
+                result = {"errors": len(requests.row)}, str(result.of(requests.video))
+            sums.update(result[0])
+            first_error = first_error or result[1]
     return sums, first_error
 
 
@@ -137,16 +131,19 @@ class _Examiner:
         self._options = options
         # The back ends count the same frames, and this one loads at once.
         self._opener = Opener(options.model_copy(update={"device": "cpu"}), "pyav")
+        self.stats, self.close = self._opener.stats, self._opener.close
 
-    def __call__(self, track: Track, requests: Requests) -> Iterator[tuple[Any, str | None]]:
+    def __call__(self, videos: Sequence[tuple[PixelColumn, Requests]]) -> Iterator[Iterator[Any]]:
+        return (self._examine(*video) for video in videos)
+
+    def _examine(self, column: PixelColumn, requests: Requests) -> Iterator[tuple[Any, str | None]]:
         if requests.problem:
             raise VideoError("invalid_row", requests.problem)
-        take_counts(self._opener.stats)
+        take_counts(self.stats)
         with closing(self._opener.take(requests.video, requests.size)) as video:
-            loss = video.index.survey.loss
-            chosen = select(self._spec, track, requests, video.timeline, loss, 0)
+            chosen = select(self._spec, column, requests, video, 0)
             frames, source = chosen.samples.frames.ravel(), video.source
-            cost, opening = video.cost(frames), self._opener.stats.bytes_read
+            cost, opening = video.cost(frames), self.stats.bytes_read
             counts = {
                 "samples": len(chosen.samples),
                 "frames": len(frames),
@@ -161,8 +158,7 @@ class _Examiner:
     def _bytes(self, video: OpenVideo, frames: Ints) -> float:
         """Of one stored frame. For an image format, a keyframe stands for all."""
         options, survey = self._options, video.index.survey
-        upright = convert.upright_shape(survey.picture_size, survey.stream)
-        shape = convert.resized_shape(upright, options.size)
+        shape = self._spec.converter.output_shape(survey.picture_size, survey.stream)
         if options.crop:
             convert.check_crop(shape, options.crop)
             shape = options.crop

@@ -1,4 +1,4 @@
-"""`extract`: frames to a folder of Parquet parts, exactly once."""
+"""The `extract` job: the driver's side, and the worker that writes and commits a unit."""
 
 from __future__ import annotations
 
@@ -7,75 +7,61 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any
 
 from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import no_rows
-from raydecode.options import ExtractOptions, takes, validated
+from raydecode.options import ExtractOptions
 from raydecode.output import commit, layout, receipts, run
-from raydecode.output.commit import Destination, UnitWriter, rows_to_retry, same_types
-from raydecode.output.encodings import Encoder, size_columns
-from raydecode.output.parquet import check_storable
+from raydecode.output.commit import UnitWriter, same_types
 from raydecode.output.receipts import Receipt
-from raydecode.output.run import RunRecord, recorded_options
-from raydecode.pipeline import jobs, metrics
-from raydecode.pipeline.buckets import buckets_of
-from raydecode.pipeline.planner import UNIT_BYTES, Planner
-from raydecode.pipeline.report import Progress, Report, Tally
-from raydecode.pipeline.saved_plan import save_plan, saved_units
-from raydecode.pipeline.units import WorkUnit
-from raydecode.pipeline.worker import Decoding, Worker
+from raydecode.output.run import RunRecord
+from raydecode.pipeline.executor import Executor, executor_for
+from raydecode.pipeline.guard import Protection
+from raydecode.pipeline.planner import UNIT_BYTES, Planner, buckets_of
+from raydecode.pipeline.units import save_plan, saved_units
+from raydecode.pipeline.worker import DecodeWorker
+from raydecode.reader.opener import stored_indexes
 from raydecode.reader.samples import Failure
-from raydecode.reader.spec import JobSpec, manifest_of, tracks_of
-from raydecode.stats import Stats, take_counts
+from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
+from raydecode.stats import Progress, ProgressTracker, Report, Stats, take_counts
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import has_password, redact
 from raydecode.video import backends
 
-_SHRINKAGE = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6}
+_COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6}
+"""About how many times smaller each encoding is, so that parts come out alike in size."""
 
 _log = logging.getLogger("raydecode")
 
 
-@takes(ExtractOptions)
-def extract(manifest: object, output: str | os.PathLike[str], **options: Any) -> Report:
-    """Write a manifest's frames to a folder of Parquet parts.
-
-    >>> report = extract("videos/", "out/", sample=Fps(1), size=256, encoding="jpeg")
-
-    After any interruption, the same call does what is left. Raises `RunError` if nothing
-    succeeded, or if there are more than ``max_errors`` errors.
-    """
-    return run_extraction(manifest, output, validated(ExtractOptions, options))
-
-
 def run_extraction(
     source: object,
-    output: str | os.PathLike[str],
+    folder: Folder,
     options: ExtractOptions,
     watch: Callable[[Progress], None] | None = None,
     *,
     quiet: bool = False,
 ) -> Report:
     began = time.perf_counter()
-    folder = Folder(output, options.storage_options)
     manifest = manifest_of(source, options)
-    spec = extraction_recipe(options, manifest)
-    wanted = RunRecord(
+    spec = extraction_spec(options, manifest)
+    new_record = RunRecord(
         run=uuid.uuid4().hex[:8],
-        options=recorded_options(options),
+        options=run.recorded_options(options),
+        functions=run.recorded_functions(options),
         manifest={
             "source": redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else None,
             "rows": manifest.num_rows,
             "fingerprint": manifest.fingerprint(),
         },
-        pixel_columns=[track.name for track in spec.tracks],
+        pixel_columns=[column.name for column in spec.pixel_columns],
         backend=None if options.backend == "auto" else backends.choose(options.backend),
     )
     if any(has_password(base) for base in {shard.base for shard in manifest.shards}):
@@ -84,14 +70,15 @@ def run_extraction(
             "videos' URLs; give it in storage_options instead",
             folder,
         )
+    executor = executor_for(options, manifest, folder.location, options.index, quiet=quiet)
     report = Report(str(folder))
     with folder.claimed():
         if options.overwrite and layout.RECORD in folder.sizes():
-            _check_cluster(options, jobs.shared_paths(manifest, folder.location), quiet)
-        record = run.start(folder, wanted, overwrite=options.overwrite)
+            executor.start()  # A job that can't start must not cost the run that it would replace.
+        record = run.start(folder, new_record, overwrite=options.overwrite)
         has_retries = options.retry_errors and record.totals and record.totals["errors"]
         if has_retries or not (record.complete and run.matches_totals(folder, record)):
-            _Extraction(folder, record, manifest, spec, options, report, watch).run(quiet)
+            _Extraction(folder, record, manifest, spec, options, executor, report, watch).run()
     report = replace(report, **(record.totals or {}), backend=record.backend)
     report.units = (record.plan or {})["units"]
     report.seconds = time.perf_counter() - began
@@ -106,53 +93,46 @@ def run_extraction(
     return report
 
 
-def extraction_recipe(options: ExtractOptions, manifest: Manifest) -> JobSpec:
-    check_storable(manifest.schema)
-    sizes = [name for track in tracks_of(options, manifest) for name in size_columns(track.name)]
-    added = [*commit.COLUMNS, *(sizes if options.chosen_encoding != "tensor" else ())]
-    return jobs.recipe_for(options, manifest, also_added=added)
+def extraction_spec(options: ExtractOptions, manifest: Manifest) -> JobSpec:
+    layout.writer_for(dict(options)).check(manifest.schema)
+    stored_indexes(options)  # Raises here, not in every worker, if there are none.
+    return make_spec(options, manifest, reserved=commit.ERROR_FILE_COLUMNS)
 
 
+@dataclass
 class _Extraction:
-    def __init__(
-        self,
-        folder: Folder,
-        record: RunRecord,
-        manifest: Manifest,
-        spec: JobSpec,
-        options: ExtractOptions,
-        report: Report,
-        watch: Callable[[Progress], None] | None,
-    ) -> None:
-        self._folder = folder
-        self._record = record
-        self._manifest = manifest
-        self._spec = spec
-        self._options = options
-        self._report = report
-        self._tally = Tally(report, watch)
+    """Does what is left of a run."""
 
-    def run(self, quiet: bool) -> None:
-        folder, record = self._folder, self._record
+    folder: Folder
+    record: RunRecord
+    manifest: Manifest
+    spec: JobSpec
+    options: ExtractOptions
+    executor: Executor
+    report: Report
+    watch: Callable[[Progress], None] | None
+
+    def run(self) -> None:
+        folder, record = self.folder, self.record
         if record.complete:
             record.complete = False
             run.update(folder, record)
         done = self._receipts()
         retries = {unit for unit, receipt in done.items() if receipt.errors}
-        if not self._options.retry_errors:
+        if not self.options.retry_errors:
             retries &= run.half_retried(folder, done)
         if retries or not record.plan or len(done) < record.plan["units"]:
-            self._decode(done, retries, quiet)
+            self._run_units(self._plan(), done, retries)
 
         done = run.intact(folder, receipts.latest(folder, record.run, done.values()))
         if not record.plan or len(done) < record.plan["units"]:
             raise RunError(f"files vanished from {folder} during the run; run it again")
         _pixel_types(done)
-        run.finish(folder, record, done, commit.error_table(no_rows(self._manifest.schema), []))
+        run.finish(folder, record, done, commit.error_table(no_rows(self.manifest.schema), []))
 
     def _receipts(self) -> dict[str, Receipt]:
         """Those of the finished units. A unit that has lost a file is no longer finished."""
-        folder, name = self._folder, self._record.run
+        folder, name = self.folder, self.record.run
         found = receipts.latest(folder, name)
         done = run.intact(folder, found)
         for lost in (found[unit] for unit in found.keys() - done.keys()):
@@ -160,67 +140,62 @@ class _Extraction:
             folder.delete(lost.files)
         return done
 
-    def _decode(self, done: dict[str, Receipt], retries: set[str], quiet: bool) -> None:
-        from raydecode.pipeline.starting import started_pool
+    def _plan(self) -> dict[str, int]:
+        """Settles the back end and the units, and records both before anything is decoded."""
+        folder, record, backend = self.folder, self.record, self.executor.start()
+        run.refuse_changes(folder, record, replace(record, backend=backend))
+        record.backend, self.spec = backend, self.spec.with_backend(backend)
+        if not record.plan:
+            unit_bytes = UNIT_BYTES * _COMPRESSION[self.options.chosen_encoding]
+            planner = Planner(self.spec, self.executor, unit_bytes)
+            buckets = buckets_of(self.manifest, self.executor)
+            record.plan = save_plan(folder, record.run, planner, buckets, self.report.stats)
+            self.executor.publish(self.report.stats)
+        run.update(folder, record)
+        return record.plan
 
-        folder, record, options = self._folder, self._record, self._options
-        paths = jobs.shared_paths(self._manifest, folder.location, options.index)
-        most = record.plan["units"] - len(done) + len(retries) if record.plan else None
-        with started_pool(options, options, paths, most, quiet) as pool:
-            if not record.plan:
-                unit_bytes = UNIT_BYTES * _SHRINKAGE[options.chosen_encoding]
-                planner = Planner(
-                    self._spec, pool.backend, options.hang_timeout, unit_bytes, pool=pool
-                )
-                buckets = buckets_of(self._manifest)
-                record.plan = save_plan(folder, record.run, planner, buckets, self._report.stats)
-                metrics.publish(self._report.stats)
-            run.refuse_changes(folder, record, replace(record, backend=pool.backend()))
-            record.backend = backend = pool.backend()
-            run.update(folder, record)
+    def _run_units(self, plan: dict[str, int], done: dict[str, Receipt], retries: set[str]) -> None:
+        """Adds to ``done``."""
+        folder, name, options = self.folder, self.record.run, self.options
+        so_far = receipts.totals(receipt for unit, receipt in done.items() if unit not in retries)
+        _check_errors(so_far["errors"], options, so_far["first_error"], folder)
+        self.report.units, self.report.videos = plan["units"], plan["videos"]
+        left = plan["units"] - len(done) + len(retries)
+        progress = ProgressTracker(self.report, self.watch)
+        progress.start(left, plan["videos"] - so_far["videos"], so_far["errors"])
 
-            kept = [receipt for unit, receipt in done.items() if unit not in retries]
-            so_far = receipts.totals(kept)
-            _check_errors(so_far["errors"], options, so_far["first_error"], folder)
-            self._report.units, self._report.videos = record.plan["units"], record.plan["videos"]
-            left = record.plan["units"] - len(kept)
-            self._tally.start(left, record.plan["videos"] - so_far["videos"], so_far["errors"])
-
-            threads = jobs.threads_per_actor(options)
-            decoding = Decoding(self._spec, backend, options.hang_timeout, threads)
-            to = Destination(folder, record.run, Encoder(options.chosen_encoding, options.quality))
-            units = self._units(record.plan["buckets"], dict(done), retries)
-            types = _pixel_types(done)
-            for unit, node, (receipt, stats) in pool.run(
-                partial(Extractor, decoding, to), units, left
-            ):
-                done[unit.name] = receipt
+        attempts: dict[int, dict[str, int | None]] = defaultdict(dict)
+        for unit, receipt in done.items():
+            attempts[layout.bucket_of(unit)][unit] = (
+                receipt.attempt + 1 if unit in retries else None
+            )
+        sources = [
+            partial(_units_left, folder, name, bucket, attempts[bucket])
+            for bucket in range(plan["buckets"])
+        ]
+        make_worker = partial(_ExtractWorker, self.spec, folder, name)
+        types = _pixel_types(done)
+        with closing(self.executor.run_units(make_worker, sources, left)) as results:
+            for node, (receipt, stats) in results:
+                done[receipt.unit] = receipt
                 types = same_types(types, receipt.pixel_types)
-                self._tally.add(node, stats, unit.videos, sum(receipt.errors.values()))
-                _check_errors(self._tally.errors, options, receipt.first_error, folder)
+                self.executor.publish(stats)
+                progress.add(node, stats, receipt.videos, sum(receipt.errors.values()))
+                _check_errors(progress.errors, options, receipt.first_error, folder)
 
-    def _units(
-        self, buckets: int, done: dict[str, Receipt], retries: set[str]
-    ) -> Iterator[WorkUnit]:
 
-        for unit in saved_units(self._folder, self._record.run, buckets):
-            if unit.name in retries:
-                yield Retry(**vars(unit), earlier=done[unit.name])
-            elif unit.name not in done:
-                yield unit
+def _units_left(
+    folder: Folder, run: str, bucket: int, attempts: Mapping[str, int | None]
+) -> Iterator[WorkUnit]:
+    """``attempts`` has, for each finished unit, the number of its retry, or None."""
+    for unit in saved_units(folder, run, bucket):
+        if (attempt := attempts.get(unit.name, 0)) is not None:
+            yield replace(unit, attempt=attempt)
 
 
 def _pixel_types(done: dict[str, Receipt]) -> str | None:
     """Raises unless the units' parts are all of one schema."""
     return reduce(same_types, (receipt.pixel_types for receipt in done.values()), None)
-
-
-def _check_cluster(options: ExtractOptions, paths: Sequence[str], quiet: bool) -> None:
-    """A job that can't start must not cost the run that it would replace."""
-    from raydecode.pipeline.starting import started_pool
-
-    with started_pool(options, options, paths, 1, quiet) as pool:
-        pool.backend()
 
 
 def _check_errors(count: int, options: ExtractOptions, example: str | None, folder: Folder) -> None:
@@ -231,44 +206,38 @@ def _check_errors(count: int, options: ExtractOptions, example: str | None, fold
         )
 
 
-@dataclass(frozen=True)
-class Retry(WorkUnit):
-    """A finished unit whose failed samples are to be tried again."""
-
-    earlier: Receipt | None = None
-
-
-class Extractor:
-    def __init__(self, decoding: Decoding, to: Destination) -> None:
-        self._spec = decoding.spec
-        self._to = to
-        self._worker = Worker(decoding)
+class _ExtractWorker(DecodeWorker):
+    def __init__(self, spec: JobSpec, folder: Folder, run: str) -> None:
+        super().__init__(spec)
+        self._folder = folder
+        self._run = run
         self._core = threading.Lock()
 
-    def __call__(self, unit: WorkUnit, careful: bool) -> tuple[Receipt, Stats]:
-        folder, stats = self._to.folder, self._worker.stats
+    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[tuple[Receipt, Stats]]:
+        folder, run, stats = self._folder, self._run, self.stats
         earlier = Receipt(unit.name, attempt=-1, videos=unit.videos)
-        if isinstance(unit, Retry) and unit.earlier and (name := unit.earlier.error_file):
-            earlier = unit.earlier
+        if unit.attempt:
+            if folder.read(layout.receipt_name(run, unit.name, unit.attempt)):
+                # Committed by an actor that then died. The errors to retry are gone by now.
+                yield receipts.read(folder, run, unit.name, unit.attempt), Stats()
+                return
+            earlier = receipts.read(folder, run, unit.name, unit.attempt - 1)
+            name = earlier.error_file or ""
             errors = formats.from_parquet(folder.read(name), f"{folder}/{name}")
-            rows = formats.to_stream(rows_to_retry(unit.table, errors))
-            unit = replace(
-                unit, rows=rows, entry=unit.entry if "changed" in earlier.errors else None
-            )
+            entry = unit.entry if "changed" in earlier.errors else None
+            unit = replace(unit, rows=commit.rows_to_retry(unit.rows, errors), entry=entry)
 
-        work, outcomes = self._worker.read(unit, careful=careful)
-        with closing(UnitWriter(self._to, self._spec, work.rows, earlier, stats)) as writer:
+        outcomes = self.read(unit, protection)
+        with closing(UnitWriter(folder, run, self.spec, unit, earlier, stats)) as writer:
             # Only waiting for storage overlaps with the actor's other unit.
             with self._core:
                 for outcome in outcomes:
-                    if isinstance(outcome, Failure) and self._spec.options.on_error == "raise":
+                    if isinstance(outcome, Failure) and self.spec.options.on_error == "raise":
                         raise outcome.error
                     writer.add(outcome)
                 writer.flush()
             began = time.perf_counter()
-            run.confirm(folder, self._to.run)
-            receipt = receipts.commit(folder, self._to.run, writer.finish())
-        folder.delete(earlier.files - receipt.files)
+            receipt = writer.commit()
         if not self._core.locked():
             stats.write_seconds += time.perf_counter() - began
-        return receipt, take_counts(stats)
+        yield receipt, take_counts(stats)

@@ -1,7 +1,12 @@
-"""Runs one video at a time in a child process, so that a crash or a hang names its video."""
+"""The crash guard: finds the video that crashes or hangs a decoder, so that only its rows fail.
+
+Videos are normally decoded in the actor, where a crash or a hang ends it. Only then are they
+decoded one at a time in a child process, which is slower but leaves someone to name the video.
+"""
 
 from __future__ import annotations
 
+import enum
 import os
 import pickle
 import signal
@@ -10,16 +15,19 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Protocol
 
 import cloudpickle
+import psutil
 
 from raydecode import watchdog
 from raydecode.errors import RaydecodeError, RunError, VideoError
-from raydecode.pipeline import memory
+from raydecode.stats import Stats, add_counts, take_counts
 
 CRASH_ATTEMPTS = 2
 """One death may be someone else's doing."""
@@ -29,17 +37,110 @@ _CHILD = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from raydecode.pipeline.guard import serve; serve(*map(int, sys.argv[1:3]))"
 )
+_CGROUP = Path("/sys/fs/cgroup")
+_GROWTH_BYTES = 1 << 30
+_RESERVE = 0.12
+"""Of the node's memory. Ray kills workers at 5%, and would take the actor, not its child."""
 
-Handler = Callable[..., Iterator[Any]]
+
+class Protection(enum.Enum):
+    NONE = enum.auto()
+    """In the user's own process, which nothing may end."""
+    WATCHDOG = enum.auto()
+    """In this process, which ends if a video hangs or exhausts memory."""
+    ISOLATED = enum.auto()
+    """In a child process. A crash or a hang becomes that video's `VideoError`."""
+
+
+class Handler(Protocol):
+    """The work that is guarded."""
+
+    stats: Stats
+
+    def __call__(self, *videos_and_context: Any, **_: Any) -> Iterator[Iterator[Any]]:
+        """For each video, an iterator that does its work. It may be given one or many."""
+
+    def close(self) -> None: ...
+
+
+class CrashGuard:
+    """Runs a handler. Every `Protection` gives the same items, up to a crash or a hang.
+
+    ``prepare`` runs first in a child process, before the hang timeout starts.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], Handler],
+        hang_timeout: float,
+        prepare: Callable[[], object] | None = None,
+    ) -> None:
+        self._handler = make()
+        self._hang_timeout = hang_timeout
+        self._isolated = Isolated(partial(_in_child, make, prepare), hang_timeout)
+        self.stats = self._handler.stats
+
+    def run(
+        self, protection: Protection, videos: Sequence[Any], *context: Any
+    ) -> Iterator[Iterator[Any]]:
+        """Each video's items. One thread at a time may consume them."""
+        if protection is Protection.ISOLATED:
+            return (self._from_child(video, context) for video in videos)
+        started = self._handler(videos, *context)
+        return started if protection is Protection.NONE else map(self._watched, started)
+
+    def one_result_each(self, protection: Protection, videos: Sequence[Any]) -> Iterator[Any]:
+        """For a handler that gives one item a video: that item, or the video's `VideoError`."""
+        for items in self.run(protection, videos):
+            try:
+                (result,) = items
+            except VideoError as error:
+                result = error
+            yield result
+
+    def close(self) -> None:
+        self._isolated.close()
+        self._handler.close()
+
+    def _watched(self, items: Iterator[Any]) -> Iterator[Any]:
+        self._isolated.close()
+        try:
+            yield from watchdog.watched(items, self._hang_timeout)
+        except MemoryError:
+            os._exit(1)  # The isolated retry will find out which video it was.
+
+    def _from_child(self, video: Any, context: tuple[Any, ...]) -> Iterator[Any]:
+        for item in self._isolated(video, *context):
+            if isinstance(item, Stats):
+                add_counts(self.stats, item)
+            else:
+                yield item
+
+
+def _in_child(
+    make: Callable[[], Handler], prepare: Callable[[], object] | None
+) -> Callable[..., Iterator[Any]]:
+    if prepare:
+        prepare()
+    handler = make()
+
+    def one_video(video: Any, *context: Any) -> Iterator[Any]:
+        for items in handler([video], *context):
+            yield from items
+        yield take_counts(handler.stats)
+
+    return one_video
 
 
 class Isolated:
-    """Calls a generator function, which ``make`` builds in the child.
+    """Calls a generator function in a child process, in which ``make`` builds it.
 
     It must yield the same items every time: after a crash, those already passed on are skipped.
     """
 
-    def __init__(self, make: Callable[[], Handler], hang_timeout: float) -> None:
+    def __init__(
+        self, make: Callable[[], Callable[..., Iterator[Any]]], hang_timeout: float
+    ) -> None:
         self._setup = cloudpickle.dumps((make, hang_timeout))
         self._hang_timeout = hang_timeout
         self._child: _Child | None = None
@@ -68,12 +169,6 @@ class Isolated:
         if self._child is not None:
             self._child.close()
             self._child = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.close()
 
 
 class _Died(Exception):
@@ -114,7 +209,7 @@ class _Child:
 
     def _exchange(self, request: bytes) -> Iterator[Any]:
         self.is_busy = True
-        monitor = memory.RssMonitor(self._process.pid)
+        monitor = RssMonitor(self._process.pid)
         with suppress(OSError):
             self._pipe.send_bytes(request)
         while True:
@@ -130,7 +225,7 @@ class _Child:
                 continue
             self.is_busy = False
             if kind == _ERROR:
-                raise value
+                raise pickle.loads(value)
             return
 
     def _death(self) -> _Died:
@@ -146,14 +241,15 @@ class _Child:
 
 def serve(pipe_handle: int, log_handle: int) -> None:
     """The child. It ends when its parent closes the pipe, or dies."""
-    memory.volunteer_for_the_oom_killer()
+    with suppress(OSError):  # If memory runs out, the kernel should kill this, not the actor.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     pipe = Connection(pipe_handle)
     with suppress(EOFError, ConnectionError, KeyboardInterrupt), open(log_handle, "wb") as log:
         try:
             make, hang_timeout = pickle.loads(pipe.recv_bytes())
             handler = make()
         except Exception as error:
-            _send_error(pipe, error)
+            pipe.send((_ERROR, pickled_error(error)))
             return
         pipe.send((_END, None))
         while True:
@@ -162,19 +258,49 @@ def serve(pipe_handle: int, log_handle: int) -> None:
                 for item in watchdog.watched(handler(*arguments), hang_timeout, log):
                     pipe.send_bytes(cloudpickle.dumps((_ITEM, item)))
             except MemoryError:
-                pipe.send((_ERROR, VideoError("crashed", "decoding it ran out of memory")))
+                failure = VideoError("crashed", "decoding it ran out of memory")
+                pipe.send((_ERROR, pickled_error(failure)))
             except Exception as error:
-                _send_error(pipe, error)
+                pipe.send((_ERROR, pickled_error(error)))
             else:
                 pipe.send((_END, None))
 
 
-def _send_error(pipe: Connection, error: Exception) -> None:
+def pickled_error(error: Exception) -> bytes:
+    """Keeps the traceback of a user's exception as a note, and survives one that won't unpickle."""
+    text = "".join(traceback.format_exception(error))
     if not isinstance(error, RaydecodeError):
-        error.add_note("".join(traceback.format_exception(error)))
+        error.__notes__ = [f"It was raised in a worker:\n{text}"]
     try:
-        message = cloudpickle.dumps((_ERROR, error))
-        pickle.loads(message)
+        data: bytes = cloudpickle.dumps(error)
+        pickle.loads(data)
     except Exception:
-        message = pickle.dumps((_ERROR, RuntimeError("".join(traceback.format_exception(error)))))
-    pipe.send_bytes(message)
+        return pickle.dumps(RuntimeError(text))
+    return data
+
+
+class RssMonitor:
+    """Watches how a process's resident memory grows from now on."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._before = self._resident()
+
+    def is_exhausting_memory(self) -> bool:
+        return self._resident() - self._before > _GROWTH_BYTES and _free_fraction() < _RESERVE
+
+    def _resident(self) -> int:
+        try:
+            return int(psutil.Process(self._pid).memory_info().rss)
+        except psutil.Error:
+            return 0
+
+
+def _free_fraction() -> float:
+    machine = psutil.virtual_memory()
+    free = float(machine.available / machine.total)
+    with suppress(OSError, ValueError, KeyError):
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, 1 - (int(used["anon"]) + int(used["shmem"])) / limit)
+    return free

@@ -1,36 +1,40 @@
-"""Cuts a bucket's rows into units of about equal cost.
+"""Groups a manifest's rows by video, and cuts them into work units of about equal cost.
 
 Units depend on the manifest, the options and the videos, and never on the cluster.
 """
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from raydecode import formats
+from raydecode.formats import compacted
+from raydecode.manifest import Manifest, Shard
 from raydecode.manifest import rows as names
+from raydecode.manifest.lerobot import RobotManifest
 from raydecode.output.layout import unit_name
-from raydecode.pipeline.buckets import Bucket
-from raydecode.pipeline.split import Split, split_videos
-from raydecode.pipeline.units import WorkUnit
+from raydecode.pipeline.executor import Executor
+from raydecode.pipeline.split import split_videos
 from raydecode.reader import rng
-from raydecode.reader.requests import by_video, videos_at
-from raydecode.reader.spec import JobSpec
+from raydecode.reader.samples import by_video, videos_at
+from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.stats import Stats, add_counts
 from raydecode.storage.facts import content_versions_of, sizes_of
-from raydecode.video.backends import BackendName
 from raydecode.video.index import Floats, Ints
 
-if TYPE_CHECKING:
-    from raydecode.pipeline.pool import Pool
+BUCKET_ROWS = 250_000
+# Regrouping makes an object for each pair of a task and a bucket.
+_MOST_BUCKETS = 1024
+_MOST_TASKS = 256
 
 UNIT_BYTES = 128 << 20
 _MIXED_VIDEOS = 16
@@ -42,25 +46,93 @@ _LEAST_ROWS_IN_A_RUN = 1024
 
 
 @dataclass(frozen=True)
+class Bucket:
+    """A piece of a manifest that fits in memory and has all the rows of its videos."""
+
+    number: int
+    count: int
+    """How many buckets the manifest has."""
+    shards: Sequence[Shard] = ()
+    """The whole manifest, from which the bucket's rows are picked if it has no ``pieces``."""
+    pieces: Sequence[Any] = ()
+    """References to the bucket's tables in Ray's object store."""
+
+    def read(self) -> pa.Table:
+        if self.pieces:
+            from raydecode.pipeline.cluster import result_of
+
+            return pa.concat_tables(result_of(list(self.pieces)))
+        tables = (table for shard in self.shards for table in shard.read())
+        if self.count > 1:
+            tables = (t.filter(_bucket_numbers(t, self.count) == self.number) for t in tables)
+        return pa.concat_tables(tables)
+
+
+def buckets_of(manifest: Manifest, executor: Executor) -> list[Bucket]:
+    """On Ray, tasks regroup a large manifest now. Without Ray, each bucket reads it again."""
+    rows = BUCKET_ROWS
+    if isinstance(manifest, RobotManifest):
+        rows = min(rows, manifest.rows_in_memory)
+    count = min(math.ceil(manifest.num_rows / rows), _MOST_BUCKETS)
+    if count == 1 or not executor.uses_ray:
+        return [Bucket(number, count, manifest.shards) for number in range(count)]
+    from raydecode.pipeline.cluster import result_of, start_tasks
+
+    rows_per_task = max(rows, math.ceil(manifest.num_rows / _MOST_TASKS))
+    groups: dict[int, list[Shard]] = {}
+    for shard in manifest.shards:
+        groups.setdefault(shard.first_row_id // rows_per_task, []).append(shard)
+    pieces = []
+    for done, *tables in start_tasks(_scatter, ((g, count) for g in groups.values()), count + 1):
+        result_of(done)
+        pieces.append(tables)
+    return [
+        Bucket(number, count, (), each) for number, each in enumerate(zip(*pieces, strict=True))
+    ]
+
+
+def video_hashes(rows: pa.Table, camera: int = 0) -> NDArray[np.uint64]:
+    """For each row, a number that stands for its video in every process."""
+    uris = pc.dictionary_encode(rows[names.of_camera(names.URI, camera)].combine_chunks(), "encode")
+    paths = uris.dictionary.cast(pa.binary()).to_pylist()
+    digests = b"".join(hashlib.blake2b(path or b"", digest_size=8).digest() for path in paths)
+    hashes = np.frombuffer(digests, "<u8")[uris.indices.to_numpy()]
+    return rng.mixed(hashes ^ rows[names.OFFSET].to_numpy().astype(np.uint64))
+
+
+def _bucket_numbers(rows: pa.Table, count: int) -> NDArray[np.int16]:
+    return (video_hashes(rows) % np.uint64(count)).astype(np.int16)
+
+
+def _scatter(shards: Sequence[Shard], count: int) -> list[pa.Table | None]:
+    """None, which the driver can fetch to learn of an error, and then each bucket's rows."""
+    rows = Bucket(0, 1, shards).read().combine_chunks()
+    bucket = _bucket_numbers(rows, count)
+    order = np.argsort(bucket, kind="stable")
+    bounds = np.searchsorted(bucket[order], np.arange(1, count))
+    return [None, *(compacted(rows.take(positions)) for positions in np.split(order, bounds))]
+
+
+@dataclass(frozen=True)
 class Planner:
     spec: JobSpec
-    backend: Callable[[], BackendName]
-    """Called only if a large video has to be indexed."""
-    hang_timeout: float
+    executor: Executor
     unit_bytes: int = UNIT_BYTES
     """The pixels that a unit should give at most."""
-    shuffle: bool = False
-    drops_columns: bool = False
-    pool: Pool[Any] | None = None
-    """Idle actors that can index the large videos. Only the driver can use them."""
+    streams: bool = False
+    """The units feed a dataset: every epoch is planned anew, and none is stored."""
+
+    @property
+    def shuffle(self) -> bool:
+        return bool(getattr(self.spec.options, "shuffle", False))
 
     def units(
         self, bucket: Bucket, epoch: int = 0, stats: Stats | None = None
     ) -> Iterator[WorkUnit]:
         """``stats`` counts the work of indexing large videos."""
         rows = bucket.read().combine_chunks()
-        if self.drops_columns:
-            rows = self.spec.carried(rows)
+        if self.streams:
+            rows = self.spec.without_unused_columns(rows)
         if not len(rows):
             return
         videos = self._videos(rows, epoch)
@@ -69,8 +141,7 @@ class Planner:
             some = videos[first : first + _VIDEOS_AT_ONCE]
             scale = bucket.count * len(videos) / len(some)
             for table, count, entry in self._cut(rows, some, scale, epoch, stats or Stats()):
-                name = unit_name(bucket.number, next(numbers))
-                yield WorkUnit(name, count, epoch, formats.to_stream(table), entry)
+                yield WorkUnit(table, epoch, unit_name(bucket.number, next(numbers)), count, entry)
 
     def _videos(self, rows: pa.Table, epoch: int) -> list[Ints]:
         """Each video's rows: in the order of their frames, or all at random."""
@@ -93,31 +164,27 @@ class Planner:
         """``scale`` is about how many times larger the whole job is than these videos."""
         sizes, is_large = self._sizes(rows, videos, scale)
         large = np.flatnonzero(is_large).tolist()
-        splits: Iterator[Split | None] = iter(())
-        if large:
-            tables = [rows.take(videos[at]) for at in large]
-            splits = split_videos(
-                self.spec, self.backend(), self.hang_timeout, tables, epoch, self.pool
-            )
-        shares: list[tuple[pa.Table, int, bytes | None]] = []
-        for at, split in zip(large, splits, strict=True):
+        tables = [rows.take(videos[at]) for at in large]
+        splits = split_videos(self.spec, self.executor, tables, epoch, cached=self.streams)
+        segments: list[tuple[pa.Table, int, bytes | None]] = []
+        for table, split in zip(tables, splits, strict=True):
             if split is None:
-                shares.append((rows.take(videos[at]), 1, None))
+                segments.append((table, 1, None))
             else:
                 add_counts(stats, split.stats)
-                shares += [(t, int(not n), split.entry) for n, t in enumerate(split.shares)]
+                segments += [(t, int(not n), split.entry) for n, t in enumerate(split.segments)]
         whole = [video for video, is_split in zip(videos, is_large, strict=True) if not is_split]
-        pins = self._pins(rows, whole)
+        versions = self._content_versions(rows, whole)
         tapers = scale == 1 and not self.shuffle
         packed = (
-            (_pinned(rows.take(positions), pins), count, None)
+            (_with_versions(rows.take(positions), versions), count, None)
             for positions, count in self._pack(whole, sizes[~is_large], scale * len(videos), tapers)
         )
-        if not (self.shuffle and shares):
+        if not (self.shuffle and segments):
             # Large videos go first, so that the job doesn't end on one.
-            yield from itertools.chain(shares, packed)
+            yield from itertools.chain(segments, packed)
             return
-        units = [*shares, *packed]
+        units = [*segments, *packed]
         draws = rng.draws(rng.UNIT_ORDER, self.spec.options.seed, epoch, range(len(units)))
         yield from (units[at] for at in np.argsort(draws))
 
@@ -126,7 +193,7 @@ class Planner:
     ) -> tuple[Floats, np.ndarray]:
         """The videos' bytes, NaN where unknown, and which are large enough to split."""
         spec = self.spec
-        frames_per_row = (spec.samples_per_row or math.inf) * spec.tracks[0].frames
+        frames_per_row = (spec.samples_per_row or math.inf) * spec.pixel_columns[0].frames
         is_dense = np.array([len(video) * frames_per_row > _FEW_FRAMES for video in videos])
         if spec.has_cameras or (self.shuffle and spec.wants_frames):
             is_dense[:] = False
@@ -140,8 +207,8 @@ class Planner:
         large = max(2 << 20, min(total / 16, max(128 << 20, total / 512)))
         return sizes, is_dense & (sizes > large)
 
-    def _pins(self, rows: pa.Table, videos: Sequence[Ints]) -> dict[str, str]:
-        """Those of the files with so many rows that several units will read them."""
+    def _content_versions(self, rows: pa.Table, videos: Sequence[Ints]) -> dict[str, str]:
+        """Those of the files that several units will read, which must all see one version."""
         if self.spec.has_cameras or self.shuffle:
             return {}
         most = self._run_rows
@@ -172,13 +239,17 @@ class Planner:
             per_unit = max(per_unit, min(_MIXED_VIDEOS, job_videos))
             run_rows = max(1, full_rows // int(min(_MIXED_VIDEOS, job_videos)))
         known = sizes[sizes > 0]
-        bulk = np.nan_to_num(sizes / known.mean(), nan=1) if len(known) else np.ones(len(sizes))
+        relative_size = (
+            np.nan_to_num(sizes / known.mean(), nan=1) if len(known) else np.ones(len(sizes))
+        )
 
         runs = []
         for number, video in enumerate(videos):
             pieces = math.ceil(len(video) / run_rows)
             for at, run in enumerate(np.array_split(video, pieces) if pieces > 1 else [video]):
-                cost = max((1 + bulk[number] / pieces) / 2 / per_unit, len(run) / full_rows)
+                cost = max(
+                    (1 + relative_size[number] / pieces) / 2 / per_unit, len(run) / full_rows
+                )
                 # Shuffled, every video's runs are spread evenly over the epoch.
                 when = (at + (number + 0.5) / len(videos)) / pieces if self.shuffle else 0
                 runs.append((when, run, min(cost, 1 / 8) if self.shuffle else cost, not at))
@@ -197,10 +268,10 @@ class Planner:
         yield np.concatenate(held), count
 
 
-def _pinned(rows: pa.Table, pins: dict[str, str]) -> pa.Table:
-    if not pins:
+def _with_versions(rows: pa.Table, versions: dict[str, str]) -> pa.Table:
+    if not versions:
         return rows
-    found = [pins.get(uri) for uri in rows[names.URI].to_pylist()]
+    found = [versions.get(uri) for uri in rows[names.URI].to_pylist()]
     return names.with_content_versions(rows, pa.array(found, pa.string()))
 
 

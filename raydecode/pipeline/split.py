@@ -1,78 +1,120 @@
-"""Splits a large video's samples into shares, at keyframes."""
+"""Splits a large video's samples into segments at keyframes, so that several actors share it."""
 
 from __future__ import annotations
 
 import math
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydecode import formats, index_store, watchdog
+from raydecode import formats, index_store
 from raydecode.errors import VideoError
-from raydecode.manifest.rows import ROW_ID, with_samples
-from raydecode.pipeline.guard import Handler, Isolated
-from raydecode.pipeline.units import WorkUnit
+from raydecode.manifest.rows import with_samples
+from raydecode.pipeline.executor import Executor
+from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.reader.opener import Opener
-from raydecode.reader.requests import requests_of
-from raydecode.reader.samples import Samples
+from raydecode.reader.samples import Samples, requests_of, videos_at
 from raydecode.reader.select import select
 from raydecode.reader.spec import JobSpec
 from raydecode.stats import Stats, take_counts
-from raydecode.video.backends import BackendName
 from raydecode.video.index import Ints, VideoIndex
 
-if TYPE_CHECKING:
-    from raydecode.pipeline.pool import Pool
-
-
-SHARE_SECONDS = 1.0
-"""About how long a share should take, by the rough costs below."""
+SEGMENT_SECONDS = 1.0
+"""About how long a segment should take, by the rough costs below."""
 _SECONDS_PER_PICTURE = 2e-4
 _SECONDS_PER_PIXEL = 1.5e-9
+_MOST_SEGMENTS = 256
+_SEGMENTS_IN_ALL = 4096
+_VIDEOS_PER_TASK = 8
+
+_LargeVideo = tuple[pa.Table, bytes | None]
+"""Its rows, and its index entry from an earlier epoch."""
 
 
 @dataclass(frozen=True)
 class Split:
+    segments: list[pa.Table]
     entry: bytes
-    shares: list[pa.Table]
+    """The video's index entry, with the content version that every segment must find."""
+    file_version: str
+    """What an index entry normally has in that place."""
     stats: Stats
     """What indexing the video took."""
 
 
-class Splitter:
-    """Indexes a unit's one video, and yields its `Split`."""
+def split_videos(
+    spec: JobSpec, executor: Executor, videos: Sequence[pa.Table], epoch: int, *, cached: bool
+) -> list[Split | None]:
+    """None for a video that can't be indexed: the worker that gets it whole will say why.
 
-    def __init__(self, spec: JobSpec, backend: BackendName, most_shares: int) -> None:
-        self._most_shares = most_shares
+    With ``cached``, the indexes are kept for the next epoch.
+    """
+    if not videos:
+        return []
+    first = np.zeros(1, np.int64)
+    keys = [index_store.key_of(next(videos_at(rows, first))[0]) for rows in videos]
+    known = executor.exchange_with_cache(keys, {}) if cached else {}
+    given = [(formats.compacted(rows), known.get(k)) for rows, k in zip(videos, keys, strict=True)]
+    most = min(_MOST_SEGMENTS, max(2, _SEGMENTS_IN_ALL // len(videos)))
+    # A task starts a process, so it takes several videos if there are more of them than CPUs.
+    step = min(math.ceil(len(videos) / executor.cpus()), _VIDEOS_PER_TASK)
+    protection = Protection.ISOLATED if executor.uses_ray else Protection.NONE
+    make = partial(_Splitter, spec, epoch, most)
+    task = partial(_split_each, make, executor.options.hang_timeout, protection)
+    calls = ([given[at : at + step]] for at in range(0, len(given), step))
+    splits = [split for some in executor.run_tasks(task, calls) for split in some]
+    if cached:
+        pairs = zip(keys, splits, strict=True)
+        new = {key: _as_stored(each) for key, each in pairs if each and not each.stats.index_hits}
+        executor.exchange_with_cache([], new)
+    return splits
+
+
+def _as_stored(split: Split) -> bytes:
+    entry = index_store.unpack(split.entry) or {}
+    return index_store.pack(entry | {"file_version": split.file_version})
+
+
+def _split_each(
+    make: Callable[[], _Splitter],
+    hang_timeout: float,
+    protection: Protection,
+    videos: Sequence[_LargeVideo],
+) -> list[Split | None]:
+    with closing(CrashGuard(make, hang_timeout)) as guard:
+        results = guard.one_result_each(protection, videos)
+        return [None if isinstance(result, VideoError) else result for result in results]
+
+
+class _Splitter:
+    def __init__(self, spec: JobSpec, epoch: int, most_segments: int) -> None:
         self._spec = spec
-        self._opener = Opener(spec.options.model_copy(update={"device": "cpu"}), backend)
+        self._epoch = epoch
+        self._most = most_segments
+        self._opener = Opener(spec.options.model_copy(update={"device": "cpu"}), spec.backend)
+        self.stats, self.close = self._opener.stats, self._opener.close
 
-    def __call__(self, unit: WorkUnit) -> Iterator[Split]:
-        rows, epoch, track = unit.table, unit.epoch, self._spec.tracks[0]
-        (requests,) = requests_of(rows, track)
-        pin = self._spec.content_versions.get(requests.video.uri)
-        video = self._opener.take(requests.video, requests.size, pin)
-        try:
-            found = index_store.entry_of(requests.video, video)
-            entry = index_store.pack(found | {"file_version": video.source.content_version})
-            loss = video.index.survey.loss
-            samples = select(self._spec, track, requests, video.timeline, loss, epoch).samples
-        finally:
-            video.close()
-        cuts = cuts_for(video.index, samples.frames, self._most_shares)
-        shares = shares_of(rows, samples, cuts, self._spec.wants_frames)
-        yield Split(entry, shares, take_counts(self._opener.stats))
+    def __call__(self, videos: Sequence[_LargeVideo]) -> Iterator[Iterator[Split]]:
+        return (self._split(*video) for video in videos)
+
+    def _split(self, rows: pa.Table, known: bytes | None) -> Iterator[Split]:
+        spec, (requests,) = self._spec, requests_of(rows)
+        version, hint = spec.content_versions.get(requests.video.uri), index_store.unpack(known)
+        with closing(self._opener.take(requests.video, requests.size, version, hint=hint)) as video:
+            entry = index_store.entry_of(requests.video, video)
+            packed = index_store.pack(entry | {"file_version": video.source.content_version})
+            samples = select(spec, spec.pixel_columns[0], requests, video, self._epoch).samples
+        cuts = cuts_for(video.index, samples.frames, self._most)
+        segments = segments_of(rows, samples, cuts, spec.wants_frames)
+        yield Split(segments, packed, video.source.version, take_counts(self.stats))
 
 
 def cuts_for(index: VideoIndex, frames: Ints, most: int) -> Ints:
-    """The keyframes at which later shares start."""
+    """The keyframes at which later segments start."""
     wanted, keys = np.unique(frames), np.union1d(0, index.keyframes)
     if not len(wanted):
         return wanted
@@ -80,100 +122,34 @@ def cuts_for(index: VideoIndex, frames: Ints, most: int) -> Ints:
     packets = np.minimum(np.diff(wanted, prepend=-1), wanted - own_key + 1)
     height, width = index.survey.picture_size
     seconds = np.cumsum(packets + 1) * (_SECONDS_PER_PICTURE + _SECONDS_PER_PIXEL * height * width)
-    count = min(math.ceil(seconds[-1] / SHARE_SECONDS), most)
+    count = min(math.ceil(seconds[-1] / SEGMENT_SECONDS), most)
     cuts = np.unique(own_key[np.searchsorted(seconds, seconds[-1] * np.arange(1, count) / count)])
     later: Ints = cuts[cuts > own_key[0]]
     return later
 
 
-def shares_of(rows: pa.Table, samples: Samples, cuts: Ints, one_each: bool) -> list[pa.Table]:
+def segments_of(rows: pa.Table, samples: Samples, cuts: Ints, one_each: bool) -> list[pa.Table]:
     """Row tables that between them ask for each sample once, and for each row's failures."""
     samples = samples[np.lexsort((samples.index, samples.row))]
-    share = np.searchsorted(cuts, samples.frames.min(axis=1), side="right")
-    # A row's samples stay in order, so that each share has one range of them.
+    segment = np.searchsorted(cuts, samples.frames.min(axis=1), side="right")
+    # A row's samples stay in order, so that each segment has one range of them.
     step = len(cuts) + 1
-    place = np.maximum.accumulate(samples.row * step + share)
+    place = np.maximum.accumulate(samples.row * step + segment)
     firsts = np.flatnonzero(np.diff(place, prepend=-1))
-    row, share, start = samples.row[firsts], place[firsts] % step, samples.index[firsts]
+    row, segment, start = samples.row[firsts], place[firsts] % step, samples.index[firsts]
     is_first, is_last = np.diff(row, prepend=-1) != 0, np.diff(row, append=-1) != 0
     stop = np.roll(start, -1)
     start[is_first] = 0
 
-    barren = np.setdiff1d(np.arange(len(rows)), row)
-    row = np.concatenate([row, barren])
-    share, start, stop = (np.pad(each, (0, len(barren))) for each in (share, start, stop))
+    empty_rows = np.setdiff1d(np.arange(len(rows)), row)
+    row = np.concatenate([row, empty_rows])
+    segment, start, stop = (np.pad(each, (0, len(empty_rows))) for each in (segment, start, stop))
     is_first, is_last = (
-        np.pad(each, (0, len(barren)), constant_values=True) for each in (is_first, is_last)
+        np.pad(each, (0, len(empty_rows)), constant_values=True) for each in (is_first, is_last)
     )
     table = rows.take(row)
     if not one_each:
         table = with_samples(
             table, pa.array(start, mask=is_first & is_last), pa.array(stop, mask=is_last)
         )
-    return [table.take(np.flatnonzero(share == number)) for number in np.unique(share)]
-
-
-_MOST_SHARES = 256
-_SHARES_IN_ALL = 4096
-
-
-def split_videos(
-    spec: JobSpec,
-    backend: BackendName,
-    hang_timeout: float,
-    videos: Sequence[pa.Table],
-    epoch: int,
-    pool: Pool[Any] | None,
-) -> Iterator[Split | None]:
-    """On the pool's actors, or else in tasks, which first take seconds to start.
-
-    None for a video that can't be indexed: the actor that gets it will say why.
-    """
-    from raydecode.pipeline import cluster
-
-    most = min(_MOST_SHARES, max(2, _SHARES_IN_ALL // len(videos)))
-    make = partial(Splitter, spec, backend, most)
-    units = [
-        WorkUnit(f"split-{rows[ROW_ID][0].as_py()}", 1, epoch, formats.to_stream(rows))
-        for rows in videos
-    ]
-    if pool:
-        ended = pool.run(partial(_InActor, make, hang_timeout), iter(units), len(units))
-        splits = {unit.name: split for unit, _, split in ended}
-        return (splits[unit.name] for unit in units)
-    # A task starts a process, so it takes several videos if there are more of them than CPUs.
-    tasks = max(1, int(cluster.capacity().total("CPU")))
-    step = min(math.ceil(len(units) / tasks), 8)
-    calls = ((make, hang_timeout, units[at : at + step]) for at in range(0, len(units), step))
-    return (split for some in cluster.run_tasks(_in_child, calls) for split in some)
-
-
-class _InActor:
-    def __init__(self, make: Callable[[], Handler], hang_timeout: float) -> None:
-        self._make = make
-        self._timeout = hang_timeout
-        self._split = make()
-        self._core = threading.Lock()
-
-    def __call__(self, unit: WorkUnit, careful: bool) -> Split | None:
-        with self._core:
-            if careful:
-                return _in_child(self._make, self._timeout, [unit])[0]
-            try:
-                return _unless_bad(watchdog.watched(self._split(unit), self._timeout))
-            except MemoryError:
-                os._exit(1)  # The careful way will blame the video, if it is to blame.
-
-
-def _in_child(
-    make: Callable[[], Handler], hang_timeout: float, units: Sequence[WorkUnit]
-) -> list[Split | None]:
-    with Isolated(make, hang_timeout) as guarded:
-        return [_unless_bad(guarded(unit)) for unit in units]
-
-
-def _unless_bad(attempt: Iterable[Split]) -> Split | None:
-    with suppress(VideoError):
-        (split,) = attempt
-        return split
-    return None
+    return [table.take(np.flatnonzero(segment == number)) for number in np.unique(segment)]

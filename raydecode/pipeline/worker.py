@@ -1,110 +1,103 @@
-"""What an actor does with a unit: read it at full speed, or carefully after a death."""
+"""What runs in an actor: the set-up of its process, and decoding behind the crash guard."""
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import os
+import socket
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pyarrow as pa
 
-from raydecode import watchdog
-from raydecode.options import FrameOptions
-from raydecode.pipeline import memory
-from raydecode.pipeline.guard import Isolated
-from raydecode.pipeline.units import WorkUnit
-from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.errors import RunError
+from raydecode.options import JobOptions
+from raydecode.pipeline.guard import CrashGuard, Protection
+from raydecode.reader.columns import PixelColumn
+from raydecode.reader.engine import Engine, read_unit
 from raydecode.reader.opener import choose_backend
-from raydecode.reader.requests import Requests
-from raydecode.reader.samples import Event, Outcome, settled
-from raydecode.reader.spec import JobSpec, Track
-from raydecode.stats import Stats, add_counts, take_counts
-from raydecode.storage import retry
-from raydecode.video.backends import BackendName, limit_threads
+from raydecode.reader.samples import Event, Outcome, Requests
+from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.video import backends
+from raydecode.video.backends import BackendName
+
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 
 
-def prepare_process(options: FrameOptions, threads: int = 1) -> BackendName:
-    """Load what decoding needs, before any clock runs. Gives the back end that works here."""
-    memory.keep_freed_memory()
+class DecodeWorker:
+    """The base of the workers of `extract` and `read_frames`."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        assert isinstance(spec.options, JobOptions)
+        prepare = partial(prepare_process, spec.options)
+        self._guard = CrashGuard(partial(_Decoder, spec), spec.options.hang_timeout, prepare)
+        self.spec, self.stats = spec, self._guard.stats
+
+    def read(self, unit: WorkUnit, protection: Protection) -> Iterator[Outcome]:
+        return read_unit(partial(self._guard.run, protection), self.spec, unit, self.stats)
+
+    def close(self) -> None:
+        self._guard.close()
+
+
+class _Decoder(Engine):
+    def __init__(self, spec: JobSpec) -> None:
+        super().__init__(spec.options, spec.backend)
+        self._spec = spec
+
+    def __call__(
+        self, videos: Sequence[Requests], unit: WorkUnit, column: PixelColumn
+    ) -> Iterator[Iterator[Event]]:
+        return self.decode(self._spec, videos, unit, column)
+
+
+def prepare_process(options: JobOptions, paths: Sequence[str] = ()) -> BackendName:
+    """Loads what decoding needs, before the watchdog runs. Gives the back end that works here.
+
+    It changes settings of the whole process, so it is never called in a user's own.
+    """
+    check_paths(paths)
+    keep_freed_memory()
+    threads = max(1, int(options.cpus_per_actor or 1))
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    with memory.frozen_gc():
+    with _frozen_gc():
         backend = choose_backend(options)
         if options.size or options.transform or backend != "pyav":
             import torch
 
             torch.set_num_threads(threads)
-        limit_threads(backend, threads)
+        backends.limit_threads(backend, threads)
         pa.array([0])  # Arrow's first array imports pandas, if that is installed.
     return backend
 
 
-@dataclass(frozen=True)
-class Decoding:
-    """All that a worker needs to know. The back end is the job's, not the worker's choice."""
-
-    spec: JobSpec
-    backend: BackendName
-    hang_timeout: float
-    threads: int = 1
-    environment: dict[str, str] = field(default_factory=retry.for_workers)
-
-    def start_engine(self) -> Engine:
-        os.environ.update(self.environment)
-        options = self.spec.options.model_copy(update={"backend": self.backend})
-        return Engine(options, prepare_process(options, self.threads))
+def check_paths(paths: Sequence[str]) -> None:
+    for path in paths:
+        if not os.path.exists(path):
+            raise RunError(
+                f"{path} is on the driver's disk, and the worker on {socket.gethostname()} can't "
+                "see it. Put it in object storage, or on a volume that every node mounts at that "
+                "path"
+            )
 
 
-class Worker:
-    def __init__(self, decoding: Decoding) -> None:
-        self._decoding = decoding
-        self._engine = decoding.start_engine()
-        self._isolated: Isolated | None = None
-        self.stats = self._engine.stats
-
-    def read(self, unit: WorkUnit, *, careful: bool) -> tuple[Work, Iterator[Outcome]]:
-        """Both ways give the same outcomes, up to a video that crashes or hangs.
-
-        Such a video ends this process, unless ``careful``: it is then that video's failure.
-        """
-        work = Work(self._decoding.spec, unit.table, unit.epoch, unit.entry)
-        if careful:
-            return work, read_tracks(partial(self._read_carefully, unit), work, self.stats)
-        outcomes = read_tracks(self._engine.outcomes, work, self.stats)
-        return work, watchdog.watched(self._at_full_speed(outcomes), self._decoding.hang_timeout)
-
-    def _at_full_speed(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
-        if self._isolated:
-            self._isolated.close()
-        try:
-            yield from outcomes
-        except MemoryError:
-            os._exit(1)  # The careful way will find out which video it was.
-
-    def _read_carefully(
-        self, unit: WorkUnit, work: Work, track: Track, videos: Sequence[Requests]
-    ) -> Iterator[Outcome]:
-        decoding = self._decoding
-        self._isolated = self._isolated or Isolated(
-            partial(_InChild, decoding), decoding.hang_timeout
-        )
-        for requests in videos:
-            yield from settled(self._events(self._isolated(unit, track, requests)), requests)
-
-    def _events(self, items: Iterator[Event | Stats]) -> Iterator[Event]:
-        for item in items:
-            if isinstance(item, Stats):
-                add_counts(self.stats, item)
-            else:
-                yield item
+def keep_freed_memory() -> None:
+    """glibc hands freed frames back to the kernel, and the next ones then fault page by page."""
+    with suppress(OSError, AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_MXFAST, 0)  # Or scraps left by alignment keep frames' holes from joining.
 
 
-class _InChild:
-    def __init__(self, decoding: Decoding) -> None:
-        self._spec = decoding.spec
-        self._engine = decoding.start_engine()
-
-    def __call__(self, unit: WorkUnit, track: Track, requests: Requests) -> Iterator[Event | Stats]:
-        work = Work(self._spec, unit.table, unit.epoch, unit.entry)
-        yield from self._engine.events(work, track, requests)
-        yield take_counts(self._engine.stats)
+@contextmanager
+def _frozen_gc() -> Iterator[None]:
+    """Spares the garbage collector the imports' many objects, now and in every later pass."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

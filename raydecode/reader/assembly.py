@@ -1,4 +1,4 @@
-"""Puts a video's decoded frames together into samples, in bounded memory."""
+"""Assembles a video's decoded frames into samples, and crops and flips them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.reader import rng
-from raydecode.reader.requests import Requests
-from raydecode.reader.samples import Batch, Outcome, Samples, sample_failed
-from raydecode.reader.spec import JobSpec, Track
+from raydecode.reader.columns import PixelColumn
+from raydecode.reader.samples import Batch, Outcome, Requests, Samples, sample_failed
+from raydecode.reader.spec import JobSpec
 from raydecode.stats import Stats
 from raydecode.video import convert, limits
 from raydecode.video.index import Stream
@@ -29,14 +29,15 @@ class Assembler:
     def __init__(
         self,
         spec: JobSpec,
-        track: Track,
+        column: PixelColumn,
         requests: Requests,
         samples: Samples,
         epoch: int,
         stats: Stats,
     ) -> None:
         self._options = options = spec.options
-        self._track = track
+        self._converter = spec.converter
+        self._column = column
         self._video = requests.video
         self._samples = samples
         self._stats = stats
@@ -53,7 +54,7 @@ class Assembler:
         samples = self._samples
         distinct, places = np.unique(samples.frames, return_inverse=True)
         last_use = np.zeros(len(distinct), np.int64)
-        np.maximum.at(last_use, places.ravel(), np.arange(places.size) // self._track.frames)
+        np.maximum.at(last_use, places.ravel(), np.arange(places.size) // self._column.frames)
         is_last_use = last_use[places] == np.arange(len(samples))[:, None]
 
         ready: list[Any] = []
@@ -64,8 +65,8 @@ class Assembler:
             try:
                 self._decode_through(max(frames), decoded, stream)
                 sample = self._sample(at, frames)
-            except _Lost as lost:
-                error = lost.error.of(self._video)
+            except _SampleError as failure:
+                error = failure.error.of(self._video)
             for frame in samples.frames[at][is_last_use[at]].tolist():
                 self._held.pop(frame, None)
             if ready and (error or sample[0].shape != shape or nbytes >= BATCH_BYTES):
@@ -76,7 +77,7 @@ class Assembler:
                 continue
             shape = sample[0].shape
             nbytes += max(len(sample) * sample[0].nbytes, _LEAST_SAMPLE_BYTES)
-            ready.append(sample if self._track.clip_length else sample[0])
+            ready.append(sample if self._column.clip_length else sample[0])
         # This lets the last run end, which is where a missing picture shows.
         next(decoded, None)
         if ready:
@@ -89,28 +90,25 @@ class Assembler:
                 self._held[frame] = picture
                 continue
             began = time.perf_counter()
-            shape = convert.resized_shape(
-                convert.upright_shape(picture.shape, stream), self._options.size
-            )
-            if 3 * shape[0] * shape[1] * self._track.frames > limits.MAX_ROW_BYTES:
+            shape = self._converter.output_shape(picture.shape, stream)
+            if 3 * shape[0] * shape[1] * self._column.frames > limits.MAX_ROW_BYTES:
                 raise VideoError(
                     "too_large",
-                    f"{self._track.frames} frames of {shape[1]}x{shape[0]} are over the limit of "
+                    f"{self._column.frames} frames of {shape[1]}x{shape[0]} are over the limit of "
                     f"{limits.MAX_ROW_BYTES:,} bytes a row; give a smaller size",
                 )
-            image = convert.on_device(picture.to_rgb(), self._options.device)
-            self._held[frame] = convert.shaped(image, stream, self._options.size)
+            self._held[frame] = self._converter.convert(picture, stream)
             self._stats.convert_seconds += time.perf_counter() - began
 
     def _sample(self, at: int, frames: list[int]) -> list[Any]:
         images = [self._held[frame] for frame in frames]
         for image in images:
             if isinstance(image, VideoError):
-                raise _Lost(image)
+                raise _SampleError(image)
         if self._options.crop:
             images = [self._cropped(at, image, *self._options.crop) for image in images]
         if len(images) > 1 and len(sizes := {image.shape for image in images}) > 1:
-            raise _Lost(mixed_sizes(f"frames {min(frames)} to {max(frames)}", sizes))
+            raise _SampleError(mixed_sizes(f"frames {min(frames)} to {max(frames)}", sizes))
         if self._options.random_flip and self._flip[at] < 0.5:
             images = [convert.mirrored(image) for image in images]
         return images
@@ -120,7 +118,7 @@ class Assembler:
         try:
             convert.check_crop(image.shape, (height, width))
         except VideoError as error:
-            raise _Lost(error) from None
+            raise _SampleError(error) from None
         if self._options.random_crop:
             top = int(self._top[at] * (spare_rows + 1))
             left = int(self._left[at] * (spare_columns + 1))
@@ -136,7 +134,7 @@ def mixed_sizes(what: str, shapes: set[tuple[int, ...]]) -> VideoError:
     return VideoError("mixed_sizes", f"{what} are of sizes {sizes}; give size as WIDTHxHEIGHT")
 
 
-class _Lost(Exception):
+class _SampleError(Exception):
     """One sample's failure, as opposed to that of the whole video."""
 
     def __init__(self, error: VideoError) -> None:

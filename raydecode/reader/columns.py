@@ -1,34 +1,225 @@
-"""Outcomes, laid out as the Arrow table that users get."""
+"""`OutputColumn`, the interface of the output's columns, and the built-in ones."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import VideoError
-from raydecode.manifest import rows as names
-from raydecode.reader.arrow import tensor_column
-from raydecode.reader.samples import Batch, Failure, Outcome, Samples
-from raydecode.reader.spec import JobSpec, Track
+from raydecode.errors import OptionError, VideoError
+from raydecode.manifest import Manifest
+from raydecode.manifest.columns import FRAME_ROLES, pass_through_hint
+from raydecode.manifest.lerobot import RobotManifest
+from raydecode.manifest.rows import FRAME_INDEX, ROW_ID
+from raydecode.options import DatasetOptions, ExtractOptions, FrameOptions
+from raydecode.reader.arrow import Encoder, size_columns, tensor_column
+from raydecode.reader.samples import Batch, Outcome, Samples
+from raydecode.sampling import BUILT_IN, Window, clip_length_of
 from raydecode.video.index import Ints
+from raydecode.video.limits import MAX_ROW_BYTES
 
-PixelColumns = Callable[[JobSpec, Track, Sequence[Any]], dict[str, pa.Array]]
-"""Makes a track's columns from its samples' pixels, which are None where a sample failed."""
-Order = Callable[[Samples], Ints]
+if TYPE_CHECKING:
+    from raydecode.reader.spec import JobSpec, WorkUnit
 
 
-def as_tensors(spec: JobSpec, track: Track, pixels: Sequence[Any]) -> dict[str, pa.Array]:
-    shape: tuple[int, ...] | None = None
-    if spec.options.fixed_shape and not spec.options.transform:
-        shape = (
-            *([track.clip_length] if track.clip_length else []),
-            *spec.options.fixed_shape,
-            3,
-        )
-    return {track.name: tensor_column(pixels, shape)}
+@dataclass(frozen=True)
+class OutputRows:
+    """What columns are filled from. Every sequence has an entry for each sample."""
+
+    unit: WorkUnit
+    samples: Samples
+    pixels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """By pixel column: an array, a clip as a list of arrays, or None where the sample failed."""
+    errors: Sequence[VideoError | None] = ()
+
+
+class OutputColumn(ABC):
+    """One column of the output, or a few that belong together.
+
+    To add one, subclass this and list it in `raydecode.reader.spec.OUTPUT_COLUMNS`.
+    """
+
+    given_to_transform: ClassVar[bool] = False
+    """Whether a ``transform``'s rows have it. If so, it must do without pixels and errors."""
+
+    @classmethod
+    def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
+        """The columns of this kind that a job has. Raises `OptionError` if they can't be made."""
+        return [cls()]
+
+    @property
+    @abstractmethod
+    def names(self) -> Sequence[str]:
+        """The names that it takes. A manifest that has one of them is refused."""
+
+    @abstractmethod
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        """The values by name. Their types must be the same in every call, nulls or not."""
+
+
+@dataclass(frozen=True)
+class ManifestColumns(OutputColumn):
+    """The manifest's own columns, and ``row_id``."""
+
+    kept: tuple[str, ...]
+
+    @property
+    def names(self) -> Sequence[str]:
+        return (*self.kept, ROW_ID)
+
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        taken = rows.unit.rows.select(self.names).take(rows.samples.row)
+        return dict(zip(self.names, taken.columns, strict=True))
+
+
+class SampleIndex(OutputColumn):
+    """Which of its manifest row's samples an output row is."""
+
+    names = ("sample_index",)
+    given_to_transform = True
+
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        return {"sample_index": pa.array(rows.samples.index)}
+
+
+class Epoch(OutputColumn):
+    """The epoch, in a dataset that runs several in one pass."""
+
+    names = ("epoch",)
+    given_to_transform = True
+
+    @classmethod
+    def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
+        return [cls()] if isinstance(options, DatasetOptions) and options.epochs else []
+
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        return {"epoch": pa.array(np.full(len(rows.samples), rows.unit.epoch, np.int64))}
+
+
+@dataclass(frozen=True)
+class FramePosition(OutputColumn):
+    """A frame's index and time in its video."""
+
+    replaces_index: bool
+    """The manifest's ``frame_index`` is the request, and the output's takes its place."""
+    keeps_index: bool
+    given_to_transform = True
+
+    @classmethod
+    def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
+        if isinstance(manifest, RobotManifest) or _clip_length(options, manifest):
+            return []
+        replaces = manifest.roles.get("frame_index") == "frame_index"
+        kept = options.keep_columns is None or "frame_index" in options.keep_columns
+        return [cls(replaces, replaces and kept)]
+
+    @property
+    def names(self) -> Sequence[str]:
+        return ("frame_time",) if self.replaces_index else ("frame_index", "frame_time")
+
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        samples, table, mask = rows.samples, rows.unit.rows, _unknown(rows.samples)
+        frames = pa.array(samples.frames[:, 0], mask=mask)
+        if mask is not None:  # A failed row keeps the index that it asked for.
+            asked = table[FRAME_INDEX].take(samples.row).to_pylist()
+            frames = frames.fill_null(pa.array([each and each[0] for each in asked], pa.int64()))
+            if self.keeps_index and pa.types.is_signed_integer(table["frame_index"].type):
+                typed = table["frame_index"].take(samples.row).combine_chunks()
+                frames = frames.fill_null(typed.cast(pa.int64()))
+        return {"frame_index": frames, "frame_time": pa.array(samples.times[:, 0], mask=mask)}
+
+
+class ClipPosition(OutputColumn):
+    """The index and time of each of a clip's frames, and which are padding."""
+
+    names = ("clip_frame_index", "clip_frame_time", "clip_is_pad")
+    given_to_transform = True
+
+    @classmethod
+    def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
+        has_clips = not isinstance(manifest, RobotManifest) and _clip_length(options, manifest)
+        return [cls()] if has_clips else []
+
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        samples, mask = rows.samples, _unknown(rows.samples)
+        values = (samples.frames, samples.times, samples.is_pad)
+        nulls = None if mask is None else pa.array(mask)
+        return {
+            name: pa.FixedSizeListArray.from_arrays(each.ravel(), each.shape[1], mask=nulls)
+            for name, each in zip(self.names, values, strict=True)
+        }
+
+
+@dataclass(frozen=True)
+class PixelColumn(OutputColumn):
+    """Decoded pixels: ``frame``, ``clip``, or one camera of a LeRobot dataset."""
+
+    name: str
+    clip_length: int | None
+    camera: int | None
+    """Which of a row's videos it comes from, if the row has one for each camera."""
+    frame_shape: tuple[int, int] | None
+    """Every frame's height and width, if the options decide them."""
+    encoder: Encoder | None
+    """How `extract` stores the pixels. Without one, they are tensors of any shapes."""
+
+    @classmethod
+    def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
+        _check_sampler(options, manifest)
+        shape, encoder = None if options.transform else options.fixed_shape, None
+        if isinstance(options, ExtractOptions):
+            encoder = Encoder(options.chosen_encoding, options.quality)
+        if isinstance(manifest, RobotManifest):
+            cameras = enumerate(manifest.cameras.items())
+            columns = [cls(*camera, number, shape, encoder) for number, camera in cameras]
+        else:
+            length = _clip_length(options, manifest)
+            columns = [cls("clip" if length else "frame", length, None, shape, encoder)]
+        height, width = options.fixed_shape or (0, 0)
+        if 3 * height * width * (frames := max(each.frames for each in columns)) > MAX_ROW_BYTES:
+            raise OptionError(
+                f"{frames} frames of {width}x{height} are over the limit of "
+                f"{MAX_ROW_BYTES:,} bytes a row"
+            )
+        return columns
+
+    @property
+    def frames(self) -> int:
+        return self.clip_length or 1
+
+    @property
+    def names(self) -> Sequence[str]:
+        has_sizes = self.encoder and self.encoder.encoding != "tensor"
+        return (self.name, *(size_columns(self.name) if has_sizes else ()))
+
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        pixels = rows.pixels[self.name]
+        if self.encoder and self.encoder.encoding != "tensor":
+            arrays = self.encoder.images(pixels, are_clips=bool(self.clip_length))
+            return dict(zip(self.names, arrays, strict=True))
+        length = (self.clip_length,) if self.clip_length else ()
+        shape = self.frame_shape and (*length, *self.frame_shape, 3)
+        return {self.name: tensor_column(pixels, shape, allow_ragged=self.encoder is None)}
+
+
+class ErrorColumns(OutputColumn):
+    """Why a sample failed, with ``on_error="keep"``."""
+
+    names = ("error_kind", "error_message")
+
+    @classmethod
+    def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
+        return [cls()] if options.on_error == "keep" else []
+
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        return {
+            "error_kind": pa.array([error and error.kind for error in rows.errors], pa.string()),
+            "error_message": pa.array([error and str(error) for error in rows.errors], pa.string()),
+        }
 
 
 def in_row_order(samples: Samples) -> Ints:
@@ -37,16 +228,14 @@ def in_row_order(samples: Samples) -> Ints:
 
 def to_table(
     spec: JobSpec,
-    rows: pa.Table,
+    unit: WorkUnit,
     outcomes: Sequence[Outcome],
-    epoch: int = 0,
-    order: Order = in_row_order,
-    pixel_columns: PixelColumns = as_tensors,
+    order: Callable[[Samples], Ints] = in_row_order,
 ) -> pa.Table:
-    """A failure among ``outcomes`` becomes a row with a null frame."""
-    length = spec.tracks[0].frames
+    """Lays outcomes out as the output's columns. A failure becomes rows with null pixels."""
+    length = spec.pixel_columns[0].frames
     parts: list[Samples] = []
-    pixels: list[list[Any]] = [[] for _ in spec.tracks]
+    pixels: dict[str, list[Any]] = {column.name: [] for column in spec.pixel_columns}
     errors: list[VideoError | None] = []
     for outcome in outcomes:
         if isinstance(outcome, Batch):
@@ -54,66 +243,59 @@ def to_table(
             errors += [None] * len(outcome.samples)
             found = outcome.pixels
         else:
-            parts.append(_failed(outcome, length))
+            parts.append(outcome.as_samples(length))
             errors += [outcome.error] * outcome.count
             found = ([None] * outcome.count,) * len(pixels)
-        for column, more in zip(pixels, found, strict=True):
-            column.extend(more)
+        for held, more in zip(pixels.values(), found, strict=True):
+            held.extend(more)
     samples = Samples.join(parts, length)
     chosen = order(samples)
     places = chosen.tolist()
+    ordered = {name: [held[at] for at in places] for name, held in pixels.items()}
+    rows = OutputRows(unit, samples[chosen], ordered, [errors[at] for at in places])
+    return fill(spec.columns, rows)
 
-    columns = described(spec, rows, samples[chosen], spec.kept.names, epoch)
-    for track, column in zip(spec.tracks, pixels, strict=True):
-        columns.update(pixel_columns(spec, track, [column[at] for at in places]))
-    if spec.options.on_error == "keep":
-        errors = [errors[at] for at in places]
-        columns["error_kind"] = pa.array([e and e.kind for e in errors], pa.string())
-        columns["error_message"] = pa.array([e and str(e) for e in errors], pa.string())
+
+def fill(columns: Sequence[OutputColumn], rows: OutputRows) -> pa.Table:
+    arrays = {name: array for column in columns for name, array in column.arrays(rows).items()}
     # An extension type that this process hasn't registered lives on in its field's metadata.
-    marks = {field.name: field.metadata for field in rows.schema}
-    fields = [pa.field(name, each.type, metadata=marks.get(name)) for name, each in columns.items()]
-    return pa.table(list(columns.values()), schema=pa.schema(fields))
+    metadata = {each.name: each.metadata for each in rows.unit.rows.schema}
+    fields = [
+        pa.field(name, each.type, metadata=metadata.get(name)) for name, each in arrays.items()
+    ]
+    return pa.table(list(arrays.values()), schema=pa.schema(fields))
 
 
-def described(
-    spec: JobSpec, rows: pa.Table, samples: Samples, kept: Sequence[str], epoch: int
-) -> dict[str, pa.Array]:
-    """Every column of the samples but their pixels and errors."""
-    taken = rows.select([*kept, names.ROW_ID]).take(samples.row)
-    columns = dict(zip(taken.schema.names, taken.columns, strict=True))
-    columns["sample_index"] = pa.array(samples.index)
-    if spec.with_epoch:
-        columns["epoch"] = pa.array(np.full(len(samples), epoch, np.int64))
-    if spec.has_cameras:
-        return columns
-    unknown = np.isnan(samples.times[:, 0])
-    mask = unknown if unknown.any() else None
-    if length := spec.tracks[0].clip_length:
-        for name, values in (
-            ("clip_frame_index", samples.frames),
-            ("clip_frame_time", samples.times),
-            ("clip_is_pad", samples.is_pad),
-        ):
-            columns[name] = pa.FixedSizeListArray.from_arrays(
-                pa.array(values.ravel()), length, mask=None if mask is None else pa.array(mask)
-            )
-        return columns
-    frames = pa.array(samples.frames[:, 0], mask=mask)
-    if mask is not None and spec.wants_frames:
-        # The row keeps the index that it asked for.
-        asked = rows[names.FRAME_INDEX].take(samples.row).to_pylist()
-        frames = frames.fill_null(pa.array([each and each[0] for each in asked], pa.int64()))
-        if "frame_index" in columns and pa.types.is_signed_integer(columns["frame_index"].type):
-            frames = frames.fill_null(columns["frame_index"].combine_chunks().cast(pa.int64()))
-    columns["frame_index"] = frames
-    columns["frame_time"] = pa.array(samples.times[:, 0], mask=mask)
-    return columns
+def _clip_length(options: FrameOptions, manifest: Manifest) -> int | None:
+    return clip_length_of(options.sample) or manifest.clip_length
 
 
-def _failed(failure: Failure, length: int) -> Samples:
-    if failure.sample is not None:
-        return failure.sample
-    start = failure.start or 0
-    indices = range(start, start + failure.count)
-    return Samples.unknown([failure.row] * len(indices), indices, length)
+def _unknown(samples: Samples) -> np.ndarray | None:
+    """A mask of the samples that failed before their frames were chosen, if there are any."""
+    unknown: np.ndarray = np.isnan(samples.times[:, 0])
+    return unknown if unknown.any() else None
+
+
+def _check_sampler(options: FrameOptions, manifest: Manifest) -> None:
+    """Either the manifest or the sampler chooses the frames, not both."""
+    sampler = options.sample
+    if isinstance(manifest, RobotManifest) and (sampler or options.tolerance):
+        raise OptionError(
+            "a LeRobot dataset names its own frames, so it takes no sample or tolerance; "
+            "use delta_timestamps for clips"
+        )
+    if manifest.wants_frames and sampler and not isinstance(sampler, Window):
+        role = next((role for role in FRAME_ROLES if role in manifest.roles), "descriptor")
+        name = type(sampler).__name__ if isinstance(sampler, BUILT_IN) else "a sampler"
+        raise OptionError(
+            f"the manifest's {manifest.roles[role]} column already names the frames, so {name} "
+            "can't choose them; leave out sample, or use a Window"
+            + ("" if role == "descriptor" else f"; {pass_through_hint(role)}")
+        )
+    if isinstance(sampler, Window) and manifest.num_rows:
+        if not manifest.wants_frames:
+            raise OptionError("Window needs a frame_index or timestamp column in the manifest")
+        if manifest.clip_length:
+            raise OptionError("Window needs one frame a row to surround, but the rows hold lists")
+    if options.tolerance and manifest.wants_frames:
+        raise OptionError("tolerance is for samplers, but the manifest names its frames exactly")

@@ -1,7 +1,8 @@
-"""Reads row tables: one sorted decode for each video, with the next ones already fetching."""
+"""`Engine`: reads a work unit with one sorted decode a video, prefetching the next videos."""
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections import deque
@@ -14,42 +15,45 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydecode import index_store
 from raydecode.errors import VideoError
 from raydecode.manifest.rows import user_columns
 from raydecode.options import FrameOptions
 from raydecode.reader.assembly import Assembler
-from raydecode.reader.columns import described
+from raydecode.reader.columns import ManifestColumns, OutputRows, PixelColumn, fill
 from raydecode.reader.opener import Opener
-from raydecode.reader.requests import Requests, requests_of
-from raydecode.reader.samples import Batch, Event, Failure, Outcome, Samples, Selection, settled
+from raydecode.reader.samples import (
+    Batch,
+    Event,
+    Failure,
+    Outcome,
+    Requests,
+    Samples,
+    Selection,
+    outcomes_of,
+    requests_of,
+)
 from raydecode.reader.select import select
-from raydecode.reader.spec import JobSpec, Track
+from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.reader.transform import as_torch, on_host, transformed
 from raydecode.stats import Stats
 from raydecode.storage.urls import is_local
 from raydecode.video.backends import BackendName
 from raydecode.video.open_video import Decoded, OpenVideo, Renumbered
 
-# Once for a replaced file, and twice for an index that proves wrong on a closer look.
+# Once for a replaced file, and twice for an index that decoding proves wrong.
 _RESTARTS = 3
-_AHEAD_BYTES = 32 << 20
-"""About the most that a video holds while it waits for its turn."""
+_PREFETCH_BYTES = 32 << 20
+"""About the most that a prefetched video holds while it waits for its turn."""
 
-
-@dataclass(frozen=True)
-class Work:
-    """Rows to read, and how."""
-
-    spec: JobSpec
-    rows: pa.Table
-    epoch: int = 0
-    entry: bytes | None = None
-    """The index entry by which the rows' one video was split into units."""
-    leave_on_device: bool = False
+Decode = Callable[[Sequence[Requests], WorkUnit, PixelColumn], Iterator[Iterator[Event]]]
+"""`Engine.decode` for one `JobSpec`, perhaps behind a crash guard."""
 
 
 @dataclass(frozen=True)
 class _Started:
+    """A video that is open, with its samples chosen and its packets being fetched."""
+
     video: OpenVideo
     selection: Selection
     decoded: Iterator[Decoded]
@@ -61,7 +65,7 @@ class Engine:
     def __init__(self, options: FrameOptions, backend: BackendName) -> None:
         self.opener = Opener(options, backend)
         self.stats = self.opener.stats
-        self._ahead = min(options.max_open_videos - 1, options.max_cache_bytes // _AHEAD_BYTES)
+        self._ahead = min(options.max_open_videos - 1, options.max_cache_bytes // _PREFETCH_BYTES)
         self._threads = ThreadPoolExecutor(max(self._ahead, 1), "raydecode-open")
         self._sampling = threading.Lock()
 
@@ -69,58 +73,69 @@ class Engine:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.opener.close()
 
-    def outcomes(self, work: Work, track: Track, videos: Sequence[Requests]) -> Iterator[Outcome]:
-        """Every sample's outcome, in an order that depends only on the rows and the videos.
+    def read(
+        self, spec: JobSpec, unit: WorkUnit, videos: Sequence[Requests] | None = None
+    ) -> Iterator[Outcome]:
+        return read_unit(partial(self.decode, spec), spec, unit, self.stats, videos)
+
+    def decode(
+        self, spec: JobSpec, videos: Sequence[Requests], unit: WorkUnit, column: PixelColumn
+    ) -> Iterator[Iterator[Event]]:
+        """For each video: its selection, then its outcomes, unless a `VideoError` ends them.
 
         Remote videos start being fetched now, not at the first `next`.
         """
 
-        def run() -> Iterator[Outcome | None]:
+        def run() -> Iterator[Iterator[Event] | None]:
             waiting = deque(videos)
-            early: deque[Future[_Started] | None] = deque()
+            prefetched: deque[Future[_Started] | None] = deque()
 
-            def look_ahead() -> None:
-                while len(early) < min(self._ahead, len(waiting)):
-                    requests = waiting[len(early)]
+            def prefetch() -> None:
+                while len(prefetched) < min(self._ahead, len(waiting)):
+                    requests = waiting[len(prefetched)]
                     remote = not (requests.problem or is_local(requests.video.uri))
-                    start = partial(self._start, work, track, requests)
-                    early.append(self._threads.submit(start) if remote else None)
+                    start = partial(self._start, spec, requests, unit, column)
+                    prefetched.append(self._threads.submit(start) if remote else None)
 
             try:
-                look_ahead()
+                prefetch()
                 yield None
                 while waiting:
                     requests = waiting.popleft()
-                    future = early.popleft() if early else None
-                    look_ahead()
-                    yield from settled(self.events(work, track, requests, future), requests)
+                    future = prefetched.popleft() if prefetched else None
+                    prefetch()
+                    yield self._events(spec, requests, unit, column, future)
             finally:
-                for future in filter(None, early):
+                for future in filter(None, prefetched):
                     future.cancel()
                     future.add_done_callback(_discard)
 
         running = run()
         next(running)
-        return (outcome for outcome in running if outcome is not None)
+        return filter(None, running)
 
-    def events(
-        self, work: Work, track: Track, requests: Requests, early: Future[_Started] | None = None
+    def _events(
+        self,
+        spec: JobSpec,
+        requests: Requests,
+        unit: WorkUnit,
+        column: PixelColumn,
+        prefetched: Future[_Started] | None,
     ) -> Iterator[Event]:
-        """One video's selection and then its outcomes. A `VideoError` ends them early."""
         if requests.problem:
             raise VideoError("invalid_row", requests.problem)
-        start: Callable[[], _Started] = partial(self._start, work, track, requests)
-        attempt = partial(self._wait, early) if early else start
+        start: Callable[[], _Started] = partial(self._start, spec, requests, unit, column)
+        attempt = partial(self._wait, prefetched) if prefetched else start
         for restarts in range(_RESTARTS, -1, -1):
             has_begun = False
             try:
-                for event in self._decode(work, track, requests, attempt()):
+                for event in self._assemble(spec, requests, unit, column, attempt()):
                     has_begun = True
                     yield event
                 return
             except VideoError as error:
-                may_pass = isinstance(error, Renumbered) or error.kind == "changed"
-                if has_begun or not restarts or not may_pass:
+                is_retryable = isinstance(error, Renumbered) or error.kind == "changed"
+                if has_begun or not restarts or not is_retryable:
                     raise
             attempt = start
 
@@ -131,32 +146,39 @@ class Engine:
         finally:
             self.stats.storage_seconds += time.perf_counter() - began
 
-    def _start(self, work: Work, track: Track, requests: Requests) -> _Started:
-        pin = work.spec.content_versions.get(requests.video.uri, requests.content_version)
-        video = self.opener.take(requests.video, requests.size, pin, work.entry)
+    def _start(
+        self, spec: JobSpec, requests: Requests, unit: WorkUnit, column: PixelColumn
+    ) -> _Started:
+        version = spec.content_versions.get(requests.video.uri, requests.content_version)
+        entry = index_store.unpack(unit.entry)
+        video = self.opener.take(requests.video, requests.size, version, required=entry)
         try:
-            with self._sampling:
-                loss = video.index.survey.loss
-                chosen = select(work.spec, track, requests, video.timeline, loss, work.epoch)
+            with self._sampling:  # A user's sampler need not be thread-safe.
+                chosen = select(spec, column, requests, video, unit.epoch)
             return _Started(video, chosen, video.decode(chosen.samples.frames))
         except BaseException:
             video.close()
             raise
 
-    def _decode(
-        self, work: Work, track: Track, requests: Requests, started: _Started
+    def _assemble(
+        self,
+        spec: JobSpec,
+        requests: Requests,
+        unit: WorkUnit,
+        column: PixelColumn,
+        started: _Started,
     ) -> Generator[Event]:
         video, selection = started.video, started.selection
-        assembler = Assembler(work.spec, track, requests, selection.samples, work.epoch, self.stats)
+        assembler = Assembler(spec, column, requests, selection.samples, unit.epoch, self.stats)
         try:
             outcomes = assembler.outcomes(started.decoded, video.index.survey.stream)
-            # Nothing is told until something is ready, so that the video can still start over.
+            # Yield nothing until an outcome is ready, so that the video can still start over.
             outcome = next(outcomes, None)
             yield selection
             while outcome is not None:
-                yield (
-                    self._finished(work, track, outcome) if isinstance(outcome, Batch) else outcome
-                )
+                if isinstance(outcome, Batch):
+                    outcome = self._transformed(spec, unit, column, outcome)
+                yield outcome
                 outcome = next(outcomes, None)
         except (Renumbered, GeneratorExit):
             self.opener.put(requests.video, video)
@@ -166,18 +188,21 @@ class Engine:
             raise
         self.opener.put(requests.video, video)
 
-    def _finished(self, work: Work, track: Track, batch: Batch) -> Batch:
-        spec, (pixels,) = work.spec, batch.pixels
+    def _transformed(
+        self, spec: JobSpec, unit: WorkUnit, column: PixelColumn, batch: Batch
+    ) -> Batch:
+        (pixels,) = batch.pixels
         if transform := spec.options.transform:
             began = time.perf_counter()
-            names = user_columns(work.rows.schema)
-            rows = pa.table(described(spec, work.rows, batch.samples, names, work.epoch))
-            if track.camera is not None and "camera" not in names:
-                rows = rows.append_column("camera", pa.repeat(track.name, len(rows)))
+            everything = ManifestColumns(tuple(user_columns(unit.rows.schema)))
+            columns = [everything, *(each for each in spec.columns if each.given_to_transform)]
+            rows = fill(columns, OutputRows(unit, batch.samples))
+            if column.camera is not None and "camera" not in everything.names:
+                rows = rows.append_column("camera", pa.repeat(column.name, len(rows)))
             pixels = transformed(transform, as_torch(pixels), rows)
             batch = replace(batch, nbytes=sum(sample.nbytes for sample in pixels))
             self.stats.transform_seconds += time.perf_counter() - began
-        return replace(batch, pixels=(pixels if work.leave_on_device else on_host(pixels),))
+        return replace(batch, pixels=(pixels if spec.leave_on_device else on_host(pixels),))
 
 
 def _discard(future: Future[_Started]) -> None:
@@ -185,23 +210,30 @@ def _discard(future: Future[_Started]) -> None:
         future.result().video.close()
 
 
-ReadTrack = Callable[[Work, Track, Sequence[Requests]], Iterator[Outcome]]
+def read_unit(
+    decode: Decode,
+    spec: JobSpec,
+    unit: WorkUnit,
+    stats: Stats,
+    videos: Sequence[Requests] | None = None,
+) -> Iterator[Outcome]:
+    """Every sample's outcome, in an order that depends only on the rows and the videos.
 
+    Fetching starts now. ``videos`` are the unit's requests, if the caller has them already.
+    """
 
-def read_tracks(read: ReadTrack, work: Work, stats: Stats) -> Iterator[Outcome]:
-    """The rows' outcomes, counted. The first track starts being fetched now."""
-    tracks = work.spec.tracks
-    videos = [requests_of(work.rows, track) for track in tracks]
-    stats.videos += sum(not requests.problem for each in videos for requests in each)
-    first = read(work, tracks[0], videos[0])
+    def read(column: PixelColumn, videos: Sequence[Requests] | None = None) -> Iterator[Outcome]:
+        videos = videos or requests_of(unit.rows, column.camera or 0)
+        stats.videos += sum(not requests.problem for requests in videos)
+        pairs = zip(decode(videos, unit, column), videos, strict=True)
+        return (outcome for pair in pairs for outcome in outcomes_of(*pair))
 
-    def all_tracks() -> Iterator[Iterator[Outcome]]:
-        yield first
-        for track, each in zip(tracks[1:], videos[1:], strict=True):
-            yield read(work, track, each)
-
-    outcomes = _joined(work, all_tracks()) if work.spec.has_cameras else first
-    return _counted(outcomes, sum(track.frames for track in tracks), stats)
+    first, *others = spec.pixel_columns
+    outcomes = read(first, videos)
+    if spec.has_cameras:
+        cameras = itertools.chain([outcomes], map(read, others))
+        outcomes = _joined(cameras, len(unit.rows), first.frames)
+    return _counted(outcomes, spec.frames_per_sample, stats)
 
 
 def _counted(outcomes: Iterator[Outcome], frames: int, stats: Stats) -> Iterator[Outcome]:
@@ -214,12 +246,12 @@ def _counted(outcomes: Iterator[Outcome], frames: int, stats: Stats) -> Iterator
         yield outcome
 
 
-def _joined(work: Work, tracks: Iterator[Iterator[Outcome]]) -> Iterator[Outcome]:
-    """One batch of the steps that every camera delivered."""
+def _joined(cameras: Iterator[Iterator[Outcome]], count: int, length: int) -> Iterator[Outcome]:
+    """One batch of those of ``count`` rows that every camera delivered."""
     failures: dict[int, Failure] = {}
     columns: list[dict[int, Any]] = []
     nbytes = 0
-    for outcomes in tracks:
+    for outcomes in cameras:
         columns.append({})
         for outcome in outcomes:
             if isinstance(outcome, Batch):
@@ -229,6 +261,6 @@ def _joined(work: Work, tracks: Iterator[Iterator[Outcome]]) -> Iterator[Outcome
             elif outcome.row not in failures:
                 failures[outcome.row] = Failure(outcome.row, None, None, outcome.error)
                 yield failures[outcome.row]
-    if rows := np.setdiff1d(np.arange(len(work.rows)), list(failures)).tolist():
-        samples = Samples.unknown(rows, [0] * len(rows), work.spec.tracks[0].frames)
+    if rows := np.setdiff1d(np.arange(count), list(failures)).tolist():
+        samples = Samples.unknown(rows, [0] * len(rows), length)
         yield Batch(samples, tuple([column[row] for row in rows] for column in columns), nbytes)

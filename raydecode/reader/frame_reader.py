@@ -1,4 +1,4 @@
-"""`FrameReader`: the engine in one process."""
+"""`FrameReader`, which reads frames in the caller's process, and `VideoInfo`."""
 
 from __future__ import annotations
 
@@ -7,26 +7,30 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.rows import ROW_ID, no_rows
-from raydecode.options import FrameOptions, takes, validated
+from raydecode.manifest.uris import resolve_uri
+from raydecode.options import FrameOptions, validated
+from raydecode.options.models import ReaderKeywords
 from raydecode.reader.arrow import shape_of
 from raydecode.reader.assembly import mixed_sizes
 from raydecode.reader.columns import to_table
-from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
-from raydecode.reader.requests import videos_at
-from raydecode.reader.samples import Batch, Outcome, by_policy
-from raydecode.reader.spec import make_spec, manifest_of
+from raydecode.reader.samples import OPEN_END, Batch, Requests, apply_on_error, videos_at
+from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.reader.transform import as_torch
+from raydecode.sampling import is_whole
 from raydecode.stats import Stats
+from raydecode.storage import VideoId
 from raydecode.video.convert import resized_shape, upright_shape
 from raydecode.video.index import CUT_OFF, DAMAGED
 from raydecode.video.open_video import OpenVideo
@@ -35,7 +39,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-_making = threading.Lock()
+_engines_lock = threading.Lock()
 _is_forked = False
 
 
@@ -47,11 +51,21 @@ class FrameReader:
     ...     table = reader.read([{"uri": "a.mp4", "timestamp": 1.5, "label": 3}])
 
     Threads may share a reader, and it may be pickled or forked at any time: each process opens
-    its own videos.
+    its own videos. There is no crash guard: a video that crashes the decoder ends the process.
+
+    Args:
+        **options: Which frames (``sample``, ``tolerance``, ``seed``), in what form (``size``,
+            ``crop``, ``random_crop``, ``random_flip``, ``transform``), from where (``columns``,
+            ``root``, ``storage_options``, ``index``), and how (``keep_columns``, ``on_error``,
+            ``backend``, ``device``, ``max_open_videos``, ``max_cache_bytes``). See docs/api.md.
+
+    Raises:
+        OptionError: An option is unknown, or can't work.
+        BackendError: The back end or the device that was asked for doesn't work here.
+        RunError: ``index`` holds no index.
     """
 
-    @takes(FrameOptions)
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: Unpack[ReaderKeywords]) -> None:
         self._options = validated(FrameOptions, options)
         self._backend = choose_backend(self._options)
         self._engines: dict[int, Engine] = {}
@@ -70,22 +84,34 @@ class FrameReader:
     def read(
         self, rows: object, *, epoch: int = 0, row_ids: Sequence[int] | None = None
     ) -> pa.Table:
-        """The samples of a manifest's rows, in the order of the rows.
+        """Reads the samples of a manifest's rows, decoding each video once.
 
-        Random choices depend on the seed, ``epoch`` and each row's ID, which is its position
-        unless ``row_ids`` says otherwise.
+        Args:
+            rows: Any manifest, such as a list of paths or of dicts, or an Arrow table.
+            epoch: With the seed and each row's ID, it decides the random choices.
+            row_ids: The rows' IDs. Default: their positions.
+
+        Returns:
+            A row for each sample, in the order of ``rows``, with ``frame`` (uint8 ``[H, W, 3]``)
+            or ``clip`` (uint8 ``[T, H, W, 3]``). All of it is held in memory.
+
+        Raises:
+            ManifestError: The manifest is missing or malformed.
+            OptionError: The options don't suit the manifest.
+            VideoError: A sample failed, and ``on_error`` is ``"raise"``.
+            StorageError: Storage is down, or refuses the credentials.
         """
         if not hasattr(epoch, "__index__") or (epoch := operator.index(epoch)) < 0:
             raise OptionError(f"epoch must be a whole number from 0 up, not {epoch!r}")
-        work = self._work(rows, self._options, epoch)
+        spec, table = _opened(rows, self._options)
         if row_ids is not None:
             ids = np.asarray(row_ids, np.int64)
-            if ids.shape != (len(work.rows),) or (ids < 0).any():
-                raise OptionError(f"row_ids must be {len(work.rows)} numbers from 0 up")
-            at = work.rows.schema.get_field_index(ROW_ID)
-            work = Work(work.spec, work.rows.set_column(at, ROW_ID, pa.array(ids)), epoch)
-        outcomes = list(by_policy(self._outcomes(work), self._options.on_error))
-        return to_table(work.spec, work.rows, outcomes, epoch)
+            if ids.shape != (len(table),) or (ids < 0).any():
+                raise OptionError(f"row_ids must be {len(table)} numbers from 0 up")
+            table = table.set_column(table.schema.get_field_index(ROW_ID), ROW_ID, pa.array(ids))
+        unit = WorkUnit(table, epoch)
+        outcomes = apply_on_error(self._engine().read(spec, unit), self._options.on_error)
+        return to_table(spec, unit, list(outcomes))
 
     def get_frames_at(
         self,
@@ -95,7 +121,22 @@ class FrameReader:
         offset: int = 0,
         length: int | None = None,
     ) -> Tensor:
-        """uint8 ``[N, H, W, 3]`` in the order asked, on the reader's device. Any failure raises."""
+        """Decodes some frames of one video.
+
+        Args:
+            uri: The video's path or URL.
+            indices: Frame indices from 0, in any order. They may repeat.
+            offset: The video's first byte, if it lies inside a larger file.
+            length: Its size in bytes. Default: to the end of the file.
+
+        Returns:
+            uint8 ``[N, H, W, 3]`` in the order of ``indices``, on the reader's device.
+
+        Raises:
+            VideoError: Any frame failed, whatever ``on_error`` says.
+            OptionError: An index is no whole number, or the reader crops or flips at random.
+            StorageError: Storage is down, or refuses the credentials.
+        """
         import torch
 
         options = self._options
@@ -111,28 +152,37 @@ class FrameReader:
             info = self.probe(uri, offset=offset, length=length)
             shape = options.crop or resized_shape((info.height, info.width), options.size)
             return torch.empty((0, *shape, 3), dtype=torch.uint8, device=options.device)
-        work = self._one_video(uri, offset, length, wanted)
+        video, size = self._locate(uri, offset, length)
+        # A manifest would cost several times the decoding of a small frame, so skip it.
+        row, no_time = np.arange(len(wanted)), np.full(len(wanted), np.nan)
+        every = np.full(len(wanted), OPEN_END)
+        requests = Requests(
+            *(video, size, None, None, row, row, no_time, no_time),
+            *(wanted[:, None], no_time[:, None], every, every),
+        )
+        rows = {**_row(uri, offset, length, len(wanted)), "frame_index": wanted, ROW_ID: row}
+        unit = WorkUnit(pa.table(rows if options.transform else {}))
         frames: list[Any] = [None] * len(wanted)
-        for batch in by_policy(self._outcomes(work), "raise"):
+        for batch in apply_on_error(self._engine().read(self._by_index, unit, [requests]), "raise"):
             if isinstance(batch, Batch):
-                for row, frame in zip(batch.samples.row.tolist(), batch.pixels[0], strict=True):
-                    frames[row] = frame
+                for at, frame in zip(batch.samples.row.tolist(), batch.pixels[0], strict=True):
+                    frames[at] = frame
         if len(shapes := {shape_of(frame) for frame in frames}) > 1:
-            raise mixed_sizes("the frames", shapes).of(
-                next(videos_at(work.rows, wanted[:1] * 0))[0]
-            )
+            raise mixed_sizes("the frames", shapes).of(video)
         return as_torch(frames)
 
     def probe(
         self, uri: str | os.PathLike[str], *, offset: int = 0, length: int | None = None
     ) -> VideoInfo:
-        """What a video holds, and how it will be read."""
-        first = np.zeros(1, np.int64)
-        key, size, problem = next(
-            videos_at(self._one_video(uri, offset, length, first).rows, first)
-        )
-        if problem:
-            raise VideoError("invalid_row", problem)
+        """Describes a video: its frames, its size and codec, and how it will be decoded.
+
+        ``uri``, ``offset`` and ``length`` are as in `get_frames_at`.
+
+        Raises:
+            VideoError: The video can't be opened.
+            StorageError: Storage is down, or refuses the credentials.
+        """
+        key, size = self._locate(uri, offset, length)
         opener = self._engine().opener
         try:
             video = opener.take(key, size)
@@ -153,12 +203,13 @@ class FrameReader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_engines": {}}
+        state = {name: value for name, value in self.__dict__.items() if name != "_by_index"}
+        return {**state, "_engines": {}}
 
     def _engine(self) -> Engine:
         pid = os.getpid()
         if pid not in self._engines:
-            with _making:
+            with _engines_lock:
                 if pid not in self._engines:
                     # A parent's engine is left alone: its threads and locks didn't come along.
                     if _is_forked and (torch := sys.modules.get("torch")):
@@ -167,28 +218,42 @@ class FrameReader:
                     weakref.finalize(self, _close, engine, pid)
         return self._engines[pid]
 
-    def _outcomes(self, work: Work) -> Iterator[Outcome]:
-        engine = self._engine()
-        return read_tracks(engine.outcomes, work, engine.stats)
-
-    def _one_video(self, uri: object, offset: int, length: int | None, frames: Any) -> Work:
-        path = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
-        count = len(frames)
-        rows = {
-            "uri": [path] * count,
-            "offset": [offset] * count,
-            "length": pa.array([length] * count, pa.int64()),
-            "frame_index": frames,
-        }
+    @cached_property
+    def _by_index(self) -> JobSpec:
+        """The spec of rows that name a video and a frame's index."""
         plain = {"sample": None, "tolerance": 0, "columns": None, "keep_columns": None}
-        work = self._work(rows, self._options.model_copy(update=plain), 0)
-        return Work(work.spec, work.rows, leave_on_device=True)
+        empty = {"uri": pa.array([], pa.string()), "frame_index": pa.array([], pa.int64())}
+        spec, _ = _opened(pa.table(empty), self._options.model_copy(update=plain))
+        return replace(spec, leave_on_device=True)
 
-    def _work(self, rows: object, options: FrameOptions, epoch: int) -> Work:
-        manifest = manifest_of(rows, options, allow_empty=True)
-        tables = [table for shard in manifest.shards for table in shard.read()]
-        table = pa.concat_tables(tables) if tables else no_rows(manifest.schema)
-        return Work(make_spec(options, manifest), table, epoch)
+    def _locate(self, uri: object, offset: int, length: int | None) -> tuple[VideoId, int | None]:
+        """The video and its size, as a manifest's row would give them."""
+        path = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
+        is_range = is_whole(offset) and 0 <= offset < 1 << 62
+        is_range &= length is None or (is_whole(length) and 0 < length < 1 << 62)
+        if isinstance(path, str) and path.strip() and is_range:
+            here, size = os.getcwd(), None if length is None else int(length)
+            base = resolve_uri(self._options.root, here) if self._options.root else here
+            return VideoId(resolve_uri(path.strip(), base), int(offset), size), size
+        # Anything unusual goes through a manifest, which converts it or names the mistake.
+        _, rows = _opened(_row(uri, offset, length, 1), self._by_index.options)
+        video, size, problem = next(videos_at(rows, np.zeros(1, np.int64)))
+        if problem:
+            raise VideoError("invalid_row", problem, str(video) if video.uri else "")
+        return video, size
+
+
+def _row(uri: object, offset: int, length: int | None, count: int) -> dict[str, Any]:
+    path = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
+    lengths = pa.array([length] * count, pa.int64())
+    return {"uri": [path] * count, "offset": [offset] * count, "length": lengths}
+
+
+def _opened(rows: object, options: FrameOptions) -> tuple[JobSpec, pa.Table]:
+    manifest = manifest_of(rows, options, allow_empty=True)
+    tables = [table for shard in manifest.shards for table in shard.read()]
+    table = pa.concat_tables(tables) if tables else no_rows(manifest.schema)
+    return make_spec(options, manifest), table
 
 
 def _close(engine: Engine, pid: int) -> None:
@@ -197,8 +262,8 @@ def _close(engine: Engine, pid: int) -> None:
 
 
 def _after_fork() -> None:
-    global _making, _is_forked
-    _making, _is_forked = threading.Lock(), True
+    global _engines_lock, _is_forked
+    _engines_lock, _is_forked = threading.Lock(), True
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from raydecode import index_store
 from raydecode.errors import VideoError
-from raydecode.index_store import StoredIndexes
+from raydecode.index_store import Entry, StoredIndexes
 from raydecode.options import FrameOptions
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, open_source
@@ -25,7 +25,7 @@ def stored_indexes(options: FrameOptions) -> StoredIndexes | None:
 
 
 class Opener:
-    """Whoever takes a video either puts it back or closes it."""
+    """Lends out open videos. Whoever takes one must put it back or close it."""
 
     def __init__(self, options: FrameOptions, backend: BackendName) -> None:
         self.stats = Stats()
@@ -38,25 +38,30 @@ class Opener:
         self,
         key: VideoId,
         size: int | None = None,
-        pin: str | None = None,
-        packed: bytes | None = None,
+        content_version: str | None = None,
+        *,
+        required: Entry | None = None,
+        hint: Entry | None = None,
     ) -> OpenVideo:
-        """Given a ``pin`` or a ``packed`` entry, any other version of the file is an error."""
-        entry = None if packed is None else index_store.unpack(packed)
-        pin = entry["file_version"] if entry else pin
+        """Given a ``content_version``, any other version of the file is a ``changed`` error.
+
+        A ``required`` index entry is used, and sets the content version. A ``hint`` is used if it
+        still describes the file, as an entry of the stored index would be.
+        """
+        content_version = required["file_version"] if required else content_version
         if (video := self._cache.take(key)) is not None:
-            if pin is None or pin == video.source.content_version:
+            if content_version is None or content_version == video.source.content_version:
                 self.stats.cache_hits += 1
                 return video
             video.close()
-        search = self._stored.search(key) if self._stored and entry is None else None
-        source = self._open(key, size, pin)
+        search = self._stored.search(key) if self._stored and not (required or hint) else None
+        source = self._open(key, size, content_version)
         try:
-            known = self._found(search.result(), source) if search else None
+            known = self._index_in(search.result() if search else hint, source)
         except BaseException:
             source.close()
             raise
-        known = index_store.index_in(entry) if entry else known
+        known = index_store.index_in(required) if required else known
         video = OpenVideo(source, self._backend, self.stats, known)
         return on_gpu(video, self.stats) if self._options.device == "cuda" else video
 
@@ -66,25 +71,28 @@ class Opener:
     def close(self) -> None:
         self._cache.clear()
 
-    def _open(self, key: VideoId, size: int | None, pin: str | None) -> ByteSource:
+    def _open(self, key: VideoId, size: int | None, version: str | None) -> ByteSource:
         try:
             source = open_source(key, self.stats, self._options.storage_options, size)
         except VideoError as error:
             # A byte range may lie outside the file only because the file has shrunk.
-            if not (pin and error.kind == "bad_byte_range" and self._is_other(key, pin)):
+            if not (
+                version and error.kind == "bad_byte_range" and self._was_replaced(key, version)
+            ):
                 raise
         else:
-            if pin is None or pin == source.content_version:
+            if version is None or version == source.content_version:
                 return source
             source.close()
         raise VideoError("changed", "the file was replaced after the job was planned")
 
-    def _is_other(self, key: VideoId, pin: str) -> bool:
+    def _was_replaced(self, key: VideoId, version: str) -> bool:
         return (
-            content_versions_of([key.uri], self._options.storage_options).get(key.uri, pin) != pin
+            content_versions_of([key.uri], self._options.storage_options).get(key.uri, version)
+            != version
         )
 
-    def _found(self, entry: index_store.Entry | None, source: ByteSource) -> VideoIndex | None:
+    def _index_in(self, entry: Entry | None, source: ByteSource) -> VideoIndex | None:
         if entry is None:
             return None
         index = index_store.index_in(entry) if index_store.describes(entry, source) else None

@@ -9,41 +9,45 @@ import numpy as np
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.reader import rng
-from raydecode.reader.requests import OPEN_END, Requests
-from raydecode.reader.samples import Failure, Samples, Selection, row_failed, sample_failed
-from raydecode.reader.spec import JobSpec, Track
+from raydecode.reader.columns import PixelColumn
+from raydecode.reader.samples import (
+    OPEN_END,
+    Failure,
+    Requests,
+    Samples,
+    Selection,
+    row_failed,
+    sample_failed,
+)
+from raydecode.reader.spec import JobSpec
 from raydecode.sampling import Every, Window
 from raydecode.video import limits
 from raydecode.video.index import Ints, Loss
+from raydecode.video.open_video import OpenVideo
 from raydecode.video.timeline import Timeline, between
 
 
 def select(
-    spec: JobSpec,
-    track: Track,
-    requests: Requests,
-    timeline: Timeline,
-    loss: Loss | None,
-    epoch: int,
+    spec: JobSpec, column: PixelColumn, requests: Requests, video: OpenVideo, epoch: int
 ) -> Selection:
-    chooser = _Chooser(spec, track, requests, timeline, loss)
-    parts = chooser.named() if spec.wants_frames else chooser.sampled(epoch)
-    samples = Samples.join(parts, track.frames)
+    selector = _Selector(spec, column, requests, video.timeline, video.index.survey.loss)
+    parts = selector.named() if spec.wants_frames else selector.sampled(epoch)
+    samples = Samples.join(parts, column.frames)
     order = np.argsort(samples.frames.max(axis=1), kind="stable")
-    return Selection(samples[order], chooser.failures)
+    return Selection(samples[order], selector.failures)
 
 
-class _Chooser:
+class _Selector:
     def __init__(
         self,
         spec: JobSpec,
-        track: Track,
+        column: PixelColumn,
         requests: Requests,
         timeline: Timeline,
         loss: Loss | None,
     ) -> None:
         self._options = spec.options
-        self._track = track
+        self._column = column
         self._requests = requests
         self._whole = timeline
         self._loss = loss
@@ -59,11 +63,11 @@ class _Chooser:
         outside = (frames < 0) | (frames >= whole.num_frames)
         good = np.asarray(~outside.any(axis=1))
         for at in np.flatnonzero(~good).tolist():
-            column = int(outside[at].argmax())
+            step = int(outside[at].argmax())
             if timed[at]:
-                self._fail(at, self._no_such_time(float(requests.timestamp[at, column])))
+                self._fail(at, self._no_such_time(float(requests.timestamp[at, step])))
             else:
-                self._fail(at, self._no_such_frame(int(frames[at, column]), whole))
+                self._fail(at, self._no_such_frame(int(frames[at, step]), whole))
 
         low, high = np.zeros(len(frames), np.int64), np.full(len(frames), whole.num_frames - 1)
         if isinstance(window := self._options.sample, Window):
@@ -108,7 +112,7 @@ class _Chooser:
         samples = samples[
             max(int(requests.sample_start[at]), 0) : None if stop == OPEN_END else stop
         ]
-        if self._track.clip_length or not samples.is_pad.any():
+        if self._column.clip_length or not samples.is_pad.any():
             return samples
         # Only a clip has padding. A lone frame outside the span is a mistake.
         for bad in np.flatnonzero(samples.is_pad[:, 0]).tolist():
@@ -119,7 +123,7 @@ class _Chooser:
 
     def _checked(self, chosen: object) -> Ints:
         """A sampler's answer as ``[samples, frames]``."""
-        length = self._track.clip_length
+        length = self._column.clip_length
         try:
             frames = np.atleast_1d(np.asarray(chosen))
         except ValueError:
@@ -141,7 +145,7 @@ class _Chooser:
     def _frames_at(self, times: np.ndarray) -> Ints:
         """-1 for a time outside the video."""
         whole = self._whole
-        if self._track.camera is None:
+        if self._column.camera is None:
             return np.where(whole.covers(times), whole.frames_at(times), -1)
         frames = np.searchsorted((whole.times[1:] + whole.times[:-1]) / 2, times)
         return np.where(abs(whole.times[frames] - times) <= 0.5 / whole.fps, frames, -1)
@@ -168,7 +172,7 @@ class _Chooser:
 
     def _no_such_time(self, time: float) -> VideoError:
         cause = f"{time:g} s was asked for, but the video lasts {self._whole.end:g} s"
-        if 0 < time < self._whole.end and self._track.camera is not None:
+        if 0 < time < self._whole.end and self._column.camera is not None:
             cause = f"no frame lies within half a frame of {time:g} s"
         return self._beyond(cause, time > 0)
 

@@ -1,56 +1,80 @@
-"""What a job makes of its rows: its options, checked against its manifest."""
+"""`JobSpec`, a job's options validated against its manifest, and `WorkUnit`, a piece of it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import pyarrow as pa
 
 from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import Manifest, open_manifest
-from raydecode.manifest.columns import FRAME_ROLES, pass_through_hint
 from raydecode.manifest.lerobot import RobotManifest, is_lerobot, open_lerobot
-from raydecode.manifest.rows import user_columns
-from raydecode.options import FrameOptions, LeRobotOptions, SourceOptions
-from raydecode.sampling import BUILT_IN, Window, clip_length_of, samples_per_row
-from raydecode.video.limits import MAX_ROW_BYTES
+from raydecode.manifest.rows import ROW_ID, user_columns
+from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
+from raydecode.reader import columns
+from raydecode.reader.columns import ManifestColumns, OutputColumn, PixelColumn
+from raydecode.sampling import samples_per_row
+from raydecode.video.backends import BackendName
+from raydecode.video.convert import Converter, ExactRgb
 
-ERROR_COLUMNS = ("error_kind", "error_message")
+OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
+    columns.SampleIndex,
+    columns.Epoch,
+    columns.FramePosition,
+    columns.ClipPosition,
+    columns.PixelColumn,
+    columns.ErrorColumns,
+)
+"""Every kind of column, in the order in which they follow the manifest's."""
 
-# For sizing units, where the options leave these open.
-_USUAL_SHAPE = (720, 1280)
-_USUAL_FRAMES = 256
+# Assumed when sizing work units, where the options leave them open.
+_TYPICAL_SHAPE = (720, 1280)
+_TYPICAL_FRAMES = 256
 
 
 @dataclass(frozen=True)
-class Track:
-    """One column of pixels, and the request columns that it is made from."""
+class WorkUnit:
+    """Manifest rows that one worker reads in one go, and that are retried together."""
 
-    name: str
-    clip_length: int | None
-    camera: int | None = None
-    """Set in a robot dataset, whose times name the nearest frame."""
-
-    @property
-    def frames(self) -> int:
-        return self.clip_length or 1
+    rows: pa.Table
+    """A row table: see `raydecode.manifest.rows`."""
+    epoch: int = 0
+    name: str = ""
+    videos: int = 0
+    """A video that is spread over several units counts in the first."""
+    entry: bytes | None = None
+    """For a segment of a large video: the index entry by which the video was split."""
+    attempt: int = 0
+    """Above 0, only the samples that failed in the attempt before are wanted."""
 
 
 @dataclass(frozen=True)
 class JobSpec:
+    """All that a worker needs to know to turn work units into output rows."""
+
     options: FrameOptions
-    kept: pa.Schema
-    """The manifest's columns that are output."""
-    tracks: tuple[Track, ...]
+    columns: tuple[OutputColumn, ...]
+    converter: Converter
     wants_frames: bool
-    with_epoch: bool = False
+    """The rows name their frames, so no sampler chooses them."""
     content_versions: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """By URI, the pin that a file must have for the manifest's rows to hold."""
+    """By URI, the version of the file in which the manifest's byte ranges were found."""
+    leave_on_device: bool = False
+
+    @cached_property
+    def pixel_columns(self) -> list[PixelColumn]:
+        """One, or one for each camera."""
+        return [column for column in self.columns if isinstance(column, PixelColumn)]
 
     @property
     def has_cameras(self) -> bool:
-        return self.tracks[0].camera is not None
+        return self.pixel_columns[0].camera is not None
+
+    @property
+    def frames_per_sample(self) -> int:
+        return sum(column.frames for column in self.pixel_columns)
 
     @property
     def samples_per_row(self) -> int | None:
@@ -60,101 +84,61 @@ class JobSpec:
     @property
     def row_bytes(self) -> int:
         """About how many bytes of pixels a manifest row gives."""
-        size = self.options.size
+        size, frames, samples = self.options.size, self.frames_per_sample, self.samples_per_row
         height, width = self.options.fixed_shape or (
-            (size, size * 16 // 9) if isinstance(size, int) else _USUAL_SHAPE
+            (size, size * 16 // 9) if isinstance(size, int) else _TYPICAL_SHAPE
         )
-        frames = sum(track.frames for track in self.tracks)
-        samples = self.samples_per_row
-        return 3 * height * width * (frames * samples if samples else max(frames, _USUAL_FRAMES))
+        return 3 * height * width * (frames * samples if samples else max(frames, _TYPICAL_FRAMES))
 
-    def carried(self, rows: pa.Table) -> pa.Table:
-        """A row table without the columns that nothing will look at."""
-        if self.options.transform or self.options.keep_columns is None:
+    @property
+    def backend(self) -> BackendName:
+        assert self.options.backend != "auto", "call with_backend first"
+        return self.options.backend
+
+    def with_backend(self, backend: BackendName) -> JobSpec:
+        """Every worker must decode with the same one, as back ends can differ in their pixels."""
+        return replace(self, options=self.options.model_copy(update={"backend": backend}))
+
+    def without_unused_columns(self, rows: pa.Table) -> pa.Table:
+        if self.options.transform:  # It is given every column.
             return rows
-        return rows.drop_columns([n for n in user_columns(rows.schema) if n not in self.kept.names])
+        kept = self.columns[0].names
+        return rows.drop_columns([name for name in user_columns(rows.schema) if name not in kept])
 
 
-def make_spec(
-    options: FrameOptions,
-    manifest: Manifest,
-    *,
-    with_epoch: bool = False,
-    also_added: Sequence[str] = (),
-) -> JobSpec:
-    """Refuses options that can't work on this manifest. ``also_added`` are the caller's columns."""
-    tracks = tracks_of(options, manifest)
-    added = {"sample_index", *(track.name for track in tracks), *also_added}
-    if tracks[0].camera is None and tracks[0].clip_length:
-        added.update(("clip_frame_index", "clip_frame_time", "clip_is_pad"))
-    elif tracks[0].camera is None:
-        added.add("frame_time")
-        if manifest.roles.get("frame_index") != "frame_index":
-            added.add("frame_index")
-    added.update(["epoch"] * with_epoch, ERROR_COLUMNS * (options.on_error == "keep"))
+def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str] = ()) -> JobSpec:
+    """Refuses options that can't work on this manifest, and columns that clash with ours.
 
+    ``reserved`` are further names that the manifest's kept columns can't have.
+    """
+    added = [column for kind in OUTPUT_COLUMNS for column in kind.for_job(options, manifest)]
+    taken = {*reserved, *(name for column in added for name in column.names)}
     names = manifest.schema.names if options.keep_columns is None else options.keep_columns
     for name in names:
-        if name not in manifest.schema.names and name not in (*added, "row_id"):
+        if name not in manifest.schema.names and name not in (*taken, ROW_ID):
             raise OptionError(
                 f"keep_columns names {name!r}, but the manifest has only "
                 f"{', '.join(manifest.schema.names)}"
             )
-        if name in added and name in manifest.schema.names:
+        if name in taken and name in manifest.schema.names:
             raise ManifestError(
                 f"the manifest has a column named {name!r}, which raydecode adds; rename it, or "
                 "leave it out with keep_columns"
             )
+    wanted = set(names)
     if isinstance(manifest, RobotManifest):
-        names = [*names, *(f"{name}_is_pad" for name in (*names, *manifest.cameras))]
-    kept = pa.schema([each for each in manifest.schema if each.name in names])
-
-    if options.fixed_shape:
-        height, width = options.fixed_shape
-        frames = max(track.frames for track in tracks)
-        if 3 * height * width * frames > MAX_ROW_BYTES:
-            raise OptionError(
-                f"{frames} frames of {width}x{height} are over the limit of "
-                f"{MAX_ROW_BYTES:,} bytes a row"
-            )
+        wanted |= {f"{name}_is_pad" for name in (*names, *manifest.cameras)}
+    kept = ManifestColumns(tuple(name for name in manifest.schema.names if name in wanted))
+    converter = ExactRgb(options.size, options.device)
     return JobSpec(
-        options, kept, tracks, manifest.wants_frames, with_epoch, manifest.content_versions
+        options, (kept, *added), converter, manifest.wants_frames, manifest.content_versions
     )
-
-
-def tracks_of(options: FrameOptions, manifest: Manifest) -> tuple[Track, ...]:
-    sampler = options.sample
-    if isinstance(manifest, RobotManifest):
-        if sampler or options.tolerance:
-            raise OptionError(
-                "a LeRobot dataset names its own frames, so it takes no sample or tolerance; "
-                "use delta_timestamps for clips"
-            )
-        return tuple(
-            Track(*camera, number) for number, camera in enumerate(manifest.cameras.items())
-        )
-    if manifest.wants_frames and sampler and not isinstance(sampler, Window):
-        role = next((role for role in FRAME_ROLES if role in manifest.roles), "descriptor")
-        name = type(sampler).__name__ if isinstance(sampler, BUILT_IN) else "a sampler"
-        raise OptionError(
-            f"the manifest's {manifest.roles[role]} column already names the frames, so {name} "
-            "can't choose them; leave out sample, or use a Window"
-            + ("" if role == "descriptor" else f"; {pass_through_hint(role)}")
-        )
-    if isinstance(sampler, Window) and manifest.num_rows:
-        if not manifest.wants_frames:
-            raise OptionError("Window needs a frame_index or timestamp column in the manifest")
-        if manifest.clip_length:
-            raise OptionError("Window needs one frame a row to surround, but the rows hold lists")
-    if options.tolerance and manifest.wants_frames:
-        raise OptionError("tolerance is for samplers, but the manifest names its frames exactly")
-    length = clip_length_of(sampler) or manifest.clip_length
-    return (Track("clip" if length else "frame", length),)
 
 
 def manifest_of(
     source: object, options: SourceOptions, *, lerobot: bool = False, allow_empty: bool = False
 ) -> Manifest:
+    """Opens a manifest or a LeRobot dataset."""
     given = {name: getattr(options, name, None) for name in LeRobotOptions.model_fields}
     if lerobot or is_lerobot(source, options.storage_options):
         if options.columns or options.root:

@@ -1,9 +1,11 @@
-"""Turns a decoded picture upright and resizes it, as `torchvision.transforms.v2` would."""
+"""`Converter`, which turns a decoded picture into pixels, and the exact RGB one."""
 
 from __future__ import annotations
 
 import functools
 import platform
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -11,7 +13,7 @@ import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.video import limits
-from raydecode.video.backends import Pixels
+from raydecode.video.backends import Picture, Pixels
 from raydecode.video.index import Stream
 
 if TYPE_CHECKING:
@@ -21,6 +23,45 @@ if TYPE_CHECKING:
 Size = int | tuple[int, int] | None
 Image: TypeAlias = "Pixels | Tensor"
 """uint8 ``[H, W, 3]``: an array on the host, or a tensor on a GPU."""
+
+
+class Converter(ABC):
+    """Turns a decoded picture into pixels. `raydecode.reader.spec.make_spec` picks a job's."""
+
+    @abstractmethod
+    def output_shape(self, shape: tuple[int, int], stream: Stream) -> tuple[int, int]:
+        """The height and width that a picture of this shape will have."""
+
+    @abstractmethod
+    def convert(self, picture: Picture, stream: Stream) -> Image:
+        """The upright, resized image, in memory that the decoder won't touch."""
+
+
+@dataclass(frozen=True)
+class ExactRgb(Converter):
+    """Converts to RGB at full size, then resizes as `torchvision.transforms.v2` would."""
+
+    size: Size
+    device: str
+
+    def output_shape(self, shape: tuple[int, int], stream: Stream) -> tuple[int, int]:
+        return resized_shape(upright_shape(shape, stream), self.size)
+
+    def convert(self, picture: Picture, stream: Stream) -> Image:
+        image = on_device(picture.to_rgb(), self.device)
+        if stream.mirrored:
+            image = mirrored(image)
+        if turns := stream.quarter_turns:
+            image = np.rot90(image, turns) if isinstance(image, np.ndarray) else image.rot90(turns)
+        height, width, _ = image.shape
+        shape = resized_shape((height, width), self.size)
+        if shape == (height, width):
+            return image
+        if not isinstance(image, np.ndarray):
+            return resize(image, shape)
+        import torch
+
+        return copied(resize(torch.from_numpy(np.ascontiguousarray(image)), shape).numpy())
 
 
 def upright_shape(shape: tuple[int, int], stream: Stream) -> tuple[int, int]:
@@ -49,23 +90,6 @@ def on_device(image: Image, device: str) -> Image:
     import torch
 
     return torch.from_numpy(np.ascontiguousarray(image)).to(device)
-
-
-def shaped(image: Image, stream: Stream, size: Size) -> Image:
-    """The result may be a view of ``image``."""
-    if stream.mirrored:
-        image = mirrored(image)
-    if turns := stream.quarter_turns:
-        image = np.rot90(image, turns) if isinstance(image, np.ndarray) else image.rot90(turns)
-    height, width, _ = image.shape
-    shape = resized_shape((height, width), size)
-    if shape == (height, width):
-        return image
-    if not isinstance(image, np.ndarray):
-        return resize(image, shape)
-    import torch
-
-    return copied(resize(torch.from_numpy(np.ascontiguousarray(image)), shape).numpy())
 
 
 def mirrored(image: Image) -> Image:

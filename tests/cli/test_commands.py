@@ -12,7 +12,8 @@ from click.testing import CliRunner
 from PIL import Image
 from torchvision.transforms.v2 import functional
 
-from raydecode.cli import commands, doctor
+from raydecode import cli
+from raydecode.cli import doctor
 from raydecode.cli.doctor import Check
 from raydecode.cli.flags import settings
 from raydecode.options import ExtractOptions, IndexOptions
@@ -24,9 +25,9 @@ from tests.support.tables import pixels
 
 def invoke(*arguments):
     """In this process, for commands that never start Ray."""
-    context = commands.main.make_context("raydecode", [*map(str, arguments)])
+    context = cli.main.make_context("raydecode", [*map(str, arguments)])
     with CliRunner().isolation() as (out, *_), context:
-        commands.main.invoke(context)
+        cli.main.invoke(context)
         return out.getvalue().decode()
 
 

@@ -2,7 +2,7 @@ import queue
 from types import SimpleNamespace
 
 from raydecode.cli import display
-from raydecode.pipeline.report import Progress
+from raydecode.stats import Progress
 
 
 def test_lines_keep_coming_while_planning_and_while_no_unit_ends(monkeypatch):

@@ -10,11 +10,11 @@ from raydecode.manifest import open_manifest
 from raydecode.options import ExtractOptions, validated
 from raydecode.output import commit
 from raydecode.output.commit import Destination, UnitWriter
-from raydecode.output.encodings import Encoder
 from raydecode.output.read import Part
 from raydecode.output.receipts import Receipt
 from raydecode.pipeline.extract import extraction_recipe
 from raydecode.reader import assembly
+from raydecode.reader.arrow import Encoder
 from raydecode.reader.engine import Engine, Work, read_tracks
 from raydecode.storage.folder import Folder
 from tests.support.tables import in_order, pixels

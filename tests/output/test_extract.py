@@ -10,7 +10,7 @@ from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 
 import raydecode as rd
 from raydecode.output import layout
-from raydecode.pipeline import buckets
+from raydecode.pipeline import planner
 from raydecode.storage.folder import Folder
 from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
@@ -182,7 +182,7 @@ def test_a_long_video_that_crashes_while_it_is_split_fails_alone(long_video, tmp
 
 
 def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_ROWS", 20)
+    monkeypatch.setattr(planner, "BUCKET_ROWS", 20)
     frames = np.random.default_rng(0).integers(0, 100, 60)
     report = rd.extract(
         {"uri": copies(6) * 10, "frame_index": frames}, tmp_path / "out", backend="pyav"

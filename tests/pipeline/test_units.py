@@ -14,7 +14,7 @@ import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import SAMPLE_START, SAMPLE_STOP
 from raydecode.options import ClusterOptions, DatasetOptions, validated
-from raydecode.pipeline import buckets
+from raydecode.pipeline import planner
 from raydecode.pipeline.cluster import Capacity, reservation
 from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.split import shares_of
@@ -25,7 +25,7 @@ from raydecode.reader.spec import make_spec
 def units_of(source, epoch=0, **given):
     options, manifest = validated(DatasetOptions, given), open_manifest(source)
     planner = Planner(make_spec(options, manifest), lambda: "pyav", 60, shuffle=options.shuffle)
-    return [unit for each in buckets.buckets_of(manifest) for unit in planner.units(each, epoch)]
+    return [unit for each in planner.buckets_of(manifest) for unit in planner.units(each, epoch)]
 
 
 def videos_by_unit(count):
@@ -38,7 +38,7 @@ def row_ids(units):
 
 
 def test_rows_scattered_over_shards_are_regrouped_by_video(ray_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_ROWS", 500)
+    monkeypatch.setattr(planner, "BUCKET_ROWS", 500)
     for shard in range(4):
         rows = {"uri": [f"{n % 200}.mp4" for n in range(400)], "frame_index": [shard] * 400}
         pq.write_table(pa.table(rows), tmp_path / f"{shard}.parquet")

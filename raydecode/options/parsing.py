@@ -1,8 +1,9 @@
-"""Options as people type them, turned into values."""
+"""Parses options as people type them, such as ``224x224`` and ``uniform:8``."""
 
 from __future__ import annotations
 
 import json
+import numbers
 import os
 import pkgutil
 import re
@@ -57,8 +58,8 @@ def sampler(value: object) -> sampling.Sampler | None:
     if isinstance(value, type):
         raise ValueError(f"give a sampler, such as {value.__name__}(...), not its class")
     if value is None or callable(value):
-        length = sampling.clip_length_of(value)
-        if length is not None and (not isinstance(length, int) or length < 1):
+        length = getattr(value, "clip_length", None)
+        if length is not None and (not isinstance(length, numbers.Integral) or int(length) < 1):
             raise ValueError(f"the sampler's clip_length must be above 0, not {length!r}")
         return value
     name, _, rest = str(value).strip().partition(":")

@@ -1,0 +1,185 @@
+"""The public functions: their signatures and documentation. `pipeline` does the work.
+
+Their ``**options`` are listed, with types, in `raydecode.options.models`, and explained in
+docs/api.md.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Unpack
+
+from raydecode.errors import OptionError
+from raydecode.options import DatasetOptions, ExtractOptions, IndexOptions, validated
+from raydecode.options.models import (
+    DatasetKeywords,
+    ExtractKeywords,
+    IndexKeywords,
+    LeRobotKeywords,
+)
+from raydecode.pipeline.dataset import extracted_dataset, frames_dataset
+from raydecode.pipeline.estimate import Estimate, run_plan
+from raydecode.pipeline.extract import run_extraction
+from raydecode.pipeline.index import run_indexing
+from raydecode.reader.spec import manifest_of
+from raydecode.stats import Report
+from raydecode.storage.folder import Folder
+from raydecode.storage.urls import StorageOptions
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+
+def read_frames(manifest: object, **options: Unpack[DatasetKeywords]) -> Dataset:
+    """A manifest's frames, decoded by a pool of actors whenever the dataset is consumed.
+
+    >>> dataset = read_frames("s3://bucket/manifest/", sample=Uniform(8), size=(224, 224))
+
+    Args:
+        manifest: The videos: a folder, glob or list of them, a table on disk or in memory, or tar
+            shards. See docs/manifest.md.
+        **options: Those of `FrameReader`; ``shuffle``, ``epochs`` and ``start_epoch``; and
+            ``num_actors``, ``cpus_per_actor``, ``gpus_per_actor`` and ``hang_timeout``.
+
+    Returns:
+        A lazy dataset. A row has the manifest's columns and ``frame`` (uint8 ``[H, W, 3]``) or
+        ``clip`` (uint8 ``[T, H, W, 3]``). The order of the rows is unspecified: ``row_id`` and
+        ``sample_index`` identify each.
+
+    Raises:
+        OptionError: An option is unknown, or doesn't suit the manifest or the cluster.
+        ManifestError: The manifest is missing, empty or malformed.
+        BackendError: The back end or the GPU that was asked for isn't there.
+        RunError: The cluster can't be reached, its workers can't see a path, or they keep dying.
+        VideoError: While the dataset is consumed: a sample failed, and ``on_error`` is ``"raise"``.
+        StorageError: Storage is down, or refuses the credentials.
+    """
+    checked = validated(DatasetOptions, options)
+    return frames_dataset(manifest_of(manifest, checked), checked)
+
+
+def read_lerobot(root: str | os.PathLike[str], **options: Unpack[LeRobotKeywords]) -> Dataset:
+    """A LeRobot dataset, v2.1 or v3.0, with its cameras decoded.
+
+    >>> dataset = read_lerobot(root, delta_timestamps={"observation.images.top": [-0.1, 0.0]})
+
+    Args:
+        root: The folder or URL that holds ``meta/info.json``.
+        **options: ``episodes`` and ``cameras`` choose what is read, and ``delta_timestamps`` turns
+            features into windows of steps. The others are as in `read_frames`.
+
+    Returns:
+        A lazy dataset with a row for each step: its features, its task, and for each camera uint8
+        ``[H, W, 3]``, or ``[T, H, W, 3]`` for a window.
+
+    Raises:
+        RaydecodeError: As in `read_frames`.
+    """
+    checked = validated(DatasetOptions, options)
+    return frames_dataset(manifest_of(root, checked, lerobot=True), checked)
+
+
+def extract(
+    manifest: object, output: str | os.PathLike[str], **options: Unpack[ExtractKeywords]
+) -> Report:
+    """Writes a manifest's frames to a folder of Parquet parts, each row exactly once.
+
+    >>> report = extract("videos/", "out/", sample=Fps(1), size=256, encoding="jpeg")
+
+    After any interruption, the same call does what is left.
+
+    Args:
+        manifest: The videos, as in `read_frames`, or a LeRobot dataset.
+        output: A local folder or a bucket's URL.
+        **options: ``encoding``, ``quality``, ``overwrite``, ``retry_errors`` and ``max_errors``,
+            and those of `read_frames` but for shuffling and epochs. ``on_error`` defaults to
+            ``"skip"``. ``num_actors=0`` runs in this process, without Ray.
+
+    Returns:
+        What the whole folder holds, and what this call did.
+
+    Raises:
+        RunError: The folder holds a different run or is in use, nothing succeeded, more than
+            ``max_errors`` samples failed, or the cluster can't run the job.
+        RaydecodeError: The others, as in `read_frames`.
+    """
+    checked = validated(ExtractOptions, options)
+    return run_extraction(manifest, Folder(output, checked.storage_options), checked)
+
+
+def read_extracted(
+    output: str | os.PathLike[str],
+    *,
+    storage_options: StorageOptions | None = None,
+    allow_incomplete: bool = False,
+) -> Dataset:
+    """The frames that `extract` wrote, as tensors again, whatever their encoding.
+
+    >>> dataset = read_extracted("out/").select_columns(["frame", "label"])
+
+    Args:
+        output: The folder that was given to `extract`.
+        storage_options: Settings for fsspec, such as ``{"anon": True}``.
+        allow_incomplete: Read the finished units of a run that hasn't ended.
+
+    Returns:
+        A lazy dataset with the columns of `read_frames`. After ``select_columns``, only those
+        columns are fetched and decoded.
+
+    Raises:
+        RunError: The folder holds no extraction, an incomplete one, or one of a newer format.
+        StorageError: Storage is down, or refuses the credentials.
+    """
+    return extracted_dataset(Folder(output, storage_options), allow_incomplete)
+
+
+def plan(
+    manifest: object, *, max_videos: int = 256, **options: Unpack[ExtractKeywords]
+) -> Estimate:
+    """A dry run of `extract`, without Ray.
+
+    >>> plan("videos/", sample=Fps(1), size=256, encoding="jpeg").bytes_written
+
+    Args:
+        manifest: The videos, as in `extract`.
+        max_videos: How many videos to index. The counts of a larger job are scaled up from those.
+        **options: As in `extract`.
+
+    Returns:
+        The samples that `extract` would give, and the bytes that it would read and write.
+
+    Raises:
+        OptionError: An option is unknown, or doesn't suit the manifest.
+        ManifestError: The manifest is missing, empty or malformed.
+        StorageError: Storage is down, or refuses the credentials.
+    """
+    if not isinstance(max_videos, int) or max_videos < 1:
+        raise OptionError(f"max_videos must be 1 or more, not {max_videos!r}")
+    return run_plan(manifest, validated(ExtractOptions, options), max_videos)
+
+
+def build_index(
+    manifest: object, index: str | os.PathLike[str], **options: Unpack[IndexKeywords]
+) -> Report:
+    """Stores the index of each of a manifest's videos, to be passed to other calls as ``index=``.
+
+    >>> build_index("s3://bucket/manifest/", "s3://bucket/index/")
+
+    Videos that are there already and haven't changed are left alone, so the same call resumes or
+    extends an index.
+
+    Args:
+        manifest: The videos, as in `extract`.
+        index: A local folder or a bucket's URL.
+        **options: ``columns``, ``root``, ``storage_options``, ``backend``, ``num_actors``,
+            ``cpus_per_actor`` and ``hang_timeout``. ``num_actors=0`` runs without Ray.
+
+    Returns:
+        This manifest's videos, frames and errors. A video that fails is left out of the index.
+
+    Raises:
+        RunError: No video could be indexed, the folder is in use, or the cluster can't run the job.
+        RaydecodeError: The others, as in `read_frames`.
+    """
+    checked = validated(IndexOptions, options)
+    return run_indexing(manifest, Folder(index, checked.storage_options), checked)

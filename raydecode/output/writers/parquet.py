@@ -1,0 +1,93 @@
+"""Parquet parts, with settings that suit pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raydecode import formats
+from raydecode.errors import ManifestError
+from raydecode.output.writers import Writer
+
+_PAGE_BYTES = 1 << 20
+_CHUNK_BYTES = 256 << 10
+
+
+class ParquetWriter(Writer):
+    """Each table becomes a row group."""
+
+    suffix = ".parquet"
+
+    def __init__(self, sink: pa.NativeFile, schema: pa.Schema, pixel_columns: Sequence[str]):
+        stamped = formats.stamped(schema, formats.RUN_FORMAT)
+        self._writer = pq.ParquetWriter(sink, stamped, **_settings(schema, pixel_columns))
+
+    def write(self, table: pa.Table) -> None:
+        if any(isinstance(kind, pa.FixedShapeTensorType) for kind in table.schema.types):
+            # Arrow spends 8 bytes on each value of a chunk at once. Small chunks stay in the cache.
+            rows = max(1, len(table) * _CHUNK_BYTES // table.nbytes)
+            table = pa.Table.from_batches(table.to_batches(rows))
+        self._writer.write_table(table, row_group_size=len(table))
+
+    def close(self) -> None:
+        try:
+            self._writer.close()
+        finally:
+            self._writer.is_open = False  # Or its finalizer fails again on a full disk.
+
+    @staticmethod
+    def read(file: IO[bytes], where: str, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        return formats.row_groups(file, where, columns)
+
+    @staticmethod
+    def check(schema: pa.Schema) -> None:
+        for field in schema:
+            if getattr(field.type, "extension_name", None) == "ray.data.arrow_pickled_object":
+                raise ManifestError(
+                    f"the manifest's column {field.name!r} holds Python objects, which Parquet "
+                    "could store only as pickles; drop it, or turn it into plain values"
+                )
+            try:
+                _leaves(pa.schema([field]))
+            except pa.ArrowException as error:
+                raise ManifestError(
+                    f"Parquet can't store the manifest's column {field.name!r}: {error}"
+                ) from None
+
+
+def _settings(schema: pa.Schema, pixel_columns: Sequence[str]) -> dict[str, Any]:
+    """Dictionaries and statistics cost most of the time on pixels, and gain nothing."""
+    plain = [f.name for f in schema if f.name not in pixel_columns and not f.type.num_fields]
+    leaves = _leaves(schema)
+    compression = dict.fromkeys(leaves, "zstd")
+    encodings = {}
+    values_at_once = 1024
+    for name in pixel_columns:
+        kind = schema.field(name).type
+        path = name if name in leaves else f"{name}.list.element"
+        is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+        # Parquet widens a byte to 32 bits. Split by byte, the zeros vanish at once.
+        compression[path] = "lz4" if is_tensor else "none"
+        if is_tensor and kind.value_type != pa.bool_():
+            encodings[path] = "BYTE_STREAM_SPLIT"
+        # A page can end only between two batches of values, and must stay under 2 GB.
+        values_at_once = 1 << 16 if is_tensor else 1
+    return {
+        "use_dictionary": plain,
+        "write_statistics": plain,
+        "compression": compression,
+        "column_encoding": encodings or None,
+        "data_page_size": _PAGE_BYTES,
+        "write_batch_size": values_at_once,
+    }
+
+
+def _leaves(schema: pa.Schema) -> list[str]:
+    """The paths of the Parquet columns, which is what the writer's settings go by."""
+    sink = pa.BufferOutputStream()
+    pq.write_metadata(schema, sink)
+    columns = pq.read_metadata(pa.BufferReader(sink.getvalue())).schema
+    return [columns.column(number).path for number in range(len(columns))]

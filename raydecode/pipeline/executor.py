@@ -1,0 +1,172 @@
+"""`Executor`, which runs a job's work units: on Ray Data, or in a loop if ``num_actors`` is 0."""
+
+from __future__ import annotations
+
+import logging
+import socket
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from raydecode.errors import RunError
+from raydecode.manifest import Manifest
+from raydecode.options import JobOptions
+from raydecode.pipeline.guard import Protection
+from raydecode.pipeline.worker import prepare_process
+from raydecode.reader.opener import choose_backend
+from raydecode.reader.spec import WorkUnit
+from raydecode.stats import Stats
+from raydecode.video import backends
+from raydecode.video.backends import BackendName
+
+if TYPE_CHECKING:
+    from raydecode.pipeline.cluster import Reservation
+
+T = TypeVar("T")
+
+UnitSource = Callable[[], Iterator[WorkUnit]]
+
+DYING_AT_START = "actors keep dying as they start; `raydecode doctor` may say why"
+_WARN_AFTER_SECONDS = 30
+
+_log = logging.getLogger("raydecode")
+
+
+class Worker(Protocol):
+    """What a job does with a unit. An actor holds one, and may call it from two threads."""
+
+    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[Any]: ...
+
+    def close(self) -> None: ...
+
+
+def executor_for(
+    options: JobOptions, manifest: Manifest, *folders: str | None, quiet: bool = False
+) -> Executor:
+    """``folders`` are those that the workers will use. Ray starts only when it is first needed."""
+    if options.num_actors == 0:
+        return Executor(options)
+    local = (folder for folder in folders if folder and "://" not in folder)
+    return RayExecutor(options, (*manifest.local_paths, *local), quiet)
+
+
+@dataclass
+class Executor:
+    """Runs everything in the caller's process: a debugger can see it, and a crash ends it."""
+
+    options: JobOptions
+    uses_ray = False
+
+    def start(self) -> BackendName:
+        """Raises unless workers can start. Gives the back end that they will all use."""
+        return choose_backend(self.options)
+
+    def cpus(self) -> int:
+        return 1
+
+    def run_tasks(self, function: Callable[..., T], calls: Iterable[Sequence[Any]]) -> Iterator[T]:
+        """Each call's result, in order."""
+        return (function(*arguments) for arguments in calls)
+
+    def run_units(
+        self, make_worker: Callable[[], Worker], sources: Sequence[UnitSource], count: int
+    ) -> Generator[tuple[str, Any]]:
+        """What the workers yield for ``count`` units, in any order, each with its node's name."""
+        with closing(make_worker()) as worker:
+            for unit in (unit for source in sources for unit in source()):
+                yield from ((socket.gethostname(), each) for each in worker(unit, Protection.NONE))
+
+    def publish(self, stats: Stats) -> None:
+        """Adds to the job's metrics, where there is something to collect them."""
+
+    def exchange_with_cache(
+        self, keys: Sequence[bytes], new: Mapping[bytes, bytes]
+    ) -> dict[bytes, bytes]:
+        """Stores ``new`` for later epochs, and gives what is stored of ``keys``."""
+        return {}
+
+
+@dataclass
+class RayExecutor(Executor):
+    paths: Sequence[str]
+    """Local paths that every worker must be able to see."""
+    quiet: bool = False
+    uses_ray = True
+
+    def reserve(self, *, shares_cluster: bool) -> Reservation:
+        """Connects to Ray, and raises if the job can't run on this cluster."""
+        from raydecode.pipeline import _ray_compat, cluster
+
+        cluster.connect(quiet=self.quiet)
+        reservation = cluster.reservation(
+            self.options,
+            cluster.current_capacity(),
+            autoscales=_ray_compat.has_autoscaler(),
+            shares_cluster=shares_cluster,
+        )
+        cluster.check_paths_on_workers(self.paths)
+        return reservation
+
+    def start(self) -> BackendName:
+        return self._backend
+
+    @cached_property
+    def _backend(self) -> BackendName:
+        """A task with an actor's resources chooses it, as the driver may have no GPU or FFmpeg."""
+        import ray
+
+        from raydecode.pipeline import cluster
+
+        settings = self.reserve(shares_cluster=False).arguments
+        task = cluster.start_task(_try_decoder, (self.options, self.paths), **settings)
+        import ray.data  # This takes a second, so let it overlap with the task.
+
+        if not ray.wait([task], timeout=_WARN_AFTER_SECONDS)[0]:
+            _log.warning("No actor has started yet. Does the cluster have free CPUs or GPUs?")
+        try:
+            backend, problem = cluster.result_of(task)
+        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
+            raise RunError(f"{DYING_AT_START}: {str(error).strip().splitlines()[0]}") from None
+        if problem:
+            backends.announce_fallback(problem)
+        chosen: BackendName = backend
+        return chosen
+
+    def cpus(self) -> int:
+        from raydecode.pipeline import cluster
+
+        return max(1, int(cluster.current_capacity().total("CPU")))
+
+    def run_tasks(self, function: Callable[..., T], calls: Iterable[Sequence[Any]]) -> Iterator[T]:
+        from raydecode.pipeline import cluster
+
+        return (cluster.result_of(task) for (task,) in cluster.start_tasks(function, calls))
+
+    def run_units(
+        self, make_worker: Callable[[], Worker], sources: Sequence[UnitSource], count: int
+    ) -> Generator[tuple[str, Any]]:
+        from raydecode.pipeline import ray_data
+
+        options = self.options.model_copy(update={"backend": self.start()})
+        setup = ray_data.ActorSetup(make_worker, options, self.paths)
+        return ray_data.run_units(setup, sources, count, self.reserve(shares_cluster=False))
+
+    def publish(self, stats: Stats) -> None:
+        from raydecode.pipeline import cluster
+
+        cluster.publish_metrics(stats)  # From the driver, as actors end before they would export.
+
+    def exchange_with_cache(
+        self, keys: Sequence[bytes], new: Mapping[bytes, bytes]
+    ) -> dict[bytes, bytes]:
+        from raydecode.pipeline import cluster
+
+        return cluster.exchange_with_cache(keys, new)
+
+
+def _try_decoder(options: JobOptions, paths: Sequence[str]) -> tuple[BackendName, str | None]:
+    """The back end, and why it is only the second best."""
+    backend = prepare_process(options, paths)
+    return backend, backends.torchcodec_problem() if options.backend == "auto" else None
