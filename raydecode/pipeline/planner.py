@@ -26,7 +26,7 @@ from raydecode.reader import chance
 from raydecode.reader.recipe import Recipe
 from raydecode.reader.requests import by_video, videos_at
 from raydecode.stats import Stats, add_counts
-from raydecode.storage.facts import content_versions_of, sizes_of
+from raydecode.storage import content_versions_of, sizes_of
 from raydecode.video.backends import BackendName
 from raydecode.video.index import Floats, Ints
 

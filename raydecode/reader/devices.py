@@ -8,7 +8,7 @@ from raydecode.options import FrameOptions
 from raydecode.stats import Stats
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
-from raydecode.video.files import SourceFile
+from raydecode.video.demux import SourceFile
 from raydecode.video.open_video import OpenVideo
 
 _MOST_KINDS = 4096

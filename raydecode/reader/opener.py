@@ -8,13 +8,11 @@ from raydecode.indexes.lookup import StoredIndexes
 from raydecode.options import FrameOptions
 from raydecode.reader.devices import on_gpu
 from raydecode.stats import Stats
-from raydecode.storage import ByteSource, VideoId, open_source
-from raydecode.storage.facts import content_versions_of
+from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder
 from raydecode.video.backends import BackendName
-from raydecode.video.cache import VideoCache
 from raydecode.video.index import VideoIndex
-from raydecode.video.open_video import OpenVideo
+from raydecode.video.open_video import OpenVideo, VideoCache
 
 
 def stored_indexes(options: FrameOptions) -> StoredIndexes | None:

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+from raydecode.errors import OptionError, VideoError
 from raydecode.stats import Stats
-from raydecode.storage.source import ByteSource, LocalSource, VideoId
+from raydecode.storage.source import ByteSource, LocalSource, VideoId, content_version_of
 from raydecode.storage.urls import StorageOptions, is_local
 
-__all__ = ["ByteSource", "VideoId", "open_source"]
+if TYPE_CHECKING:
+    from raydecode.storage.replies import Reply
+
+__all__ = ["ByteSource", "VideoId", "content_versions_of", "open_source", "sizes_of"]
 
 
 def open_source(
@@ -24,3 +33,54 @@ def open_source(
     from raydecode.storage.remote import RemoteSource
 
     return RemoteSource(video, stats, storage_options, size_hint)
+
+
+T = TypeVar("T")
+
+
+def sizes_of(uris: Iterable[str], storage_options: StorageOptions | None) -> dict[str, int]:
+    return _of_each(uris, storage_options, os.path.getsize, lambda reply: reply.total)
+
+
+def content_versions_of(
+    uris: Iterable[str], storage_options: StorageOptions | None
+) -> dict[str, str]:
+    """As `ByteSource.content_version` has them."""
+    return _of_each(uris, storage_options, _local_pin, lambda reply: reply.version)
+
+
+def _local_pin(path: str) -> str:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
+    try:
+        return content_version_of(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _of_each(
+    uris: Iterable[str],
+    storage_options: StorageOptions | None,
+    of_path: Callable[[str], T],
+    of_reply: Callable[[Reply], T],
+) -> dict[str, T]:
+    from raydecode.storage.filesystems import CONNECTIONS
+    from raydecode.storage.retry import with_retries
+    from raydecode.storage.transports import transport_for
+
+    def look(uri: str) -> T | None:
+        try:
+            if is_local(uri):
+                return of_path(uri)
+            # A signed URL allows no HEAD request.
+            get = transport_for(uri, storage_options)
+            reply = with_retries(lambda: get(0, 1), uri)
+        except (OSError, ValueError, OptionError, VideoError):
+            return None
+        if reply.whole:
+            reply.whole.close()
+        return of_reply(reply)
+
+    distinct = list(set(uris))
+    with ThreadPoolExecutor(CONNECTIONS) as threads:
+        found = map(look, distinct) if all(map(is_local, distinct)) else threads.map(look, distinct)
+        return {uri: fact for uri, fact in zip(distinct, found, strict=True) if fact is not None}

@@ -13,8 +13,7 @@ from av.container import InputContainer
 
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource, read_ranges
-from raydecode.video.container import open_container, video_packets
-from raydecode.video.files import SourceFile
+from raydecode.video.demux import SourceFile, open_container, video_packets
 from raydecode.video.index import KEY, Ints, Survey
 
 _SEEKS_BY_BYTE = ("mpegts", "mpeg")

@@ -154,3 +154,26 @@ class VideoIndex:
     @property
     def nbytes(self) -> int:
         return 48 * len(self.packets) + 20 * self.num_frames
+
+
+def index_by_timestamp(survey: Survey) -> VideoIndex:
+    """The index of a video whose timestamps can be trusted."""
+    packets = survey.packets
+    shown = np.flatnonzero(~packets.having(HIDDEN))
+    frame_packet = shown[np.argsort(packets.pts[shown], kind="stable")]
+    pts = packets.pts[frame_packet]
+    times = to_seconds(survey, (pts - pts[0]).astype(np.float64))
+    return VideoIndex(survey, frame_packet, times, duration(survey, times))
+
+
+def duration(survey: Survey, times: Floats) -> float:
+    """When the last frame leaves the screen."""
+    last = float(survey.packets.last_duration * survey.stream.time_base)
+    if len(times) > 1 and (last <= 0 or survey.distrust):
+        last = float(np.median(np.diff(times[-9:])))
+    return float(times[-1]) + (last if last > 0 else survey.stream.frame_seconds)
+
+
+def to_seconds(survey: Survey, ticks: Floats) -> Floats:
+    time_base = survey.stream.time_base
+    return ticks * time_base.numerator / time_base.denominator

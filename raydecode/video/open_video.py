@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,20 +12,16 @@ import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
-from raydecode.storage.source import ByteSource
-from raydecode.video.backends import BackendName, Picture, build_of
-from raydecode.video.cost import Cost, cost
-from raydecode.video.counting import index_by_counting
-from raydecode.video.feed import Feed
+from raydecode.storage.source import ByteSource, VideoId
+from raydecode.video.backends import BackendName, Feed, Picture, build_of
+from raydecode.video.bitstream import Inspection
 from raydecode.video.fetch import Fetcher, fetcher_for
-from raydecode.video.index import CUT_OFF, DAMAGED, Ints, Survey, VideoIndex
-from raydecode.video.inspection import Inspection
-from raydecode.video.plan import Plan, plan, with_lead_in
-from raydecode.video.seeking import Surprise, Suspect, decode_run
-from raydecode.video.sequential import SequentialReader
-from raydecode.video.survey import survey
+from raydecode.video.index import CUT_OFF, DAMAGED, Ints, Survey, VideoIndex, index_by_timestamp
+from raydecode.video.plan import Cost, Plan, cost, plan, with_lead_in
+from raydecode.video.probe import survey
+from raydecode.video.seek import Surprise, Suspect, decode_run
+from raydecode.video.sequential import SequentialReader, index_by_counting
 from raydecode.video.timeline import Timeline
-from raydecode.video.timing import index_by_timestamp
 
 Decoded = tuple[int, Picture | VideoError]
 
@@ -214,3 +211,59 @@ class OpenVideo:
 
     def _new_feed(self, found: Survey) -> Feed:
         return Feed(self._backend, found, self._stats)
+
+
+class VideoCache:
+    """Bounded in count and in bytes. It closes what it evicts.
+
+    A video is taken out while in use and put back after, so threads never share a decoder.
+    """
+
+    def __init__(self, max_videos: int, max_bytes: int) -> None:
+        self._max_videos = max_videos
+        self._max_bytes = max_bytes
+        self._videos: OrderedDict[VideoId, tuple[OpenVideo, int]] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._videos)
+
+    def __contains__(self, key: VideoId) -> bool:
+        return key in self._videos
+
+    def take(self, key: VideoId) -> OpenVideo | None:
+        """The open video, or None and room for it."""
+        with self._lock:
+            video = self._remove(key)
+            if video is not None and video.source.is_stale():
+                video.close()
+                video = None
+            self._shrink(self._max_videos - 1)
+            return video
+
+    def put(self, key: VideoId, video: OpenVideo) -> None:
+        with self._lock:
+            if (other := self._remove(key)) is not None:
+                other.close()
+            if video.nbytes > self._max_bytes:
+                video.close()
+                return
+            self._videos[key] = video, video.nbytes
+            self._bytes += video.nbytes
+            self._shrink(self._max_videos)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._shrink(0)
+
+    def _remove(self, key: VideoId) -> OpenVideo | None:
+        video, size = self._videos.pop(key, (None, 0))
+        self._bytes -= size
+        return video
+
+    def _shrink(self, count: int) -> None:
+        while len(self._videos) > count or self._bytes > self._max_bytes:
+            _, (video, size) = self._videos.popitem(last=False)
+            self._bytes -= size
+            video.close()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from raydecode.video.index import CUT_OFF, DAMAGED, DISPOSABLE, START, Ints, VideoIndex
+from raydecode.storage.source import merge
+from raydecode.video.index import CUT_OFF, DAMAGED, DISPOSABLE, KEY, START, Ints, VideoIndex
 
 _USUAL_REORDER = 2
 _LONGEST_LEAD_IN = 128
@@ -98,3 +100,50 @@ def starts_for(index: VideoIndex, targets: Ints) -> Ints:
         chosen[early] -= 1
     result: Ints = starts[chosen]
     return result
+
+
+def checkpoints(index: VideoIndex) -> Ints:
+    """The keyframes worth starting at: none, unless every picture can be traced to its packet."""
+    counted = 0 if index.frame_checksum is None else len(index.frame_checksum)
+    origins = index.frame_packet[:counted]
+    traceable = (origins >= 0).all() and len(np.unique(origins)) == len(origins)
+    keys = np.flatnonzero(index.packets.having(KEY) & (index.packet_frame > 0))
+    return keys if traceable else keys[:0]
+
+
+def starts_to_try(index: VideoIndex, keys: Ints, frame: int) -> list[int]:
+    """The two nearest of ``keys`` before a frame, and then the first packet."""
+    recent = keys[: np.searchsorted(keys, index.frame_packet[frame], side="right")][-3:]
+    return [*recent[index.packet_frame[recent] <= frame][::-1][:2].tolist(), 0]
+
+
+class Cost(NamedTuple):
+    packets: int
+    bytes: int
+    """The packets, and the short gaps between them that are read through."""
+
+
+def cost(index: VideoIndex, frames: Ints) -> Cost:
+    """Exact for byte ranges on the seeking path; elsewhere, a little low."""
+    packets = index.packets
+    if index.frame_checksum is None:
+        numbers = plan(index, frames).packets
+    else:
+        numbers = _read_in_sequence(index, np.unique(frames[frames < len(index.frame_checksum)]))
+    starts, sizes = packets.offset[numbers], packets.size[numbers]
+    # Where a container splits packets, their positions are rough, or missing.
+    placed = starts >= 0
+    ranges = zip(starts[placed].tolist(), (starts + sizes)[placed].tolist(), strict=True)
+    spans = sum(stop - start for (start, stop), _ in merge(list(ranges)))
+    return Cost(len(numbers), spans + int(sizes[~placed].sum()))
+
+
+def _read_in_sequence(index: VideoIndex, frames: Ints) -> Ints:
+    keys, needed = checkpoints(index), np.zeros(len(index.packets), np.bool_)
+    reach = 0
+    for frame in map(int, frames):
+        origin = int(index.frame_packet[frame])
+        start = max(reach, starts_to_try(index, keys, frame)[0])
+        reach = max(reach, (origin if origin >= 0 else frame) + 1)
+        needed[start:reach] = True
+    return np.flatnonzero(needed)

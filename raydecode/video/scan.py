@@ -7,22 +7,19 @@ import struct
 import zlib
 from array import array
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
+from numpy.typing import NDArray
 
 from raydecode.errors import ErrorKind
-from raydecode.video import ffmpeg_log, limits
-from raydecode.video.container import demux
-from raydecode.video.files import SourceFile
-from raydecode.video.framing import Break, framing_of
-from raydecode.video.index import HIDDEN, KEY, NO_TIME, Ints, Loss, Packets
+from raydecode.video import demux
+from raydecode.video.demux import PacketTable, SourceFile, all_packets
+from raydecode.video.index import KEY, Ints, Loss, Packets
 
-# The side data that changes what a decoder outputs.
-_SIDE_DATA = ("new_extradata", "palette")
 # In Matroska and FLV, a packet's position is that of a small header before it.
 _LONGEST_BLOCK_HEADER = 32
 # In Blu-ray's MPEG-TS, a packet's position is this far before its sync byte.
@@ -30,52 +27,11 @@ _LONGEST_PREFIX = 4
 _FLV_SIZE = re.compile(rb"\x00\x08filesize\x00(.{8})", re.DOTALL)
 
 
-class PacketTable:
-    """Collects packets as a demuxer gives them."""
-
-    def __init__(self) -> None:
-        self._numbers = array("q")
-        self._flags = array("H")
-        self._side_data: dict[int, dict[str, bytes]] = {}
-        self._latest = NO_TIME
-        self._last_duration = 0
-
-    def __len__(self) -> int:
-        return len(self._flags)
-
-    def add(self, packet: av.Packet[Any], offset: int) -> None:
-        pts, dts = packet.pts, packet.dts
-        pts, dts = NO_TIME if pts is None else pts, NO_TIME if dts is None else dts
-        for extra in packet.iter_sidedata():
-            if extra.data_type in _SIDE_DATA:
-                self._side_data.setdefault(len(self), {})[extra.data_type] = bytes(extra)
-        hidden = packet.is_discard
-        if pts >= self._latest and not hidden:
-            self._latest, self._last_duration = pts, packet.duration or 0
-        self._numbers.extend((offset, packet.size, pts, dts))
-        self._flags.append(KEY * packet.is_keyframe | HIDDEN * hidden)
-        if len(self._flags) > limits.MAX_PACKETS:
-            limits.check_count(len(self), "packets")
-
-    def finish(self, checksum: array[int] | None = None) -> Packets:
-        offset, size, pts, dts = np.array(self._numbers, np.int64).reshape(-1, 4).T.copy()
-        return Packets(
-            offset,
-            size,
-            pts,
-            dts,
-            np.array(self._flags, np.uint16),
-            self._last_duration,
-            None if checksum is None else np.array(checksum, np.uint32),
-            self._side_data,
-        )
-
-
 def scan(
     container: InputContainer,
     stream: VideoStream,
     file: SourceFile,
-    log: list[ffmpeg_log.Message],
+    log: list[demux.Message],
     see: Callable[[bytes, bool, int], None],
 ) -> tuple[Packets, Loss | None]:
     """Read every packet. ``see`` gets its bytes, its keyframe flag, and its offset or -1."""
@@ -91,8 +47,8 @@ def scan(
 
     log.clear()
     try:
-        for packet in demux(container):
-            if log and (text := ffmpeg_log.first_error(log, name)) and name != "mpegts":
+        for packet in all_packets(container):
+            if log and (text := demux.first_error(log, name)) and name != "mpegts":
                 loss = lose(text)
             if not packet.size:
                 continue
@@ -200,3 +156,182 @@ def _explained(
     state = "the file is cut short" if kind == "truncated" else "the file is damaged"
     cause = f"{state} at or after packet {loss.packet} ({loss.cause})"
     return Loss(loss.packet, kind, cause, min(missing, 1_000_000))
+
+
+_STEP = 1 << 20
+_SYNC = 0x47
+_TS_PACKET = 188
+_TS_STRIDES = (188, 192, 204)
+_HEAD = 16
+_FLV_VIDEO = 9
+_FLV_TAGS = (8, _FLV_VIDEO, 15, 18)
+_MP4_BOXES = (
+    b"ftyp styp moov moof mdat mfra sidx ssix emsg prft free skip wide meta udta uuid".split()
+)
+_TRAILER = 4  # An FLV tag ends with its length, without which nothing is lost.
+_MATROSKA_PARENTS = {0x18538067, 0x1F43B675}  # A segment and a cluster.
+_MATROSKA_LEAVES = {
+    *(0x1A45DFA3, 0xEC, 0xBF),  # The file's header, padding and a checksum.
+    *(0x114D9B74, 0x1549A966, 0x1654AE6B, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367),
+    *(0xE7, 0x5854, 0xA7, 0xAB, 0xA3, 0xA0, 0xAF),  # What a cluster holds.
+}
+_CHUNK_NAME = re.compile(rb"[0-9A-Za-z _]{4}")
+
+
+@dataclass(frozen=True)
+class Break:
+    position: int
+    kind: ErrorKind
+    cause: str
+    may_be_join: bool = False
+    """Two recordings end to end break in the same way."""
+
+
+class Framing:
+    """Follows a demuxer through a file, so that its bytes are still at hand. This one trusts it."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self.breaks: list[Break] = []
+        self._file = file
+        self._at = 0
+
+    def advance(self, position: int) -> None:
+        """Call this with the position of each video packet, and last with the file's size."""
+
+    def _stop(self, position: int, kind: ErrorKind, cause: str) -> None:
+        self.breaks.append(Break(position, kind, cause))
+        self._at = self._file.source.size
+
+
+class _Chain(Framing):
+    """A file of chunks, each of which says where the next begins."""
+
+    def __init__(self, file: SourceFile, length: Callable[[bytes], int | None]) -> None:
+        super().__init__(file)
+        self._length = length
+
+    def advance(self, position: int) -> None:
+        size = self._file.source.size
+        while self._at < position:
+            head = self._file.peek(self._at, self._at + _HEAD)
+            length = self._length(head)
+            if length is None and len(head) == _HEAD:
+                self._stop(self._at, "damaged", "a chunk's header is damaged")
+            elif head[4:8] == b"mdat" and length is not None:
+                # Of media that is cut short, the fragment's table says which packets are lost.
+                self._at = self._at + length if length else size
+            elif length is None or self._at + length > size + _TRAILER:
+                self._stop(self._at, "truncated", "the last chunk is incomplete")
+            else:
+                self._at = self._at + length if length else size
+
+
+def _flv_length(head: bytes) -> int | None:
+    if head.startswith(b"FLV"):
+        return int.from_bytes(head[5:9]) + _TRAILER
+    if len(head) < 12 or head[0] & 0x1F not in _FLV_TAGS or any(head[8:11]):
+        return None
+    size = int.from_bytes(head[1:4])
+    has_no_frame_type = head[0] == _FLV_VIDEO and size and not head[11] >> 4
+    return None if has_no_frame_type else 11 + size + _TRAILER
+
+
+def _mp4_length(head: bytes) -> int | None:
+    if head[4:8] not in _MP4_BOXES:
+        return None
+    size = int.from_bytes(head[:4])
+    size = int.from_bytes(head[8:16]) if size == 1 else size
+    return size if size >= 8 or not size else None  # Zero means to the end of the file.
+
+
+def _avi_length(head: bytes) -> int | None:
+    if len(head) < 8 or not _CHUNK_NAME.match(head):
+        return None
+    if head.startswith(b"RIFF") or (head.startswith(b"LIST") and head[8:12] in (b"movi", b"rec ")):
+        return 12
+    size = int.from_bytes(head[4:8], "little")
+    return 8 + size + size % 2
+
+
+def _matroska_length(head: bytes) -> int | None:
+    # An element's ID and its size each give their own width, by their leading zeros.
+    at = 9 - head[0].bit_length()
+    name = int.from_bytes(head[:at])
+    if at >= len(head) or not (name in _MATROSKA_PARENTS or name in _MATROSKA_LEAVES):
+        return None
+    width = 9 - head[at].bit_length()
+    size = int.from_bytes(head[at : at + width]) & ((1 << 7 * width) - 1)
+    return at + width + (0 if name in _MATROSKA_PARENTS else size)
+
+
+class _Transport(Framing):
+    """MPEG-TS: sync bytes, the video's packet counter, and the start of each of its payloads."""
+
+    def __init__(self, file: SourceFile, pid: int) -> None:
+        super().__init__(file)
+        self._pid = pid
+        self._stride = 0
+        self._counter: int | None = None
+
+    def advance(self, position: int) -> None:
+        size = self._file.source.size
+        if not self._stride and position >= 0:
+            self._synchronise(position)
+        while self._at < position and (position - self._at > _STEP or position == size):
+            block = self._file.peek(self._at, self._at + _STEP // self._stride * self._stride)
+            count = (len(block) + self._stride - _TS_PACKET) // self._stride
+            if not count:
+                self._stop(size, "truncated", "the last transport packet is incomplete")
+            else:
+                self._check(np.frombuffer(block.ljust(count * self._stride), np.uint8), count)
+
+    def _synchronise(self, position: int) -> None:
+        head = self._file.peek(position, position + 3 * max(_TS_STRIDES))
+        # Blu-ray's 192-byte packets put their four extra bytes before the sync byte.
+        for stride, skip in zip((*_TS_STRIDES, 192), (0, 4, 0, 0), strict=True):
+            if set(head[skip::stride][:3]) == {_SYNC}:
+                self._stride, self._at = stride, position + skip
+                # What comes before the video is checked too, unless the file starts with junk.
+                if self._file.peek(self._at % stride, self._at % stride + 1) == b"G":
+                    self._at %= stride
+                return
+        self._stride = _TS_PACKET
+        self._stop(position, "damaged", "transport packets are out of step")
+
+    def _check(self, block: NDArray[np.uint8], count: int) -> None:
+        rows = block[: count * self._stride].reshape(count, self._stride)
+        start, self._at = self._at, self._at + count * self._stride
+        pids = (rows[:, 1].astype(np.int64) & 0x1F) << 8 | rows[:, 2]
+        ours = np.flatnonzero((pids == self._pid) & (rows[:, 3] & 0x10 != 0))
+        broken = rows[:, 0] != _SYNC
+        if len(ours):
+            counters = rows[ours, 3].astype(np.int64) & 15
+            steps = np.diff(
+                counters, prepend=counters[0] if self._counter is None else self._counter
+            )
+            self._counter = int(counters[-1])
+            field = np.where(rows[ours, 3] & 0x20, rows[ours, 4].astype(np.int64) + 1, 0)
+            announced = (field > 1) & (rows[ours, 5] & 0x80 != 0)
+            jumps = (steps % 16 > 1) & ~announced
+            opens = rows[ours, 1] & 0x40 != 0
+            prefix = rows[ours[:, None], np.minimum(4 + field[:, None] + np.arange(3), 187)]
+            no_prefix = (prefix != (0, 0, 1)).any(axis=1) & (field < 182)
+            broken[ours] |= (rows[ours, 1] & 0x80 != 0) | np.where(opens, no_prefix, jumps)
+            for row in ours[jumps & opens].tolist():
+                at = start + row * self._stride
+                self.breaks.append(Break(at, "damaged", "transport packets are missing", True))
+        if broken.any():
+            at = start + int(broken.argmax()) * self._stride
+            self._stop(at, "damaged", "transport packets are missing or damaged")
+
+
+def framing_of(container: str, file: SourceFile, stream_id: int) -> Framing:
+    if container == "mpegts":
+        return _Transport(file, stream_id)
+    lengths = {
+        "avi": _avi_length,
+        "flv": _flv_length,
+        "matroska": _matroska_length,
+        "mov": _mp4_length,
+    }
+    return _Chain(file, lengths[container]) if container in lengths else Framing(file)

@@ -1,35 +1,172 @@
-"""The sequential path: frames of a counted video, each proven by its checksum."""
+"""Indexes a video by decoding all of it: slow, and right whatever its timestamps say."""
 
 from __future__ import annotations
 
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from raydecode.errors import VideoError
-from raydecode.video.backends import DecodeError, Picture
-from raydecode.video.counting import origin_of
-from raydecode.video.feed import Feed
+from raydecode.video.backends import DecodeError, Feed, Picture
 from raydecode.video.fetch import Fetcher
-from raydecode.video.index import KEY, Ints, VideoIndex
+from raydecode.video.index import (
+    CUT_OFF,
+    DAMAGED,
+    HIDDEN,
+    KEY,
+    NO_TIME,
+    RESTARTS,
+    SHOWN,
+    START,
+    Floats,
+    Ints,
+    Loss,
+    Survey,
+    VideoIndex,
+    duration,
+    to_seconds,
+)
+from raydecode.video.plan import checkpoints, starts_to_try
+from raydecode.video.probe import MAX_REORDER
+
+
+def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoIndex:
+    """Count pictures up to the first loss, keeping a checksum of each. ``feed`` must be new."""
+    packets = survey.packets
+    loss = _known_loss(survey)
+    origins, checksums, sent_by_then = array("q"), array("I"), array("q")
+
+    rejected: list[int] = []
+
+    def count(pictures: list[Picture], sent: int) -> None:
+        for picture in pictures:
+            origin = origin_of(picture, survey)
+            if origin is not None:
+                origins.append(origin)
+                checksums.append(picture.checksum())
+                sent_by_then.append(sent)
+
+    starts = np.flatnonzero(packets.having(START))
+    first_start = int(starts[0]) if len(starts) else len(packets)
+    stop = loss.packet if loss else len(packets)
+    for number, data in enumerate(fetcher.read(np.arange(stop))):
+        try:
+            count(feed.send(number, data), number)
+        except DecodeError as error:
+            # A recording that was joined late starts with packets that no decoder can use.
+            if packets.flags[number] & SHOWN or (origins and _must_decode(survey, number)):
+                loss = Loss(number, "damaged", f"the decoder rejected packet {number}: {error}")
+            rejected.append(number)
+            count(error.pictures, number)
+            if loss and loss.packet == number:
+                break
+    else:
+        number = stop
+    count(feed.finish(), number)
+
+    frame_packet = np.array(origins, np.int64)
+    expected = packets.having(SHOWN) & ~packets.having(HIDDEN)
+    expected[: max(first_start, int(frame_packet[0]) if len(origins) else 0)] = False
+    expected[frame_packet[frame_packet >= 0]] = False
+    for restart in np.flatnonzero(packets.having(RESTARTS)).tolist():
+        expected[max(0, restart - MAX_REORDER) : restart + MAX_REORDER] = False
+    dropped = np.flatnonzero(expected[:number])
+    # With packed B-frames, MPEG-4's pictures come out under the numbers of other packets.
+    is_packed = survey.stream.codec.name == "mpeg4" and not packets.having(SHOWN).all()
+    if len(dropped) and not (frame_packet < 0).any() and not is_packed:
+        number = int(dropped[0])
+        loss = Loss(number, "damaged", f"the decoder gave no picture for packet {number}")
+    patched = np.intersect1d(rejected, frame_packet)
+    if len(patched) and (loss is None or patched[0] < loss.packet):
+        loss = Loss(int(patched[0]), "damaged", f"parts of packet {patched[0]} can't be decoded")
+
+    num_frames = good = len(origins)
+    if loss:
+        # A picture still held back at the loss may have had lost ones before it.
+        good = int(np.searchsorted(np.array(sent_by_then, np.int64), loss.packet))
+        before = int(((frame_packet >= 0) & (frame_packet < loss.packet)).sum())
+        after = int((~packets.having(HIDDEN))[loss.packet :].sum())
+        num_frames = max(before, good) + after + loss.missing_frames
+    if not good:
+        if loss:
+            raise VideoError(loss.kind, f"no frame can be decoded: {loss.cause}")
+        raise VideoError("damaged", f"none of the {len(packets)} packets decodes to a picture")
+    survey = replace(survey, loss=loss)
+    times = times_as_counted(survey, frame_packet[:good], num_frames)
+    return VideoIndex(
+        survey,
+        np.pad(frame_packet[:good], (0, num_frames - good), constant_values=-1),
+        times,
+        duration(survey, times),
+        np.array(checksums[:good], np.uint32),
+        feed.build,
+    )
+
+
+def origin_of(picture: Picture, survey: Survey) -> int | None:
+    """The packet behind a frame, -1 if unknown, or None for a picture that is no frame."""
+    number = picture.packet
+    if number is None or not 0 <= number < len(survey.packets):
+        return -1
+    return None if survey.packets.flags[number] & HIDDEN else number
+
+
+def _must_decode(survey: Survey, number: int) -> bool:
+    """Whether a packet that promises no picture still has to be accepted by the decoder."""
+    # H.264 and HEVC packets without that promise lack references, parameters or a picture.
+    return survey.stream.codec.name not in ("h264", "hevc") and survey.packets.size[number] > 12
+
+
+def _known_loss(survey: Survey) -> Loss | None:
+    """The first loss that shows without decoding. A recording may start in mid-packet."""
+    packets = survey.packets
+    broken = packets.having(DAMAGED | CUT_OFF)
+    if survey.stream.container in ("mpegts", "mpeg") and not packets.flags[0] & KEY:
+        broken[0] = False
+    number = int(np.argmax(broken))
+    if not broken[number] or (survey.loss and survey.loss.packet <= number):
+        return survey.loss
+    missing = survey.loss.missing_frames if survey.loss else 0
+    if packets.flags[number] & CUT_OFF:
+        return Loss(number, "truncated", f"the file ends before packet {number}", missing)
+    return Loss(number, "damaged", f"packet {number} is damaged", missing)
+
+
+def times_as_counted(survey: Survey, frame_packet: Ints, num_frames: int) -> Floats:
+    """Times for frames in the order that a decoder gave them, and for lost ones after those.
+
+    Where stamps are missing or jump back, time goes on by the usual length of a frame.
+    """
+    packets = survey.packets
+    in_file_order = np.sort(frame_packet)
+    candidates = [
+        np.where(numbers >= 0, stamps[numbers], NO_TIME)
+        for stamps, numbers in (
+            (packets.pts, frame_packet),
+            (packets.pts, in_file_order),
+            (packets.dts, in_file_order),
+        )
+    ]
+    steps = min(map(_steps, candidates), key=lambda each: int(np.isnan(each).sum()))
+    rising = steps[steps > 0]
+    nominal = survey.stream.frame_seconds / float(survey.stream.time_base)
+    usual = float(np.median(rising)) if len(rising) else nominal
+    all_steps = np.full(num_frames, usual)
+    all_steps[1 : len(steps) + 1] = np.nan_to_num(steps, nan=usual)
+    all_steps[0] = 0
+    return to_seconds(survey, np.cumsum(all_steps))
+
+
+def _steps(stamps: Ints) -> Floats:
+    """The ticks between stamps; NaN where one is missing or they go backwards."""
+    steps = np.diff(np.where(stamps == NO_TIME, np.nan, stamps))
+    return np.where(steps >= 0, steps, np.nan)
+
 
 _FIRST_FETCH = 64
-
-
-def checkpoints(index: VideoIndex) -> Ints:
-    """The keyframes worth starting at: none, unless every picture can be traced to its packet."""
-    counted = 0 if index.frame_checksum is None else len(index.frame_checksum)
-    origins = index.frame_packet[:counted]
-    traceable = (origins >= 0).all() and len(np.unique(origins)) == len(origins)
-    keys = np.flatnonzero(index.packets.having(KEY) & (index.packet_frame > 0))
-    return keys if traceable else keys[:0]
-
-
-def starts_to_try(index: VideoIndex, keys: Ints, frame: int) -> list[int]:
-    """The two nearest of ``keys`` before a frame, and then the first packet."""
-    recent = keys[: np.searchsorted(keys, index.frame_packet[frame], side="right")][-3:]
-    return [*recent[index.packet_frame[recent] <= frame][::-1][:2].tolist(), 0]
 
 
 class SequentialReader:

@@ -20,8 +20,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydecode.video import limits
-from raydecode.video.index import CodecParameters, Ints, Loss, Packets, Stream, Survey, VideoIndex
-from raydecode.video.timing import index_by_timestamp
+from raydecode.video.index import (
+    CodecParameters,
+    Ints,
+    Loss,
+    Packets,
+    Stream,
+    Survey,
+    VideoIndex,
+    index_by_timestamp,
+)
 
 _CODEC = pa.struct(
     [

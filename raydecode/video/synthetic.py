@@ -12,7 +12,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raydecode.video.backends.interface import Pixels
+from raydecode.video.backends import Pixels
 
 FPS = 25
 _SETTINGS = {

@@ -14,7 +14,7 @@ import pytest
 from raydecode.errors import VideoError
 from raydecode.video import mp4
 from raydecode.video.bitstream import inspector_for
-from raydecode.video.bitstream.av1_closure import closure
+from raydecode.video.bitstream.av1 import closure
 from raydecode.video.fetch import fetcher_for
 from raydecode.video.index import DAMAGED
 from tests.video.engine import VALID, opened, read

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydecode.stats import Stats, take_counts
-from raydecode.video.bitstream import av1_closure
-from raydecode.video.feed import Feed
+from raydecode.video.backends import Feed
+from raydecode.video.bitstream import av1
 from raydecode.video.plan import plan
 from tests.support.awkward import H264, YUV, encode, ffmpeg
 from tests.support.oracle import decode_all
@@ -132,7 +132,7 @@ def test_av1_decodes_only_the_frames_that_the_wanted_one_depends_on(videos, sent
 
 @pytest.mark.parametrize("window_bytes", [1, 5000, 20_000])
 def test_av1_is_right_when_a_run_is_too_long_to_hold(videos, monkeypatch, window_bytes):
-    monkeypatch.setattr(av1_closure, "WINDOW_BYTES", window_bytes)
+    monkeypatch.setattr(av1, "WINDOW_BYTES", window_bytes)
     truth = decode_all(videos("svt.mp4"), "pyav")
     with opened(videos("svt.mp4")) as video:
         for frame in range(0, 100, 3):

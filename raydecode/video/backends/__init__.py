@@ -6,12 +6,20 @@ import functools
 import importlib
 import logging
 import platform
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import Literal
+from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from raydecode import watchdog
 from raydecode.errors import BackendError
-from raydecode.video.backends.interface import DecodeError, Decoder, Picture, Pixels
-from raydecode.video.index import Stream
+from raydecode.stats import Stats
+from raydecode.video import limits
+from raydecode.video.index import KEY, Stream, Survey
 
 __all__ = [
     "BackendName",
@@ -58,9 +66,9 @@ def build_of(backend: BackendName) -> str:
 def limit_threads(backend: BackendName, count: int) -> None:
     """For the whole process. PyAV's decoders and converters are given one thread each as it is."""
     if backend != "pyav":
-        from raydecode.video.backends import torchcodec_log
+        from raydecode.video.backends import _torchcodec_compat
 
-        torchcodec_log.limit_threads(count)
+        _torchcodec_compat.limit_threads(count)
 
 
 def _module(backend: BackendName) -> ModuleType:
@@ -85,3 +93,122 @@ def torchcodec_problem() -> str | None:
 @functools.cache
 def announce_fallback(problem: str) -> None:
     _log.warning("Decoding with PyAV, because TorchCodec can't be loaded: %s", problem)
+
+
+Pixels = NDArray[np.uint8]
+"""RGB, ``[height, width, 3]``."""
+
+
+class DecodeError(Exception):
+    """The decoder rejected a packet, or patched over damage in it."""
+
+    def __init__(self, cause: str, pictures: Sequence[Picture] = ()) -> None:
+        super().__init__(cause)
+        self.pictures = list(pictures)
+        """What came out all the same, which may include the packet's own picture."""
+
+
+class Picture(Protocol):
+    """A decoded picture in the codec's own format."""
+
+    @property
+    def packet(self) -> int | None:
+        """The number of the packet that it came from."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    def checksum(self) -> int:
+        """A CRC-32 of all that decides its pixels."""
+
+    def to_rgb(self) -> Pixels:
+        """Its pixels, not yet upright, in memory that the decoder won't touch."""
+
+
+class Decoder(Protocol):
+    def decode(
+        self,
+        data: bytes,
+        number: int,
+        side_data: Mapping[str, bytes] | None = None,
+        *,
+        is_key: bool = False,
+    ) -> list[Picture]:
+        """Send a packet and take the pictures that are ready, in presentation order.
+
+        The packet's number travels as its timestamp, so that a picture can be traced to its
+        packet even where the file's timestamps are missing or repeated. ``is_key`` is the
+        container's flag, without which PNG and a few other codecs paint over the last picture.
+        """
+
+    def finish(self) -> list[Picture]:
+        """Take the pictures still held back, and get ready for a keyframe."""
+
+
+# Most errors in the log harm no pixel: a bad SEI, or a reference dropped after an open keyframe.
+# These are only said of a picture that was not decoded whole. They match format strings too.
+_DAMAGE = re.compile(
+    "concealing "  # H.264, MPEG-1, -2 and -4, H.263 and their relatives
+    "|error while decoding MB"
+    "|The cu_qp_delta|CABAC_MAX_BIN|Error parsing NAL unit|Skipping invalid undecodable"  # HEVC
+    "|error count|error dc|error y=|mjpeg_decode_dc"  # Motion JPEG
+)
+
+
+def checked(pictures: list[Picture], messages: Iterable[str]) -> list[Picture]:
+    """The pictures that a packet released, unless the decoder found that packet damaged."""
+    if any(map(_DAMAGE.match, messages)):
+        raise DecodeError("parts of its picture can't be decoded", pictures)
+    return pictures
+
+
+class Feed:
+    """A decoder for one video, which can start at any of its keyframes."""
+
+    def __init__(self, backend: BackendName, survey: Survey, stats: Stats) -> None:
+        self._decoder = open_decoder(backend, survey.stream)
+        self._backend = backend
+        self._survey = survey
+        self._stats = stats
+        self._is_new = True
+        self.is_idle = True
+        """Whether the decoder holds no packet of an unfinished run."""
+
+    @property
+    def build(self) -> str:
+        return build_of(self._backend)
+
+    def send(self, number: int, data: bytes) -> list[Picture]:
+        watchdog.beat()
+        side_data = self._survey.packets.side_data.get(number)
+        if self.is_idle and number:
+            # Bring the decoder to the state that the earlier packets would have left.
+            side_data = self._side_data_up_to(number)
+            if not side_data:
+                data = self._survey.setup + data
+        self.is_idle = False
+        is_key = bool(self._survey.packets.flags[number] & KEY)
+        self._stats.packets += 1
+        began = time.perf_counter()
+        try:
+            return self._checked(self._decoder.decode(data, number, side_data, is_key=is_key))
+        finally:
+            self._stats.decode_seconds += time.perf_counter() - began
+
+    def finish(self) -> list[Picture]:
+        self.is_idle = True
+        return self._checked(self._decoder.finish())
+
+    def _checked(self, pictures: list[Picture]) -> list[Picture]:
+        if pictures and self._is_new:
+            limits.check_pixels(*pictures[0].shape)
+            self._is_new = False
+        return pictures
+
+    def _side_data_up_to(self, number: int) -> Mapping[str, bytes]:
+        merged: dict[str, bytes] = {}
+        if self._survey.distrust:
+            for packet, extra in self._survey.packets.side_data.items():
+                if packet <= number:
+                    merged.update(extra)
+        return merged

@@ -19,8 +19,7 @@ from torchcodec.decoders import (  # type: ignore[attr-defined]
 
 from raydecode.errors import BackendError, VideoError
 from raydecode.video import synthetic
-from raydecode.video.backends import torchcodec_decoder
-from raydecode.video.backends.interface import DecodeError, Picture
+from raydecode.video.backends import DecodeError, Picture, torchcodec_decoder
 from raydecode.video.index import Stream
 
 DEVICE = "cuda"

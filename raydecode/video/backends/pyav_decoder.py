@@ -14,9 +14,8 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from raydecode.errors import VideoError
-from raydecode.video import ffmpeg_log
-from raydecode.video.backends.complaints import checked
-from raydecode.video.backends.interface import DecodeError, Picture, Pixels
+from raydecode.video import demux
+from raydecode.video.backends import DecodeError, Picture, Pixels, checked
 from raydecode.video.index import Stream
 
 # A reformatter keeps its scaler from one video to the next, but only one thread may use it.
@@ -85,7 +84,7 @@ class _Decoder:
             extra.update(value)
             packet.set_sidedata(extra)
         try:
-            with ffmpeg_log.listening() as log:
+            with demux.listening() as log:
                 frames = self._context.decode(packet)
         except av.FFmpegError as error:
             raise DecodeError(str(error.strerror)) from None

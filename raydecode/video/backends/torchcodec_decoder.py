@@ -20,9 +20,7 @@ from torchcodec.decoders import (  # type: ignore[attr-defined]
 )
 
 from raydecode.errors import VideoError
-from raydecode.video.backends import torchcodec_log
-from raydecode.video.backends.complaints import checked
-from raydecode.video.backends.interface import DecodeError, Picture, Pixels
+from raydecode.video.backends import DecodeError, Picture, Pixels, _torchcodec_compat, checked
 from raydecode.video.index import Stream
 
 _SIDE_DATA = {"new_extradata": "New Extradata", "palette": "Palette"}
@@ -51,7 +49,7 @@ def self_test() -> None:
 
 
 def ffmpeg_version() -> str:
-    return torchcodec_log.ffmpeg_version()
+    return _torchcodec_compat.ffmpeg_version()
 
 
 class _Picture:
@@ -105,7 +103,7 @@ class _Decoder:
         )
         packet = Packet.from_bytes(data, pts=number, flags=int(is_key), side_data=extra)
         try:
-            with torchcodec_log.listening() as log:
+            with _torchcodec_compat.listening() as log:
                 frames = self._decoder.decode(packet)
         except RuntimeError as error:
             raise DecodeError(str(error)) from None

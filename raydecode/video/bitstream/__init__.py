@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Callable
+
+from raydecode import watchdog
 from raydecode.video.bitstream.av1 import Av1Inspector
+from raydecode.video.bitstream.base import BLANK, Inspector
 from raydecode.video.bitstream.h264 import H264Inspector
 from raydecode.video.bitstream.hevc import HevcInspector
-from raydecode.video.bitstream.inspector import Inspector, IntraInspector, OpaqueInspector
-from raydecode.video.bitstream.mpeg import Mpeg2Inspector, Mpeg4Inspector
-from raydecode.video.bitstream.vpx import Vp8Inspector, Vp9Inspector
-from raydecode.video.index import CodecParameters
+from raydecode.video.bitstream.other_codecs import (
+    IntraInspector,
+    Mpeg2Inspector,
+    Mpeg4Inspector,
+    OpaqueInspector,
+    Vp8Inspector,
+    Vp9Inspector,
+)
+from raydecode.video.index import DAMAGED, SHOWN, START, ZERO_TAIL, CodecParameters
 
 __all__ = ["Inspector", "inspector_for"]
 
@@ -29,3 +39,47 @@ _INSPECTORS: dict[str, type[Inspector]] = {
 
 def inspector_for(codec: CodecParameters) -> Inspector:
     return _INSPECTORS.get(codec.name, OpaqueInspector)(codec)
+
+
+_PADDED_AFTER = 3
+
+
+class Inspection:
+    """The flags and order of the packets seen so far. ``peek`` reads a range of the file."""
+
+    def __init__(self, codec: CodecParameters, peek: Callable[[int, int], bytes]) -> None:
+        self.inspector = inspector_for(codec)
+        self.flags = array("H")
+        self.order = array("q")
+        self._peek = peek
+        self._start_order: int | None = None
+        self._padded = 0
+
+    def see(self, data: bytes, is_key: bool, offset: int) -> None:
+        self.flags.append(self.examine(data, is_key, offset))
+        self.order.append(self.inspector.order)
+
+    def examine(self, data: bytes, is_key: bool, offset: int) -> int:
+        """A packet's flags. ``offset`` is where it lies in the file, or -1."""
+        watchdog.beat()
+        flags = self.inspector.inspect(data, is_key)
+        if data.endswith(b"\0") and self.inspector.is_compressed:
+            flags |= ZERO_TAIL
+            if data.endswith(BLANK) and self.blank_follows(data, offset):
+                return DAMAGED
+        if flags & START:
+            self._start_order = self.inspector.order
+        elif self._start_order is None or self.inspector.order < self._start_order:
+            # A decoder rightly drops a picture whose references were cut off.
+            flags &= ~SHOWN
+        return flags
+
+    def blank_follows(self, data: bytes, offset: int) -> bool:
+        """Padding stops with its packet; a blanked block runs on into what follows."""
+        at = offset + len(data)
+        if offset < 0 or self._padded >= _PADDED_AFTER:
+            return False
+        if self._peek(at, at + 8) == bytes(8):
+            return True
+        self._padded += 1
+        return False

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
 
-from raydecode.video.bitstream.bits import Malformed
-from raydecode.video.bitstream.inspector import Inspector
+from raydecode.video.bitstream.base import Bits, Inspector, Malformed
 from raydecode.video.index import START
 
 SEQUENCE_HEADER, FRAME_HEADER, TILE_GROUP, FRAME = 1, 3, 4, 6
@@ -54,3 +54,180 @@ class Av1Inspector(Inspector):
         if not shown and (has_reserved or not (frames or has_sequence)):
             raise Malformed
         return flags | self._count(shown)
+
+
+Numbered = tuple[int, bytes]
+"""A packet's number and its bytes."""
+
+WINDOW_BYTES = 32 << 20
+"""How much is held back to see what it needs. At the end of that, every slot counts as needed."""
+
+_PICTURE = (FRAME, FRAME_HEADER)
+_HARMLESS = (2, 5, 15)  # A temporal delimiter, metadata and padding.
+_KEY, _INTER, _INTRA_ONLY, _SWITCH = range(4)
+_ALL_SLOTS = 0xFF
+_SELECT = 2
+
+
+class _NotUnderstood(Exception):
+    """The stream uses a feature under which leaving frames out has not been proven safe."""
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    screen_content: int
+    integer_motion: int
+    order_bits: int
+
+
+@dataclass
+class _Frame:
+    shown: bool
+    reads: int
+    writes: int
+    """Both are masks of slots."""
+    spans: list[tuple[int, int]] = field(default_factory=list)
+
+
+def closure(
+    packets: Iterable[Numbered], wanted: Container[int], starts: Container[int]
+) -> Iterator[Numbered]:
+    """Packets that give the same pictures for ``wanted``. The first must be one of ``starts``.
+
+    A hidden frame whose packet is otherwise left out joins the next packet that is kept.
+    """
+    sequence: bytes | None = None
+    for window, goes_on in _windows(packets, starts):
+        if window[0][0] in starts:
+            sequence = b""
+        is_dense = not goes_on and all(number in wanted for number, _ in window[1:])
+        if sequence is not None and not is_dense:
+            try:
+                sequence = sequence or _sequence_header(window[0][1])
+                window = _thinned(window, wanted, sequence, goes_on)
+            except (_NotUnderstood, Malformed, IndexError):
+                sequence = None  # Until the next start, what the slots hold is unknown.
+        yield from window
+
+
+def _windows(
+    packets: Iterable[Numbered], starts: Container[int]
+) -> Iterator[tuple[list[Numbered], bool]]:
+    """Groups of packets, each with whether later ones may refer to it."""
+    window: list[Numbered] = []
+    size = 0
+    for number, data in packets:
+        if window and (number in starts or size > WINDOW_BYTES):
+            yield window, number not in starts
+            window, size = [], 0
+        window.append((number, data))
+        size += len(data) + 1024  # What a packet costs once it is parsed.
+    if window:
+        yield window, False
+
+
+def _thinned(
+    window: list[Numbered], wanted: Container[int], header: bytes, goes_on: bool
+) -> list[Numbered]:
+    sequence = _read_sequence(Bits(header))
+    parsed = [_frames(data, header, sequence) for _, data in window]
+    live = _ALL_SLOTS if goes_on else 0
+    # The first packet brings the sequence header, and the last takes any hidden frames.
+    ends = (window[0][0], window[-1][0])
+    for (number, _), frames in zip(reversed(window), reversed(parsed), strict=True):
+        for frame in reversed(frames):
+            if frame.writes & live or (frame.shown and (number in wanted or number in ends)):
+                live = live & ~frame.writes | frame.reads
+            else:
+                frame.spans.clear()
+    kept: list[Numbered] = []
+    pieces: list[bytes] = []
+    for (number, data), frames in zip(window, parsed, strict=True):
+        pieces += (data[start:stop] for frame in frames for start, stop in frame.spans)
+        if frames[-1].spans:
+            front = data[: next(start for kind, start, *_ in obus(data) if kind in _PICTURE)]
+            kept.append((number, b"".join([front, *pieces])))
+            pieces.clear()
+    return kept
+
+
+def _sequence_header(data: bytes) -> bytes:
+    for kind, _, payload, stop in obus(data):
+        if kind == SEQUENCE_HEADER:
+            return data[payload:stop]
+    raise _NotUnderstood
+
+
+def _frames(data: bytes, header: bytes, sequence: _Sequence) -> list[_Frame]:
+    """A packet's frames, of which the last and no other is shown."""
+    frames: list[_Frame] = []
+    for kind, start, payload, stop in obus(data):
+        if data[start] & 6 != 2:
+            raise _NotUnderstood  # It belongs to a layer, or has no size and so can't be moved.
+        if kind in _PICTURE:
+            frames.append(_read_frame(Bits(data[payload : min(stop, payload + 24)]), sequence))
+        elif kind in _HARMLESS or (kind == SEQUENCE_HEADER and data[payload:stop] == header):
+            continue
+        elif kind != TILE_GROUP:
+            raise _NotUnderstood
+        frames[-1].spans.append((start, stop))
+    if not frames[-1].shown or any(frame.shown for frame in frames[:-1]):
+        raise _NotUnderstood
+    return frames
+
+
+def _read_sequence(bits: Bits) -> _Sequence:
+    if bits.read(5) & 1:
+        raise _NotUnderstood  # A still picture's reduced header.
+    if bits.read(1):
+        bits.read(64)
+        if bits.read(1):
+            bits.golomb()
+        if bits.read(1):
+            raise _NotUnderstood  # A decoder model, which adds times to frame headers.
+    has_display_delay = bits.read(1)
+    if bits.read(5) or bits.read(12):
+        raise _NotUnderstood  # Operating points, for layers.
+    if bits.read(5) > 7:
+        bits.read(1)
+    if has_display_delay and bits.read(1):
+        bits.read(4)
+    bits.read(bits.read(4) + bits.read(4) + 2)
+    if bits.read(1):
+        raise _NotUnderstood  # Frame IDs, whose gaps a decoder may take for loss.
+    bits.read(7)
+    has_order = bits.read(1)
+    bits.read(2 * has_order)
+    screen_content = _SELECT if bits.read(1) else bits.read(1)
+    integer_motion = _SELECT if not screen_content or bits.read(1) else bits.read(1)
+    return _Sequence(screen_content, integer_motion, bits.read(3) + 1 if has_order else 0)
+
+
+def _read_frame(bits: Bits, sequence: _Sequence) -> _Frame:
+    if bits.read(1):
+        return _Frame(True, reads=1 << bits.read(3), writes=0)
+    kind, shown = bits.read(2), bool(bits.read(1))
+    if kind == _KEY:
+        if not shown:
+            raise _NotUnderstood  # Showing it later overwrites every slot.
+        return _Frame(True, reads=0, writes=_ALL_SLOTS)
+    bits.read(not shown)
+    if kind == _SWITCH or bits.read(1):
+        # An error-resilient frame lists every slot's order, and blanks the slots that differ.
+        return _Frame(shown, reads=_ALL_SLOTS, writes=_ALL_SLOTS)
+    bits.read(1)
+    screen_content = bits.read(1) if sequence.screen_content == _SELECT else sequence.screen_content
+    if screen_content and sequence.integer_motion == _SELECT:
+        bits.read(1)
+    bits.read(1 + sequence.order_bits)
+    if kind == _INTRA_ONLY:
+        return _Frame(shown, reads=0, writes=bits.read(8))
+    writes = bits.read(11) & _ALL_SLOTS
+    if sequence.order_bits and bits.read(1):
+        # Its references are worked out from the order of the frames in all the slots.
+        return _Frame(shown, reads=_ALL_SLOTS, writes=writes)
+    reads = 0
+    slots = bits.read(21)
+    for shift in range(0, 21, 3):
+        reads |= 1 << (slots >> shift & 7)
+    return _Frame(shown, reads, writes)

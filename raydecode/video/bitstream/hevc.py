@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from raydecode.video.bitstream.bits import Bits, Malformed
-from raydecode.video.bitstream.nal import (
+from raydecode.video.bitstream.base import (
     FILM_GRAIN_SEI,
+    Bits,
+    Malformed,
     NalInspector,
     bits_at,
     read_units,

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from raydecode.video.bitstream.bits import Malformed, check_blanks
-from raydecode.video.bitstream.inspector import Inspector
-from raydecode.video.index import OPEN, RESTARTS, START, CodecParameters
+from raydecode.video.bitstream.base import Bits, Inspector, Malformed, check_blanks
+from raydecode.video.index import DISPOSABLE, OPEN, RESTARTS, SHOWN, START, CodecParameters
 
 _PICTURE, _SEQUENCE, _EXTENSION = b"\0\0\1\0", b"\0\0\1\xb3", b"\0\0\1\xb5"
 _VOP = b"\0\0\1\xb6"
@@ -89,3 +88,75 @@ class Mpeg4Inspector(_AnchoredInspector):
         if len(data) - at <= _PLACEHOLDER_BYTES:
             return self._count(0)
         return self._count(data.count(_VOP)) | (START | OPEN if coding_type == 0 else 0)
+
+
+class IntraInspector(Inspector):
+    is_compressed = False
+
+    def _inspect(self, data: bytes, is_key: bool) -> int:
+        self.order += 1
+        return START | DISPOSABLE | SHOWN
+
+
+class OpaqueInspector(Inspector):
+    is_compressed = False
+
+    def __init__(self, codec: CodecParameters) -> None:
+        super().__init__(codec)
+        self._doubt(f"the keyframes of {codec.name} can't be verified")
+
+    def _inspect(self, data: bytes, is_key: bool) -> int:
+        self.order += 1
+        return START if is_key else 0
+
+
+_VP8_START_CODE = b"\x9d\x01\x2a"
+_VP9_SYNC_CODE = 0x498342
+
+
+class Vp8Inspector(Inspector):
+    def _inspect(self, data: bytes, is_key: bool) -> int:
+        self.order += 1
+        keyframe = not data[0] & 1
+        if int.from_bytes(data[:3], "little") >> 5 > len(data):
+            raise Malformed
+        if keyframe and data[3:6] != _VP8_START_CODE:
+            raise Malformed
+        return self._count(data[0] >> 4 & 1) | (START if keyframe else 0)
+
+
+class Vp9Inspector(Inspector):
+    def _inspect(self, data: bytes, is_key: bool) -> int:
+        self.order += 1
+        headers = [_vp9_header(data[at : at + 8]) for at in _frame_offsets(data)]
+        return self._count(sum(shown for _, shown in headers)) | (START if headers[0][0] else 0)
+
+
+def _frame_offsets(data: bytes) -> list[int]:
+    """Where each frame starts. A superframe lists their sizes at its end, between two markers."""
+    marker = data[-1]
+    count, width = (marker & 7) + 1, (marker >> 3 & 3) + 1
+    index = len(data) - 2 - count * width
+    if marker >> 5 != 6 or index < 0 or data[index] != marker:
+        return [0]
+    offsets = [0]
+    for at in range(index + 1, len(data) - 1, width):
+        offsets.append(offsets[-1] + int.from_bytes(data[at : at + width], "little"))
+    if offsets.pop() > index:
+        raise Malformed
+    return offsets
+
+
+def _vp9_header(head: bytes) -> tuple[bool, int]:
+    """Whether a frame is a keyframe, and whether it shows a picture."""
+    bits = Bits(head)
+    if bits.read(2) != 2:
+        raise Malformed
+    if bits.read(2) == 3:
+        bits.read(1)
+    if bits.read(1):
+        return False, 1
+    keyframe, shown = not bits.read(1), bits.read(1)
+    if keyframe and bits.read(25) & 0xFFFFFF != _VP9_SYNC_CODE:
+        raise Malformed
+    return keyframe, shown

@@ -1,14 +1,105 @@
-"""What H.264 and HEVC share: NAL units, parameter sets, SEI messages and picture order."""
+"""A reader of big-endian bit fields, and a check for blanked bytes."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 
-from raydecode.video.bitstream.bits import Bits, Malformed, check_blanks
-from raydecode.video.bitstream.inspector import Inspector
-from raydecode.video.index import HIDDEN, OPEN, START, CodecParameters
+from raydecode.video.index import DAMAGED, HIDDEN, OPEN, SHOWN, START, CodecParameters
+
+BLANK = bytes(24)
+"""Enough zeros to be no accident, and to be quick to search for."""
+
+
+class Malformed(Exception):
+    """The bytes break their codec's syntax."""
+
+
+def check_blanks(data: bytes, start: int = 0) -> None:
+    """In a codec with start codes, a run of zeros can only lead to one, or to the end."""
+    at = data.find(BLANK, start)
+    if at >= 0 and data[at:].lstrip(b"\0")[:1] not in (b"", b"\1"):
+        raise Malformed
+
+
+class Bits:
+    """Reads fields from the start of a few bytes. Reading past their end raises `Malformed`."""
+
+    __slots__ = ("_left", "_value")
+
+    def __init__(self, data: bytes) -> None:
+        self._value = int.from_bytes(data)
+        self._left = 8 * len(data)
+
+    def read(self, count: int) -> int:
+        left = self._left = self._left - count
+        if left < 0:
+            raise Malformed
+        return (self._value >> left) & ((1 << count) - 1)
+
+    def golomb(self) -> int:
+        """An unsigned exponential Golomb code."""
+        rest = self._value & ((1 << self._left) - 1)
+        zeros = self._left - rest.bit_length()
+        left = self._left = self._left - 2 * zeros - 1
+        if left < 0 or zeros > 32:
+            raise Malformed
+        return (rest >> left) - 1
+
+    def signed_golomb(self) -> int:
+        code = self.golomb()
+        return (code + 1) // 2 if code & 1 else -(code // 2)
+
+
+class Inspector(ABC):
+    """Takes a stream's packets in decoding order, from its first or from a start.
+
+    After each packet, ``order`` is a number that sorts its picture into presentation order.
+    ``distrust`` holds the first thing seen that rules out seeking.
+    """
+
+    is_compressed = True
+    """Whether a packet's bytes look random, so that zeros at its end are odd."""
+
+    def __init__(self, codec: CodecParameters) -> None:
+        self.codec = codec
+        self.order = 0
+        self.distrust: str | None = None
+        self.setup = b""
+        self.picture_size: tuple[int, int] | None = None
+        self.may_reorder = False
+        self.needs_first_packet = False
+        self._is_first = True
+
+    def inspect(self, data: bytes, is_key: bool) -> int:
+        """The packet's flags. ``is_key`` is what the container says of it."""
+        try:
+            return self._inspect(data, is_key)
+        except (Malformed, IndexError):
+            return DAMAGED
+        finally:
+            self._is_first = False
+
+    def prime(self, setup: bytes) -> None:
+        """Take the headers that another inspector found in the stream's first packet."""
+        if setup:
+            self.inspect(setup, is_key=False)
+        self.setup, self.distrust, self._is_first = setup, None, False
+
+    @abstractmethod
+    def _inspect(self, data: bytes, is_key: bool) -> int: ...
+
+    def _doubt(self, reason: str) -> None:
+        self.distrust = self.distrust or reason
+
+    def _count(self, pictures: int) -> int:
+        """`SHOWN` for a packet of one picture. Any other number makes packets useless as frames."""
+        if pictures == 1:
+            return SHOWN
+        self._doubt(f"a packet holds {'several pictures' if pictures else 'no picture to show'}")
+        return 0
+
 
 Span = tuple[int, int]
 

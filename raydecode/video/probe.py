@@ -10,10 +10,10 @@ from av.video.stream import VideoStream
 
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource, read_ranges
-from raydecode.video import container as containers
-from raydecode.video import ffmpeg_log, limits, mp4, trust
+from raydecode.video import demux, limits, mp4
+from raydecode.video.bitstream import Inspection
+from raydecode.video.demux import HollowFile, SourceFile
 from raydecode.video.fetch import fetcher_for
-from raydecode.video.files import HollowFile, SourceFile
 from raydecode.video.index import (
     CUT_OFF,
     DAMAGED,
@@ -23,13 +23,13 @@ from raydecode.video.index import (
     OPEN,
     START,
     ZERO_TAIL,
+    Ints,
     Loss,
     Packets,
     Stream,
     Survey,
 )
-from raydecode.video.inspection import Inspection
-from raydecode.video.listing import listed_packets
+from raydecode.video.mp4 import listed_packets
 from raydecode.video.scan import scan
 
 # Enough packets to meet a B-frame, if a stream has them.
@@ -40,12 +40,12 @@ _KEYFRAMES_TO_TRY = 8
 def survey(source: ByteSource, *, inspect_all: bool = False) -> Survey:
     """Survey a video. A large MP4 or MOV is read no further than its header, if that is sound."""
     file = SourceFile(source)
-    if mp4.is_mp4(file.peek(0, 8)):
+    if demux.is_mp4(file.peek(0, 8)):
         file = mp4.hollowed(file) or file
-    with ffmpeg_log.listening() as log:
-        container, video = containers.open_container(file)
+    with demux.listening() as log:
+        container, video = demux.open_container(file)
         with container:
-            stream = containers.describe(container, video)
+            stream = demux.describe(container, video)
             inspection = Inspection(stream.codec, file.peek)
             loss = None
             if isinstance(file, HollowFile):
@@ -54,7 +54,7 @@ def survey(source: ByteSource, *, inspect_all: bool = False) -> Survey:
             else:
                 packets, loss = scan(container, video, file, log, inspection.see)
             result = _conclude(stream, packets, inspection, loss)
-            if containers.has_display_matrix(container):
+            if demux.has_display_matrix(container):
                 result = _oriented(result, video, source)
     return result
 
@@ -88,7 +88,7 @@ def _inspect_listed(
         all_keys = inspector.may_reorder and packets.having(KEY).all()
         if not (
             all_keys
-            or trust.has_inner_edits(assumed)
+            or has_inner_edits(assumed)
             or _distrust(assumed, inspection)
             or ((assumed.flags & (KEY | START)) == KEY).any()
         ):
@@ -111,7 +111,7 @@ def _with_flags(packets: Packets, inspection: Inspection) -> Packets:
 def _distrust(packets: Packets, inspection: Inspection) -> str | None:
     inspector = inspection.inspector
     shown = packets.pts[~packets.having(HIDDEN)]
-    reason = inspector.distrust or trust.distrust(
+    reason = inspector.distrust or distrust(
         packets, np.array(inspection.order, np.int64), inspector.codec.extradata
     )
     if reason is None and not inspector.may_reorder and (np.diff(shown) < 0).any():
@@ -141,7 +141,7 @@ def _conclude(
     if codec.name == "h264":
         # Unless the stream declares this, FFmpeg learns it by dropping a frame.
         order = np.array(inspection.order, np.int64) if distrust else packets.pts
-        codec = replace(codec, reorder_depth=trust.reorder_depth(order))
+        codec = replace(codec, reorder_depth=reorder_depth(order))
     return Survey(
         stream=replace(stream, codec=codec),
         packets=packets,
@@ -169,5 +169,61 @@ def _oriented(result: Survey, video: VideoStream, source: ByteSource) -> Survey:
             result.setup + next(fetcher.read(starts[at : at + 1]))
             for at in range(min(len(starts), _KEYFRAMES_TO_TRY))
         )
-        turns, mirrored = containers.orientation(video, keyframes)
+        turns, mirrored = demux.orientation(video, keyframes)
     return replace(result, stream=replace(result.stream, quarter_turns=turns, mirrored=mirrored))
+
+
+MAX_REORDER = 16
+
+
+def distrust(packets: Packets, order: Ints, extradata: bytes) -> str | None:
+    """Why sorting by timestamp may not number the frames as a decoder does, or None.
+
+    ``order`` is the bitstream's own order for the packets that were inspected, the first ones.
+    """
+    shown = ~packets.having(HIDDEN)
+    pts = packets.pts[shown]
+    if packets.pts[0] == NO_TIME or (pts == NO_TIME).any():
+        return "some packets have no timestamp"
+    if packets.checksum is not None and packets.having(DAMAGED).any():
+        # Such packets are told apart by their start codes, which the damage may have wiped out.
+        return "a damaged packet may hide others"
+    if not packets.flags[0] & (START | DAMAGED | CUT_OFF):
+        return "the first packet is no keyframe"
+    if len(pts) and pts.min() < packets.pts[0]:
+        return "frames are timed before the first keyframe"
+    if not np.diff(np.sort(pts)).all():
+        return "two frames have the same timestamp"
+    if (np.diff(packets.pts[packets.having(START) & shown]) < 0).any():
+        return "timestamps jump backwards"
+    for number, extra in packets.side_data.items():
+        if extra != {"new_extradata": extradata}:
+            return f"new codec parameters arrive at packet {number}"
+    known = np.flatnonzero((shown & ~packets.having(DAMAGED | CUT_OFF))[: len(order)])
+    # Damage may hide a reset of the count, so only compare within each undamaged stretch.
+    stretch = np.cumsum(packets.having(DAMAGED))[known]
+    by_time = np.lexsort((packets.pts[known], stretch))
+    if ((np.diff(order[known][by_time]) <= 0) & (np.diff(stretch[by_time]) == 0)).any():
+        return "timestamps are not in the order that the pictures are shown"
+    if has_inner_edits(packets) and packets.having(OPEN).any():
+        return "an edit list joins parts at open keyframes"
+    return None
+
+
+def has_inner_edits(packets: Packets) -> bool:
+    """Whether an edit list jumps between two shown frames."""
+    shown = np.flatnonzero(~packets.having(HIDDEN))
+    if not len(shown):
+        return False
+    starts = np.flatnonzero(packets.having(START))
+    starts = starts[(starts > shown[0]) & (starts <= shown[-1])]
+    around = packets.flags[starts] | packets.flags[starts - 1]
+    return bool((around & HIDDEN).any() or (np.diff(packets.offset) < 0).any())
+
+
+def reorder_depth(order: Ints) -> int:
+    """The most pictures that are decoded before one picture and shown after it."""
+    later = np.zeros(len(order), np.int64)
+    for back in range(1, min(2 * MAX_REORDER, len(order))):
+        later[back:] += order[:-back] > order[back:]
+    return min(int(later.max(initial=0)), MAX_REORDER)

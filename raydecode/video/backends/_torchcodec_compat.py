@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 import av.logging
 import torchcodec
 
-from raydecode.video import ffmpeg_log
+from raydecode.video import demux
 
 _QUIET = -8
 
@@ -28,7 +28,7 @@ _set_callback = _ffmpeg.av_log_set_callback
 _set_callback.restype = None
 
 _lock = threading.Lock()
-_listeners: dict[int, list[ffmpeg_log.Message]] = {}
+_listeners: dict[int, list[demux.Message]] = {}
 
 
 def _hear(speaker: int, level: int, text: int, arguments: int) -> None:
@@ -41,10 +41,10 @@ _callback = _Callback(_hear)
 
 
 @contextmanager
-def _listening() -> Iterator[list[ffmpeg_log.Message]]:
+def _listening() -> Iterator[list[demux.Message]]:
     """Collect this thread's format strings. The callback is global, so it is soon taken away."""
     thread = threading.get_ident()
-    heard: list[ffmpeg_log.Message] = []
+    heard: list[demux.Message] = []
     with _lock:
         _listeners[thread] = heard
         _set_callback(_callback)
@@ -81,7 +81,7 @@ def limit_threads(count: int) -> None:
 
 
 # One FFmpeg has one callback, so where both libraries share it, PyAV's does the work.
-listening = ffmpeg_log.listening if _is_pyavs_ffmpeg() else _listening
+listening = demux.listening if _is_pyavs_ffmpeg() else _listening
 
 os.register_at_fork(after_in_child=_after_fork)
 if "TORCHCODEC_FFMPEG_LOG_LEVEL" not in os.environ:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import islice
 
-from raydecode.video.backends import DecodeError, Picture
-from raydecode.video.bitstream.av1_closure import Numbered, closure
-from raydecode.video.feed import Feed
+from raydecode.video.backends import DecodeError, Feed, Picture
+from raydecode.video.bitstream import Inspection
+from raydecode.video.bitstream.av1 import Numbered, closure
 from raydecode.video.index import (
     DAMAGED,
     DISPOSABLE,
@@ -20,7 +20,6 @@ from raydecode.video.index import (
     ZERO_TAIL,
     VideoIndex,
 )
-from raydecode.video.inspection import Inspection
 from raydecode.video.plan import Run
 
 
