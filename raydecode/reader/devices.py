@@ -32,7 +32,7 @@ def on_gpu(video: OpenVideo, stats: Stats) -> OpenVideo:
     index, survey = video.index, video.index.survey
     try:
         # The sequential path proves each picture by a checksum from the CPU's decoder.
-        pixel_format = None if survey.distrust else _pixel_format(video)
+        pixel_format = None if survey.sequential_reason else _pixel_format(video)
     except BaseException:
         video.close()
         raise

@@ -47,7 +47,7 @@ def describe(video: OpenVideo) -> VideoInfo:
         width=width,
         codec=survey.stream.codec.name,
         container=survey.stream.container,
-        decode_path="sequential" if survey.distrust else "seeking",
-        reason=survey.distrust or "its timestamps and keyframes can be trusted",
+        decode_path="sequential" if survey.sequential_reason else "seeking",
+        reason=survey.sequential_reason or "its timestamps and keyframes can be trusted",
         damage=survey.loss.cause if survey.loss else ", and ".join(broken) or None,
     )

@@ -51,12 +51,12 @@ def open_container(file: SourceFile) -> tuple[InputContainer, VideoStream]:
     """Open a video and choose its stream. The caller closes the container."""
     options = dict(_OPTIONS)
     head = file.peek(0, 256)
-    if isinstance(file, HollowFile):
+    if isinstance(file, HeaderOnlyFile):
         # A parser would take the zeros for the packets, and overrule the header's keyframes.
         options["fflags"] += "+noparse+nofillin"
     # Packets that are read while probing come out later, too late to place a logged error.
-    brief = is_mp4(head) or head.startswith(_SELF_DESCRIBING)
-    for probe_bytes in (32, 1 << 16, 5_000_000) if brief else (5_000_000,):
+    is_container = is_mp4(head) or head.startswith(_SELF_DESCRIBING)
+    for probe_bytes in (32, 1 << 16, 5_000_000) if is_container else (5_000_000,):
         file.seek(0)
         try:
             container = av.open(
@@ -67,7 +67,7 @@ def open_container(file: SourceFile) -> tuple[InputContainer, VideoStream]:
             )
         except (av.FFmpegError, OSError, MemoryError):
             file.check()
-            raise _refusal(head, brief) from None
+            raise _open_error(head, is_container) from None
         stream = _main_stream(container)
         if stream is not None:
             return container, stream
@@ -80,7 +80,7 @@ def open_container(file: SourceFile) -> tuple[InputContainer, VideoStream]:
     raise VideoError("no_video_stream", f"the file has no video stream: it holds {holds}")
 
 
-def _refusal(head: bytes, is_container: bool) -> VideoError:
+def _open_error(head: bytes, is_container: bool) -> VideoError:
     if is_container:
         return VideoError("damaged", "the container's header is damaged or missing")
     if _PLAYLIST.match(head.removeprefix(b"\xef\xbb\xbf")):
@@ -145,7 +145,7 @@ def describe(container: InputContainer, stream: VideoStream) -> Stream:
 
 
 def has_display_matrix(container: InputContainer) -> bool:
-    """Call this while `ffmpeg_log.listening`. PyAV shows a stream's side data nowhere else."""
+    """Call this while `ffmpeg_log.capture_log`. PyAV shows a stream's side data nowhere else."""
     description: str = container.dumps_format()  # type: ignore[attr-defined]
     return "displaymatrix" in description.lower().replace(" ", "")
 
@@ -294,7 +294,7 @@ class SourceFile:
         return block[: stop - start]
 
 
-class HollowFile(SourceFile):
+class HeaderOnlyFile(SourceFile):
     """An MP4 whose media reads as zeros, even past the end of a truncated file.
 
     The demuxer takes every packet's place and time from the header, so none need be fetched.
@@ -322,42 +322,42 @@ class HollowFile(SourceFile):
         return self._from_block(start, stop)
 
 
-Message = tuple[int, str, str]
+LogMessage = tuple[int, str, str]
 """A level, the name of the part that speaks, and the text."""
 
 # While anyone listens, other threads' messages go to this logger, and would be printed.
 logging.getLogger("libav").addHandler(logging.NullHandler())
 
 _lock = threading.Lock()
-_listeners = 0
+_captures = 0
 _saved: tuple[int | None, bool] = (None, True)
 
 
 @contextmanager
-def listening() -> Iterator[list[Message]]:
+def capture_log() -> Iterator[list[LogMessage]]:
     """Collect this thread's messages. PyAV's settings are global, so they are put back after."""
-    global _listeners, _saved
+    global _captures, _saved
     with _lock:
-        if not _listeners:
+        if not _captures:
             _saved = av.logging.get_level(), av.logging.get_skip_repeated()
             av.logging.set_level(av.logging.INFO)
             av.logging.set_skip_repeated(False)
-        _listeners += 1
+        _captures += 1
     try:
         with av.logging.Capture() as messages:
             yield messages
     finally:
         with _lock:
-            _listeners -= 1
-            if not _listeners:
+            _captures -= 1
+            if not _captures:
                 av.logging.set_level(_saved[0])
                 av.logging.set_skip_repeated(_saved[1])
 
 
-def first_error(messages: list[Message], speaker: str) -> str | None:
-    """Empty the list, and give the speaker's first error in it."""
+def first_error(messages: list[LogMessage], component: str) -> str | None:
+    """Empty the list, and give the component's first error in it."""
     errors = [
-        text for level, name, text in messages if level <= av.logging.ERROR and name == speaker
+        text for level, name, text in messages if level <= av.logging.ERROR and name == component
     ]
     messages.clear()
     return errors[0].strip() if errors else None

@@ -106,7 +106,7 @@ class DemuxingFetcher:
             packet = next(islice(self._stream, number - self._next, None), None)
         self._file.check()
         self._next = number + 1
-        return self._recognise(packet, number)
+        return self._verified_bytes(packet, number)
 
     def _jump_to(self, number: int) -> bytes | None:
         """Seek to a keyframe that is not just ahead, and give its bytes if that works."""
@@ -122,14 +122,14 @@ class DemuxingFetcher:
             container.seek(offset, unsupported_byte_offset=True)
             self._stream = video_packets(container, self._video)
             for packet in islice(self._stream, _PACKETS_TO_RESYNC):
-                if packet.pos == offset and (data := self._recognise(packet, number)):
+                if packet.pos == offset and (data := self._verified_bytes(packet, number)):
                     self._next = number + 1
                     return data
         self._file.check()
         self.close()
         return None
 
-    def _recognise(self, packet: av.Packet[Any] | None, number: int) -> bytes | None:
+    def _verified_bytes(self, packet: av.Packet[Any] | None, number: int) -> bytes | None:
         checksums = self._packets.checksum
         if packet is None or checksums is None or packet.size != self._packets.size[number]:
             return None

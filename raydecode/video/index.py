@@ -111,7 +111,7 @@ class Survey:
     """Headers from the first packet, which every decoder must see before it starts elsewhere."""
     inspected: bool
     """False if only the header was read. Packets are then inspected as they are fetched."""
-    distrust: str | None
+    sequential_reason: str | None
     """Why timestamps and keyframes can't be relied on for seeking, if they can't."""
     loss: Loss | None = None
 
@@ -169,7 +169,7 @@ def index_by_timestamp(survey: Survey) -> VideoIndex:
 def duration(survey: Survey, times: Floats) -> float:
     """When the last frame leaves the screen."""
     last = float(survey.packets.last_duration * survey.stream.time_base)
-    if len(times) > 1 and (last <= 0 or survey.distrust):
+    if len(times) > 1 and (last <= 0 or survey.sequential_reason):
         last = float(np.median(np.diff(times[-9:])))
     return float(times[-1]) + (last if last > 0 else survey.stream.frame_seconds)
 

@@ -15,15 +15,15 @@ from av.video.stream import VideoStream
 from raydecode.errors import VideoError
 from raydecode.storage.source import Range
 from raydecode.video import demux, limits
-from raydecode.video.demux import HollowFile, PacketTable, SourceFile
+from raydecode.video.demux import HeaderOnlyFile, PacketTable, SourceFile
 from raydecode.video.index import CUT_OFF, HIDDEN, KEY, Ints, Packets
 
-_MOST_BOXES = 24
+_MAX_BOXES = 24
 _LARGEST_HEADER = 1 << 30
 _ENDLESS = 1 << 62
 
 
-def hollowed(file: SourceFile) -> HollowFile | None:
+def header_only(file: SourceFile) -> HeaderOnlyFile | None:
     """The file without its media, or None if the header alone doesn't list the packets."""
     size = file.source.size
     header: tuple[int, bytes] | None = None
@@ -40,7 +40,7 @@ def hollowed(file: SourceFile) -> HollowFile | None:
         elif kind == b"mdat":
             media.append((body, stop if header is None else _ENDLESS))
         if header and media:
-            return HollowFile(file.source, header, media)
+            return HeaderOnlyFile(file.source, header, media)
     return None
 
 
@@ -103,7 +103,7 @@ def _find(data: memoryview, *path: bytes) -> Iterator[memoryview]:
 
 
 def _boxes(
-    peek: Callable[[int, int], bytes], at: int, end: int, most: int = _MOST_BOXES
+    peek: Callable[[int, int], bytes], at: int, end: int, most: int = _MAX_BOXES
 ) -> Iterator[tuple[bytes, int, int, int]]:
     """Each box's type, its start, its body's start, and its stop."""
     for _ in range(most):
@@ -124,7 +124,9 @@ _ENTRY = attrgetter("pos", "size", "timestamp", "flags")
 _ENTRY_KEY, _ENTRY_DISCARD = 1, 2
 
 
-def listed_packets(container: InputContainer, video: VideoStream, file: HollowFile) -> Packets:
+def packets_from_header(
+    container: InputContainer, video: VideoStream, file: HeaderOnlyFile
+) -> Packets:
     demux.ignore_other_streams(container, video)
     limits.check_count(len(video.index_entries), "packets")
     demuxed = demux.video_packets(container, video)
@@ -142,7 +144,7 @@ def listed_packets(container: InputContainer, video: VideoStream, file: HollowFi
     return packets
 
 
-def _as_demuxed(packets: Iterable[av.Packet[Any]], file: HollowFile) -> Packets:
+def _as_demuxed(packets: Iterable[av.Packet[Any]], file: HeaderOnlyFile) -> Packets:
     table, total = PacketTable(), 0
     for packet in packets:
         table.add(packet, -1 if packet.pos is None else packet.pos)
@@ -152,7 +154,7 @@ def _as_demuxed(packets: Iterable[av.Packet[Any]], file: HollowFile) -> Packets:
     return table.finish()
 
 
-def _from_tables(video: VideoStream, file: HollowFile, first: Packets) -> Packets | None:
+def _from_tables(video: VideoStream, file: HeaderOnlyFile, first: Packets) -> Packets | None:
     """What demuxing would give, several times sooner, if the track is a plain one.
 
     FFmpeg's own index has all but the presentation times. ``first`` are some demuxed packets.

@@ -13,13 +13,13 @@ import numpy as np
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource, VideoId
-from raydecode.video.backends import BackendName, Feed, Picture, build_of
+from raydecode.video.backends import BackendName, Picture, StreamDecoder, build_of
 from raydecode.video.bitstream import Inspection
 from raydecode.video.fetch import Fetcher, fetcher_for
 from raydecode.video.index import CUT_OFF, DAMAGED, Ints, Survey, VideoIndex, index_by_timestamp
 from raydecode.video.plan import Cost, Plan, cost, plan, with_lead_in
-from raydecode.video.probe import survey
-from raydecode.video.seek import Surprise, Suspect, decode_run
+from raydecode.video.probe import probe
+from raydecode.video.seek import IndexMismatch, LikelyCause, decode_run
 from raydecode.video.sequential import SequentialReader, index_by_counting
 from raydecode.video.timeline import Timeline
 
@@ -41,7 +41,7 @@ class OpenVideo:
 
     index: VideoIndex
     timeline: Timeline
-    _feed: Feed | None
+    _decoder: StreamDecoder | None
     _sequential: SequentialReader | None
     _inspection: Inspection | None
     _rejected: dict[int, str]
@@ -62,8 +62,8 @@ class OpenVideo:
         began = time.thread_time()  # Not the wall's, which would count waiting for storage.
         try:
             if known is None or (known.counted_by and known.counted_by != build_of(backend)):
-                known = self._index_of(survey(source))
-            self._adopt(known)
+                known = self._build_index(probe(source))
+            self._use_index(known)
         except BaseException:
             self.close()
             raise
@@ -77,7 +77,7 @@ class OpenVideo:
         return self.index.nbytes + self.source.held_bytes + decoder
 
     def close(self) -> None:
-        self._feed = self._sequential = None
+        self._decoder = self._sequential = None
         if self._fetcher is not None:
             self._fetcher.close()
         self.source.close()
@@ -109,24 +109,24 @@ class OpenVideo:
         while True:
             done = 0
             try:
-                for decoded in self._follow(frames, chosen, data):
+                for decoded in self._decode_plan(frames, chosen, data):
                     yield decoded
                     done += 1
                 return
-            except Surprise as surprise:
-                self._learn(surprise)
+            except IndexMismatch as mismatch:
+                self._correct_index(mismatch)
             frames = frames[done:]
             if self._sequential is not None:
                 yield from self._read_in_sequence(self._sequential, frames)
                 return
             chosen, data = self._start(frames)
 
-    def _follow(self, frames: Ints, chosen: Plan, data: Iterator[bytes]) -> Iterator[Decoded]:
+    def _decode_plan(self, frames: Ints, chosen: Plan, data: Iterator[bytes]) -> Iterator[Decoded]:
         def pictures() -> Iterator[tuple[int, Picture]]:
-            if self._feed is None or not self._feed.is_idle:
-                self._feed = self._new_feed(self.index.survey)
+            if self._decoder is None or not self._decoder.is_idle:
+                self._decoder = self._new_decoder(self.index.survey)
             for run in chosen.runs:
-                yield from decode_run(self.index, run, data, self._feed, self._inspection)
+                yield from decode_run(self.index, run, data, self._decoder, self._inspection)
 
         decoded = pictures()
         for frame in map(int, frames):
@@ -145,72 +145,74 @@ class OpenVideo:
         cause = self._rejected.get(packet, "its bytes are not a valid picture")
         return VideoError("damaged", f"{where}, which is damaged: {cause}")
 
-    def _learn(self, surprise: Surprise) -> None:
+    def _correct_index(self, mismatch: IndexMismatch) -> None:
         """Find out whether the index or the packet is at fault, and put the index right."""
         old = self.index
-        if surprise.suspect is Suspect.DRAINING and not self._leads_in:
+        if mismatch.likely_cause is LikelyCause.DRAINING and not self._leads_in:
             self._leads_in = True
         elif not old.survey.inspected:
-            self._adopt(self._index_of(survey(self.source, inspect_all=True)))
-        elif counted := self._count_if_intact(surprise):
-            self._adopt(counted)
+            self._use_index(self._build_index(probe(self.source, inspect_all=True)))
+        elif counted := self._count_if_intact(mismatch):
+            self._use_index(counted)
         else:
             flags = old.packets.flags.copy()  # Others may share a known index.
-            flags[surprise.packet] |= DAMAGED
-            found = replace(old.survey, packets=replace(old.packets, flags=flags))
-            self.index = replace(old, survey=found)
-            self._rejected[surprise.packet] = surprise.what
+            flags[mismatch.packet] |= DAMAGED
+            survey = replace(old.survey, packets=replace(old.packets, flags=flags))
+            self.index = replace(old, survey=survey)
+            self._rejected[mismatch.packet] = mismatch.detail
         new = self.index
         if not (
             np.array_equal(old.times, new.times)
             and np.array_equal(old.frame_packet, new.frame_packet)
         ):
-            raise Renumbered("damaged", f"the timestamps proved wrong: {new.survey.distrust}")
+            raise Renumbered(
+                "damaged", f"the timestamps proved wrong: {new.survey.sequential_reason}"
+            )
 
-    def _count_if_intact(self, surprise: Surprise) -> VideoIndex | None:
-        if self._rejected or surprise.suspect is Suspect.PACKET:
+    def _count_if_intact(self, mismatch: IndexMismatch) -> VideoIndex | None:
+        if self._rejected or mismatch.likely_cause is LikelyCause.PACKET:
             return None
-        reason = f"seeking failed at packet {surprise.packet}: {surprise.what}"
+        reason = f"seeking failed at packet {mismatch.packet}: {mismatch.detail}"
         try:
-            counted = self._index_of(replace(self.index.survey, distrust=reason))
+            counted = self._build_index(replace(self.index.survey, sequential_reason=reason))
         except VideoError as error:
             if error.kind not in ("damaged", "truncated"):
                 raise
             return None
         return None if counted.survey.loss else counted
 
-    def _index_of(self, found: Survey) -> VideoIndex:
+    def _build_index(self, survey: Survey) -> VideoIndex:
         if self._fetcher is not None:
             self._fetcher.close()
-        self._fetcher = fetcher_for(self.source, found)
-        if found.distrust is None:
-            return index_by_timestamp(found)
-        return index_by_counting(found, self._fetcher, self._new_feed(found))
+        self._fetcher = fetcher_for(self.source, survey)
+        if survey.sequential_reason is None:
+            return index_by_timestamp(survey)
+        return index_by_counting(survey, self._fetcher, self._new_decoder(survey))
 
-    def _adopt(self, index: VideoIndex) -> None:
+    def _use_index(self, index: VideoIndex) -> None:
         self.index = index
         for array in (index.times, index.keyframes):
             array.flags.writeable = False  # Users' samplers see them.
         self.timeline = Timeline(index.times, index.keyframes, 0.0, index.duration)
-        self._feed = self._sequential = self._inspection = None
+        self._decoder = self._sequential = self._inspection = None
         self._rejected = {}
-        found = index.survey
-        if found.distrust is not None:
+        survey = index.survey
+        if survey.sequential_reason is not None:
             backend, stats = self._backend, self._stats
             self._sequential = SequentialReader(
-                index, self._fetch(), lambda: Feed(backend, found, stats)
+                index, self._fetch(), lambda: StreamDecoder(backend, survey, stats)
             )
-        elif not found.inspected:
-            self._inspection = Inspection(found.stream.codec, self.source.read)
-            self._inspection.inspector.prime(found.setup)
+        elif not survey.inspected:
+            self._inspection = Inspection(survey.stream.codec, self.source.read)
+            self._inspection.inspector.prime(survey.setup)
 
     def _fetch(self) -> Fetcher:
         if self._fetcher is None:
             self._fetcher = fetcher_for(self.source, self.index.survey)
         return self._fetcher
 
-    def _new_feed(self, found: Survey) -> Feed:
-        return Feed(self._backend, found, self._stats)
+    def _new_decoder(self, survey: Survey) -> StreamDecoder:
+        return StreamDecoder(self._backend, survey, self._stats)
 
 
 class VideoCache:

@@ -42,10 +42,10 @@ def plan(index: VideoIndex, frames: Ints) -> Plan:
 
     broken = packets.having(DAMAGED | CUT_OFF)
     blocking = np.append(np.flatnonzero(broken & ~packets.having(DISPOSABLE)), len(packets))
-    culprit = blocking[np.searchsorted(blocking, first)]
-    culprit = np.where(broken[last], np.minimum(culprit, last), culprit)
-    is_lost = culprit <= last
-    lost = dict(zip(frames[is_lost].tolist(), culprit[is_lost].tolist(), strict=True))
+    first_damaged = blocking[np.searchsorted(blocking, first)]
+    first_damaged = np.where(broken[last], np.minimum(first_damaged, last), first_damaged)
+    is_lost = first_damaged <= last
+    lost = dict(zip(frames[is_lost].tolist(), first_damaged[is_lost].tolist(), strict=True))
     frames, first, last = frames[~is_lost], first[~is_lost], last[~is_lost]
     if not len(frames):
         return Plan([], lost)
@@ -129,7 +129,7 @@ def cost(index: VideoIndex, frames: Ints) -> Cost:
     if index.frame_checksum is None:
         numbers = plan(index, frames).packets
     else:
-        numbers = _read_in_sequence(index, np.unique(frames[frames < len(index.frame_checksum)]))
+        numbers = _sequential_packets(index, np.unique(frames[frames < len(index.frame_checksum)]))
     starts, sizes = packets.offset[numbers], packets.size[numbers]
     # Where a container splits packets, their positions are rough, or missing.
     placed = starts >= 0
@@ -138,7 +138,7 @@ def cost(index: VideoIndex, frames: Ints) -> Cost:
     return Cost(len(numbers), spans + int(sizes[~placed].sum()))
 
 
-def _read_in_sequence(index: VideoIndex, frames: Ints) -> Ints:
+def _sequential_packets(index: VideoIndex, frames: Ints) -> Ints:
     keys, needed = checkpoints(index), np.zeros(len(index.packets), np.bool_)
     reach = 0
     for frame in map(int, frames):

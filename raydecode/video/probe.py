@@ -12,7 +12,7 @@ from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource, read_ranges
 from raydecode.video import demux, limits, mp4
 from raydecode.video.bitstream import Inspection
-from raydecode.video.demux import HollowFile, SourceFile
+from raydecode.video.demux import HeaderOnlyFile, SourceFile
 from raydecode.video.fetch import fetcher_for
 from raydecode.video.index import (
     CUT_OFF,
@@ -29,7 +29,7 @@ from raydecode.video.index import (
     Stream,
     Survey,
 )
-from raydecode.video.mp4 import listed_packets
+from raydecode.video.mp4 import packets_from_header
 from raydecode.video.scan import scan
 
 # Enough packets to meet a B-frame, if a stream has them.
@@ -37,29 +37,29 @@ _OPENING_PACKETS = 18
 _KEYFRAMES_TO_TRY = 8
 
 
-def survey(source: ByteSource, *, inspect_all: bool = False) -> Survey:
+def probe(source: ByteSource, *, inspect_all: bool = False) -> Survey:
     """Survey a video. A large MP4 or MOV is read no further than its header, if that is sound."""
     file = SourceFile(source)
     if demux.is_mp4(file.peek(0, 8)):
-        file = mp4.hollowed(file) or file
-    with demux.listening() as log:
+        file = mp4.header_only(file) or file
+    with demux.capture_log() as log:
         container, video = demux.open_container(file)
         with container:
             stream = demux.describe(container, video)
             inspection = Inspection(stream.codec, file.peek)
             loss = None
-            if isinstance(file, HollowFile):
-                packets = listed_packets(container, video, file)
-                _inspect_listed(packets, inspection, source, inspect_all or source.is_small)
+            if isinstance(file, HeaderOnlyFile):
+                packets = packets_from_header(container, video, file)
+                _inspect_header_packets(packets, inspection, source, inspect_all or source.is_small)
             else:
-                packets, loss = scan(container, video, file, log, inspection.see)
-            result = _conclude(stream, packets, inspection, loss)
+                packets, loss = scan(container, video, file, log, inspection.add)
+            result = _build_survey(stream, packets, inspection, loss)
             if demux.has_display_matrix(container):
-                result = _oriented(result, video, source)
+                result = _with_orientation(result, video, source)
     return result
 
 
-def _inspect_listed(
+def _inspect_header_packets(
     packets: Packets, inspection: Inspection, source: ByteSource, inspect_all: bool
 ) -> None:
     """Inspect every packet, or only the opening ones if those and the header give no warning."""
@@ -74,7 +74,7 @@ def _inspect_listed(
                 inspection.flags.append(0)
                 inspection.order.append(inspection.inspector.order)
             else:
-                inspection.see(next(blocks), bool(flag & KEY), offset)
+                inspection.add(next(blocks), bool(flag & KEY), offset)
 
     inspector = inspection.inspector
     if not inspect_all and len(packets):
@@ -89,7 +89,7 @@ def _inspect_listed(
         if not (
             all_keys
             or has_inner_edits(assumed)
-            or _distrust(assumed, inspection)
+            or _sequential_reason(assumed, inspection)
             or ((assumed.flags & (KEY | START)) == KEY).any()
         ):
             return
@@ -108,10 +108,10 @@ def _with_flags(packets: Packets, inspection: Inspection) -> Packets:
     return replace(packets, flags=flags)
 
 
-def _distrust(packets: Packets, inspection: Inspection) -> str | None:
+def _sequential_reason(packets: Packets, inspection: Inspection) -> str | None:
     inspector = inspection.inspector
     shown = packets.pts[~packets.having(HIDDEN)]
-    reason = inspector.distrust or distrust(
+    reason = inspector.sequential_reason or _timestamp_problem(
         packets, np.array(inspection.order, np.int64), inspector.codec.extradata
     )
     if reason is None and not inspector.may_reorder and (np.diff(shown) < 0).any():
@@ -119,7 +119,7 @@ def _distrust(packets: Packets, inspection: Inspection) -> str | None:
     return reason
 
 
-def _conclude(
+def _build_survey(
     stream: Stream, packets: Packets, inspection: Inspection, loss: Loss | None
 ) -> Survey:
     if packets.having(HIDDEN).all():
@@ -127,7 +127,7 @@ def _conclude(
             raise VideoError(loss.kind, loss.cause)
         raise VideoError("no_video_stream", "the video stream has no frames")
     packets = _with_flags(packets, inspection)
-    loss = _blame_zero_tails(packets, loss)
+    loss = _mark_zero_tails(packets, loss)
     if stream.container == "avi" and (np.diff(inspection.order) > 0).all():
         # AVI has no presentation times, and a stream that reorders nothing needs none.
         packets = replace(packets, pts=np.where(packets.pts == NO_TIME, packets.dts, packets.pts))
@@ -137,10 +137,10 @@ def _conclude(
     if codec.width * codec.height > limits.MAX_PIXELS:
         codec = replace(codec, width=0, height=0)
     inspected = len(inspection.flags) == len(packets)
-    distrust = loss.cause if loss else _distrust(packets, inspection)
+    sequential_reason = loss.cause if loss else _sequential_reason(packets, inspection)
     if codec.name == "h264":
         # Unless the stream declares this, FFmpeg learns it by dropping a frame.
-        order = np.array(inspection.order, np.int64) if distrust else packets.pts
+        order = np.array(inspection.order, np.int64) if sequential_reason else packets.pts
         codec = replace(codec, reorder_depth=reorder_depth(order))
     return Survey(
         stream=replace(stream, codec=codec),
@@ -148,12 +148,12 @@ def _conclude(
         picture_size=inspector.picture_size or (codec.height, codec.width),
         setup=inspector.setup,
         inspected=inspected,
-        distrust=distrust,
+        sequential_reason=sequential_reason,
         loss=loss,
     )
 
 
-def _blame_zero_tails(packets: Packets, loss: Loss | None) -> Loss | None:
+def _mark_zero_tails(packets: Packets, loss: Loss | None) -> Loss | None:
     """A blanked block that ruins one packet may begin in the last bytes of the one before."""
     packets.flags[:-1][packets.having(ZERO_TAIL)[:-1] & packets.having(DAMAGED)[1:]] |= DAMAGED
     if loss and loss.packet and packets.flags[loss.packet - 1] & ZERO_TAIL:
@@ -161,7 +161,7 @@ def _blame_zero_tails(packets: Packets, loss: Loss | None) -> Loss | None:
     return loss
 
 
-def _oriented(result: Survey, video: VideoStream, source: ByteSource) -> Survey:
+def _with_orientation(result: Survey, video: VideoStream, source: ByteSource) -> Survey:
     packets = result.packets
     starts = np.flatnonzero(packets.having(START | KEY) & ~packets.having(CUT_OFF))
     with closing(fetcher_for(source, result)) as fetcher:
@@ -176,7 +176,7 @@ def _oriented(result: Survey, video: VideoStream, source: ByteSource) -> Survey:
 MAX_REORDER = 16
 
 
-def distrust(packets: Packets, order: Ints, extradata: bytes) -> str | None:
+def _timestamp_problem(packets: Packets, order: Ints, extradata: bytes) -> str | None:
     """Why sorting by timestamp may not number the frames as a decoder does, or None.
 
     ``order`` is the bitstream's own order for the packets that were inspected, the first ones.

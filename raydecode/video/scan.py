@@ -16,8 +16,7 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from raydecode.errors import ErrorKind
-from raydecode.video import demux
-from raydecode.video.demux import PacketTable, SourceFile, all_packets
+from raydecode.video.demux import LogMessage, PacketTable, SourceFile, all_packets, first_error
 from raydecode.video.index import KEY, Ints, Loss, Packets
 
 # In Matroska and FLV, a packet's position is that of a small header before it.
@@ -31,14 +30,14 @@ def scan(
     container: InputContainer,
     stream: VideoStream,
     file: SourceFile,
-    log: list[demux.Message],
-    see: Callable[[bytes, bool, int], None],
+    log: list[LogMessage],
+    on_packet: Callable[[bytes, bool, int], None],
 ) -> tuple[Packets, Loss | None]:
-    """Read every packet. ``see`` gets its bytes, its keyframe flag, and its offset or -1."""
+    """Read every packet. ``on_packet`` gets its bytes, its keyframe flag, and its offset or -1."""
     name = container.format.name
     table, checksums, positions = PacketTable(), array("I"), array("q")
     contiguous = name not in ("mpegts", "mpeg")
-    framing = framing_of(name.partition(",")[0], file, stream.id)
+    framing = framing_check_for(name.partition(",")[0], file, stream.id)
     loss = None
 
     def lose(cause: str) -> Loss:
@@ -48,7 +47,7 @@ def scan(
     log.clear()
     try:
         for packet in all_packets(container):
-            if log and (text := demux.first_error(log, name)) and name != "mpegts":
+            if log and (text := first_error(log, name)) and name != "mpegts":
                 loss = lose(text)
             if not packet.size:
                 continue
@@ -64,7 +63,7 @@ def scan(
             offset = _locate(file, data, position) if contiguous else -1
             contiguous = offset >= 0
             framing.advance(position)
-            see(data, packet.is_keyframe, offset)
+            on_packet(data, packet.is_keyframe, offset)
             table.add(packet, offset)
             positions.append(position)
             checksums.append(zlib.crc32(data))
@@ -79,7 +78,7 @@ def scan(
         packets.offset[:] = positions
     losses = [loss]
     if len(packets) and not _is_complete(packets, container, stream):
-        losses.append(_first_break(packets, np.array(positions, np.int64), framing.breaks))
+        losses.append(_first_framing_loss(packets, np.array(positions, np.int64), framing.errors))
     if name == "avi":
         losses.insert(0, _avi_loss(packets, stream, file))
     elif name == "flv" and _flv_is_short(packets, container, file):
@@ -87,7 +86,7 @@ def scan(
     elif name.startswith("mov") and sum(e.size > 0 for e in stream.index_entries) > len(packets):
         losses.append(Loss(len(packets), "truncated", "a fragment lists packets that are missing"))
     loss = min(filter(None, losses), key=lambda each: each.packet, default=None)
-    return packets, loss and _explained(loss, container, stream, packets)
+    return packets, loss and _with_user_message(loss, container, stream, packets)
 
 
 def _locate(file: SourceFile, data: bytes, position: int) -> int:
@@ -98,11 +97,13 @@ def _locate(file: SourceFile, data: bytes, position: int) -> int:
     return found if found < 0 else position + found
 
 
-def _first_break(packets: Packets, positions: Ints, breaks: list[Break]) -> Loss | None:
+def _first_framing_loss(
+    packets: Packets, positions: Ints, errors: list[FramingError]
+) -> Loss | None:
     """The loss at the first break that is more than a join, from the packet that it may touch."""
     reached = np.maximum.accumulate(positions)
     steps = np.diff(packets.dts)
-    for found in sorted(breaks, key=lambda each: each.position):
+    for found in sorted(errors, key=lambda each: each.position):
         after = int(np.searchsorted(reached, found.position - _LONGEST_PREFIX))
         at_keyframe = found.may_be_join and (packets.flags[after : after + 1] & KEY).any()
         # No time is missing at a join, though the clock may start again.
@@ -143,7 +144,7 @@ def _is_complete(packets: Packets, container: InputContainer, stream: VideoStrea
     return container.format.name == "avi" and 0 < stream.frames <= int(packets.dts[-1]) + 1
 
 
-def _explained(
+def _with_user_message(
     loss: Loss, container: InputContainer, stream: VideoStream, packets: Packets
 ) -> Loss:
     """Word a loss for users, and count the frames that the header promised."""
@@ -179,7 +180,7 @@ _CHUNK_NAME = re.compile(rb"[0-9A-Za-z _]{4}")
 
 
 @dataclass(frozen=True)
-class Break:
+class FramingError:
     position: int
     kind: ErrorKind
     cause: str
@@ -187,11 +188,11 @@ class Break:
     """Two recordings end to end break in the same way."""
 
 
-class Framing:
+class FramingCheck:
     """Follows a demuxer through a file, so that its bytes are still at hand. This one trusts it."""
 
     def __init__(self, file: SourceFile) -> None:
-        self.breaks: list[Break] = []
+        self.errors: list[FramingError] = []
         self._file = file
         self._at = 0
 
@@ -199,11 +200,11 @@ class Framing:
         """Call this with the position of each video packet, and last with the file's size."""
 
     def _stop(self, position: int, kind: ErrorKind, cause: str) -> None:
-        self.breaks.append(Break(position, kind, cause))
+        self.errors.append(FramingError(position, kind, cause))
         self._at = self._file.source.size
 
 
-class _Chain(Framing):
+class _ChunkCheck(FramingCheck):
     """A file of chunks, each of which says where the next begins."""
 
     def __init__(self, file: SourceFile, length: Callable[[bytes], int | None]) -> None:
@@ -264,7 +265,7 @@ def _matroska_length(head: bytes) -> int | None:
     return at + width + (0 if name in _MATROSKA_PARENTS else size)
 
 
-class _Transport(Framing):
+class _MpegTsCheck(FramingCheck):
     """MPEG-TS: sync bytes, the video's packet counter, and the start of each of its payloads."""
 
     def __init__(self, file: SourceFile, pid: int) -> None:
@@ -319,19 +320,21 @@ class _Transport(Framing):
             broken[ours] |= (rows[ours, 1] & 0x80 != 0) | np.where(opens, no_prefix, jumps)
             for row in ours[jumps & opens].tolist():
                 at = start + row * self._stride
-                self.breaks.append(Break(at, "damaged", "transport packets are missing", True))
+                self.errors.append(
+                    FramingError(at, "damaged", "transport packets are missing", True)
+                )
         if broken.any():
             at = start + int(broken.argmax()) * self._stride
             self._stop(at, "damaged", "transport packets are missing or damaged")
 
 
-def framing_of(container: str, file: SourceFile, stream_id: int) -> Framing:
+def framing_check_for(container: str, file: SourceFile, stream_id: int) -> FramingCheck:
     if container == "mpegts":
-        return _Transport(file, stream_id)
+        return _MpegTsCheck(file, stream_id)
     lengths = {
         "avi": _avi_length,
         "flv": _flv_length,
         "matroska": _matroska_length,
         "mov": _mp4_length,
     }
-    return _Chain(file, lengths[container]) if container in lengths else Framing(file)
+    return _ChunkCheck(file, lengths[container]) if container in lengths else FramingCheck(file)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import islice
 
-from raydecode.video.backends import DecodeError, Feed, Picture
+from raydecode.video.backends import DecodeError, Picture, StreamDecoder
 from raydecode.video.bitstream import Inspection
-from raydecode.video.bitstream.av1 import Numbered, closure
+from raydecode.video.bitstream.av1 import NumberedPacket, closure
 from raydecode.video.index import (
     DAMAGED,
     DISPOSABLE,
@@ -23,7 +23,7 @@ from raydecode.video.index import (
 from raydecode.video.plan import Run
 
 
-class Suspect(Enum):
+class LikelyCause(Enum):
     """What is likely at fault."""
 
     INDEX = auto()
@@ -33,21 +33,23 @@ class Suspect(Enum):
     """A picture was lost at the end of a run from an open keyframe."""
 
 
-class Surprise(Exception):
+class IndexMismatch(Exception):
     """A packet, or what it decoded to, is not what the index says."""
 
-    def __init__(self, packet: int, what: str, suspect: Suspect = Suspect.INDEX) -> None:
-        super().__init__(what)
+    def __init__(
+        self, packet: int, detail: str, likely_cause: LikelyCause = LikelyCause.INDEX
+    ) -> None:
+        super().__init__(detail)
         self.packet = packet
-        self.what = what
-        self.suspect = suspect
+        self.detail = detail
+        self.likely_cause = likely_cause
 
 
 def decode_run(
     index: VideoIndex,
     run: Run,
     data: Iterator[bytes],
-    feed: Feed,
+    decoder: StreamDecoder,
     inspection: Inspection | None,
 ) -> Iterator[tuple[int, Picture]]:
     """Yield a run's frames in order, taking its packets' bytes from ``data``.
@@ -65,43 +67,47 @@ def decode_run(
     last_frame = int(run.frames[-1])
     due: list[int] = []
 
-    def deliver(pictures: list[Picture], suspect: Suspect) -> Iterator[tuple[int, Picture]]:
+    def deliver(
+        pictures: list[Picture], likely_cause: LikelyCause
+    ) -> Iterator[tuple[int, Picture]]:
         for picture in pictures:
             number = picture.packet
             if number is None or number not in frame_of:
-                raise Surprise(start, "the decoder gave a picture that belongs to no packet")
+                raise IndexMismatch(start, "the decoder gave a picture that belongs to no packet")
             frame = frame_of[number]
             if frame < 0 or number in leading:
                 continue
             if not due or frame < due[0]:
-                raise Surprise(number, "the decoder gave a picture twice")
+                raise IndexMismatch(number, "the decoder gave a picture twice")
             if frame > due[0]:
-                check_none_missing(suspect)
+                check_none_missing(likely_cause)
                 return
             heapq.heappop(due)
             if number in wanted:
                 yield frame, picture
 
-    def check_none_missing(suspect: Suspect) -> None:
+    def check_none_missing(likely_cause: LikelyCause) -> None:
         if due and due[0] <= last_frame:
             number = int(index.frame_packet[due[0]])
-            raise Surprise(number, "the decoder gave no picture for it", suspect)
+            raise IndexMismatch(number, "the decoder gave no picture for it", likely_cause)
 
     for number, payload in _to_decode(index, run, data, wanted, inspection):
         if frame_of[number] >= 0 and number not in leading:
             heapq.heappush(due, frame_of[number])
         try:
-            pictures = feed.send(number, payload)
+            pictures = decoder.send(number, payload)
         except DecodeError as error:
             if number not in leading:
-                suspect = Suspect.INDEX if is_open else Suspect.PACKET
-                raise Surprise(number, f"the decoder rejected it: {error}", suspect) from None
+                likely_cause = LikelyCause.INDEX if is_open else LikelyCause.PACKET
+                raise IndexMismatch(
+                    number, f"the decoder rejected it: {error}", likely_cause
+                ) from None
             pictures = error.pictures
         if pictures:
-            yield from deliver(pictures, Suspect.INDEX)
-    suspect = Suspect.DRAINING if is_open else Suspect.INDEX
-    yield from deliver(feed.finish(), suspect)
-    check_none_missing(suspect)
+            yield from deliver(pictures, LikelyCause.INDEX)
+    likely_cause = LikelyCause.DRAINING if is_open else LikelyCause.INDEX
+    yield from deliver(decoder.finish(), likely_cause)
+    check_none_missing(likely_cause)
 
 
 def _to_decode(
@@ -110,10 +116,10 @@ def _to_decode(
     data: Iterator[bytes],
     wanted: set[int],
     inspection: Inspection | None,
-) -> Iterator[Numbered]:
+) -> Iterator[NumberedPacket]:
     """A run's packets, less what only their bytes show to be needless."""
     numbers = run.packets.tolist()
-    fetched: Iterator[Numbered] = zip(numbers, islice(data, len(numbers)), strict=True)
+    fetched: Iterator[NumberedPacket] = zip(numbers, islice(data, len(numbers)), strict=True)
     if inspection:
         fetched = _inspected(index, fetched, wanted, inspection)
     if index.survey.stream.codec.name == "av1":
@@ -123,23 +129,25 @@ def _to_decode(
 
 
 def _inspected(
-    index: VideoIndex, fetched: Iterator[Numbered], wanted: set[int], inspection: Inspection
-) -> Iterator[Numbered]:
+    index: VideoIndex, fetched: Iterator[NumberedPacket], wanted: set[int], inspection: Inspection
+) -> Iterator[NumberedPacket]:
     """Make the checks on one run's packets that a survey of the header alone had to skip."""
     packets, inspector = index.packets, inspection.inspector
     previous: tuple[int, int] | None = None
     for place, (number, data) in enumerate(fetched):
         assumed = int(packets.flags[number])
         offset = int(packets.offset[number])
-        found = inspection.examine(data, bool(assumed & KEY), offset)
-        if found & ZERO_TAIL and inspection.blank_follows(data, offset):
-            raise Surprise(number, "it ends in a blank")
-        if inspector.distrust or found & DAMAGED or assumed & ~found & START:
-            raise Surprise(number, inspector.distrust or "it is not what the header says")
+        found = inspection.flags_of(data, bool(assumed & KEY), offset)
+        if found & ZERO_TAIL and inspection.zeros_follow(data, offset):
+            raise IndexMismatch(number, "it ends in a blank")
+        if inspector.sequential_reason or found & DAMAGED or assumed & ~found & START:
+            raise IndexMismatch(
+                number, inspector.sequential_reason or "it is not what the header says"
+            )
         if not assumed & HIDDEN:
             pts, order = int(packets.pts[number]), inspector.order
             if previous and (pts > previous[0]) != (order > previous[1]):
-                raise Surprise(number, "its timestamp is out of order")
+                raise IndexMismatch(number, "its timestamp is out of order")
             previous = pts, order
         if not found & DISPOSABLE or number in wanted or not place:
             yield number, data

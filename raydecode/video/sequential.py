@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from raydecode.errors import VideoError
-from raydecode.video.backends import DecodeError, Feed, Picture
+from raydecode.video.backends import DecodeError, Picture, StreamDecoder
 from raydecode.video.fetch import Fetcher
 from raydecode.video.index import (
     CUT_OFF,
@@ -33,8 +33,8 @@ from raydecode.video.plan import checkpoints, starts_to_try
 from raydecode.video.probe import MAX_REORDER
 
 
-def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoIndex:
-    """Count pictures up to the first loss, keeping a checksum of each. ``feed`` must be new."""
+def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) -> VideoIndex:
+    """Count pictures up to the first loss, keeping a checksum of each. ``decoder`` must be new."""
     packets = survey.packets
     loss = _known_loss(survey)
     origins, checksums, sent_by_then = array("q"), array("I"), array("q")
@@ -54,7 +54,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
     stop = loss.packet if loss else len(packets)
     for number, data in enumerate(fetcher.read(np.arange(stop))):
         try:
-            count(feed.send(number, data), number)
+            count(decoder.send(number, data), number)
         except DecodeError as error:
             # A recording that was joined late starts with packets that no decoder can use.
             if packets.flags[number] & SHOWN or (origins and _must_decode(survey, number)):
@@ -65,7 +65,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
                 break
     else:
         number = stop
-    count(feed.finish(), number)
+    count(decoder.finish(), number)
 
     frame_packet = np.array(origins, np.int64)
     expected = packets.having(SHOWN) & ~packets.having(HIDDEN)
@@ -102,7 +102,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, feed: Feed) -> VideoInde
         times,
         duration(survey, times),
         np.array(checksums[:good], np.uint32),
-        feed.build,
+        decoder.build,
     )
 
 
@@ -176,13 +176,15 @@ class SequentialReader:
     a picture is accepted only if its checksum is the one that the count recorded.
     """
 
-    def __init__(self, index: VideoIndex, fetcher: Fetcher, new_feed: Callable[[], Feed]) -> None:
+    def __init__(
+        self, index: VideoIndex, fetcher: Fetcher, new_decoder: Callable[[], StreamDecoder]
+    ) -> None:
         if index.frame_checksum is None:
             raise ValueError("the video has not been counted")
         self._index = index
         self._checksums = index.frame_checksum
         self._fetcher = fetcher
-        self._new_feed = new_feed
+        self._new_decoder = new_decoder
         self._pictures: Iterator[tuple[int, Picture]] | None = None
         self._last_frame = -1
         self._next_packet = 0
@@ -218,14 +220,16 @@ class SequentialReader:
             start, count = start + count, 2 * count
 
     def _decode_from(self, start: int) -> Iterator[tuple[int, Picture]]:
-        survey, feed = self._index.survey, self._new_feed()
+        survey, decoder = self._index.survey, self._new_decoder()
         stop = survey.loss.packet if survey.loss else len(survey.packets)
         data = self._packets_from(start, stop)
         ready: deque[Picture] = deque()
         count = 0
         for number in range(start, stop + 1):
             try:
-                ready.extend(feed.send(number, next(data)) if number < stop else feed.finish())
+                ready.extend(
+                    decoder.send(number, next(data)) if number < stop else decoder.finish()
+                )
             except DecodeError as error:
                 ready.extend(error.pictures)
             self._next_packet = number + 1

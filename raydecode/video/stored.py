@@ -72,7 +72,7 @@ INDEX_FIELDS = pa.schema(
         ("duration", pa.float64()),
         ("setup", pa.binary()),
         ("inspected", pa.bool_()),
-        ("distrust", pa.string()),
+        ("distrust", pa.string()),  # `Survey.sequential_reason`
         ("loss", _LOSS),
         ("num_packets", pa.int64()),
         ("last_duration", pa.int64()),
@@ -111,7 +111,7 @@ def to_record(index: VideoIndex) -> dict[str, Any]:
         "duration": index.duration,
         "setup": survey.setup,
         "inspected": survey.inspected,
-        "distrust": survey.distrust,
+        "distrust": survey.sequential_reason,
         "loss": survey.loss and asdict(survey.loss),
         "num_packets": len(packets),
         "last_duration": packets.last_duration,
@@ -157,10 +157,10 @@ def _index(record: Mapping[str, Any]) -> VideoIndex:
         picture_size=(record["height"], record["width"]),
         setup=record["setup"],
         inspected=record["inspected"],
-        distrust=record["distrust"],
+        sequential_reason=record["distrust"],
         loss=record["loss"] and Loss(**{name: record["loss"][name] for name in _LOSS.names}),
     )
-    if survey.distrust is None:
+    if survey.sequential_reason is None:
         return index_by_timestamp(survey)
     return VideoIndex(
         survey,

@@ -74,4 +74,6 @@ def test_frames_are_right_on_the_expected_path(tmp_path, name):
     for backend in BACKENDS:
         for large in {False, name.endswith((".mp4", ".mov"))}:
             index = assert_right_in_any_order(path, backend, large=large)
-            assert (index.survey.distrust is None) == (name in SEEKING), index.survey.distrust
+            assert (index.survey.sequential_reason is None) == (name in SEEKING), (
+                index.survey.sequential_reason
+            )

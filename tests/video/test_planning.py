@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydecode.stats import Stats, take_counts
-from raydecode.video.backends import Feed
+from raydecode.video.backends import StreamDecoder
 from raydecode.video.bitstream import av1
 from raydecode.video.plan import plan
 from tests.support.awkward import H264, YUV, encode, ffmpeg
@@ -36,13 +36,13 @@ def videos(awkward_videos, tmp_path_factory):
 @pytest.fixture
 def sent(monkeypatch):
     """The number and size of each packet that reaches a decoder."""
-    packets, send = [], Feed.send
+    packets, send = [], StreamDecoder.send
 
-    def noting(feed, number, data):
+    def noting(decoder, number, data):
         packets.append((number, len(data)))
-        return send(feed, number, data)
+        return send(decoder, number, data)
 
-    monkeypatch.setattr(Feed, "send", noting)
+    monkeypatch.setattr(StreamDecoder, "send", noting)
     return packets
 
 
@@ -75,7 +75,7 @@ def test_any_frames_in_any_order_are_right(videos, name, backend):
                 assert_right(video, frames, truth)
                 chosen = plan(video.index, np.array(frames, np.int64))
                 assert (np.diff(chosen.packets) > 0).all()
-            assert video.index.survey.distrust is None
+            assert video.index.survey.sequential_reason is None
 
     check()
 

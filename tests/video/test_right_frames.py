@@ -50,10 +50,12 @@ both_backends = pytest.mark.parametrize("backend", BACKENDS)
 def test_a_used_video_gives_frames_in_any_order_on_the_expected_path(
     awkward_videos, name, large, backend
 ):
-    distrust = assert_right_in_any_order(
+    sequential_reason = assert_right_in_any_order(
         awkward_videos / name, backend, large=large
-    ).survey.distrust
-    assert SEQUENTIAL[name] in distrust if name in SEQUENTIAL else distrust is None
+    ).survey.sequential_reason
+    assert (
+        SEQUENTIAL[name] in sequential_reason if name in SEQUENTIAL else sequential_reason is None
+    )
 
 
 @both_backends
@@ -171,8 +173,8 @@ def test_timestamps_that_prove_wrong_past_the_header_renumber_the_video(tmp_path
     in_file_order = remux("-bsf:v \"setts=pts='if(gt(N\\,47)\\,DTS+1024\\,PTS)':dts=DTS\"")
     path = make(tmp_path, "a.mp4", encode(H264), in_file_order)
     with opened(path, large=True) as video:
-        assert video.index.survey.distrust is None
+        assert video.index.survey.sequential_reason is None
         with pytest.raises(Renumbered):
             list(video.decode(np.array([60])))
-        assert "not in the order" in video.index.survey.distrust
+        assert "not in the order" in video.index.survey.sequential_reason
         assert_right(video, [60, 49, 3], decode_all(path, "pyav"))

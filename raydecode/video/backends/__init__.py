@@ -155,14 +155,14 @@ _DAMAGE = re.compile(
 )
 
 
-def checked(pictures: list[Picture], messages: Iterable[str]) -> list[Picture]:
+def raise_if_damaged(pictures: list[Picture], messages: Iterable[str]) -> list[Picture]:
     """The pictures that a packet released, unless the decoder found that packet damaged."""
     if any(map(_DAMAGE.match, messages)):
         raise DecodeError("parts of its picture can't be decoded", pictures)
     return pictures
 
 
-class Feed:
+class StreamDecoder:
     """A decoder for one video, which can start at any of its keyframes."""
 
     def __init__(self, backend: BackendName, survey: Survey, stats: Stats) -> None:
@@ -191,15 +191,15 @@ class Feed:
         self._stats.packets += 1
         began = time.perf_counter()
         try:
-            return self._checked(self._decoder.decode(data, number, side_data, is_key=is_key))
+            return self._check_size(self._decoder.decode(data, number, side_data, is_key=is_key))
         finally:
             self._stats.decode_seconds += time.perf_counter() - began
 
     def finish(self) -> list[Picture]:
         self.is_idle = True
-        return self._checked(self._decoder.finish())
+        return self._check_size(self._decoder.finish())
 
-    def _checked(self, pictures: list[Picture]) -> list[Picture]:
+    def _check_size(self, pictures: list[Picture]) -> list[Picture]:
         if pictures and self._is_new:
             limits.check_pixels(*pictures[0].shape)
             self._is_new = False
@@ -207,7 +207,7 @@ class Feed:
 
     def _side_data_up_to(self, number: int) -> Mapping[str, bytes]:
         merged: dict[str, bytes] = {}
-        if self._survey.distrust:
+        if self._survey.sequential_reason:
             for packet, extra in self._survey.packets.side_data.items():
                 if packet <= number:
                     merged.update(extra)

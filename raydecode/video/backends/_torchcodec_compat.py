@@ -28,32 +28,32 @@ _set_callback = _ffmpeg.av_log_set_callback
 _set_callback.restype = None
 
 _lock = threading.Lock()
-_listeners: dict[int, list[demux.Message]] = {}
+_captures: dict[int, list[demux.LogMessage]] = {}
 
 
-def _hear(speaker: int, level: int, text: int, arguments: int) -> None:
-    if level <= av.logging.INFO and (heard := _listeners.get(threading.get_ident())) is not None:
-        heard.append((level, "", ctypes.string_at(text).decode("latin-1")))
+def _on_message(component: int, level: int, text: int, arguments: int) -> None:
+    if level <= av.logging.INFO and (messages := _captures.get(threading.get_ident())) is not None:
+        messages.append((level, "", ctypes.string_at(text).decode("latin-1")))
 
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-_callback = _Callback(_hear)
+_callback = _Callback(_on_message)
 
 
 @contextmanager
-def _listening() -> Iterator[list[demux.Message]]:
+def _capture_log() -> Iterator[list[demux.LogMessage]]:
     """Collect this thread's format strings. The callback is global, so it is soon taken away."""
     thread = threading.get_ident()
-    heard: list[demux.Message] = []
+    messages: list[demux.LogMessage] = []
     with _lock:
-        _listeners[thread] = heard
+        _captures[thread] = messages
         _set_callback(_callback)
     try:
-        yield heard
+        yield messages
     finally:
         with _lock:
-            del _listeners[thread]
-            if not _listeners:
+            del _captures[thread]
+            if not _captures:
                 _set_callback(_ffmpeg.av_log_default_callback)
 
 
@@ -65,7 +65,7 @@ def _is_pyavs_ffmpeg() -> bool:
 def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()
-    _listeners.clear()
+    _captures.clear()
 
 
 def ffmpeg_version() -> str:
@@ -81,7 +81,7 @@ def limit_threads(count: int) -> None:
 
 
 # One FFmpeg has one callback, so where both libraries share it, PyAV's does the work.
-listening = demux.listening if _is_pyavs_ffmpeg() else _listening
+capture_log = demux.capture_log if _is_pyavs_ffmpeg() else _capture_log
 
 os.register_at_fork(after_in_child=_after_fork)
 if "TORCHCODEC_FFMPEG_LOG_LEVEL" not in os.environ:

@@ -101,15 +101,15 @@ class _Decoder:
         except RuntimeError as error:
             _check_device(error)
             raise DecodeError(str(error)) from None
-        return _settled(frames)
+        return _synchronized(frames)
 
     def finish(self) -> list[Picture]:
-        pictures = _settled(self._decoder.drain())
+        pictures = _synchronized(self._decoder.drain())
         self._decoder.reset()
         return pictures
 
 
-def _settled(frames: list[RawFrame]) -> list[Picture]:
+def _synchronized(frames: list[RawFrame]) -> list[Picture]:
     """Each frame has memory of its own, but the copy into it is only queued.
 
     Waiting for it keeps the next packet from overwriting the decoder's surface first.

@@ -15,7 +15,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 
 from raydecode.errors import VideoError
 from raydecode.video import demux
-from raydecode.video.backends import DecodeError, Picture, Pixels, checked
+from raydecode.video.backends import DecodeError, Picture, Pixels, raise_if_damaged
 from raydecode.video.index import Stream
 
 # A reformatter keeps its scaler from one video to the next, but only one thread may use it.
@@ -84,11 +84,11 @@ class _Decoder:
             extra.update(value)
             packet.set_sidedata(extra)
         try:
-            with demux.listening() as log:
+            with demux.capture_log() as log:
                 frames = self._context.decode(packet)
         except av.FFmpegError as error:
             raise DecodeError(str(error.strerror)) from None
-        return checked([_Picture(frame) for frame in frames], (text for _, _, text in log))
+        return raise_if_damaged([_Picture(frame) for frame in frames], (text for _, _, text in log))
 
     def finish(self) -> list[Picture]:
         try:

@@ -20,7 +20,13 @@ from torchcodec.decoders import (  # type: ignore[attr-defined]
 )
 
 from raydecode.errors import VideoError
-from raydecode.video.backends import DecodeError, Picture, Pixels, _torchcodec_compat, checked
+from raydecode.video.backends import (
+    DecodeError,
+    Picture,
+    Pixels,
+    _torchcodec_compat,
+    raise_if_damaged,
+)
 from raydecode.video.index import Stream
 
 _SIDE_DATA = {"new_extradata": "New Extradata", "palette": "Palette"}
@@ -103,11 +109,11 @@ class _Decoder:
         )
         packet = Packet.from_bytes(data, pts=number, flags=int(is_key), side_data=extra)
         try:
-            with _torchcodec_compat.listening() as log:
+            with _torchcodec_compat.capture_log() as log:
                 frames = self._decoder.decode(packet)
         except RuntimeError as error:
             raise DecodeError(str(error)) from None
-        return checked([_Picture(frame) for frame in frames], (text for _, _, text in log))
+        return raise_if_damaged([_Picture(frame) for frame in frames], (text for _, _, text in log))
 
     def finish(self) -> list[Picture]:
         frames = self._decoder.drain()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from raydecode import watchdog
 from raydecode.video.bitstream.av1 import Av1Inspector
-from raydecode.video.bitstream.base import BLANK, Inspector
+from raydecode.video.bitstream.base import ZERO_RUN, Inspector
 from raydecode.video.bitstream.h264 import H264Inspector
 from raydecode.video.bitstream.hevc import HevcInspector
 from raydecode.video.bitstream.other_codecs import (
@@ -55,17 +55,17 @@ class Inspection:
         self._start_order: int | None = None
         self._padded = 0
 
-    def see(self, data: bytes, is_key: bool, offset: int) -> None:
-        self.flags.append(self.examine(data, is_key, offset))
+    def add(self, data: bytes, is_key: bool, offset: int) -> None:
+        self.flags.append(self.flags_of(data, is_key, offset))
         self.order.append(self.inspector.order)
 
-    def examine(self, data: bytes, is_key: bool, offset: int) -> int:
+    def flags_of(self, data: bytes, is_key: bool, offset: int) -> int:
         """A packet's flags. ``offset`` is where it lies in the file, or -1."""
         watchdog.beat()
         flags = self.inspector.inspect(data, is_key)
         if data.endswith(b"\0") and self.inspector.is_compressed:
             flags |= ZERO_TAIL
-            if data.endswith(BLANK) and self.blank_follows(data, offset):
+            if data.endswith(ZERO_RUN) and self.zeros_follow(data, offset):
                 return DAMAGED
         if flags & START:
             self._start_order = self.inspector.order
@@ -74,7 +74,7 @@ class Inspection:
             flags &= ~SHOWN
         return flags
 
-    def blank_follows(self, data: bytes, offset: int) -> bool:
+    def zeros_follow(self, data: bytes, offset: int) -> bool:
         """Padding stops with its packet; a blanked block runs on into what follows."""
         at = offset + len(data)
         if offset < 0 or self._padded >= _PADDED_AFTER:

@@ -40,7 +40,7 @@ class Av1Inspector(Inspector):
             if kind == SEQUENCE_HEADER:
                 has_sequence = True
                 if data[payload] & 8:
-                    self._doubt("the stream has the reduced headers of a still picture")
+                    self._rule_out_seeking("the stream has the reduced headers of a still picture")
             elif kind in (FRAME, FRAME_HEADER):
                 # The bits are show_existing_frame, two of frame_type, and show_frame.
                 head = data[payload] >> 4
@@ -56,7 +56,7 @@ class Av1Inspector(Inspector):
         return flags | self._count(shown)
 
 
-Numbered = tuple[int, bytes]
+NumberedPacket = tuple[int, bytes]
 """A packet's number and its bytes."""
 
 WINDOW_BYTES = 32 << 20
@@ -69,7 +69,7 @@ _ALL_SLOTS = 0xFF
 _SELECT = 2
 
 
-class _NotUnderstood(Exception):
+class _Unsupported(Exception):
     """The stream uses a feature under which leaving frames out has not been proven safe."""
 
 
@@ -90,31 +90,31 @@ class _Frame:
 
 
 def closure(
-    packets: Iterable[Numbered], wanted: Container[int], starts: Container[int]
-) -> Iterator[Numbered]:
+    packets: Iterable[NumberedPacket], wanted: Container[int], starts: Container[int]
+) -> Iterator[NumberedPacket]:
     """Packets that give the same pictures for ``wanted``. The first must be one of ``starts``.
 
     A hidden frame whose packet is otherwise left out joins the next packet that is kept.
     """
     sequence: bytes | None = None
-    for window, goes_on in _windows(packets, starts):
+    for window, continues in _windows(packets, starts):
         if window[0][0] in starts:
             sequence = b""
-        is_dense = not goes_on and all(number in wanted for number, _ in window[1:])
+        is_dense = not continues and all(number in wanted for number, _ in window[1:])
         if sequence is not None and not is_dense:
             try:
                 sequence = sequence or _sequence_header(window[0][1])
-                window = _thinned(window, wanted, sequence, goes_on)
-            except (_NotUnderstood, Malformed, IndexError):
+                window = _pruned(window, wanted, sequence, continues)
+            except (_Unsupported, Malformed, IndexError):
                 sequence = None  # Until the next start, what the slots hold is unknown.
         yield from window
 
 
 def _windows(
-    packets: Iterable[Numbered], starts: Container[int]
-) -> Iterator[tuple[list[Numbered], bool]]:
+    packets: Iterable[NumberedPacket], starts: Container[int]
+) -> Iterator[tuple[list[NumberedPacket], bool]]:
     """Groups of packets, each with whether later ones may refer to it."""
-    window: list[Numbered] = []
+    window: list[NumberedPacket] = []
     size = 0
     for number, data in packets:
         if window and (number in starts or size > WINDOW_BYTES):
@@ -126,12 +126,12 @@ def _windows(
         yield window, False
 
 
-def _thinned(
-    window: list[Numbered], wanted: Container[int], header: bytes, goes_on: bool
-) -> list[Numbered]:
+def _pruned(
+    window: list[NumberedPacket], wanted: Container[int], header: bytes, continues: bool
+) -> list[NumberedPacket]:
     sequence = _read_sequence(Bits(header))
     parsed = [_frames(data, header, sequence) for _, data in window]
-    live = _ALL_SLOTS if goes_on else 0
+    live = _ALL_SLOTS if continues else 0
     # The first packet brings the sequence header, and the last takes any hidden frames.
     ends = (window[0][0], window[-1][0])
     for (number, _), frames in zip(reversed(window), reversed(parsed), strict=True):
@@ -140,7 +140,7 @@ def _thinned(
                 live = live & ~frame.writes | frame.reads
             else:
                 frame.spans.clear()
-    kept: list[Numbered] = []
+    kept: list[NumberedPacket] = []
     pieces: list[bytes] = []
     for (number, data), frames in zip(window, parsed, strict=True):
         pieces += (data[start:stop] for frame in frames for start, stop in frame.spans)
@@ -155,7 +155,7 @@ def _sequence_header(data: bytes) -> bytes:
     for kind, _, payload, stop in obus(data):
         if kind == SEQUENCE_HEADER:
             return data[payload:stop]
-    raise _NotUnderstood
+    raise _Unsupported
 
 
 def _frames(data: bytes, header: bytes, sequence: _Sequence) -> list[_Frame]:
@@ -163,38 +163,38 @@ def _frames(data: bytes, header: bytes, sequence: _Sequence) -> list[_Frame]:
     frames: list[_Frame] = []
     for kind, start, payload, stop in obus(data):
         if data[start] & 6 != 2:
-            raise _NotUnderstood  # It belongs to a layer, or has no size and so can't be moved.
+            raise _Unsupported  # It belongs to a layer, or has no size and so can't be moved.
         if kind in _PICTURE:
             frames.append(_read_frame(Bits(data[payload : min(stop, payload + 24)]), sequence))
         elif kind in _HARMLESS or (kind == SEQUENCE_HEADER and data[payload:stop] == header):
             continue
         elif kind != TILE_GROUP:
-            raise _NotUnderstood
+            raise _Unsupported
         frames[-1].spans.append((start, stop))
     if not frames[-1].shown or any(frame.shown for frame in frames[:-1]):
-        raise _NotUnderstood
+        raise _Unsupported
     return frames
 
 
 def _read_sequence(bits: Bits) -> _Sequence:
     if bits.read(5) & 1:
-        raise _NotUnderstood  # A still picture's reduced header.
+        raise _Unsupported  # A still picture's reduced header.
     if bits.read(1):
         bits.read(64)
         if bits.read(1):
             bits.golomb()
         if bits.read(1):
-            raise _NotUnderstood  # A decoder model, which adds times to frame headers.
+            raise _Unsupported  # A decoder model, which adds times to frame headers.
     has_display_delay = bits.read(1)
     if bits.read(5) or bits.read(12):
-        raise _NotUnderstood  # Operating points, for layers.
+        raise _Unsupported  # Operating points, for layers.
     if bits.read(5) > 7:
         bits.read(1)
     if has_display_delay and bits.read(1):
         bits.read(4)
     bits.read(bits.read(4) + bits.read(4) + 2)
     if bits.read(1):
-        raise _NotUnderstood  # Frame IDs, whose gaps a decoder may take for loss.
+        raise _Unsupported  # Frame IDs, whose gaps a decoder may take for loss.
     bits.read(7)
     has_order = bits.read(1)
     bits.read(2 * has_order)
@@ -209,7 +209,7 @@ def _read_frame(bits: Bits, sequence: _Sequence) -> _Frame:
     kind, shown = bits.read(2), bool(bits.read(1))
     if kind == _KEY:
         if not shown:
-            raise _NotUnderstood  # Showing it later overwrites every slot.
+            raise _Unsupported  # Showing it later overwrites every slot.
         return _Frame(True, reads=0, writes=_ALL_SLOTS)
     bits.read(not shown)
     if kind == _SWITCH or bits.read(1):

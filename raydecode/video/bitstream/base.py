@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from raydecode.video.index import DAMAGED, HIDDEN, OPEN, SHOWN, START, CodecParameters
 
-BLANK = bytes(24)
+ZERO_RUN = bytes(24)
 """Enough zeros to be no accident, and to be quick to search for."""
 
 
@@ -16,9 +16,9 @@ class Malformed(Exception):
     """The bytes break their codec's syntax."""
 
 
-def check_blanks(data: bytes, start: int = 0) -> None:
+def check_zero_runs(data: bytes, start: int = 0) -> None:
     """In a codec with start codes, a run of zeros can only lead to one, or to the end."""
-    at = data.find(BLANK, start)
+    at = data.find(ZERO_RUN, start)
     if at >= 0 and data[at:].lstrip(b"\0")[:1] not in (b"", b"\1"):
         raise Malformed
 
@@ -56,7 +56,7 @@ class Inspector(ABC):
     """Takes a stream's packets in decoding order, from its first or from a start.
 
     After each packet, ``order`` is a number that sorts its picture into presentation order.
-    ``distrust`` holds the first thing seen that rules out seeking.
+    ``sequential_reason`` holds the first thing seen that rules out seeking.
     """
 
     is_compressed = True
@@ -65,7 +65,7 @@ class Inspector(ABC):
     def __init__(self, codec: CodecParameters) -> None:
         self.codec = codec
         self.order = 0
-        self.distrust: str | None = None
+        self.sequential_reason: str | None = None
         self.setup = b""
         self.picture_size: tuple[int, int] | None = None
         self.may_reorder = False
@@ -85,19 +85,21 @@ class Inspector(ABC):
         """Take the headers that another inspector found in the stream's first packet."""
         if setup:
             self.inspect(setup, is_key=False)
-        self.setup, self.distrust, self._is_first = setup, None, False
+        self.setup, self.sequential_reason, self._is_first = setup, None, False
 
     @abstractmethod
     def _inspect(self, data: bytes, is_key: bool) -> int: ...
 
-    def _doubt(self, reason: str) -> None:
-        self.distrust = self.distrust or reason
+    def _rule_out_seeking(self, reason: str) -> None:
+        self.sequential_reason = self.sequential_reason or reason
 
     def _count(self, pictures: int) -> int:
         """`SHOWN` for a packet of one picture. Any other number makes packets useless as frames."""
         if pictures == 1:
             return SHOWN
-        self._doubt(f"a packet holds {'several pictures' if pictures else 'no picture to show'}")
+        self._rule_out_seeking(
+            f"a packet holds {'several pictures' if pictures else 'no picture to show'}"
+        )
         return 0
 
 
@@ -166,7 +168,7 @@ class NalInspector(Inspector):
         self._headers: dict[Hashable, bytes] = {}
         self._epoch = 0
         self._anchor = 0
-        self._has_placed = False
+        self._has_order = False
         self._opening_order: int | None = None
         """The order of the stream's first picture, if that is an open keyframe."""
         extradata = codec.extradata
@@ -178,7 +180,7 @@ class NalInspector(Inspector):
             for unit in units:
                 self._parameter_set(unit)
         except (Malformed, IndexError):
-            self._doubt("the codec parameters can't be parsed")
+            self._rule_out_seeking("the codec parameters can't be parsed")
         self.setup = b""
 
     @abstractmethod
@@ -196,14 +198,14 @@ class NalInspector(Inspector):
         except Malformed:
             if not data.startswith(b"\0" + _START_CODE):
                 raise
-        self._doubt("packets have start codes where the container promises lengths")
+        self._rule_out_seeking("packets have start codes where the container promises lengths")
         return split_start_codes(data)
 
     def _in_band(self, unit: bytes) -> None:
         try:
             self._parameter_set(unit)
         except (Malformed, IndexError):
-            self._doubt("the codec parameters can't be parsed")
+            self._rule_out_seeking("the codec parameters can't be parsed")
 
     def _remember(self, key: Hashable, unit: bytes, value: bytes | None = None) -> None:
         """Note a header that outlives its packet. Only the first packet may bring new ones."""
@@ -213,10 +215,10 @@ class NalInspector(Inspector):
             size = self._length_size
             self.setup += (len(unit).to_bytes(size) if size else b"\0" + _START_CODE) + unit
         elif self._headers.get(key) != value:
-            self._doubt("new codec parameters arrive mid-stream")
+            self._rule_out_seeking("new codec parameters arrive mid-stream")
         self._headers[key] = value
 
-    def _place(self, lsb: int, bits: int, *, resets: bool, anchors: bool) -> None:
+    def _set_order(self, lsb: int, bits: int, *, resets: bool, anchors: bool) -> None:
         """Set ``order`` from the low bits of a picture order count."""
         if resets:
             self._epoch += 1 << 32
@@ -226,12 +228,12 @@ class NalInspector(Inspector):
         if anchors:
             self._anchor = count
         self.order = self._epoch + count
-        self._has_placed = True
+        self._has_order = True
 
     def _lacks_parameters(self) -> None:
-        if self._has_placed:
+        if self._has_order:
             raise Malformed
-        self._doubt("a picture comes before its codec parameters")
+        self._rule_out_seeking("a picture comes before its codec parameters")
 
     def _open_start(self) -> int:
         if self._is_first:
@@ -248,10 +250,10 @@ class NalInspector(Inspector):
         if not self._length_size and len(unit.rstrip(b"\0")) > 8:
             raise Malformed
 
-    def _check_blanks(self, data: bytes, first_slice: int) -> None:
+    def _check_zero_runs(self, data: bytes, first_slice: int) -> None:
         """Find a blanked block. Where units have lengths, some encoders don't escape their SEI."""
         if first_slice or not self._length_size:
-            check_blanks(data, first_slice if self._length_size else 0)
+            check_zero_runs(data, first_slice if self._length_size else 0)
 
 
 def read_units(record: bytes, at: int, count: int, units: list[bytes]) -> int:

@@ -67,7 +67,7 @@ class H264Inspector(NalInspector):
             elif kind != _FILLER:
                 disposable = False
                 self._in_band(data[start:stop])
-        self._check_blanks(data, first_slice)
+        self._check_zero_runs(data, first_slice)
         if not pictures and (
             not spans or any(data[start] & 0x9F not in _HEADERS for start, _ in spans)
         ):
@@ -94,18 +94,20 @@ class H264Inspector(NalInspector):
             return False, False
         bits.read(sps.skipped_bits)
         if not sps.frames_only and bits.read(1):
-            self._doubt("frames are coded as separate fields")
+            self._rule_out_seeking("frames are coded as separate fields")
             return False, False
         idr = data[start] & 31 == _IDR
         if idr:
             bits.golomb()
         if sps.order_bits:
             anchors = bool(data[start] & 0x60)
-            self._place(bits.read(sps.order_bits), sps.order_bits, resets=idr, anchors=anchors)
+            self._set_order(bits.read(sps.order_bits), sps.order_bits, resets=idr, anchors=anchors)
         else:
             self.order += 1
             if slice_type % 5 == 1 and self.may_reorder:
-                self._doubt("B-frames have no picture order count to check timestamps against")
+                self._rule_out_seeking(
+                    "B-frames have no picture order count to check timestamps against"
+                )
         return True, slice_type % 5 == 2
 
     def _sei(self, unit: bytes) -> bool:
@@ -116,12 +118,14 @@ class H264Inspector(NalInspector):
                 # The bits are: zero frames to recover, and an exact match.
                 recovers = body[0] >> 6 == 3
                 if not body[0] >> 7:
-                    self._doubt("keyframes are only gradual recovery points (intra refresh)")
+                    self._rule_out_seeking(
+                        "keyframes are only gradual recovery points (intra refresh)"
+                    )
             elif kind == _USER_DATA_SEI and (build := _X264_BUILD.match(body, 16)):
                 # FFmpeg works around the bugs of the x264 build that it reads here.
                 self._remember("x264", unit, build[0])
             elif kind == FILM_GRAIN_SEI:
-                self._doubt("film grain settings carry over between packets")
+                self._rule_out_seeking("film grain settings carry over between packets")
         return recovers
 
     def _parameter_set(self, unit: bytes) -> None:

@@ -74,7 +74,7 @@ class HevcInspector(NalInspector):
                 self._check_delimiter(data[start:stop])
             elif kind == _PREFIX_SEI:
                 self._sei(data[start:stop])
-        self._check_blanks(data, first_slice)
+        self._check_zero_runs(data, first_slice)
         if not pictures and (
             not spans or any(data[start] >> 1 not in _HEADERS for start, _ in spans)
         ):
@@ -88,7 +88,7 @@ class HevcInspector(NalInspector):
         bits.read(1)
         random_access = kind >= _BLA[0]
         if random_access and bits.read(1) and not self._is_first and kind != _CRA:
-            self._doubt("a keyframe discards the pictures before it")
+            self._rule_out_seeking("a keyframe discards the pictures before it")
         pps = self._pps.get(bits.golomb())
         sps = self._sps.get(pps.sps) if pps else None
         if pps is None or sps is None:
@@ -98,15 +98,17 @@ class HevcInspector(NalInspector):
         if bits.golomb() > 2:
             raise Malformed
         if pps.has_output_flag and not bits.read(1):
-            self._doubt("some pictures are marked as not for output")
+            self._rule_out_seeking("some pictures are marked as not for output")
         bits.read(sps.plane_bits)
         spliced = kind in _BLA or (kind == _CRA and self._sequence_ended)
         if spliced:
-            self._doubt("the stream is spliced at an open keyframe, where decoders drop pictures")
+            self._rule_out_seeking(
+                "the stream is spliced at an open keyframe, where decoders drop pictures"
+            )
         self._sequence_ended = False
         layer = (data[start + 1] & 7) - 1
         sublayer_only = kind < _BLA[0] and kind % 2 == 0
-        self._place(
+        self._set_order(
             0 if kind in _IDR else bits.read(sps.order_bits),
             sps.order_bits,
             resets=kind in _IDR or spliced,
@@ -120,7 +122,7 @@ class HevcInspector(NalInspector):
 
     def _sei(self, unit: bytes) -> None:
         if any(kind == FILM_GRAIN_SEI for kind, _ in sei_messages(unit[2:])):
-            self._doubt("film grain settings carry over between packets")
+            self._rule_out_seeking("film grain settings carry over between packets")
 
     def _parameter_set(self, unit: bytes) -> None:
         kind = unit[0] >> 1

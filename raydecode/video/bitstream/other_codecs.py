@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from raydecode.video.bitstream.base import Bits, Inspector, Malformed, check_blanks
+from raydecode.video.bitstream.base import Bits, Inspector, Malformed, check_zero_runs
 from raydecode.video.index import DISPOSABLE, OPEN, RESTARTS, SHOWN, START, CodecParameters
 
 _PICTURE, _SEQUENCE, _EXTENSION = b"\0\0\1\0", b"\0\0\1\xb3", b"\0\0\1\xb5"
@@ -23,7 +23,7 @@ class _AnchoredInspector(Inspector):
         self._anchor = 0
         self._between = 0
 
-    def _place(self, is_b_frame: bool) -> None:
+    def _set_order(self, is_b_frame: bool) -> None:
         if is_b_frame:
             self._between += 1
             self.order = self._between
@@ -44,20 +44,20 @@ class Mpeg2Inspector(_AnchoredInspector):
         return rest[:4] + rest.partition(_EXTENSION)[2][:2] if found else b""
 
     def _inspect(self, data: bytes, is_key: bool) -> int:
-        check_blanks(data)
+        check_zero_runs(data)
         at = data.find(_PICTURE)
         if at < 0:
             if b"\0\0\1" not in data:
                 raise Malformed
             return self._count(0)
         coding_type = data[at + 5] >> 3 & 7
-        self._place(coding_type == 3)
+        self._set_order(coding_type == 3)
         # A sequence header resets the quantiser matrices, which pictures may have changed.
         starts = coding_type == 1 and _SEQUENCE in data[:at]
         flags = self._count(data.count(_PICTURE)) | (START | OPEN if starts else 0)
         if found := self._format_in(data[:at]):
             if self._format and found != self._format and not self._is_first:
-                self._doubt("new codec parameters arrive mid-stream")
+                self._rule_out_seeking("new codec parameters arrive mid-stream")
                 flags |= RESTARTS
             self._format = found
         return flags
@@ -82,9 +82,9 @@ class Mpeg4Inspector(_AnchoredInspector):
             # These name the encoder, whose bugs FFmpeg works around.
             self.setup = headers
         elif headers and headers not in self.setup and headers not in self.codec.extradata:
-            self._doubt("new codec parameters arrive mid-stream")
+            self._rule_out_seeking("new codec parameters arrive mid-stream")
         coding_type = data[at + 4] >> 6
-        self._place(coding_type == 2)
+        self._set_order(coding_type == 2)
         if len(data) - at <= _PLACEHOLDER_BYTES:
             return self._count(0)
         return self._count(data.count(_VOP)) | (START | OPEN if coding_type == 0 else 0)
@@ -103,7 +103,7 @@ class OpaqueInspector(Inspector):
 
     def __init__(self, codec: CodecParameters) -> None:
         super().__init__(codec)
-        self._doubt(f"the keyframes of {codec.name} can't be verified")
+        self._rule_out_seeking(f"the keyframes of {codec.name} can't be verified")
 
     def _inspect(self, data: bytes, is_key: bool) -> int:
         self.order += 1
