@@ -1,4 +1,4 @@
-"""Opens a container with PyAV, safely and without decoding, and describes its video stream."""
+"""Opens a container with PyAV, without decoding, and reads its packets and FFmpeg's log."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from raydecode.video import limits
 from raydecode.video.index import HIDDEN, KEY, NO_TIME, CodecParameters, Packets, Stream
 
 # Playlists, concat scripts and image sequences name other files, so only formats that hold
-# their own media are let in. The sound formats are here to earn a better message.
+# their own media are allowed. Audio formats are listed so that they get a clearer error.
 _FORMATS = (
     "mov,matroska,avi,flv,live_flv,mpegts,mpeg,asf,ogg,rm,mxf,gxf,nut,wtv,dv,dhav,swf,nsv,nuv,"
     "gif,apng,flic,bink,smk,yuv4mpegpipe,ivf,obu,av1,h261,h263,h264,hevc,vvc,m4v,mpegvideo,"
@@ -43,8 +43,104 @@ _OPTIONS = {
     # PyAV asks FFmpeg to invent missing timestamps, which hides that they can't be trusted.
     "fflags": "-genpts",
 }
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"styp", b"pnot")
 _SELF_DESCRIBING = (b"\x1a\x45\xdf\xa3", b"RIFF", b"FLV")
 _PLAYLIST = re.compile(rb"\s*(#EXTM3U|ffconcat|file\s|v=0|<\?xml[^>]*>\s*<MPD|<MPD)")
+# The side data that changes what a decoder outputs.
+_SIDE_DATA = ("new_extradata", "palette")
+_FIRST_BLOCK = 128 << 10
+_LARGEST_BLOCK = 8 << 20
+
+
+class SourceFile:
+    """A file object over a `ByteSource`, for FFmpeg. Its blocks grow while reads are sequential.
+
+    A demuxer may take a failed read for the end of the file. So the error is saved, and
+    `check` raises it.
+    """
+
+    def __init__(self, source: ByteSource) -> None:
+        self.source = source
+        self._position = 0
+        self._blocks: deque[tuple[int, bytes]] = deque(maxlen=3)
+        self._failure: RaydecodeError | None = None
+
+    def read(self, count: int) -> bytes:
+        watchdog.beat()
+        if self._failure is not None:
+            return b""
+        try:
+            data = self._next(self._position, self._position + count)
+        except RaydecodeError as error:
+            self._failure = error
+            return b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.source.size)[whence]
+        if position < 0:
+            return -1
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def peek(self, start: int, stop: int) -> bytes:
+        """The real bytes of a range, without changing the position."""
+        data = self._from_block(start, stop)
+        while more := self._from_block(start + len(data), stop):
+            data += more
+        return data
+
+    def _next(self, start: int, stop: int) -> bytes:
+        return self._from_block(start, stop)
+
+    def _from_block(self, start: int, stop: int) -> bytes:
+        if start >= min(stop, self.source.size):
+            return b""
+        size = _FIRST_BLOCK
+        for first, block in self._blocks:
+            if first <= start < first + len(block):
+                return block[start - first : stop - first]
+            if start == first + len(block):
+                size = min(2 * len(block), _LARGEST_BLOCK)
+        block = self.source.read(start, start + max(size, stop - start))
+        self._blocks.append((start, block))
+        return block[: stop - start]
+
+
+class HeaderOnlyFile(SourceFile):
+    """An MP4 whose media reads as zeros, even past the end of a truncated file.
+
+    The demuxer takes packets' offsets and timestamps from the header, so no media is fetched.
+    """
+
+    def __init__(self, source: ByteSource, header: tuple[int, bytes], media: Sequence[Range]):
+        super().__init__(source)
+        self._header = header
+        self._media = media
+
+    @property
+    def header(self) -> bytes:
+        """The moov box."""
+        return self._header[1]
+
+    def _next(self, start: int, stop: int) -> bytes:
+        at, header = self._header
+        if at <= start < at + len(header):
+            return header[start - at : stop - at]
+        for first, last in self._media:
+            if first <= start < last:
+                return bytes(min(stop, last) - start)
+            if start < first:
+                stop = min(stop, first)
+        return self._from_block(start, stop)
 
 
 def open_container(file: SourceFile) -> tuple[InputContainer, VideoStream]:
@@ -54,7 +150,8 @@ def open_container(file: SourceFile) -> tuple[InputContainer, VideoStream]:
     if isinstance(file, HeaderOnlyFile):
         # A parser would take the zeros for the packets, and overrule the header's keyframes.
         options["fflags"] += "+noparse+nofillin"
-    # Packets that are read while probing come out later, too late to place a logged error.
+    # Probe as little as possible: FFmpeg buffers the packets that it reads while probing, so an
+    # error that it logs then can't be matched to its packet.
     is_container = is_mp4(head) or head.startswith(_SELF_DESCRIBING)
     for probe_bytes in (32, 1 << 16, 5_000_000) if is_container else (5_000_000,):
         file.seek(0)
@@ -114,7 +211,7 @@ def video_packets(container: InputContainer, stream: VideoStream) -> Iterator[av
 
 
 def all_packets(container: InputContainer, *streams: VideoStream) -> Iterator[av.Packet[Any]]:
-    # At the end, PyAV trips over any stream that first appeared in mid-file.
+    # At the end of the file, PyAV raises IndexError if a stream first appeared in mid-file.
     with suppress(IndexError):
         yield from container.demux(*streams)
 
@@ -145,7 +242,7 @@ def describe(container: InputContainer, stream: VideoStream) -> Stream:
 
 
 def has_display_matrix(container: InputContainer) -> bool:
-    """Call this while `ffmpeg_log.capture_log`. PyAV shows a stream's side data nowhere else."""
+    """Call this inside `capture_log`. PyAV shows a stream's side data nowhere else."""
     description: str = container.dumps_format()  # type: ignore[attr-defined]
     return "displaymatrix" in description.lower().replace(" ", "")
 
@@ -175,19 +272,12 @@ def orientation(stream: VideoStream, packets: Iterable[bytes]) -> tuple[int, boo
     return 0, False
 
 
-_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"styp", b"pnot")
-
-
 def is_mp4(head: bytes) -> bool:
     return head[4:8] in _FIRST_BOXES
 
 
-# The side data that changes what a decoder outputs.
-_SIDE_DATA = ("new_extradata", "palette")
-
-
 class PacketTable:
-    """Collects packets as a demuxer gives them."""
+    """Builds `Packets` from a demuxer's output."""
 
     def __init__(self) -> None:
         self._numbers = array("q")
@@ -227,105 +317,10 @@ class PacketTable:
         )
 
 
-_FIRST_BLOCK = 128 << 10
-_LARGEST_BLOCK = 8 << 20
-
-
-class SourceFile:
-    """Reads in blocks that grow while reading goes straight on.
-
-    A demuxer may take a failed read for the end of the file. So a failure is kept, and `check`
-    raises it.
-    """
-
-    def __init__(self, source: ByteSource) -> None:
-        self.source = source
-        self._position = 0
-        self._blocks: deque[tuple[int, bytes]] = deque(maxlen=3)
-        self._failure: RaydecodeError | None = None
-
-    def read(self, count: int) -> bytes:
-        watchdog.beat()
-        if self._failure is not None:
-            return b""
-        try:
-            data = self._next(self._position, self._position + count)
-        except RaydecodeError as error:
-            self._failure = error
-            return b""
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.source.size)[whence]
-        if position < 0:
-            return -1
-        self._position = position
-        return position
-
-    def tell(self) -> int:
-        return self._position
-
-    def check(self) -> None:
-        if self._failure is not None:
-            raise self._failure
-
-    def peek(self, start: int, stop: int) -> bytes:
-        """The real bytes of a range, without moving."""
-        data = self._from_block(start, stop)
-        while more := self._from_block(start + len(data), stop):
-            data += more
-        return data
-
-    def _next(self, start: int, stop: int) -> bytes:
-        return self._from_block(start, stop)
-
-    def _from_block(self, start: int, stop: int) -> bytes:
-        if start >= min(stop, self.source.size):
-            return b""
-        size = _FIRST_BLOCK
-        for first, block in self._blocks:
-            if first <= start < first + len(block):
-                return block[start - first : stop - first]
-            if start == first + len(block):
-                size = min(2 * len(block), _LARGEST_BLOCK)
-        block = self.source.read(start, start + max(size, stop - start))
-        self._blocks.append((start, block))
-        return block[: stop - start]
-
-
-class HeaderOnlyFile(SourceFile):
-    """An MP4 whose media reads as zeros, even past the end of a truncated file.
-
-    The demuxer takes every packet's place and time from the header, so none need be fetched.
-    """
-
-    def __init__(self, source: ByteSource, header: tuple[int, bytes], media: Sequence[Range]):
-        super().__init__(source)
-        self._header = header
-        self._media = media
-
-    @property
-    def header(self) -> bytes:
-        """The moov box."""
-        return self._header[1]
-
-    def _next(self, start: int, stop: int) -> bytes:
-        at, header = self._header
-        if at <= start < at + len(header):
-            return header[start - at : stop - at]
-        for first, last in self._media:
-            if first <= start < last:
-                return bytes(min(stop, last) - start)
-            if start < first:
-                stop = min(stop, first)
-        return self._from_block(start, stop)
-
-
 LogMessage = tuple[int, str, str]
-"""A level, the name of the part that speaks, and the text."""
+"""A level, the FFmpeg component that logged it, and the text."""
 
-# While anyone listens, other threads' messages go to this logger, and would be printed.
+# During a capture, other threads' messages go to this logger, and would be printed.
 logging.getLogger("libav").addHandler(logging.NullHandler())
 
 _lock = threading.Lock()
@@ -335,7 +330,10 @@ _saved: tuple[int | None, bool] = (None, True)
 
 @contextmanager
 def capture_log() -> Iterator[list[LogMessage]]:
-    """Collect this thread's messages. PyAV's settings are global, so they are put back after."""
+    """Collect this thread's FFmpeg log, the only place where skipped damage is reported.
+
+    PyAV's log settings are global, so they are restored when the last capture ends.
+    """
     global _captures, _saved
     with _lock:
         if not _captures:

@@ -1,4 +1,4 @@
-"""Gets the bytes of chosen packets."""
+"""Reads the bytes of chosen packets, by byte range or by demuxing again."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def fetcher_for(source: ByteSource, survey: Survey) -> Fetcher:
 
 
 class RangeFetcher:
-    """For packets that lie in one piece each."""
+    """For packets that are contiguous byte ranges of the file."""
 
     def __init__(self, source: ByteSource, survey: Survey) -> None:
         self._source = source
@@ -64,7 +64,7 @@ class RangeFetcher:
 
 
 class DemuxingFetcher:
-    """For packets that the container splits or rewrites. Each is known again by its checksum."""
+    """For packets that the container splits or rewrites. Each is identified by its checksum."""
 
     def __init__(self, source: ByteSource, survey: Survey) -> None:
         self._source = source

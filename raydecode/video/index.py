@@ -1,4 +1,4 @@
-"""What is known about a video before any of its frames is asked for."""
+"""The data model of a video's index: its stream, packets and frames."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ NO_TIME = int(np.iinfo(np.int64).min)
 # A packet's flags. Plain integers, because `enum.IntFlag` costs microseconds an operation.
 # Stored indexes hold these values, so they never change.
 KEY = 1  # The container calls it a keyframe.
-START = 2  # Decoding may start here.
-OPEN = 4  # A start whose followers may refer to packets before it.
+START = 2  # A start: the bitstream confirms that decoding may begin here.
+OPEN = 4  # A start of an open GOP: later packets may refer to packets before it.
 HIDDEN = 8  # Decoded, but no frame: an edit list cuts it, or its references were cut off.
 DISPOSABLE = 16  # No other packet refers to it.
 DAMAGED = 32  # Its bytes are not a valid picture.
 CUT_OFF = 64  # Its bytes lie past the end of the file.
 SHOWN = 128  # Its bitstream says that it gives exactly one picture.
-ZERO_TAIL = 256  # It ends in zeros, which is padding or the start of a blanked block.
+ZERO_TAIL = 256  # It ends in zeros, which is padding or the start of a zeroed block of the file.
 RESTARTS = 512  # Its new parameters restart the decoder, which drops the pictures that it holds.
 
 
@@ -75,7 +75,7 @@ class Packets:
     last_duration: int
     """How long the frame with the latest timestamp lasts; 0 if unknown."""
     checksum: NDArray[np.uint32] | None = None
-    """Set where packets are not plain byte ranges, and so must be demuxed and recognised."""
+    """CRC-32s, if packets are not plain byte ranges and so must be demuxed again to be read."""
     side_data: Mapping[int, Mapping[str, bytes]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -87,13 +87,13 @@ class Packets:
 
 @dataclass(frozen=True)
 class Loss:
-    """The place from which frames can't be numbered, and why."""
+    """The first packet that is lost or damaged, from which frames can't be numbered."""
 
     packet: int
     kind: ErrorKind
     cause: str
     missing_frames: int = 0
-    """About how many frames the container promised beyond those that it has packets for."""
+    """Roughly how many more frames the header declares than there are packets for."""
 
     def error(self, frame: int) -> VideoError:
         return VideoError(self.kind, f"frame {frame} is lost: {self.cause}")
@@ -101,7 +101,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Survey:
-    """What a container and its bitstream headers say, without decoding."""
+    """The result of `probe`: what the container and the bitstream headers say of a video."""
 
     stream: Stream
     packets: Packets
@@ -112,7 +112,7 @@ class Survey:
     inspected: bool
     """False if only the header was read. Packets are then inspected as they are fetched."""
     sequential_reason: str | None
-    """Why timestamps and keyframes can't be relied on for seeking, if they can't."""
+    """Why the video takes the sequential path; None if seeking is safe."""
     loss: Loss | None = None
 
 
@@ -126,9 +126,9 @@ class VideoIndex:
     times: Floats
     duration: float
     frame_checksum: NDArray[np.uint32] | None = None
-    """On the sequential path: of each picture before the first loss, as counted."""
+    """On the sequential path, the checksum of each picture before the first loss."""
     counted_by: str | None = None
-    """The build of the back end that counted. Another may give other pictures."""
+    """The decoder build that made the checksums. Another build may give other pixels."""
 
     @property
     def num_frames(self) -> int:
@@ -167,7 +167,7 @@ def index_by_timestamp(survey: Survey) -> VideoIndex:
 
 
 def duration(survey: Survey, times: Floats) -> float:
-    """When the last frame leaves the screen."""
+    """The time at which the last frame ends, in seconds."""
     last = float(survey.packets.last_duration * survey.stream.time_base)
     if len(times) > 1 and (last <= 0 or survey.sequential_reason):
         last = float(np.median(np.diff(times[-9:])))

@@ -1,4 +1,4 @@
-"""Limits above what people really bring, which refuse a file before it exhausts memory."""
+"""Size limits, far above real videos, that reject a file before it exhausts memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the header of an MP4 or MOV file, and reads a track's timing from it (ISO 14496-12)."""
+"""Lists the packets of an MP4 or MOV file from its header alone (ISO 14496-12)."""
 
 from __future__ import annotations
 
@@ -155,7 +155,7 @@ def _as_demuxed(packets: Iterable[av.Packet[Any]], file: HeaderOnlyFile) -> Pack
 
 
 def _from_tables(video: VideoStream, file: HeaderOnlyFile, first: Packets) -> Packets | None:
-    """What demuxing would give, several times sooner, if the track is a plain one.
+    """The same result as demuxing, several times faster. None unless the track is simple.
 
     FFmpeg's own index has all but the presentation times. ``first`` are some demuxed packets.
     """

@@ -1,4 +1,4 @@
-"""An open video: its bytes, its index and its decoder."""
+"""`OpenVideo`, the engine's entry point, and an LRU cache of open videos."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ class Renumbered(VideoError):
 
 
 class OpenVideo:
-    """Gives any frames of one video. One thread uses it at a time. It owns ``source``.
+    """Decodes any frames of one video. It is not thread-safe, and it owns ``source``.
 
-    ``known`` is an earlier index of the same bytes. One that another build counted is ignored.
+    ``known`` is an earlier index of the same bytes. It is ignored if another decoder build made
+    its checksums.
     """
 
     index: VideoIndex
@@ -59,7 +60,7 @@ class OpenVideo:
         self._stats = stats
         self._fetcher: Fetcher | None = None
         self._leads_in = False
-        began = time.thread_time()  # Not the wall's, which would count waiting for storage.
+        began = time.thread_time()  # CPU time, which leaves out waits for storage.
         try:
             if known is None or (known.counted_by and known.counted_by != build_of(backend)):
                 known = self._build_index(probe(source))
@@ -216,7 +217,7 @@ class OpenVideo:
 
 
 class VideoCache:
-    """Bounded in count and in bytes. It closes what it evicts.
+    """An LRU cache, bounded in count and in bytes. It closes what it evicts.
 
     A video is taken out while in use and put back after, so threads never share a decoder.
     """
@@ -235,7 +236,7 @@ class VideoCache:
         return key in self._videos
 
     def take(self, key: VideoId) -> OpenVideo | None:
-        """The open video, or None and room for it."""
+        """Remove and return the open video, if cached. Either way, a slot is freed for it."""
         with self._lock:
             video = self._remove(key)
             if video is not None and video.source.is_stale():

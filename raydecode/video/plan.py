@@ -1,4 +1,4 @@
-"""Which packets to decode for some frames. Pure functions of an index."""
+"""Chooses the packets to decode for a set of frames, and estimates their cost. No I/O."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LONGEST_LEAD_IN = 128
 
 @dataclass(frozen=True)
 class Run:
-    """Packets to give a fresh decoder in turn, the first a keyframe, and the frames they yield."""
+    """Packets to decode in order, starting at a keyframe, and the wanted frames among them."""
 
     packets: Ints
     frames: Ints
@@ -50,7 +50,7 @@ def plan(index: VideoIndex, frames: Ints) -> Plan:
     if not len(frames):
         return Plan([], lost)
 
-    # Frames in order have starts in order, so a run ends where the next start is out of reach.
+    # Sorted frames have sorted starts, so a run ends where the next start lies past its packets.
     reach = np.maximum.accumulate(last)
     is_hevc = index.survey.stream.codec.name == "hevc"
     # Runs that touch are joined, which saves a flush. In HEVC it would cost leading pictures.
@@ -103,7 +103,7 @@ def starts_for(index: VideoIndex, targets: Ints) -> Ints:
 
 
 def checkpoints(index: VideoIndex) -> Ints:
-    """The keyframes worth starting at: none, unless every picture can be traced to its packet."""
+    """The sequential path's restart keyframes: none, unless every picture's packet is known."""
     counted = 0 if index.frame_checksum is None else len(index.frame_checksum)
     origins = index.frame_packet[:counted]
     traceable = (origins >= 0).all() and len(np.unique(origins)) == len(origins)

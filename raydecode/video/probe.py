@@ -1,4 +1,4 @@
-"""Reads a video's container and bitstream headers into a `Survey`."""
+"""Reads a video's headers, without decoding, and decides whether seeking in it is safe."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ from raydecode.video.index import (
 from raydecode.video.mp4 import packets_from_header
 from raydecode.video.scan import scan
 
-# Enough packets to meet a B-frame, if a stream has them.
+# Enough packets to include a B-frame, if a stream has them.
 _OPENING_PACKETS = 18
 _KEYFRAMES_TO_TRY = 8
 
 
 def probe(source: ByteSource, *, inspect_all: bool = False) -> Survey:
-    """Survey a video. A large MP4 or MOV is read no further than its header, if that is sound."""
+    """Of a large MP4 or MOV only the header is read, unless it is suspect or ``inspect_all``."""
     file = SourceFile(source)
     if demux.is_mp4(file.peek(0, 8)):
         file = mp4.header_only(file) or file
@@ -97,7 +97,7 @@ def _inspect_header_packets(
 
 
 def _with_flags(packets: Packets, inspection: Inspection) -> Packets:
-    """Merge what inspection found. A keyframe not yet seen is taken to be an open start."""
+    """Add the inspection's flags. A keyframe not yet inspected is assumed to be an open start."""
     flags, seen = packets.flags.copy(), len(inspection.flags)
     flags[:seen] |= np.array(inspection.flags, np.uint16)
     flags[seen:][flags[seen:] & KEY != 0] |= START | OPEN
@@ -154,7 +154,7 @@ def _build_survey(
 
 
 def _mark_zero_tails(packets: Packets, loss: Loss | None) -> Loss | None:
-    """A blanked block that ruins one packet may begin in the last bytes of the one before."""
+    """A zeroed block that damages one packet may begin in the last bytes of the one before."""
     packets.flags[:-1][packets.having(ZERO_TAIL)[:-1] & packets.having(DAMAGED)[1:]] |= DAMAGED
     if loss and loss.packet and packets.flags[loss.packet - 1] & ZERO_TAIL:
         return replace(loss, packet=loss.packet - 1)

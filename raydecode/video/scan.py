@@ -1,4 +1,8 @@
-"""Walks a container's packets and notes where they lie, and where the container lost some."""
+"""Lists a container's packets by reading the whole file, and detects lost packets.
+
+FFmpeg's demuxers skip some damage silently, and a packet lost that way would renumber every later
+frame. So the container's framing (chunk headers, MPEG-TS counters) is checked here too.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,7 @@ def scan(
     loss = None
 
     def lose(cause: str) -> Loss:
-        # Until something more is read, the trouble may be the end of the file.
+        # It counts as truncation unless another packet follows.
         return loss or Loss(len(table), "truncated", cause)
 
     log.clear()
@@ -100,7 +104,7 @@ def _locate(file: SourceFile, data: bytes, position: int) -> int:
 def _first_framing_loss(
     packets: Packets, positions: Ints, errors: list[FramingError]
 ) -> Loss | None:
-    """The loss at the first break that is more than a join, from the packet that it may touch."""
+    """The loss at the first framing error that is not just a join of two recordings."""
     reached = np.maximum.accumulate(positions)
     steps = np.diff(packets.dts)
     for found in sorted(errors, key=lambda each: each.position):
@@ -109,14 +113,14 @@ def _first_framing_loss(
         # No time is missing at a join, though the clock may start again.
         if at_keyframe and (not after or steps[after - 1] <= 1.5 * np.median(steps)):
             continue
-        # Where packets share a position, any of them may lie at the break.
+        # Where packets share a position, any of them may lie at the error.
         number = int(np.searchsorted(reached, reached[after - 1])) if after else 0
         return Loss(number, found.kind, found.cause)
     return None
 
 
 def _avi_loss(packets: Packets, stream: VideoStream, file: SourceFile) -> Loss | None:
-    """The AVI demuxer steps over damage without a word, but the file's own index shows it."""
+    """The AVI demuxer skips damage silently, but the file's own index shows it."""
     if int.from_bytes(file.peek(4, 8), "little") > file.source.size and stream.frames:
         return Loss(max(0, len(packets) - 1), "truncated", "it is shorter than its header says")
     listed = [entry.size for entry in stream.index_entries if entry.size]
@@ -128,17 +132,17 @@ def _avi_loss(packets: Packets, stream: VideoStream, file: SourceFile) -> Loss |
 
 
 def _flv_is_short(packets: Packets, container: InputContainer, file: SourceFile) -> bool:
-    """Whether its metadata promises both more bytes and more milliseconds than there are."""
-    declared = _FLV_SIZE.search(file.peek(0, 4096))
-    if declared is None or not len(packets):
+    """Whether its metadata declares both more bytes and more milliseconds than there are."""
+    match = _FLV_SIZE.search(file.peek(0, 4096))
+    if match is None or not len(packets):
         return False
-    promised = (container.duration or 0) * 1000 // av.time_base
-    size: float = struct.unpack(">d", declared[1])[0]
-    return size > file.source.size and promised > int(packets.dts[-1]) + 200
+    declared = (container.duration or 0) * 1000 // av.time_base
+    size: float = struct.unpack(">d", match[1])[0]
+    return size > file.source.size and declared > int(packets.dts[-1]) + 200
 
 
 def _is_complete(packets: Packets, container: InputContainer, stream: VideoStream) -> bool:
-    """Whether the header vouches for the packets, so that junk between or after them is no loss."""
+    """Whether all packets that the header declares are there, so junk among them is harmless."""
     if container.format.name.startswith("mov"):
         return stream.frames >= len(packets)  # Then it has no fragments.
     return container.format.name == "avi" and 0 < stream.frames <= int(packets.dts[-1]) + 1
@@ -147,12 +151,12 @@ def _is_complete(packets: Packets, container: InputContainer, stream: VideoStrea
 def _with_user_message(
     loss: Loss, container: InputContainer, stream: VideoStream, packets: Packets
 ) -> Loss:
-    """Word a loss for users, and count the frames that the header promised."""
-    promised = stream.frames
-    if not promised and container.duration and container.format.name != "mpegts":
+    """Add the message for users, and the number of frames that the header declares missing."""
+    declared = stream.frames
+    if not declared and container.duration and container.format.name != "mpegts":
         rate = stream.average_rate or stream.guessed_rate or 0
-        promised = round(container.duration / av.time_base * rate)
-    missing = max(promised - len(packets), int(loss.packet == len(packets)))
+        declared = round(container.duration / av.time_base * rate)
+    missing = max(declared - len(packets), int(loss.packet == len(packets)))
     kind: ErrorKind = loss.kind
     state = "the file is cut short" if kind == "truncated" else "the file is damaged"
     cause = f"{state} at or after packet {loss.packet} ({loss.cause})"
@@ -185,11 +189,11 @@ class FramingError:
     kind: ErrorKind
     cause: str
     may_be_join: bool = False
-    """Two recordings end to end break in the same way."""
+    """Two recordings that were concatenated give the same error."""
 
 
 class FramingCheck:
-    """Follows a demuxer through a file, so that its bytes are still at hand. This one trusts it."""
+    """Runs in step with the demuxer, while the bytes are cached. The base class checks nothing."""
 
     def __init__(self, file: SourceFile) -> None:
         self.errors: list[FramingError] = []

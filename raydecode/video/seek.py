@@ -1,4 +1,4 @@
-"""The seeking path: decode planned runs, and check each picture against the index."""
+"""The seeking path: decodes planned runs, and checks each picture against the index."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from raydecode.video.plan import Run
 
 
 class LikelyCause(Enum):
-    """What is likely at fault."""
+    """The likely cause of an `IndexMismatch`, which decides how `OpenVideo` recovers."""
 
     INDEX = auto()
     PACKET = auto()
-    """The decoder refused it, though it had everything from a closed keyframe on."""
+    """The decoder rejected a packet, though it had every packet since a closed keyframe."""
     DRAINING = auto()
     """A picture was lost at the end of a run from an open keyframe."""
 
@@ -61,7 +61,7 @@ def decode_run(
     frame_of = dict(
         zip(run.packets.tolist(), index.packet_frame[run.packets].tolist(), strict=True)
     )
-    # Pictures shown before the run's keyframe lack their references. They count for nothing.
+    # Leading pictures, shown before the run's keyframe, lack their references and are ignored.
     leading = set(run.packets[packets.pts[run.packets] < packets.pts[start]].tolist())
     wanted = set(index.frame_packet[run.frames].tolist())
     last_frame = int(run.frames[-1])
@@ -117,7 +117,7 @@ def _to_decode(
     wanted: set[int],
     inspection: Inspection | None,
 ) -> Iterator[NumberedPacket]:
-    """A run's packets, less what only their bytes show to be needless."""
+    """A run's packets, without those that their fetched bytes show to be unnecessary."""
     numbers = run.packets.tolist()
     fetched: Iterator[NumberedPacket] = zip(numbers, islice(data, len(numbers)), strict=True)
     if inspection:

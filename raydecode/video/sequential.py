@@ -1,4 +1,8 @@
-"""Indexes a video by decoding all of it: slow, and right whatever its timestamps say."""
+"""The sequential path, for videos whose timestamps or keyframes are unreliable.
+
+The video is decoded once to count its frames and checksum each. Later reads are verified against
+those checksums, so they are right whatever the timestamps say.
+"""
 
 from __future__ import annotations
 
@@ -79,9 +83,11 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
     if len(dropped) and not (frame_packet < 0).any() and not is_packed:
         number = int(dropped[0])
         loss = Loss(number, "damaged", f"the decoder gave no picture for packet {number}")
-    patched = np.intersect1d(rejected, frame_packet)
-    if len(patched) and (loss is None or patched[0] < loss.packet):
-        loss = Loss(int(patched[0]), "damaged", f"parts of packet {patched[0]} can't be decoded")
+    concealed = np.intersect1d(rejected, frame_packet)
+    if len(concealed) and (loss is None or concealed[0] < loss.packet):
+        loss = Loss(
+            int(concealed[0]), "damaged", f"parts of packet {concealed[0]} can't be decoded"
+        )
 
     num_frames = good = len(origins)
     if loss:
@@ -107,7 +113,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
 
 
 def origin_of(picture: Picture, survey: Survey) -> int | None:
-    """The packet behind a frame, -1 if unknown, or None for a picture that is no frame."""
+    """The packet that a picture came from: -1 if unknown, None if the picture is hidden."""
     number = picture.packet
     if number is None or not 0 <= number < len(survey.packets):
         return -1
@@ -115,8 +121,8 @@ def origin_of(picture: Picture, survey: Survey) -> int | None:
 
 
 def _must_decode(survey: Survey, number: int) -> bool:
-    """Whether a packet that promises no picture still has to be accepted by the decoder."""
-    # H.264 and HEVC packets without that promise lack references, parameters or a picture.
+    """Whether it means damage if the decoder rejects this packet, which is not `SHOWN`."""
+    # H.264 and HEVC packets without that flag lack references, parameters or a picture.
     return survey.stream.codec.name not in ("h264", "hevc") and survey.packets.size[number] > 12
 
 
@@ -170,10 +176,10 @@ _FIRST_FETCH = 64
 
 
 class SequentialReader:
-    """Reads on from where it stopped, and goes back only as far as it must.
+    """Continues from the last frame read, or else restarts at a nearby keyframe.
 
-    It tries the nearest keyframes before the start of the video. That needs no trust in them:
-    a picture is accepted only if its checksum is the one that the count recorded.
+    The keyframes need not be reliable: a picture is accepted only if its checksum matches the
+    index, and the last resort is the start of the video.
     """
 
     def __init__(

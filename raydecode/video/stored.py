@@ -1,6 +1,6 @@
-"""An index as one row of an Arrow table.
+"""Serialises an index as one row of an Arrow table.
 
-The format is kept for good: add nullable fields, which older rows will lack, and never change what
+The format is permanent: add nullable fields, which older rows will lack, and never change what
 one means. An array is binary: little-endian 64-bit integers, as differences from the one before
 (wrapping around, the first from zero), with all their first bytes first, then all their second
 bytes, and so on, compressed with zlib. The bits of ``packet_flags`` are those in

@@ -1,4 +1,4 @@
-"""Small videos made on the spot, for the demo and for checking decoders."""
+"""Generates small test videos, for the demo and for decoder self-tests."""
 
 from __future__ import annotations
 

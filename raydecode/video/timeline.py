@@ -51,7 +51,7 @@ class Timeline:
         return np.asarray(np.searchsorted(self.times, late, side="right") - 1, np.int64)
 
     def covers(self, seconds: ArrayLike) -> NDArray[np.bool_]:
-        """Whether each time lies in the span, with the same slack as `frames_at`."""
+        """Whether each time lies in the span, with the same tolerance as `frames_at`."""
         late = np.asarray(seconds, np.float64) + self._slack
         return (late >= self.start) & (late < self.end)
 

@@ -1,4 +1,4 @@
-"""The decoders, behind one small interface."""
+"""The decoder interface, and the choice of a back end: TorchCodec, PyAV or NVDEC."""
 
 from __future__ import annotations
 
@@ -27,11 +27,13 @@ __all__ = [
     "Decoder",
     "Picture",
     "Pixels",
+    "StreamDecoder",
     "announce_fallback",
     "build_of",
     "choose",
     "limit_threads",
     "open_decoder",
+    "raise_if_damaged",
     "torchcodec_problem",
 ]
 
@@ -59,12 +61,12 @@ def open_decoder(backend: BackendName, stream: Stream) -> Decoder:
 
 
 def build_of(backend: BackendName) -> str:
-    """Names all that decides a back end's pictures, bit for bit."""
+    """Identifies everything that a back end's exact pixels depend on. Indexes store it."""
     return f"{backend}, FFmpeg {_module(backend).ffmpeg_version()}, {platform.machine()}"
 
 
 def limit_threads(backend: BackendName, count: int) -> None:
-    """For the whole process. PyAV's decoders and converters are given one thread each as it is."""
+    """Limit FFmpeg's threads in this process. The PyAV back end already uses only one."""
     if backend != "pyav":
         from raydecode.video.backends import _torchcodec_compat
 
@@ -100,12 +102,12 @@ Pixels = NDArray[np.uint8]
 
 
 class DecodeError(Exception):
-    """The decoder rejected a packet, or patched over damage in it."""
+    """The decoder rejected a packet, or concealed damage in it."""
 
     def __init__(self, cause: str, pictures: Sequence[Picture] = ()) -> None:
         super().__init__(cause)
         self.pictures = list(pictures)
-        """What came out all the same, which may include the packet's own picture."""
+        """The pictures that were output anyway, which may include the packet's own."""
 
 
 class Picture(Protocol):
@@ -119,7 +121,7 @@ class Picture(Protocol):
     def shape(self) -> tuple[int, int]: ...
 
     def checksum(self) -> int:
-        """A CRC-32 of all that decides its pixels."""
+        """A CRC-32 of its planes, shape and colour settings."""
 
     def to_rgb(self) -> Pixels:
         """Its pixels, not yet upright, in memory that the decoder won't touch."""
@@ -145,8 +147,9 @@ class Decoder(Protocol):
         """Take the pictures still held back, and get ready for a keyframe."""
 
 
-# Most errors in the log harm no pixel: a bad SEI, or a reference dropped after an open keyframe.
-# These are only said of a picture that was not decoded whole. They match format strings too.
+# FFmpeg reports concealed damage only in its log.
+# Most errors there harm no pixel: a bad SEI, or a reference dropped after an open keyframe.
+# These are logged only for a picture that was not fully decoded. They match format strings too.
 _DAMAGE = re.compile(
     "concealing "  # H.264, MPEG-1, -2 and -4, H.263 and their relatives
     "|error while decoding MB"
@@ -156,14 +159,14 @@ _DAMAGE = re.compile(
 
 
 def raise_if_damaged(pictures: list[Picture], messages: Iterable[str]) -> list[Picture]:
-    """The pictures that a packet released, unless the decoder found that packet damaged."""
+    """Return a packet's pictures, or raise `DecodeError` if its log messages show damage."""
     if any(map(_DAMAGE.match, messages)):
         raise DecodeError("parts of its picture can't be decoded", pictures)
     return pictures
 
 
 class StreamDecoder:
-    """A decoder for one video, which can start at any of its keyframes."""
+    """Wraps a back end's `Decoder` so that it can start at any keyframe, and keeps statistics."""
 
     def __init__(self, backend: BackendName, survey: Survey, stats: Stats) -> None:
         self._decoder = open_decoder(backend, survey.stream)

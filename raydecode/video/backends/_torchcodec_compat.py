@@ -1,6 +1,7 @@
-"""Silences the FFmpeg that TorchCodec loaded, and listens to it while it decodes.
+"""All that relies on TorchCodec's internals: ctypes calls into the FFmpeg that it loaded.
 
-TorchCodec's packet decoder neither sets a log level nor shows a picture's error flags.
+TorchCodec has no API for FFmpeg's log level, version string or thread count, nor for a picture's
+error flags, for which we read the log. tests/video/test_library_internals.py checks each call.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ _callback = _Callback(_on_message)
 
 @contextmanager
 def _capture_log() -> Iterator[list[demux.LogMessage]]:
-    """Collect this thread's format strings. The callback is global, so it is soon taken away."""
+    """Collect this thread's format strings. The callback is global, so it is removed after."""
     thread = threading.get_ident()
     messages: list[demux.LogMessage] = []
     with _lock:

@@ -1,4 +1,7 @@
-"""Reads just enough of each packet to know what its container can't be trusted to say."""
+"""Parses packets' codec headers, because containers can be wrong about keyframes and frame order.
+
+Each codec has an `Inspector`, which gives a packet's flags (see `raydecode.video.index`).
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ _PADDED_AFTER = 3
 
 
 class Inspection:
-    """The flags and order of the packets seen so far. ``peek`` reads a range of the file."""
+    """Runs an `Inspector` over packets and collects the results. ``peek`` reads the file."""
 
     def __init__(self, codec: CodecParameters, peek: Callable[[int, int], bytes]) -> None:
         self.inspector = inspector_for(codec)
@@ -75,7 +78,7 @@ class Inspection:
         return flags
 
     def zeros_follow(self, data: bytes, offset: int) -> bool:
-        """Padding stops with its packet; a blanked block runs on into what follows."""
+        """Tells damage from padding: padding ends with its packet, and a zeroed block runs on."""
         at = offset + len(data)
         if offset < 0 or self._padded >= _PADDED_AFTER:
             return False

@@ -1,4 +1,8 @@
-"""AV1 packets (AV1 bitstream specification, section 5)."""
+"""Parses AV1 packets, and drops frames that no wanted picture needs (AV1 specification, 5).
+
+A packet may hold several frames, all but one hidden. Each names the reference slots that it reads
+and those that it overwrites, and takes all its state from the slots that it reads.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +64,7 @@ NumberedPacket = tuple[int, bytes]
 """A packet's number and its bytes."""
 
 WINDOW_BYTES = 32 << 20
-"""How much is held back to see what it needs. At the end of that, every slot counts as needed."""
+"""The most bytes buffered to trace references. At a window's end, every slot counts as needed."""
 
 _PICTURE = (FRAME, FRAME_HEADER)
 _HARMLESS = (2, 5, 15)  # A temporal delimiter, metadata and padding.

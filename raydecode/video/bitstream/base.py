@@ -1,4 +1,4 @@
-"""A reader of big-endian bit fields, and a check for blanked bytes."""
+"""Shared by the codec parsers: a bit reader, `Inspector`, and NAL unit handling."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Bits:
 
 
 class Inspector(ABC):
-    """Takes a stream's packets in decoding order, from its first or from a start.
+    """Parses one codec's packets in decoding order, from the first packet or a keyframe.
 
     After each packet, ``order`` is a number that sorts its picture into presentation order.
     ``sequential_reason`` holds the first thing seen that rules out seeking.
@@ -94,7 +94,7 @@ class Inspector(ABC):
         self.sequential_reason = self.sequential_reason or reason
 
     def _count(self, pictures: int) -> int:
-        """`SHOWN` for a packet of one picture. Any other number makes packets useless as frames."""
+        """`SHOWN` for a packet of one picture. Any other number rules out seeking."""
         if pictures == 1:
             return SHOWN
         self._rule_out_seeking(
@@ -161,6 +161,8 @@ def sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 class NalInspector(Inspector):
+    """What H.264 and HEVC share: NAL units, parameter sets, SEI messages and picture order."""
+
     def __init__(self, codec: CodecParameters) -> None:
         super().__init__(codec)
         self.may_reorder = self.needs_first_packet = True
@@ -241,7 +243,7 @@ class NalInspector(Inspector):
         return START | OPEN
 
     def _hidden_if_cut_off(self) -> int:
-        """For a picture that may refer to others before its keyframe: decoders drop the first."""
+        """`HIDDEN` for a leading picture of the stream's first keyframe, which decoders drop."""
         opening = self._opening_order
         return HIDDEN if opening is not None and self.order < opening else 0
 
@@ -251,7 +253,7 @@ class NalInspector(Inspector):
             raise Malformed
 
     def _check_zero_runs(self, data: bytes, first_slice: int) -> None:
-        """Find a blanked block. Where units have lengths, some encoders don't escape their SEI."""
+        """Find a zeroed block. Where units have lengths, some encoders don't escape their SEI."""
         if first_slice or not self._length_size:
             check_zero_runs(data, first_slice if self._length_size else 0)
 

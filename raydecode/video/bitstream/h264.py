@@ -1,4 +1,4 @@
-"""H.264 packets (ITU-T H.264, section 7.3)."""
+"""Parses H.264 packet headers (ITU-T H.264, section 7.3)."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class H264Inspector(NalInspector):
         return flags | DISPOSABLE if disposable and pictures == 1 else flags
 
     def _slice_header(self, data: bytes, start: int, stop: int) -> tuple[bool, bool]:
-        """Place the picture. Tells whether it is a whole frame, and whether it is intra-coded."""
+        """Set ``order``. Returns whether the picture is a whole frame, and whether it is intra."""
         bits = bits_at(data, start + 1, min(stop, start + 20))
         bits.read(1)
         slice_type = bits.golomb()

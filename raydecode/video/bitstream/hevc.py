@@ -1,4 +1,4 @@
-"""HEVC packets (ITU-T H.265, section 7.3)."""
+"""Parses HEVC packet headers (ITU-T H.265, section 7.3)."""
 
 from __future__ import annotations
 

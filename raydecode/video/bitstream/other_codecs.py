@@ -1,4 +1,4 @@
-"""MPEG-1, MPEG-2 and MPEG-4 part 2 packets."""
+"""Parses MPEG-1, MPEG-2, MPEG-4 part 2, VP8 and VP9 packets, with fallbacks for other codecs."""
 
 from __future__ import annotations
 
@@ -91,6 +91,8 @@ class Mpeg4Inspector(_AnchoredInspector):
 
 
 class IntraInspector(Inspector):
+    """For codecs in which every packet is a keyframe."""
+
     is_compressed = False
 
     def _inspect(self, data: bytes, is_key: bool) -> int:
@@ -99,6 +101,8 @@ class IntraInspector(Inspector):
 
 
 class OpaqueInspector(Inspector):
+    """For codecs that have no parser here, which take the sequential path."""
+
     is_compressed = False
 
     def __init__(self, codec: CodecParameters) -> None:
