@@ -88,26 +88,23 @@ def test_a_server_that_ignores_range_is_downloaded_from_once(server, opened, lar
 
 
 @pytest.mark.parametrize("anon", [False, True])
-def test_botocore_makes_only_a_buckets_first_request(web, opened, anon):
-    for name in "abc":
-        web.put(f"{name} é", name.encode())
-    options, root = s3_options(web.proxy.url) | {"anon": anon}, f"s3://{web.folder.name}"
-    calls = []
+def test_reads_carry_the_users_options_for_s3(web, opened, anon):
+    web.put("a é", b"a")
+    extra = {"ExpectedBucketOwner": "123", "ACL": "private"}  # Only a write takes the second.
+    options = s3_options(web.proxy.url) | {"anon": anon, "requester_pays": True}
+    options["s3_additional_kwargs"] = extra
+    root, sent = f"s3://{web.folder.name}", []
     client = filesystem(root, options, own_retries=True)[0].s3
-    client.meta.events.register("before-call.s3", lambda **_: calls.append(1))
+    client.meta.events.register("before-send.s3", lambda request, **_: sent.append(request.headers))
 
-    read = [opened(f"{root}/{name} é", options=options).read(0, 1) for name in "abc"]
-    assert (read, len(calls)) == ([b"a", b"b", b"c"], 1)
+    assert opened(f"{root}/a é", options=options).read(0, 1) == b"a"
+    (headers,) = sent
+    assert headers["x-amz-request-payer"] == b"requester"
+    assert headers["x-amz-expected-bucket-owner"] == b"123"
+    assert ("Authorization" in headers) != anon
 
 
-def test_requests_made_without_botocore_are_accepted(s3, opened):
+def test_a_small_object_costs_one_request_whatever_its_name(s3, opened):
     for name in ("a", "b c", "d%e", "f?g#h", "é+~*"):
         opened(s3.put(name, b"content"))
     assert s3.proxy.traffic().requests == 5
-
-
-def test_botocore_takes_over_when_a_copied_request_is_refused(s3, opened):
-    url = s3.put("a.bin", b"content")
-    opened(url)
-    s3.proxy.fail("forbid", times=1)
-    assert opened(url).read(0, 7) == b"content"
