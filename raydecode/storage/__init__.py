@@ -13,7 +13,7 @@ from raydecode.storage.source import ByteSource, LocalSource, VideoId, content_v
 from raydecode.storage.urls import StorageOptions, is_local
 
 if TYPE_CHECKING:
-    from raydecode.storage.replies import Reply
+    from raydecode.storage.transports import Reply
 
 __all__ = ["ByteSource", "VideoId", "content_versions_of", "open_source", "sizes_of"]
 

@@ -14,10 +14,9 @@ from dataclasses import dataclass, field
 from raydecode.errors import StorageError
 from raydecode.stats import Stats
 from raydecode.storage.filesystems import CONNECTIONS
-from raydecode.storage.replies import Reply
 from raydecode.storage.retry import describe, with_retries
 from raydecode.storage.source import ByteSource, Range, VideoId, replaced
-from raydecode.storage.transports import Transport, transport_for
+from raydecode.storage.transports import Reply, Transport, transport_for
 from raydecode.storage.urls import StorageOptions
 
 AHEAD_BYTES = 16 << 20
