@@ -10,6 +10,7 @@ from typing import Any
 import fsspec
 
 from raydecode.errors import OptionError
+from raydecode.storage._fsspec_compat import options_in_url, path_in_store
 from raydecode.storage.retry import retry_deadline, stall_seconds
 from raydecode.storage.urls import S3, WEB, StorageOptions, absolute, is_local, protocol_of, redact
 
@@ -50,13 +51,13 @@ def filesystem(
         _check_header_values(options, protocol)
     try:
         kind = fsspec.get_filesystem_class(protocol)
-        options = {**kind._get_kwargs_from_urls(location), **options}
+        options = {**options_in_url(kind, location), **options}
         store = _s3_store(kind, options, own_retries) if protocol in S3 else kind(**options)
     except (ImportError, ValueError, TypeError) as error:
         raise OptionError(redact(f"{location}: can't use this store: {error}")) from None
     if store.async_impl:
         _stores.setdefault(id(store), store)
-    return store, store._strip_protocol(location)
+    return store, path_in_store(store, location)
 
 
 def _check_header_values(options: StorageOptions, protocol: str) -> None:
