@@ -1,4 +1,7 @@
-"""Byte ranges of local files and of objects on any fsspec store."""
+"""Reads byte ranges of local files and of objects on any fsspec store.
+
+`open_source` opens one video's bytes. `folder.Folder` reads and writes whole files.
+"""
 
 from __future__ import annotations
 
@@ -39,17 +42,21 @@ T = TypeVar("T")
 
 
 def sizes_of(uris: Iterable[str], storage_options: StorageOptions | None) -> dict[str, int]:
+    """Each file's size, without opening it as a video.
+
+    A file that can't be opened is left out; its reader will say why. An outage raises.
+    """
     return _of_each(uris, storage_options, os.path.getsize, lambda reply: reply.total)
 
 
 def content_versions_of(
     uris: Iterable[str], storage_options: StorageOptions | None
 ) -> dict[str, str]:
-    """As `ByteSource.content_version` has them."""
-    return _of_each(uris, storage_options, _local_pin, lambda reply: reply.version)
+    """Each file's `ByteSource.content_version`. Files are left out as in `sizes_of`."""
+    return _of_each(uris, storage_options, _local_content_version, lambda reply: reply.version)
 
 
-def _local_pin(path: str) -> str:
+def _local_content_version(path: str) -> str:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
     try:
         return content_version_of(descriptor)
@@ -63,6 +70,7 @@ def _of_each(
     of_path: Callable[[str], T],
     of_reply: Callable[[Reply], T],
 ) -> dict[str, T]:
+    # Imported here, so that importing this package doesn't load fsspec.
     from raydecode.storage.filesystems import CONNECTIONS
     from raydecode.storage.retry import with_retries
     from raydecode.storage.transports import transport_for

@@ -72,12 +72,12 @@ def _check_header_values(options: StorageOptions, protocol: str) -> None:
 
 def _s3_store(kind: Any, options: dict[str, Any], own_retries: bool) -> Any:
     """fsspec's own cache would not notice that the environment has changed."""
-    patience = retry_deadline()
+    deadline = retry_deadline()
     environment = tuple(map(os.environ.get, _AWS_VARIABLES))
-    key = (os.getpid(), repr(options), own_retries, patience, environment)
+    key = (os.getpid(), repr(options), own_retries, deadline, environment)
     if key not in _stores:
         # botocore's waits double from a second, and s3fs repeats them all five times.
-        attempts = 1 if own_retries else max(2, round(math.log2(1 + patience / 2)))
+        attempts = 1 if own_retries else max(2, round(math.log2(1 + deadline / 2)))
         # Listings go stale while other processes write, and ten connections starve a fetch.
         options = {"use_listings_cache": False, **options, "skip_instance_cache": True}
         options["config_kwargs"] = {

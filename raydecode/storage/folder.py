@@ -1,4 +1,4 @@
-"""A folder on any store, in which a file appears whole or not at all."""
+"""A folder on any store, with atomic writes: a file appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _THREADS = 32
 
 
 class Forbidden(StorageError):
-    """The store refuses us this file."""
+    """The store denies access to this file."""
 
 
 class Folder:

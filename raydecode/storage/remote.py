@@ -99,8 +99,8 @@ def _edge_bytes(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Link:
-    """What a forked child can't take over from its parent."""
+class _Connection:
+    """Per-process state, which a forked child must create again."""
 
     get: Transport
     pid: int = field(default_factory=os.getpid)
@@ -124,7 +124,7 @@ class RemoteSource(ByteSource):
         self._video = video
         self._stats = stats
         self._options = storage_options
-        self._link = _Link(transport_for(video.uri, storage_options))
+        self._connection = _Connection(transport_for(video.uri, storage_options))
         self._download: Reply | None = None
         self._head = self._tail = b""
         self._changed = False
@@ -137,7 +137,7 @@ class RemoteSource(ByteSource):
         stop, tail_at = min(stop, self.size), self.size - _edge_bytes(self.size)
         if self.is_small or self._tail or stop <= max(start, tail_at):
             return self._read(start, stop)
-        # Whoever reads part of the end is after the index there, and will want the rest.
+        # A read near the end is for the container's index, so fetch and keep all of the tail.
         first = min(start, tail_at)
         data = self._read(first, self.size)
         self._tail = data[tail_at - first :]
@@ -193,20 +193,20 @@ class RemoteSource(ByteSource):
             raise replaced()
         return reply
 
-    def _linked(self) -> _Link:
-        if self._link.pid != os.getpid():
-            self._link = _Link(transport_for(self._video.uri, self._options))
-        return self._link
+    def _connected(self) -> _Connection:
+        if self._connection.pid != os.getpid():
+            self._connection = _Connection(transport_for(self._video.uri, self._options))
+        return self._connection
 
     def _request(self, start: int, stop: int, abandoned: threading.Event | None = None) -> Reply:
-        link = self._linked()
+        connection = self._connected()
         start, stop = start + self._video.offset, stop + self._video.offset
 
         def attempt() -> Reply:
-            with link.counting:
+            with connection.counting:
                 self._stats.requests += 1
-            reply = link.get(start, stop)
-            with link.counting:
+            reply = connection.get(start, stop)
+            with connection.counting:
                 self._stats.bytes_read += len(reply.data)
                 if reply.whole and self._download is None:
                     self._stats.bytes_read += reply.total
@@ -220,7 +220,7 @@ class RemoteSource(ByteSource):
 
 
 class RemoteStream(io.RawIOBase):
-    """Its reads are whole, retried, and all of one version of the object.
+    """A seekable file over a remote object. Reads are complete, retried, and of one version.
 
     fsspec's own files pass a short reply on as the end of the file. A request fetches
     ``read_ahead`` bytes more than were asked for.

@@ -15,11 +15,27 @@ from raydecode import watchdog
 from raydecode.errors import OptionError, RaydecodeError, StorageError
 from raydecode.storage.urls import redact
 
+T = TypeVar("T")
+
 DEADLINE_VARIABLE = "RAYDECODE_STORAGE_PATIENCE"
 DEFAULT_SECONDS = 60.0
+MIN_ATTEMPTS = 4
+
+_PERMANENT_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
+_PERMANENT_TYPES = (
+    RaydecodeError,
+    FileNotFoundError,
+    FileExistsError,
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+    NotImplementedError,
+    TypeError,
+)
 
 
 def retry_deadline() -> float:
+    """For how many seconds a request is retried before the store counts as down."""
     text = os.environ.get(DEADLINE_VARIABLE)
     if not text:
         return DEFAULT_SECONDS
@@ -38,7 +54,7 @@ def stall_seconds() -> float:
 
 
 def for_workers() -> dict[str, str]:
-    """A cluster that was there before the job doesn't inherit the driver's environment."""
+    """Variables to set in workers, as an existing cluster doesn't inherit the driver's."""
     return (
         {DEADLINE_VARIABLE: os.environ[DEADLINE_VARIABLE]}
         if DEADLINE_VARIABLE in os.environ
@@ -46,36 +62,19 @@ def for_workers() -> dict[str, str]:
     )
 
 
-T = TypeVar("T")
-
-MIN_ATTEMPTS = 4
-
-_LASTING_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
-_LASTING_TYPES = (
-    RaydecodeError,
-    FileNotFoundError,
-    FileExistsError,
-    PermissionError,
-    IsADirectoryError,
-    NotADirectoryError,
-    NotImplementedError,
-    TypeError,
-)
-
-
 def with_retries(
     request: Callable[[], T], what: object, *, abandoned: threading.Event | None = None
 ) -> T:
-    """Make a request until it succeeds, fails for good, or the store counts as down.
+    """Make a request until it succeeds, fails permanently, or the retry deadline passes.
 
-    Our own errors, and those that waiting can't cure, pass through. Setting ``abandoned`` ends
-    the waiting.
+    Permanent errors, our own included, are raised unchanged. Setting ``abandoned`` stops the
+    retries.
     """
-    patience, abandoned = retry_deadline(), abandoned or threading.Event()
-    out_of_time = tenacity.stop_after_delay(patience) & tenacity.stop_after_attempt(MIN_ATTEMPTS)
+    deadline, abandoned = retry_deadline(), abandoned or threading.Event()
+    out_of_time = tenacity.stop_after_delay(deadline) & tenacity.stop_after_attempt(MIN_ATTEMPTS)
     attempts = tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_retryable),
-        wait=tenacity.wait_random_exponential(multiplier=0.05, max=patience / 8),
+        wait=tenacity.wait_random_exponential(multiplier=0.05, max=deadline / 8),
         stop=out_of_time | tenacity.stop_when_event_set(abandoned),
         sleep=tenacity.sleep_using_event(abandoned),
     )
@@ -95,7 +94,7 @@ def describe(error: BaseException | None) -> str:
 
 
 def is_retryable(error: BaseException) -> bool:
-    # Every store's client has exception types of its own, so list what lasts, not what passes.
-    if not isinstance(error, Exception) or isinstance(error, _LASTING_TYPES):
+    # Every store's client has exception types of its own, so only permanent errors are listed.
+    if not isinstance(error, Exception) or isinstance(error, _PERMANENT_TYPES):
         return False
-    return not (isinstance(error, OSError) and error.errno in _LASTING_ERRNOS)
+    return not (isinstance(error, OSError) and error.errno in _PERMANENT_ERRNOS)

@@ -62,7 +62,7 @@ class ByteSource(ABC):
 
     @property
     def content_version(self) -> str:
-        """What a job holds the file to. Unlike `version`, it is the same for a copy."""
+        """Recorded in a job's plan to detect a replaced file. Unlike `version`, copies share it."""
         return self.version
 
     def is_stale(self) -> bool:
@@ -122,11 +122,11 @@ SMALL_BYTES = 16 << 20
 _MISSING = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG}
 _UNREADABLE = {errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.ENXIO, errno.EINVAL}
 
-# Plans store pins, so these can't change.
+# Plans store content versions, so these can't change.
 _EDGE_BYTES = 64 << 10
 _BLOCKS, _BLOCK_BYTES = 32, 4 << 10
 
-_pins: dict[tuple[int, int, str], str] = {}
+_content_versions: dict[tuple[int, int, str], str] = {}
 
 
 class LocalSource(ByteSource):
@@ -197,18 +197,18 @@ class LocalSource(ByteSource):
 def content_version_of(descriptor: int) -> str:
     """An open file's size, and a digest of its ends and of blocks from all over it.
 
-    A file's time won't do: it differs between the nodes' copies, and after a fresh download.
+    The mtime can't be used: it differs between the nodes' copies, and after a fresh download.
     """
     status = os.fstat(descriptor)
     size, key = status.st_size, (status.st_dev, status.st_ino, _version(status))
-    if (pin := _pins.get(key)) is None:
+    if (version := _content_versions.get(key)) is None:
         spans = [(_EDGE_BYTES, 0), (_EDGE_BYTES, max(0, size - _EDGE_BYTES))]
         spans += [(_BLOCK_BYTES, size * number // _BLOCKS) for number in range(1, _BLOCKS)]
         digest = hashlib.sha256(b"".join(os.pread(descriptor, *span) for span in spans))
-        if len(_pins) >= 4096:
-            _pins.clear()
-        pin = _pins[key] = f"{size}-{digest.hexdigest()[:32]}"
-    return pin
+        if len(_content_versions) >= 4096:
+            _content_versions.clear()
+        version = _content_versions[key] = f"{size}-{digest.hexdigest()[:32]}"
+    return version
 
 
 def _version(status: os.stat_result) -> str:

@@ -29,6 +29,8 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
 @dataclass(frozen=True)
 class Reply:
+    """The result of one ranged request."""
+
     total: int
     """The size of the whole object."""
     version: str
@@ -37,7 +39,7 @@ class Reply:
     """The whole object in a temporary file, from a server that ignores ``Range``."""
 
     def covering(self, start: int, stop: int) -> Reply:
-        """Itself, unless it has fewer or more bytes than that range of the object."""
+        """Return the reply, or raise a transient error if its length doesn't fit that range."""
         expected = max(0, min(stop, self.total) - start)
         if not self.whole and len(self.data) != expected:
             raise ConnectionError(f"the reply has {len(self.data)} bytes, not {expected}")
@@ -58,20 +60,20 @@ class BodyReader:
     async def read(
         self, headers: Mapping[str, str], chunks: AsyncIterator[bytes], start: int
     ) -> Reply:
-        mark = headers.get("etag") or headers.get("last-modified", "")
+        validator = headers.get("etag") or headers.get("last-modified", "")
         if span := _CONTENT_RANGE.match(headers.get("content-range", "")):
             if int(span[1]) != start:
                 raise ConnectionError(f"asked for byte {start}, but the reply starts at {span[1]}")
             data = b"".join([chunk async for chunk in chunks])
-            return Reply(int(span[2]), f"{span[2]}-{mark}", data)
+            return Reply(int(span[2]), f"{span[2]}-{validator}", data)
         if "content-range" in headers:
             raise VideoError("unreadable", "the server does not tell the object's size")
         async with self._downloading:
-            self._download = self._download or await _download(chunks, mark)
+            self._download = self._download or await _download(chunks, validator)
             return self._download
 
 
-async def _download(chunks: AsyncIterator[bytes], mark: str) -> Reply:
+async def _download(chunks: AsyncIterator[bytes], validator: str) -> Reply:
     whole = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         async for chunk in chunks:
@@ -80,18 +82,18 @@ async def _download(chunks: AsyncIterator[bytes], mark: str) -> Reply:
     except BaseException:
         whole.close()
         raise
-    return Reply(whole.tell(), f"{whole.tell()}-{mark}", whole=whole)
+    return Reply(whole.tell(), f"{whole.tell()}-{validator}", whole=whole)
 
 
-def may_pass(status: int) -> bool:
+def _is_transient(status: int) -> bool:
     return status in (408, 425, 429) or status >= 500
 
 
-def refusal(status: int, reason: str) -> Exception:
+def _http_error(status: int, reason: str) -> Exception:
     answer = f"{status} {reason}".strip()
     if status in (404, 410):
         return VideoError("not_found", f"the object does not exist ({answer})")
-    if may_pass(status):
+    if _is_transient(status):
         return ConnectionError(f"the server answered {answer}")
     return VideoError("unreadable", f"the server refuses the object ({answer})")
 
@@ -100,7 +102,7 @@ Transport = Callable[[int, int], Reply]
 
 
 def transport_for(uri: str, storage_options: StorageOptions | None) -> Transport:
-    """It works from any thread, but only in this process."""
+    """A function of a start and a stop. It works from any thread, but only in this process."""
     protocol = protocol_of(uri)
     if protocol in S3:
         get = _get_s3
@@ -122,7 +124,7 @@ def _get_other(uri: str, storage_options: StorageOptions | None, start: int, sto
             data, failure = store.cat_file(path, start=start, end=stop), None
         except Exception as error:
             data, failure = b"", error
-        # Asked after the bytes, so that new bytes never pass under an old version.
+        # Read after the bytes, so that new bytes are never labelled with an old version.
         store.invalidate_cache(path)
         info = store.info(path)
         if info["type"] == "directory":
@@ -137,10 +139,10 @@ def _get_other(uri: str, storage_options: StorageOptions | None, start: int, sto
 
 
 def version_of(info: Mapping[str, Any]) -> str:
-    """The best mark of an object's content in what a store says about it."""
+    """An object's size, with the ETag or the nearest equivalent in its fsspec ``info``."""
     keys = ("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified", "modify", "created")
-    mark = next((info[key] for key in keys if info.get(key)), "")
-    return f"{info['size']}-{mark}"
+    validator = next((info[key] for key in keys if info.get(key)), "")
+    return f"{info['size']}-{validator}"
 
 
 async def _get_http(store: Any, path: str, reader: BodyReader, start: int, stop: int) -> Reply:
@@ -167,7 +169,7 @@ async def _get_http(store: Any, path: str, reader: BodyReader, start: int, stop:
                     f"{redact(path)}: the credentials are wrong or missing ({reply.status} "
                     f'{reply.reason}); give them as storage_options={{"headers": {{...}}}}'
                 )
-            raise refusal(reply.status, reply.reason or "")
+            raise _http_error(reply.status, reply.reason or "")
     except (aiohttp.InvalidURL, aiohttp.TooManyRedirects, aiohttp.RedirectClientError) as error:
         cause = f"the URL leads nowhere ({type(error).__name__})"
         raise VideoError("unreadable", cause) from None
@@ -260,8 +262,8 @@ def _no_credentials(path: str) -> StorageError:
 def _s3_error(error: Any, path: str) -> Exception:
     code = error.response.get("Error", {}).get("Code", "")
     # Renewing credentials is a request too, and no video is to blame when it is refused.
-    is_ours = error.operation_name in ("GetObject", "HeadObject")
+    is_read = error.operation_name in ("GetObject", "HeadObject")
     status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-    if code in _BAD_CREDENTIALS or status == 401 or not (is_ours or may_pass(status)):
+    if code in _BAD_CREDENTIALS or status == 401 or not (is_read or _is_transient(status)):
         return StorageError(f"s3://{path}: the credentials are refused ({code})")
-    return refusal(503 if code == "RequestTimeout" else status, code)
+    return _http_error(503 if code == "RequestTimeout" else status, code)

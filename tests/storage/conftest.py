@@ -38,5 +38,5 @@ def opened(request, stats):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def short_deadline(monkeypatch):
     monkeypatch.setenv("RAYDECODE_STORAGE_PATIENCE", "0.1")

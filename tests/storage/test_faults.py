@@ -11,15 +11,15 @@ from raydecode.storage.source import read_ranges
 from raydecode.storage.urls import redact
 
 SCATTERED = [(at, at + 5000) for at in range(200_000, 5_000_000, 600_000)]
-PASSING = ["throttle", "error", "reset", "cut", "short"]
+TRANSIENT = ["throttle", "error", "reset", "cut", "short"]
 
 
 def everything_said(caught):
     return "".join(traceback.format_exception(caught.value.with_traceback(None)))
 
 
-@pytest.mark.parametrize("fault", PASSING)
-def test_a_passing_fault_changes_nothing(server, opened, large, fault):
+@pytest.mark.parametrize("fault", TRANSIENT)
+def test_a_transient_fault_changes_nothing(server, opened, large, fault):
     url = server.put("a.bin", large)
     server.proxy.fail(fault, times=2)
     source = opened(url)
@@ -30,15 +30,15 @@ def test_a_passing_fault_changes_nothing(server, opened, large, fault):
     assert server.proxy.traffic().faults >= 4
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("short_deadline")
 def test_a_stalled_request_is_made_again(server, opened):
     url = server.put("a.bin", b"content")
     server.proxy.fail("stall", times=1)
     assert opened(url).read(0, 7) == b"content"
 
 
-@pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize("fault", PASSING)
+@pytest.mark.usefixtures("short_deadline")
+@pytest.mark.parametrize("fault", TRANSIENT)
 def test_an_outage_blames_no_video_and_leaves_the_source_usable(server, opened, large, fault):
     url = server.put("a.bin", large)
     source = opened(url)
@@ -86,8 +86,8 @@ def test_missing_credentials_blame_no_video(s3, opened, monkeypatch, unset):
         opened(s3.put("a.bin", b"a"), options={"endpoint_url": s3.proxy.url})
 
 
-@pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize("fault", [*PASSING, "forbid", "unauthorized"])
+@pytest.mark.usefixtures("short_deadline")
+@pytest.mark.parametrize("fault", [*TRANSIENT, "forbid", "unauthorized"])
 def test_a_signed_url_stays_out_of_errors(web, opened, fault):
     url = web.put("a.bin", b"content").replace("://", "://me:hunter2@") + "?Signature=hunter2"
     assert opened(url).read(0, 7) == b"content"
@@ -115,7 +115,7 @@ def test_secrets_are_cut_from_urls_and_the_rest_is_kept(text, shown):
     assert redact(text) == shown
 
 
-def test_what_waiting_cannot_cure_is_not_retried():
+def test_a_permanent_fault_is_not_retried():
     attempts = []
 
     def write():
@@ -139,7 +139,7 @@ def test_an_abandoned_request_is_not_retried():
 
 
 @pytest.mark.parametrize("value", ["soon", "-1", "inf"])
-def test_a_patience_that_is_no_time_is_refused(monkeypatch, value):
+def test_a_retry_deadline_that_is_no_time_is_refused(monkeypatch, value):
     monkeypatch.setenv("RAYDECODE_STORAGE_PATIENCE", value)
     with pytest.raises(OptionError, match="RAYDECODE_STORAGE_PATIENCE"):
         with_retries(lambda: None, "a.mp4")
