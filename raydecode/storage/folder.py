@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import io
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
+from typing import IO, Any, TypeVar, cast
 
 import pyarrow as pa
 
-from raydecode.errors import OptionError, RunError, StorageError
+from raydecode.errors import OptionError, RunError, StorageError, VideoError
 from raydecode.storage.filesystems import filesystem
+from raydecode.storage.remote import RemoteStream
 from raydecode.storage.retry import describe, with_retries
-from raydecode.storage.urls import WEB, StorageOptions, absolute, is_local, protocol_of, redact
+from raydecode.storage.urls import S3, WEB, StorageOptions, absolute, is_local, protocol_of, redact
 
 T = TypeVar("T")
 
@@ -25,6 +29,11 @@ DRAFTS = "_tmp"
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "memory")
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _THREADS = 32
+_READ_AHEAD = 1 << 20
+_MAX_S3_PUT = 5 << 30
+
+_Send = Callable[[Any, str, bool], None]
+"""Uploads some content, given a file system, a path in it, and whether the file must be new."""
 
 
 class Forbidden(StorageError):
@@ -51,6 +60,26 @@ class Folder:
         except FileNotFoundError:
             return None
         return data
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        """A seekable binary file, which fetches little more than the ranges that are read.
+
+        Raises `FileNotFoundError` if there is no such file. Any other fault in opening or reading
+        it is a `StorageError`, such as a remote file being replaced meanwhile.
+        """
+        location = f"{self.location}/{name}"
+        translating = partial(self._translating, "read", name)
+        with ExitStack() as cleanup:
+            with translating():
+                file: Any
+                if self.is_local:
+                    file = cleanup.enter_context(open(location, "rb"))
+                else:
+                    file = cleanup.enter_context(RemoteStream(location, self._options, _READ_AHEAD))
+                    file.read(1)  # Finds a missing file now, and fetches a small one whole.
+                    file.seek(0)
+            yield cast(IO[bytes], _TranslatingFile(file, translating))
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (data := self.read(name)) is None:
@@ -83,6 +112,11 @@ class Folder:
 
     def write(self, name: str, data: bytes | pa.Buffer, *, only_if_new: bool = False) -> bool:
         """False if ``only_if_new`` and another writer came first."""
+        if not self.is_local:
+            content = bytes(data)
+            return self._upload(
+                name, partial(_send_bytes, content), only_if_new, io.BytesIO(content)
+            )
         with self.draft() as draft:
             draft.sink.write(data)
             return draft.publish(name, only_if_new=only_if_new)
@@ -117,29 +151,24 @@ class Folder:
 
     @contextmanager
     def draft(self) -> Iterator[Draft]:
-        """A file that nobody sees until it is published."""
-        if not self.is_local:
-            yield Draft(self, pa.BufferOutputStream(), None)
-            return
-        path = f"{self.location}/{DRAFTS}/{uuid.uuid4().hex}.tmp"
-        with self.writing():
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+        """A file that nobody sees until it is published. It is on local disk, not in memory."""
+        with self.writing(), self._draft_path() as path:
             sink = pa.OSFile(path, "wb")
-        try:
-            with self.writing():
+            try:
                 yield Draft(self, sink, path)
-        finally:
-            with suppress(OSError):
-                sink.close()
-            with suppress(OSError):
-                os.unlink(path)
+            finally:
+                with suppress(OSError):
+                    sink.close()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turns the local disk's errors into a `StorageError`."""
         try:
             yield
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else describe(error)
+            if not self.is_local:
+                cause += " (files wait in the local temporary folder for upload; TMPDIR moves it)"
             raise StorageError(f"{self}: can't write: {cause}") from None
 
     @contextmanager
@@ -173,27 +202,55 @@ class Folder:
                 os.rmdir(f"{self.location}/{DRAFTS}")
             os.close(handle)
 
+    @contextmanager
+    def _draft_path(self) -> Iterator[str]:
+        if not self.is_local:
+            # The file has no name, so a worker that is killed leaves nothing behind.
+            with tempfile.TemporaryFile() as spill:
+                yield f"/dev/fd/{spill.fileno()}"
+            return
+        path = f"{self.location}/{DRAFTS}/{uuid.uuid4().hex}.tmp"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        try:
+            yield path
+        finally:
+            with suppress(OSError):
+                os.unlink(path)
+
     def _call(self, verb: str, name: str, request: Callable[[Any, str], T]) -> T:
         store, root = filesystem(self.location, self._options, own_retries=True)
         path = f"{root}/{name}" if name else root
-        where = redact(f"{self.location}/{name}")
-        try:
+        with self._translating(verb, name):
             if self.is_local:
                 return request(store, path)
-            return with_retries(lambda: request(store, path), where)
+            return with_retries(lambda: request(store, path), f"{self.location}/{name}")
+
+    @contextmanager
+    def _translating(self, verb: str, name: str) -> Iterator[None]:
+        """Raises a `StorageError` for any fault but a file that is missing, or already there."""
+        where = redact(f"{self.location}/{name}")
+        try:
+            yield
         except (FileNotFoundError, FileExistsError):
             raise
         except NotADirectoryError:
-            raise FileNotFoundError(path) from None
+            raise FileNotFoundError(where) from None
         except OSError as error:
             kind = Forbidden if isinstance(error, PermissionError) else StorageError
             raise kind(f"{where}: can't {verb} it: {describe(error)}") from None
+        except VideoError as error:  # `RemoteStream` reports on any object as on a video.
+            if error.kind == "not_found":
+                raise FileNotFoundError(where) from None
+            raise StorageError(f"{where}: can't {verb} it: {error.cause}") from None
 
-    def _upload(self, name: str, data: bytes, only_if_new: bool) -> bool:
+    def _upload(self, name: str, send: _Send, only_if_new: bool, content: IO[bytes]) -> bool:
+        """``content`` is a file of what ``send`` uploads."""
+
         def put(store: Any, path: str) -> None:
+            content.seek(0)  # On macOS, all who open a /dev/fd path share one position.
             if protocol_of(self.location) in _OBJECT_STORES:
                 try:
-                    store.pipe_file(path, data, mode="create" if only_if_new else "overwrite")
+                    send(store, path, only_if_new)
                 except OSError as error:
                     # s3fs knows Amazon's way to say that it exists, but not MinIO's.
                     if only_if_new and error.errno == errno.EINVAL and store.exists(path):
@@ -205,29 +262,41 @@ class Folder:
                 store.makedirs(file.rpartition("/")[0], exist_ok=True)
             if only_if_new and store.exists(path):
                 raise FileExistsError(path)
-            store.pipe_file(draft, data)
+            send(store, draft, False)
             store.mv(draft, path)
 
         try:
             self._call("write", name, put)
         except FileExistsError:
-            return self.read(name) == data  # A first attempt's answer may have been lost.
+            # The file may be our own, if the reply to an earlier attempt was lost.
+            return self._has_content(name, content)
         except FileNotFoundError as error:
             raise StorageError(f"{self}: can't write: {describe(error)}") from None
         return True
+
+    def _has_content(self, name: str, content: IO[bytes]) -> bool:
+        content.seek(0)
+        with suppress(FileNotFoundError), self.open(name) as stored:
+            while (block := content.read(_READ_AHEAD)) == stored.read(_READ_AHEAD):
+                if not block:
+                    return True
+        return False
 
 
 class Draft:
     """Write to ``sink``, then publish."""
 
-    def __init__(self, folder: Folder, sink: Any, path: str | None) -> None:
+    def __init__(self, folder: Folder, sink: Any, path: str) -> None:
         self.sink = sink
         self._folder = folder
         self._path = path
 
     def publish(self, name: str, *, only_if_new: bool = False) -> bool:
-        if self._path is None:
-            return self._folder._upload(name, self.sink.getvalue().to_pybytes(), only_if_new)
+        """False if ``only_if_new`` and another writer came first."""
+        if not self._folder.is_local:
+            send = _send_file_to_s3 if protocol_of(self._folder.location) in S3 else _send_file
+            with open(self._path, "rb", buffering=0) as content:
+                return self._folder._upload(name, partial(send, self._path), only_if_new, content)
         target = f"{self._folder.location}/{name}"
         with self._folder.writing():
             os.fsync(self.sink.fileno())
@@ -238,6 +307,52 @@ class Draft:
                 return False
             _sync_folder(os.path.dirname(target))
         return True
+
+
+class _TranslatingFile(io.RawIOBase):
+    """Translates errors as they arise. To pyarrow, an `OSError` would also mean a corrupt file."""
+
+    def __init__(self, file: Any, translating: Callable[[], AbstractContextManager[None]]) -> None:
+        self._file = file
+        self._translating = translating
+
+    def read(self, count: int | None = -1) -> bytes:
+        with self._translating():
+            return bytes(self._file.read(count))
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with self._translating():
+            return int(self._file.seek(offset, whence))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+def _send_bytes(data: bytes, store: Any, path: str, only_if_new: bool) -> None:
+    store.pipe_file(path, data, **({"mode": "create"} if only_if_new else {}))
+
+
+def _send_file(local_path: str, store: Any, path: str, only_if_new: bool) -> None:
+    store.put_file(local_path, path, **({"mode": "create"} if only_if_new else {}))
+
+
+def _send_file_to_s3(local_path: str, store: Any, path: str, only_if_new: bool) -> None:
+    """Streams the file in one PUT.
+
+    s3fs's `put_file` holds up to 500 MiB in memory, and a multipart upload that is cut off leaves
+    invisible parts, which are billed.
+    """
+    if os.path.getsize(local_path) >= _MAX_S3_PUT:
+        _send_file(local_path, store, path, only_if_new)
+        return
+    bucket, key, _ = store.split_path(path)
+    condition = {"IfNoneMatch": "*"} if only_if_new else {}
+    with open(local_path, "rb") as body:
+        store.call_s3("put_object", Bucket=bucket, Key=key, Body=body, **condition)
+    store.invalidate_cache(path)
 
 
 def _link(source: str, target: str) -> bool:
