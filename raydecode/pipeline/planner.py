@@ -28,7 +28,7 @@ from raydecode.reader import rng
 from raydecode.reader.samples import by_video, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.stats import Stats, add_counts
-from raydecode.storage.facts import content_versions_of, sizes_of
+from raydecode.storage import content_versions_of, sizes_of
 from raydecode.video.index import Floats, Ints
 
 BUCKET_ROWS = 250_000

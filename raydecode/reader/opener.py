@@ -9,15 +9,13 @@ from raydecode.errors import VideoError
 from raydecode.index_store import Entry, StoredIndexes
 from raydecode.options import FrameOptions
 from raydecode.stats import Stats
-from raydecode.storage import ByteSource, VideoId, open_source
-from raydecode.storage.facts import content_versions_of
+from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
-from raydecode.video.cache import VideoCache
-from raydecode.video.files import SourceFile
+from raydecode.video.demux import SourceFile
 from raydecode.video.index import VideoIndex
-from raydecode.video.open_video import OpenVideo
+from raydecode.video.open_video import OpenVideo, VideoCache
 
 
 def stored_indexes(options: FrameOptions) -> StoredIndexes | None:
@@ -122,7 +120,7 @@ def on_gpu(video: OpenVideo, stats: Stats) -> OpenVideo:
     index, survey = video.index, video.index.survey
     try:
         # The sequential path proves each picture by a checksum from the CPU's decoder.
-        pixel_format = None if survey.distrust else _pixel_format(video)
+        pixel_format = None if survey.sequential_reason else _pixel_format(video)
     except BaseException:
         video.close()
         raise

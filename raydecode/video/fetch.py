@@ -1,4 +1,4 @@
-"""Gets the bytes of chosen packets."""
+"""Reads the bytes of chosen packets, by byte range or by demuxing again."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from av.container import InputContainer
 
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource, read_ranges
-from raydecode.video.container import open_container, video_packets
-from raydecode.video.files import SourceFile
+from raydecode.video.demux import SourceFile, open_container, video_packets
 from raydecode.video.index import KEY, Ints, Survey
 
 _SEEKS_BY_BYTE = ("mpegts", "mpeg")
@@ -38,7 +37,7 @@ def fetcher_for(source: ByteSource, survey: Survey) -> Fetcher:
 
 
 class RangeFetcher:
-    """For packets that lie in one piece each."""
+    """For packets that are contiguous byte ranges of the file."""
 
     def __init__(self, source: ByteSource, survey: Survey) -> None:
         self._source = source
@@ -65,7 +64,7 @@ class RangeFetcher:
 
 
 class DemuxingFetcher:
-    """For packets that the container splits or rewrites. Each is known again by its checksum."""
+    """For packets that the container splits or rewrites. Each is identified by its checksum."""
 
     def __init__(self, source: ByteSource, survey: Survey) -> None:
         self._source = source
@@ -107,7 +106,7 @@ class DemuxingFetcher:
             packet = next(islice(self._stream, number - self._next, None), None)
         self._file.check()
         self._next = number + 1
-        return self._recognise(packet, number)
+        return self._verified_bytes(packet, number)
 
     def _jump_to(self, number: int) -> bytes | None:
         """Seek to a keyframe that is not just ahead, and give its bytes if that works."""
@@ -123,14 +122,14 @@ class DemuxingFetcher:
             container.seek(offset, unsupported_byte_offset=True)
             self._stream = video_packets(container, self._video)
             for packet in islice(self._stream, _PACKETS_TO_RESYNC):
-                if packet.pos == offset and (data := self._recognise(packet, number)):
+                if packet.pos == offset and (data := self._verified_bytes(packet, number)):
                     self._next = number + 1
                     return data
         self._file.check()
         self.close()
         return None
 
-    def _recognise(self, packet: av.Packet[Any] | None, number: int) -> bytes | None:
+    def _verified_bytes(self, packet: av.Packet[Any] | None, number: int) -> bytes | None:
         checksums = self._packets.checksum
         if packet is None or checksums is None or packet.size != self._packets.size[number]:
             return None

@@ -1,4 +1,4 @@
-"""What is known about a video before any of its frames is asked for."""
+"""The data model of a video's index: its stream, packets and frames."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ NO_TIME = int(np.iinfo(np.int64).min)
 # A packet's flags. Plain integers, because `enum.IntFlag` costs microseconds an operation.
 # Stored indexes hold these values, so they never change.
 KEY = 1  # The container calls it a keyframe.
-START = 2  # Decoding may start here.
-OPEN = 4  # A start whose followers may refer to packets before it.
+START = 2  # A start: the bitstream confirms that decoding may begin here.
+OPEN = 4  # A start of an open GOP: later packets may refer to packets before it.
 HIDDEN = 8  # Decoded, but no frame: an edit list cuts it, or its references were cut off.
 DISPOSABLE = 16  # No other packet refers to it.
 DAMAGED = 32  # Its bytes are not a valid picture.
 CUT_OFF = 64  # Its bytes lie past the end of the file.
 SHOWN = 128  # Its bitstream says that it gives exactly one picture.
-ZERO_TAIL = 256  # It ends in zeros, which is padding or the start of a blanked block.
+ZERO_TAIL = 256  # It ends in zeros, which is padding or the start of a zeroed block of the file.
 RESTARTS = 512  # Its new parameters restart the decoder, which drops the pictures that it holds.
 
 
@@ -75,7 +75,7 @@ class Packets:
     last_duration: int
     """How long the frame with the latest timestamp lasts; 0 if unknown."""
     checksum: NDArray[np.uint32] | None = None
-    """Set where packets are not plain byte ranges, and so must be demuxed and recognised."""
+    """CRC-32s, if packets are not plain byte ranges and so must be demuxed again to be read."""
     side_data: Mapping[int, Mapping[str, bytes]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -87,13 +87,13 @@ class Packets:
 
 @dataclass(frozen=True)
 class Loss:
-    """The place from which frames can't be numbered, and why."""
+    """The first packet that is lost or damaged, from which frames can't be numbered."""
 
     packet: int
     kind: ErrorKind
     cause: str
     missing_frames: int = 0
-    """About how many frames the container promised beyond those that it has packets for."""
+    """Roughly how many more frames the header declares than there are packets for."""
 
     def error(self, frame: int) -> VideoError:
         return VideoError(self.kind, f"frame {frame} is lost: {self.cause}")
@@ -101,7 +101,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Survey:
-    """What a container and its bitstream headers say, without decoding."""
+    """The result of `probe`: what the container and the bitstream headers say of a video."""
 
     stream: Stream
     packets: Packets
@@ -111,8 +111,8 @@ class Survey:
     """Headers from the first packet, which every decoder must see before it starts elsewhere."""
     inspected: bool
     """False if only the header was read. Packets are then inspected as they are fetched."""
-    distrust: str | None
-    """Why timestamps and keyframes can't be relied on for seeking, if they can't."""
+    sequential_reason: str | None
+    """Why the video takes the sequential path; None if seeking is safe."""
     loss: Loss | None = None
 
 
@@ -126,9 +126,9 @@ class VideoIndex:
     times: Floats
     duration: float
     frame_checksum: NDArray[np.uint32] | None = None
-    """On the sequential path: of each picture before the first loss, as counted."""
+    """On the sequential path, the checksum of each picture before the first loss."""
     counted_by: str | None = None
-    """The build of the back end that counted. Another may give other pictures."""
+    """The decoder build that made the checksums. Another build may give other pixels."""
 
     @property
     def num_frames(self) -> int:
@@ -154,3 +154,26 @@ class VideoIndex:
     @property
     def nbytes(self) -> int:
         return 48 * len(self.packets) + 20 * self.num_frames
+
+
+def index_by_timestamp(survey: Survey) -> VideoIndex:
+    """The index of a video whose timestamps can be trusted."""
+    packets = survey.packets
+    shown = np.flatnonzero(~packets.having(HIDDEN))
+    frame_packet = shown[np.argsort(packets.pts[shown], kind="stable")]
+    pts = packets.pts[frame_packet]
+    times = to_seconds(survey, (pts - pts[0]).astype(np.float64))
+    return VideoIndex(survey, frame_packet, times, duration(survey, times))
+
+
+def duration(survey: Survey, times: Floats) -> float:
+    """The time at which the last frame ends, in seconds."""
+    last = float(survey.packets.last_duration * survey.stream.time_base)
+    if len(times) > 1 and (last <= 0 or survey.sequential_reason):
+        last = float(np.median(np.diff(times[-9:])))
+    return float(times[-1]) + (last if last > 0 else survey.stream.frame_seconds)
+
+
+def to_seconds(survey: Survey, ticks: Floats) -> Floats:
+    time_base = survey.stream.time_base
+    return ticks * time_base.numerator / time_base.denominator

@@ -1,12 +1,14 @@
-"""Which packets to decode for some frames. Pure functions of an index."""
+"""Chooses the packets to decode for a set of frames, and estimates their cost. No I/O."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from raydecode.video.index import CUT_OFF, DAMAGED, DISPOSABLE, START, Ints, VideoIndex
+from raydecode.storage.source import merge
+from raydecode.video.index import CUT_OFF, DAMAGED, DISPOSABLE, KEY, START, Ints, VideoIndex
 
 _USUAL_REORDER = 2
 _LONGEST_LEAD_IN = 128
@@ -14,7 +16,7 @@ _LONGEST_LEAD_IN = 128
 
 @dataclass(frozen=True)
 class Run:
-    """Packets to give a fresh decoder in turn, the first a keyframe, and the frames they yield."""
+    """Packets to decode in order, starting at a keyframe, and the wanted frames among them."""
 
     packets: Ints
     frames: Ints
@@ -40,15 +42,15 @@ def plan(index: VideoIndex, frames: Ints) -> Plan:
 
     broken = packets.having(DAMAGED | CUT_OFF)
     blocking = np.append(np.flatnonzero(broken & ~packets.having(DISPOSABLE)), len(packets))
-    culprit = blocking[np.searchsorted(blocking, first)]
-    culprit = np.where(broken[last], np.minimum(culprit, last), culprit)
-    is_lost = culprit <= last
-    lost = dict(zip(frames[is_lost].tolist(), culprit[is_lost].tolist(), strict=True))
+    first_damaged = blocking[np.searchsorted(blocking, first)]
+    first_damaged = np.where(broken[last], np.minimum(first_damaged, last), first_damaged)
+    is_lost = first_damaged <= last
+    lost = dict(zip(frames[is_lost].tolist(), first_damaged[is_lost].tolist(), strict=True))
     frames, first, last = frames[~is_lost], first[~is_lost], last[~is_lost]
     if not len(frames):
         return Plan([], lost)
 
-    # Frames in order have starts in order, so a run ends where the next start is out of reach.
+    # Sorted frames have sorted starts, so a run ends where the next start lies past its packets.
     reach = np.maximum.accumulate(last)
     is_hevc = index.survey.stream.codec.name == "hevc"
     # Runs that touch are joined, which saves a flush. In HEVC it would cost leading pictures.
@@ -98,3 +100,50 @@ def starts_for(index: VideoIndex, targets: Ints) -> Ints:
         chosen[early] -= 1
     result: Ints = starts[chosen]
     return result
+
+
+def checkpoints(index: VideoIndex) -> Ints:
+    """The sequential path's restart keyframes: none, unless every picture's packet is known."""
+    counted = 0 if index.frame_checksum is None else len(index.frame_checksum)
+    origins = index.frame_packet[:counted]
+    traceable = (origins >= 0).all() and len(np.unique(origins)) == len(origins)
+    keys = np.flatnonzero(index.packets.having(KEY) & (index.packet_frame > 0))
+    return keys if traceable else keys[:0]
+
+
+def starts_to_try(index: VideoIndex, keys: Ints, frame: int) -> list[int]:
+    """The two nearest of ``keys`` before a frame, and then the first packet."""
+    recent = keys[: np.searchsorted(keys, index.frame_packet[frame], side="right")][-3:]
+    return [*recent[index.packet_frame[recent] <= frame][::-1][:2].tolist(), 0]
+
+
+class Cost(NamedTuple):
+    packets: int
+    bytes: int
+    """The packets, and the short gaps between them that are read through."""
+
+
+def cost(index: VideoIndex, frames: Ints) -> Cost:
+    """Exact for byte ranges on the seeking path; elsewhere, a little low."""
+    packets = index.packets
+    if index.frame_checksum is None:
+        numbers = plan(index, frames).packets
+    else:
+        numbers = _sequential_packets(index, np.unique(frames[frames < len(index.frame_checksum)]))
+    starts, sizes = packets.offset[numbers], packets.size[numbers]
+    # Where a container splits packets, their positions are rough, or missing.
+    placed = starts >= 0
+    ranges = zip(starts[placed].tolist(), (starts + sizes)[placed].tolist(), strict=True)
+    spans = sum(stop - start for (start, stop), _ in merge(list(ranges)))
+    return Cost(len(numbers), spans + int(sizes[~placed].sum()))
+
+
+def _sequential_packets(index: VideoIndex, frames: Ints) -> Ints:
+    keys, needed = checkpoints(index), np.zeros(len(index.packets), np.bool_)
+    reach = 0
+    for frame in map(int, frames):
+        origin = int(index.frame_packet[frame])
+        start = max(reach, starts_to_try(index, keys, frame)[0])
+        reach = max(reach, (origin if origin >= 0 else frame) + 1)
+        needed[start:reach] = True
+    return np.flatnonzero(needed)

@@ -1,6 +1,6 @@
-"""An index as one row of an Arrow table.
+"""Serialises an index as one row of an Arrow table.
 
-The format is kept for good: add nullable fields, which older rows will lack, and never change what
+The format is permanent: add nullable fields, which older rows will lack, and never change what
 one means. An array is binary: little-endian 64-bit integers, as differences from the one before
 (wrapping around, the first from zero), with all their first bytes first, then all their second
 bytes, and so on, compressed with zlib. The bits of ``packet_flags`` are those in
@@ -20,8 +20,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydecode.video import limits
-from raydecode.video.index import CodecParameters, Ints, Loss, Packets, Stream, Survey, VideoIndex
-from raydecode.video.timing import index_by_timestamp
+from raydecode.video.index import (
+    CodecParameters,
+    Ints,
+    Loss,
+    Packets,
+    Stream,
+    Survey,
+    VideoIndex,
+    index_by_timestamp,
+)
 
 _CODEC = pa.struct(
     [
@@ -64,7 +72,7 @@ INDEX_FIELDS = pa.schema(
         ("duration", pa.float64()),
         ("setup", pa.binary()),
         ("inspected", pa.bool_()),
-        ("distrust", pa.string()),
+        ("distrust", pa.string()),  # `Survey.sequential_reason`
         ("loss", _LOSS),
         ("num_packets", pa.int64()),
         ("last_duration", pa.int64()),
@@ -103,7 +111,7 @@ def to_record(index: VideoIndex) -> dict[str, Any]:
         "duration": index.duration,
         "setup": survey.setup,
         "inspected": survey.inspected,
-        "distrust": survey.distrust,
+        "distrust": survey.sequential_reason,
         "loss": survey.loss and asdict(survey.loss),
         "num_packets": len(packets),
         "last_duration": packets.last_duration,
@@ -149,10 +157,10 @@ def _index(record: Mapping[str, Any]) -> VideoIndex:
         picture_size=(record["height"], record["width"]),
         setup=record["setup"],
         inspected=record["inspected"],
-        distrust=record["distrust"],
+        sequential_reason=record["distrust"],
         loss=record["loss"] and Loss(**{name: record["loss"][name] for name in _LOSS.names}),
     )
-    if survey.distrust is None:
+    if survey.sequential_reason is None:
         return index_by_timestamp(survey)
     return VideoIndex(
         survey,

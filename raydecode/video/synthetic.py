@@ -1,4 +1,4 @@
-"""Small videos made on the spot, for the demo and for checking decoders."""
+"""Generates small test videos, for the demo and for decoder self-tests."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raydecode.video.backends.interface import Pixels
+from raydecode.video.backends import Pixels
 
 FPS = 25
 _SETTINGS = {

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydecode.stats import Stats, take_counts
-from raydecode.video.bitstream import av1_closure
-from raydecode.video.feed import Feed
+from raydecode.video.backends import StreamDecoder
+from raydecode.video.bitstream import av1
 from raydecode.video.plan import plan
 from tests.support.awkward import H264, YUV, encode, ffmpeg
 from tests.support.oracle import decode_all
@@ -36,13 +36,13 @@ def videos(awkward_videos, tmp_path_factory):
 @pytest.fixture
 def sent(monkeypatch):
     """The number and size of each packet that reaches a decoder."""
-    packets, send = [], Feed.send
+    packets, send = [], StreamDecoder.send
 
-    def noting(feed, number, data):
+    def noting(decoder, number, data):
         packets.append((number, len(data)))
-        return send(feed, number, data)
+        return send(decoder, number, data)
 
-    monkeypatch.setattr(Feed, "send", noting)
+    monkeypatch.setattr(StreamDecoder, "send", noting)
     return packets
 
 
@@ -75,7 +75,7 @@ def test_any_frames_in_any_order_are_right(videos, name, backend):
                 assert_right(video, frames, truth)
                 chosen = plan(video.index, np.array(frames, np.int64))
                 assert (np.diff(chosen.packets) > 0).all()
-            assert video.index.survey.distrust is None
+            assert video.index.survey.sequential_reason is None
 
     check()
 
@@ -132,7 +132,7 @@ def test_av1_decodes_only_the_frames_that_the_wanted_one_depends_on(videos, sent
 
 @pytest.mark.parametrize("window_bytes", [1, 5000, 20_000])
 def test_av1_is_right_when_a_run_is_too_long_to_hold(videos, monkeypatch, window_bytes):
-    monkeypatch.setattr(av1_closure, "WINDOW_BYTES", window_bytes)
+    monkeypatch.setattr(av1, "WINDOW_BYTES", window_bytes)
     truth = decode_all(videos("svt.mp4"), "pyav")
     with opened(videos("svt.mp4")) as video:
         for frame in range(0, 100, 3):

@@ -1,14 +1,107 @@
-"""What H.264 and HEVC share: NAL units, parameter sets, SEI messages and picture order."""
+"""Shared by the codec parsers: a bit reader, `Inspector`, and NAL unit handling."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 
-from raydecode.video.bitstream.bits import Bits, Malformed, check_blanks
-from raydecode.video.bitstream.inspector import Inspector
-from raydecode.video.index import HIDDEN, OPEN, START, CodecParameters
+from raydecode.video.index import DAMAGED, HIDDEN, OPEN, SHOWN, START, CodecParameters
+
+ZERO_RUN = bytes(24)
+"""Enough zeros to be no accident, and to be quick to search for."""
+
+
+class Malformed(Exception):
+    """The bytes break their codec's syntax."""
+
+
+def check_zero_runs(data: bytes, start: int = 0) -> None:
+    """In a codec with start codes, a run of zeros can only lead to one, or to the end."""
+    at = data.find(ZERO_RUN, start)
+    if at >= 0 and data[at:].lstrip(b"\0")[:1] not in (b"", b"\1"):
+        raise Malformed
+
+
+class Bits:
+    """Reads fields from the start of a few bytes. Reading past their end raises `Malformed`."""
+
+    __slots__ = ("_left", "_value")
+
+    def __init__(self, data: bytes) -> None:
+        self._value = int.from_bytes(data)
+        self._left = 8 * len(data)
+
+    def read(self, count: int) -> int:
+        left = self._left = self._left - count
+        if left < 0:
+            raise Malformed
+        return (self._value >> left) & ((1 << count) - 1)
+
+    def golomb(self) -> int:
+        """An unsigned exponential Golomb code."""
+        rest = self._value & ((1 << self._left) - 1)
+        zeros = self._left - rest.bit_length()
+        left = self._left = self._left - 2 * zeros - 1
+        if left < 0 or zeros > 32:
+            raise Malformed
+        return (rest >> left) - 1
+
+    def signed_golomb(self) -> int:
+        code = self.golomb()
+        return (code + 1) // 2 if code & 1 else -(code // 2)
+
+
+class Inspector(ABC):
+    """Parses one codec's packets in decoding order, from the first packet or a keyframe.
+
+    After each packet, ``order`` is a number that sorts its picture into presentation order.
+    ``sequential_reason`` holds the first thing seen that rules out seeking.
+    """
+
+    is_compressed = True
+    """Whether a packet's bytes look random, so that zeros at its end are odd."""
+
+    def __init__(self, codec: CodecParameters) -> None:
+        self.codec = codec
+        self.order = 0
+        self.sequential_reason: str | None = None
+        self.setup = b""
+        self.picture_size: tuple[int, int] | None = None
+        self.may_reorder = False
+        self.needs_first_packet = False
+        self._is_first = True
+
+    def inspect(self, data: bytes, is_key: bool) -> int:
+        """The packet's flags. ``is_key`` is what the container says of it."""
+        try:
+            return self._inspect(data, is_key)
+        except (Malformed, IndexError):
+            return DAMAGED
+        finally:
+            self._is_first = False
+
+    def prime(self, setup: bytes) -> None:
+        """Take the headers that another inspector found in the stream's first packet."""
+        if setup:
+            self.inspect(setup, is_key=False)
+        self.setup, self.sequential_reason, self._is_first = setup, None, False
+
+    @abstractmethod
+    def _inspect(self, data: bytes, is_key: bool) -> int: ...
+
+    def _rule_out_seeking(self, reason: str) -> None:
+        self.sequential_reason = self.sequential_reason or reason
+
+    def _count(self, pictures: int) -> int:
+        """`SHOWN` for a packet of one picture. Any other number rules out seeking."""
+        if pictures == 1:
+            return SHOWN
+        self._rule_out_seeking(
+            f"a packet holds {'several pictures' if pictures else 'no picture to show'}"
+        )
+        return 0
+
 
 Span = tuple[int, int]
 
@@ -68,6 +161,8 @@ def sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 class NalInspector(Inspector):
+    """What H.264 and HEVC share: NAL units, parameter sets, SEI messages and picture order."""
+
     def __init__(self, codec: CodecParameters) -> None:
         super().__init__(codec)
         self.may_reorder = self.needs_first_packet = True
@@ -75,7 +170,7 @@ class NalInspector(Inspector):
         self._headers: dict[Hashable, bytes] = {}
         self._epoch = 0
         self._anchor = 0
-        self._has_placed = False
+        self._has_order = False
         self._opening_order: int | None = None
         """The order of the stream's first picture, if that is an open keyframe."""
         extradata = codec.extradata
@@ -87,7 +182,7 @@ class NalInspector(Inspector):
             for unit in units:
                 self._parameter_set(unit)
         except (Malformed, IndexError):
-            self._doubt("the codec parameters can't be parsed")
+            self._rule_out_seeking("the codec parameters can't be parsed")
         self.setup = b""
 
     @abstractmethod
@@ -105,14 +200,14 @@ class NalInspector(Inspector):
         except Malformed:
             if not data.startswith(b"\0" + _START_CODE):
                 raise
-        self._doubt("packets have start codes where the container promises lengths")
+        self._rule_out_seeking("packets have start codes where the container promises lengths")
         return split_start_codes(data)
 
     def _in_band(self, unit: bytes) -> None:
         try:
             self._parameter_set(unit)
         except (Malformed, IndexError):
-            self._doubt("the codec parameters can't be parsed")
+            self._rule_out_seeking("the codec parameters can't be parsed")
 
     def _remember(self, key: Hashable, unit: bytes, value: bytes | None = None) -> None:
         """Note a header that outlives its packet. Only the first packet may bring new ones."""
@@ -122,10 +217,10 @@ class NalInspector(Inspector):
             size = self._length_size
             self.setup += (len(unit).to_bytes(size) if size else b"\0" + _START_CODE) + unit
         elif self._headers.get(key) != value:
-            self._doubt("new codec parameters arrive mid-stream")
+            self._rule_out_seeking("new codec parameters arrive mid-stream")
         self._headers[key] = value
 
-    def _place(self, lsb: int, bits: int, *, resets: bool, anchors: bool) -> None:
+    def _set_order(self, lsb: int, bits: int, *, resets: bool, anchors: bool) -> None:
         """Set ``order`` from the low bits of a picture order count."""
         if resets:
             self._epoch += 1 << 32
@@ -135,12 +230,12 @@ class NalInspector(Inspector):
         if anchors:
             self._anchor = count
         self.order = self._epoch + count
-        self._has_placed = True
+        self._has_order = True
 
     def _lacks_parameters(self) -> None:
-        if self._has_placed:
+        if self._has_order:
             raise Malformed
-        self._doubt("a picture comes before its codec parameters")
+        self._rule_out_seeking("a picture comes before its codec parameters")
 
     def _open_start(self) -> int:
         if self._is_first:
@@ -148,7 +243,7 @@ class NalInspector(Inspector):
         return START | OPEN
 
     def _hidden_if_cut_off(self) -> int:
-        """For a picture that may refer to others before its keyframe: decoders drop the first."""
+        """`HIDDEN` for a leading picture of the stream's first keyframe, which decoders drop."""
         opening = self._opening_order
         return HIDDEN if opening is not None and self.order < opening else 0
 
@@ -157,10 +252,10 @@ class NalInspector(Inspector):
         if not self._length_size and len(unit.rstrip(b"\0")) > 8:
             raise Malformed
 
-    def _check_blanks(self, data: bytes, first_slice: int) -> None:
-        """Find a blanked block. Where units have lengths, some encoders don't escape their SEI."""
+    def _check_zero_runs(self, data: bytes, first_slice: int) -> None:
+        """Find a zeroed block. Where units have lengths, some encoders don't escape their SEI."""
         if first_slice or not self._length_size:
-            check_blanks(data, first_slice if self._length_size else 0)
+            check_zero_runs(data, first_slice if self._length_size else 0)
 
 
 def read_units(record: bytes, at: int, count: int, units: list[bytes]) -> int:
