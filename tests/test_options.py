@@ -1,11 +1,12 @@
 import inspect
 import subprocess
 import sys
+import typing
 
 import pytest
 
 import raydecode as rd
-from raydecode.options import DatasetOptions, ExtractOptions, validated
+from raydecode.options import DatasetOptions, ExtractOptions, FrameOptions, IndexOptions, validated
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_options_can_be_typed_as_text(name, typed, value):
         ({"sample": "clips:4", "tolerance": 1}, "spacing"),
         ({"transform": "no.such:thing"}, "can't import"),
         ({"on_error": "ignore"}, "on_error: should be 'raise', 'skip' or 'keep', not 'ignore'"),
-        ({"num_actors": 0}, "num_actors: should be greater"),
+        ({"num_actors": -1}, "num_actors: should be greater"),
         ({"encoding": "tensor", "size": 256}, "needs every frame to have one shape"),
         ({"device": "cuda", "backend": "pyav"}, "needs the torchcodec back end"),
     ],
@@ -77,9 +78,36 @@ def test_bad_storage_options_are_not_echoed():
     assert "hunter2" not in str(caught.value)
 
 
-def test_help_shows_each_functions_options():
-    assert inspect.signature(rd.extract).parameters["on_error"].default == "skip"
-    assert inspect.signature(rd.read_frames).parameters["on_error"].default == "raise"
+def test_a_dataset_needs_actors():
+    with pytest.raises(rd.OptionError, match="FrameReader reads without Ray"):
+        rd.read_frames(["a.mp4"], num_actors=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "group"),
+    [
+        (rd.read_frames, DatasetOptions),
+        (rd.read_lerobot, DatasetOptions),
+        (rd.extract, ExtractOptions),
+        (rd.plan, ExtractOptions),
+        (rd.build_index, IndexOptions),
+        (rd.FrameReader.__init__, FrameOptions),
+    ],
+)
+def test_a_signature_names_the_options_that_are_validated(function, group):
+    hints = typing.get_type_hints(function, localns={"Dataset": object})
+    (keywords,) = typing.get_args(hints.pop("options"))
+    assert set(keywords.__annotations__) == set(group.model_fields) - set(hints)
+    assert not keywords.__required_keys__
+    for name, hint in typing.get_type_hints(keywords).items():
+        assert choices(hint) == choices(group.model_fields[name].annotation)
+        assert group.declared(name)["recorded"] in (True, False)
+
+
+def choices(hint):
+    if typing.get_origin(hint) is typing.Literal:
+        return typing.get_args(hint)
+    return tuple(choice for each in typing.get_args(hint) for choice in choices(each))
 
 
 def test_every_public_name_exists():

@@ -8,7 +8,7 @@ from benchmarks.contenders.engine import open_reader, unpack
 from benchmarks.contenders.forked_writers import write_parts
 from benchmarks.contenders.tables import frame_table
 from benchmarks.job import SIZE, Job
-from raydecode.options import FrameOptions
+from raydecode.options import JobOptions
 from raydecode.pipeline.worker import prepare_process
 
 _reader_of_this_process = cache(open_reader)
@@ -23,5 +23,5 @@ def _read_table(paths: list[str], samples: int | None, encoding: str) -> pa.Tabl
 
 if __name__ == "__main__":
     job = Job.from_command_line()
-    prepare_process(FrameOptions(size=SIZE))
+    prepare_process(JobOptions(size=SIZE))
     write_parts(job, partial(_read_table, samples=job.samples, encoding=job.encoding))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import signal
 import sys
 import traceback
@@ -30,6 +31,8 @@ class Commands(click.Group):
         arguments = sys.argv[1:] if args is None else args
         status, message, results = 0, None, sys.stdout
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if "--verbose" not in arguments:
+            _mute_native_code()
         try:
             status = super().main(arguments, *more, **{**settings, "standalone_mode": False}) or 0
         except click.exceptions.NoArgsIsHelpError as error:
@@ -69,6 +72,14 @@ def output_flags(command: Function) -> Function:
 def show(as_json: bool, data: object, lines: Sequence[str]) -> None:
     results = click.get_current_context().meta[_RESULTS]
     click.echo(json.dumps(data, indent=2) if as_json else "\n".join(lines), results)
+
+
+def _mute_native_code() -> None:
+    """Ray's native code writes to descriptor 2 whatever the logging level, so move off it."""
+    stderr = sys.stderr
+    sys.stderr = os.fdopen(os.dup(2), "w", 1, stderr.encoding, "backslashreplace")
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
 
 
 def _set_up_logs(context: click.Context, option: click.Parameter, verbose: bool) -> bool:

@@ -9,7 +9,7 @@ import signal
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Any, TypeVar
@@ -38,8 +38,7 @@ def connect(*, quiet: bool = False) -> None:
     settings: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
     on_termination = signal.getsignal(signal.SIGTERM)
     try:
-        with _muted() if quiet else nullcontext():
-            ray.init(include_dashboard=False, **(settings if quiet else {}))
+        ray.init(include_dashboard=False, **(settings if quiet else {}))
     except ConnectionError as error:
         raise RunError(
             f"can't reach the Ray cluster ({error}); set RAY_ADDRESS=local to start one here"
@@ -267,16 +266,3 @@ def _counter(name: str) -> Any:
 
 def _living_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-
-
-@contextmanager
-def _muted() -> Iterator[None]:
-    """Ray's native code writes to standard error itself, whatever the logging level."""
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)

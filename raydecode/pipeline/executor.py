@@ -123,6 +123,8 @@ class RayExecutor(Executor):
         task = cluster.start_task(_try_decoder, (self.options, self.paths), **settings)
         import ray.data  # This takes a second, so let it overlap with the task.
 
+        if self.quiet:
+            logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         if not ray.wait([task], timeout=_WARN_AFTER_SECONDS)[0]:
             _log.warning("No actor has started yet. Does the cluster have free CPUs or GPUs?")
         try:

@@ -9,13 +9,15 @@ import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.options import ExtractOptions, validated
 from raydecode.output import commit
-from raydecode.output.commit import Destination, UnitWriter
+from raydecode.output.commit import UnitWriter
 from raydecode.output.read import Part
 from raydecode.output.receipts import Receipt
-from raydecode.pipeline.extract import extraction_recipe
+from raydecode.output.run import RunRecord, recorded_options
+from raydecode.output.writers.parquet import ParquetWriter
+from raydecode.pipeline.extract import extraction_spec
 from raydecode.reader import assembly
-from raydecode.reader.arrow import Encoder
-from raydecode.reader.engine import Engine, Work, read_tracks
+from raydecode.reader.engine import Engine
+from raydecode.reader.spec import WorkUnit
 from raydecode.storage.folder import Folder
 from tests.support.tables import in_order, pixels
 
@@ -23,18 +25,16 @@ from tests.support.tables import in_order, pixels
 def write(source, path, **given):
     """Writes one unit, and gives each part's row groups as `read_extracted` would."""
     options, manifest = validated(ExtractOptions, given), open_manifest(source)
-    spec, folder = extraction_recipe(options, manifest), Folder(path, None)
-    work, engine = Work(spec, next(manifest.shards[0].read())), Engine(options, "torchcodec")
-    to = Destination(folder, "0" * 8, Encoder(options.chosen_encoding, options.quality))
-    writer = UnitWriter(to, spec, work.rows, Receipt("0000-000000", -1, 1), engine.stats)
-    for outcome in read_tracks(engine.outcomes, work, engine.stats):
+    spec, folder = extraction_spec(options, manifest), Folder(path, None)
+    record = RunRecord("0" * 8, recorded_options(options), {}, [spec.pixel_columns[0].name])
+    record.save(folder)
+    unit = WorkUnit(next(manifest.shards[0].read()), name="0000-000000")
+    engine = Engine(options, "torchcodec")
+    writer = UnitWriter(folder, record.run, spec, unit, Receipt(unit.name, -1, 1), engine.stats)
+    for outcome in engine.read(spec, unit):
         writer.add(outcome)
-    names = [spec.tracks[0].name]
-    parts = [
-        Part(folder, *each, names, to.encoder.encoding)
-        for each in writer.finish().all_parts.items()
-    ]
-    return [list(part.tables()) for part in parts]
+    reading = record.pixel_columns, options.chosen_encoding, ParquetWriter
+    return [list(Part(folder, name, *reading).tables()) for name in writer.commit().all_parts]
 
 
 @pytest.mark.parametrize("encoding", ["tensor", "raw", "png", "jpeg"])

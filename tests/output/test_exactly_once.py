@@ -33,7 +33,7 @@ def kill(processes):
 
 def is_actor(process):
     with contextlib.suppress(psutil.Error):
-        return process.cmdline()[0].startswith("ray::_Host")
+        return process.cmdline()[0].startswith("ray::MapWorker")
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
@@ -61,10 +61,14 @@ def test_a_run_killed_at_any_point_ends_with_every_row_once(copies, tmp_path, ra
 
     for part in out.glob("*.parquet"):
         assert len(pq.read_table(part))
-    if not json.loads((out / "_run.json").read_text())["complete"]:
-        with contextlib.suppress(rd.RunError):
-            assert rd.read_extracted(out).count() == 3 * VIDEOS
     done = len(list(out.glob("_done/*")))
+    record = out / "_run.json"
+    plan = json.loads(record.read_text())["plan"] if record.exists() else None
+    if plan and done == plan["units"]:
+        assert rd.read_extracted(out).count() == 3 * VIDEOS
+    else:
+        with pytest.raises(rd.RunError, match=r"is incomplete|holds no extraction"):
+            rd.read_extracted(out)
     result = run(*arguments, "--num-actors", rng.randint(1, 3), env=ray_cluster)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)

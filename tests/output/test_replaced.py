@@ -14,8 +14,8 @@ from raydecode.manifest.rows import content_versions_in, with_samples
 from raydecode.options import FrameOptions
 from raydecode.output.commit import rows_to_retry
 from raydecode.pipeline import extract
-from raydecode.reader.engine import Engine, Work, read_tracks
-from raydecode.reader.spec import make_spec
+from raydecode.reader.engine import Engine
+from raydecode.reader.spec import WorkUnit, make_spec
 from tests.manifest.reading import tar_of
 from tests.support.tables import keys_of
 
@@ -93,8 +93,7 @@ def test_a_replaced_shard_never_gives_another_videos_frames(
     (rows,) = manifest.shards[0].read()
 
     def kinds():
-        engine, work = Engine(options, "pyav"), Work(make_spec(options, manifest), rows)
-        outcomes = read_tracks(engine.outcomes, work, engine.stats)
+        outcomes = Engine(options, "pyav").read(make_spec(options, manifest), WorkUnit(rows))
         return [each.error.kind if hasattr(each, "error") else "read" for each in outcomes]
 
     put(plain, plain)

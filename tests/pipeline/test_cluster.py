@@ -117,8 +117,7 @@ def test_a_job_that_loses_a_node_and_gains_one_ends_with_every_row_once(
             cluster.lose_a_node()
             assert process.poll() is None
             cluster.add_node()
-            if job == "extract":  # The pool of read_frames grows only under an autoscaler.
-                wait_until(lambda: cluster.busy_nodes() == 3)
+            wait_until(lambda: cluster.busy_nodes() == 3)
             cluster.hurry()
             printed = process.communicate()[0]
         finally:

@@ -2,30 +2,30 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import SAMPLE_START, SAMPLE_STOP
-from raydecode.options import ClusterOptions, DatasetOptions, validated
+from raydecode.options import DatasetOptions, validated
 from raydecode.pipeline import planner
-from raydecode.pipeline.cluster import Capacity, reservation
-from raydecode.pipeline.planner import Planner
-from raydecode.pipeline.split import shares_of
+from raydecode.pipeline.executor import Executor, RayExecutor
+from raydecode.pipeline.split import segments_of
 from raydecode.reader.samples import Samples
 from raydecode.reader.spec import make_spec
 
 
-def units_of(source, epoch=0, **given):
+def units_of(source, epoch=0, executor=Executor, **given):
     options, manifest = validated(DatasetOptions, given), open_manifest(source)
-    planner = Planner(make_spec(options, manifest), lambda: "pyav", 60, shuffle=options.shuffle)
-    return [unit for each in planner.buckets_of(manifest) for unit in planner.units(each, epoch)]
+    executor = executor(options)
+    plan = planner.Planner(make_spec(options, manifest).with_backend("pyav"), executor)
+    buckets = planner.buckets_of(manifest, executor)
+    return [unit for bucket in buckets for unit in plan.units(bucket, epoch)]
 
 
 def videos_by_unit(count):
@@ -34,7 +34,7 @@ def videos_by_unit(count):
 
 
 def row_ids(units):
-    return [unit.table["row_id"].to_pylist() for unit in units]
+    return [unit.rows["row_id"].to_pylist() for unit in units]
 
 
 def test_rows_scattered_over_shards_are_regrouped_by_video(ray_cluster, tmp_path, monkeypatch):
@@ -42,10 +42,11 @@ def test_rows_scattered_over_shards_are_regrouped_by_video(ray_cluster, tmp_path
     for shard in range(4):
         rows = {"uri": [f"{n % 200}.mp4" for n in range(400)], "frame_index": [shard] * 400}
         pq.write_table(pa.table(rows), tmp_path / f"{shard}.parquet")
-    units = units_of(tmp_path, size=(8, 8))
+    units = units_of(tmp_path, executor=partial(RayExecutor, paths=()), size=(8, 8))
+    assert units == units_of(tmp_path, size=(8, 8))
     assert {unit.name[:4] for unit in units} == {"0000", "0001", "0002", "0003"}
     assert sorted(row for rows in row_ids(units) for row in rows) == list(range(1600))
-    homes = Counter(uri for unit in units for uri in set(unit.table["uri"].to_pylist()))
+    homes = Counter(uri for unit in units for uri in set(unit.rows["uri"].to_pylist()))
     assert set(homes.values()) == {1}
     assert sum(unit.videos for unit in units) == 200
 
@@ -66,14 +67,14 @@ def test_one_videos_many_rows_are_cut_into_runs_of_neighbouring_frames():
     frames = random.Random(0).sample(range(5000), 5000)
     units = units_of({"uri": ["a.mp4"] * 5000, "frame_index": frames}, size=(224, 224))
     assert len(units) == 5
-    assert [n for unit in units for n in unit.table["frame_index"].to_pylist()] == [*range(5000)]
+    assert [n for unit in units for n in unit.rows["frame_index"].to_pylist()] == [*range(5000)]
 
 
 def test_shuffled_units_mix_labels_and_change_with_epoch_and_seed():
     rows = {"uri": [f"{n:03d}.mp4" for n in range(320)], "label": np.arange(320) // 32}
     options = {"sample": "clips:16", "size": (224, 224), "shuffle": True}
     units = units_of(rows, **options)
-    assert min(len(unit.table["label"].unique()) for unit in units) >= 5
+    assert min(len(unit.rows["label"].unique()) for unit in units) >= 5
     assert row_ids(units) == row_ids(units_of(rows, **options))
     assert row_ids(units) != row_ids(units_of(rows, epoch=1, **options))
     assert row_ids(units) != row_ids(units_of(rows, seed=1, **options))
@@ -82,8 +83,8 @@ def test_shuffled_units_mix_labels_and_change_with_epoch_and_seed():
 def test_shuffled_frame_rows_come_from_many_videos_and_from_all_over_each():
     rows = {"uri": [f"{n // 1000}.mp4" for n in range(32_000)], "frame_index": [*range(1000)] * 32}
     for unit in units_of(rows, size=(224, 224), shuffle=True):
-        assert len(unit.table["uri"].unique()) >= 8
-        assert np.ptp(unit.table["frame_index"].to_numpy()) > 500
+        assert len(unit.rows["uri"].unique()) >= 8
+        assert np.ptp(unit.rows["frame_index"].to_numpy()) > 500
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -91,46 +92,15 @@ def test_shuffled_frame_rows_come_from_many_videos_and_from_all_over_each():
     st.lists(st.lists(st.integers(0, 50), max_size=8), min_size=1, max_size=5),
     st.sets(st.integers(1, 50), max_size=5),
 )
-def test_shares_ask_for_each_sample_once_whatever_the_sampler(frames_by_row, cuts):
+def test_segments_ask_for_each_sample_once_whatever_the_sampler(frames_by_row, cuts):
     chosen = [(row, *each) for row, some in enumerate(frames_by_row) for each in enumerate(some)]
     row, index, frames = np.array(chosen, np.int64).reshape(-1, 3).T
     samples = Samples(row, index, frames[:, None], frames[:, None] / 25, frames[:, None] < 0)
     rows = pa.table({"row_id": range(len(frames_by_row))})
     asked = Counter(
         (each["row_id"], sample)
-        for share in shares_of(rows, samples, np.array(sorted(cuts), np.int64), one_each=False)
-        for each in share.to_pylist()
+        for segment in segments_of(rows, samples, np.array(sorted(cuts), np.int64), one_each=False)
+        for each in segment.to_pylist()
         for sample in range(10)[each[SAMPLE_START] : each[SAMPLE_STOP]]
     )
     assert asked == Counter((row, sample) for row in range(len(rows)) for sample in range(10))
-
-
-@pytest.mark.parametrize(
-    ("nodes", "given", "shares_cluster", "expected"),
-    [
-        ([{"CPU": 2}], {}, True, (2, 0, 0)),
-        ([{"CPU": 2}], {}, False, (2, 1, 0)),
-        ([{"CPU": 2}], {"num_actors": 3}, False, (3, 0.5, 0)),
-        ([{}, {"CPU": 8}, {"CPU": 8}], {}, True, (16, 0.25, 0)),
-        ([{"CPU": 5}, {"CPU": 3}], {"cpus_per_actor": 2}, False, (3, 2, 0)),
-        ([{"CPU": 16, "GPU": 2}, {"CPU": 64}], {"device": "cuda"}, False, (8, 1, 0.25)),
-    ],
-)
-def test_the_pool_fits_the_cluster(nodes, given, shares_cluster, expected):
-    found = Capacity(dict(zip("abc", nodes, strict=False)), can_grow=False)
-    room = reservation(validated(DatasetOptions, given), found, shares_cluster=shares_cluster)
-    assert (room.fitting, room.cpus, room.gpus) == expected
-
-
-def test_actors_on_several_nodes_reserve_something_so_that_ray_spreads_them():
-    found = Capacity({"a": {"CPU": 2}, "b": {"CPU": 2}}, can_grow=False)
-    asked = reservation(DatasetOptions(), found, shares_cluster=True).arguments
-    assert (asked["num_cpus"], asked["memory"]) == (0, 1)
-
-
-def test_a_pool_that_can_never_start_is_refused():
-    found = Capacity({"a": {"CPU": 2}}, can_grow=False)
-    with pytest.raises(rd.OptionError, match="no node has that many"):
-        reservation(ClusterOptions(cpus_per_actor=4), found, shares_cluster=False)
-    with pytest.raises(rd.BackendError, match="the cluster has none"):
-        reservation(DatasetOptions(device="cuda"), found, shares_cluster=False)

@@ -9,10 +9,10 @@ READ = """
 import sys
 import psutil
 import raydecode as rd
-from raydecode.options import FrameOptions
+from raydecode.options import JobOptions
 from raydecode.pipeline.worker import prepare_process
 
-prepare_process(FrameOptions(size=32, backend="torchcodec"))
+prepare_process(JobOptions(size=32, backend="torchcodec"))
 reader = rd.FrameReader(size=32, backend="torchcodec")
 reader.probe(sys.argv[1])
 before = psutil.Process().num_threads()

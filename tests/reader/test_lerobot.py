@@ -10,11 +10,10 @@ import pytest
 
 import raydecode as rd
 from raydecode.options import DatasetOptions, validated
-from raydecode.pipeline import jobs
 from raydecode.reader.columns import to_table
-from raydecode.reader.engine import Engine, Work, read_tracks
-from raydecode.reader.samples import by_policy
-from raydecode.reader.spec import manifest_of
+from raydecode.reader.engine import Engine
+from raydecode.reader.samples import apply_on_error
+from raydecode.reader.spec import WorkUnit, make_spec, manifest_of
 from tests.support.tables import collected, in_order, pixels
 
 DATA = Path(__file__).parents[1] / "data" / "lerobot"
@@ -33,11 +32,12 @@ def read(root, stats=None, **given):
     options = validated(DatasetOptions, given)
     manifest = manifest_of(root, options, lerobot=True)
     (rows,) = (table for shard in manifest.shards for table in shard.read())
-    work, engine = Work(jobs.recipe_for(options, manifest), rows), Engine(options, "torchcodec")
-    outcomes = list(by_policy(read_tracks(engine.outcomes, work, engine.stats), options.on_error))
+    spec, unit = make_spec(options, manifest), WorkUnit(rows)
+    engine = Engine(options, "torchcodec")
+    outcomes = list(apply_on_error(engine.read(spec, unit), options.on_error))
     if stats is not None:
         stats.append(engine.stats)
-    return to_table(work.spec, rows, outcomes)
+    return to_table(spec, unit, outcomes)
 
 
 @both_versions

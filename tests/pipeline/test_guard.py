@@ -1,9 +1,11 @@
 """The child process that finds out which video kills a decoder."""
 
+from contextlib import closing
+
 import pytest
 
 import raydecode as rd
-from raydecode.pipeline import memory
+from raydecode.pipeline import guard
 from raydecode.pipeline.guard import Isolated
 from tests.support import sabotage
 
@@ -19,7 +21,7 @@ def handler():
 
 @pytest.fixture
 def guarded():
-    with Isolated(handler, hang_timeout=30) as guarded:
+    with closing(Isolated(handler, hang_timeout=30)) as guarded:
         yield guarded
 
 
@@ -44,8 +46,8 @@ def test_a_child_that_eats_memory_is_stopped_before_the_machine_runs_out(guarded
         eaten = b"x" * (200 << 20)
         time.sleep(len(eaten))
 
-    monkeypatch.setattr(memory, "_GROWTH_BYTES", 100 << 20)
-    monkeypatch.setattr(memory, "_RESERVE", 1)
+    monkeypatch.setattr(guard, "_GROWTH_BYTES", 100 << 20)
+    monkeypatch.setattr(guard, "_RESERVE", 1)
     with pytest.raises(rd.VideoError, match="ran out of memory"):
         list(guarded(eat))
 
