@@ -1,6 +1,22 @@
-"""What users have (tables, folders, tar shards, Paimon descriptors), turned into rows."""
+"""Opens a manifest, the table of videos and frames that a job reads, and cuts it into shards.
 
-from raydecode.manifest.opening import open_manifest
-from raydecode.manifest.shards import Manifest, Shard
+Start at `manifest.open_manifest`. `discover` finds the files and their format, a class in `formats`
+scans them, and each `Shard` then reads its part as the row table that `rows` defines.
+"""
 
-__all__ = ["Manifest", "Shard", "open_manifest"]
+from raydecode.manifest.formats.lerobot import LeRobotManifest, is_lerobot, open_lerobot
+from raydecode.manifest.manifest import Manifest, Shard, open_manifest
+from raydecode.manifest.schema import FRAME_ROLES, pass_through_hint
+from raydecode.manifest.values import resolve_uri
+
+__all__ = [
+    "FRAME_ROLES",
+    "LeRobotManifest",
+    "Manifest",
+    "Shard",
+    "is_lerobot",
+    "open_lerobot",
+    "open_manifest",
+    "pass_through_hint",
+    "resolve_uri",
+]

@@ -14,8 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode.manifest.cells import is_list, is_text, plain
-from raydecode.manifest.descriptors import is_binary
+from raydecode.manifest.values import is_binary, is_list, is_text, plain
 
 
 class Fingerprint:

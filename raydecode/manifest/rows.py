@@ -6,11 +6,25 @@ columns below. The request columns are typed, resolved copies that never reach a
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-ROW_ID = "row_id"
+from raydecode.manifest.schema import FRAME_ROLES
+from raydecode.manifest.schema import PREFIX as PREFIX
+from raydecode.manifest.schema import ROW_ID as ROW_ID
+from raydecode.manifest.values import (
+    is_list,
+    parse_descriptors,
+    plain,
+    resolve_uris,
+    role_numbers,
+    shown,
+)
 
-PREFIX = "__raydecode_"
 URI = PREFIX + "uri"
 OFFSET = PREFIX + "offset"
 LENGTH = PREFIX + "length"
@@ -73,3 +87,164 @@ def no_rows(users: pa.Schema) -> pa.Table:
     """An empty row table. `Schema.empty_table` fails on some tensor types."""
     schema = pa.schema([*users, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all the shards of a manifest have in common."""
+
+    schema: pa.Schema
+    roles: Mapping[str, str]
+    wants_frames: bool
+    clip_length: int | None
+    listed: bool
+
+
+class _Problems:
+    """The first thing that is wrong with each row."""
+
+    def __init__(self) -> None:
+        self.causes: dict[int, str] = {}
+
+    def add(self, bad: pa.Array, cause: Callable[[int], str]) -> None:
+        if bad.true_count:
+            for row in pc.indices_nonzero(bad).to_pylist():
+                if row not in self.causes:
+                    self.causes[row] = cause(row)
+
+
+def request_columns(table: pa.Table, layout: Layout, base: str) -> list[pa.Array]:
+    """The columns of ``REQUEST_SCHEMA``, in order. A row with a problem keeps only its URI."""
+    count, roles, problems = len(table), layout.roles, _Problems()
+    numbers = role_numbers(table, roles)
+    if "descriptor" in roles:
+        uri = _unpack(plain(table[roles["descriptor"]]), layout, numbers, problems)
+    else:
+        uri = plain(table[roles["uri"]]).cast(pa.string())
+    request = {URI: uri if layout.listed else resolve_uris(uri, base)}
+    if request[URI].null_count:
+        name = roles.get("uri", "the descriptor's URI")
+        problems.add(request[URI].is_null(), lambda _: f"{name} is empty")
+
+    request[OFFSET] = pa.array(np.zeros(count, np.int64))
+    if "offset" in numbers:
+        request.update(_byte_range(numbers["offset"], numbers.get("length"), problems))
+    elif SIZE in table.schema.names:
+        request[SIZE] = plain(table[SIZE])
+    if layout.wants_frames:
+        request.update(_frames(numbers, layout, problems))
+    for role, column in (("start", START), ("end", END)):
+        if role in numbers:
+            request[column] = numbers[role]
+            _check_finite(numbers[role], roles[role], problems)
+
+    if problems.causes:
+        causes = pa.array([problems.causes.get(row) for row in range(count)], pa.string())
+        sound = pa.array(np.arange(count), mask=np.asarray(causes.is_valid()))
+        request = {
+            name: values if name == URI else values.take(sound) for name, values in request.items()
+        }
+        request[OFFSET] = request[OFFSET].fill_null(0)
+        request[PROBLEM] = causes
+    return [
+        request[field.name] if field.name in request else pa.nulls(count, field.type)
+        for field in REQUEST_SCHEMA
+    ]
+
+
+def _unpack(
+    cells: pa.Array, layout: Layout, numbers: dict[str, pa.Array], problems: _Problems
+) -> pa.Array:
+    """The descriptors' URIs. Their other fields are put among ``numbers``."""
+    name, found = layout.roles["descriptor"], parse_descriptors(cells)
+    problems.add(cells.is_null(), lambda _: f"{name} is empty")
+    problems.add(
+        found.uri.is_null(),
+        lambda row: (
+            f"{name} is not a Paimon descriptor: {len(cells[row].as_py())} bytes "
+            f"that begin {cells[row].as_py()[:12].hex()}"
+        ),
+    )
+    if layout.wants_frames and not any(role in numbers for role in FRAME_ROLES):
+        numbers["frame_index"] = found.frame_index
+        problems.add(found.frame_index.is_null(), lambda _: f"{name} is a blob among video frames")
+    else:
+        problems.add(found.frame_index.is_valid(), lambda _: f"{name} is a video frame among blobs")
+    numbers.update(offset=found.offset, length=found.length)
+    return found.uri
+
+
+def _byte_range(
+    offset: pa.Array, length: pa.Array | None, problems: _Problems
+) -> dict[str, pa.Array]:
+    filled = offset.fill_null(0) if offset.null_count else offset
+    problems.add(pa.array(filled.to_numpy() < 0), lambda row: f"offset is {offset[row]}, below 0")
+    if length is None:
+        return {OFFSET: filled}
+    problems.add(
+        pa.array((length.fill_null(1) if length.null_count else length).to_numpy() <= 0),
+        lambda row: f"length is {length[row]}, but a video has at least 1 byte",
+    )
+    if offset.null_count:
+        problems.add(
+            pc.and_(offset.is_null(), length.is_valid()),
+            lambda row: f"length is {length[row]}, but offset is empty",
+        )
+    return {OFFSET: filled, LENGTH: length, SIZE: length}
+
+
+def _frames(
+    numbers: Mapping[str, pa.Array], layout: Layout, problems: _Problems
+) -> dict[str, pa.Array]:
+    given = {role: numbers[role] for role in FRAME_ROLES if role in numbers}
+    if len(given) == 2:  # Beside an index, NaN can only mean that there is no time.
+        given["timestamp"] = pc.if_else(given["frame_index"].is_valid(), None, given["timestamp"])
+    if all(values.null_count for values in given.values()):
+        names = " and ".join(layout.roles.get(role, role) for role in given)
+        empty = np.logical_and.reduce([np.asarray(values.is_null()) for values in given.values()])
+        cause = f"{names} {'are' if len(given) == 2 else 'is'} empty"
+        problems.add(pa.array(empty), lambda _: cause)
+    columns = {"frame_index": FRAME_INDEX, "timestamp": TIMESTAMP}
+    return {
+        columns[role]: _as_lists(values, layout.roles.get(role, role), layout.clip_length, problems)
+        for role, values in given.items()
+    }
+
+
+def _as_lists(
+    values: pa.Array, name: str, clip_length: int | None, problems: _Problems
+) -> pa.Array:
+    if not is_list(values.type):
+        if pa.types.is_floating(values.type):
+            _check_finite(values, name, problems)
+        if clip_length not in (None, 1):
+            problems.add(
+                values.is_valid(),
+                lambda _: f"{name} names 1 frame, but the first clip has {clip_length}",
+            )
+        if not values.null_count:
+            return pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32), values)
+        offsets = np.append(0, np.cumsum(np.asarray(values.is_valid()))).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, values.drop_null(), mask=values.is_null())
+
+    lengths = pc.list_value_length(values)
+    problems.add(pc.equal(lengths, 0), lambda _: f"{name} is an empty list")
+    problems.add(
+        pc.not_equal(lengths, clip_length or 0),
+        lambda row: (
+            f"{name} has length {lengths[row]}, but the first clip has {clip_length} frames"
+        ),
+    )
+    usable = pc.is_finite(values.flatten()).fill_null(False)
+    if usable.false_count:
+        spoilt = np.zeros(len(values), bool)
+        spoilt[pc.list_parent_indices(values).filter(pc.invert(usable)).to_numpy()] = True
+        problems.add(
+            pa.array(spoilt),
+            lambda row: f"{name} is {shown(values[row].as_py())}, with an entry that is no number",
+        )
+    return values
+
+
+def _check_finite(times: pa.Array, name: str, problems: _Problems) -> None:
+    problems.add(pc.invert(pc.is_finite(times)), lambda row: f"{name} is {times[row]}, not a time")

@@ -12,10 +12,10 @@ from typing import Any
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.cells import number_type
-from raydecode.manifest.columns import INTEGER_ROLES, TIME_ROLES
-from raydecode.manifest.files import File, is_http
-from raydecode.manifest.survey import MAX_TABLE_ROWS, SHARD_TABLES
+from raydecode.manifest.formats import MAX_TABLE_ROWS, SHARD_TABLES
+from raydecode.manifest.inputs import File, is_http
+from raydecode.manifest.schema import INTEGER_ROLES, TIME_ROLES
+from raydecode.manifest.values import number_type
 
 BLOCK_CHARS = 2 << 20
 MAX_ROW_CHARS = 16 << 20

@@ -14,8 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raydecode.formats import compacted
-from raydecode.manifest import Manifest, Shard
-from raydecode.manifest.lerobot import RobotManifest
+from raydecode.manifest import LeRobotManifest, Manifest, Shard
 from raydecode.manifest.rows import OFFSET, URI, of_camera
 from raydecode.reader import chance
 
@@ -45,7 +44,7 @@ class Bucket:
 def buckets_of(manifest: Manifest) -> list[Bucket]:
     """A large manifest is read now, shard by shard on Ray. The driver holds none of it."""
     rows = BUCKET_ROWS
-    if isinstance(manifest, RobotManifest):
+    if isinstance(manifest, LeRobotManifest):
         rows = min(rows, manifest.rows_in_memory)
     if manifest.num_rows <= rows:
         return [Bucket(0, 1, manifest.shards)]

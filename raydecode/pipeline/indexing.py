@@ -16,8 +16,8 @@ import pyarrow as pa
 from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.indexes.writing import update_directory
+from raydecode.manifest import LeRobotManifest
 from raydecode.manifest import rows as names
-from raydecode.manifest.lerobot import RobotManifest
 from raydecode.options import FrameOptions, IndexOptions, takes, validated
 from raydecode.pipeline import jobs
 from raydecode.pipeline.buckets import Bucket, buckets_of
@@ -53,7 +53,7 @@ def run_indexing(
     began = time.perf_counter()
     folder = Folder(index, options.storage_options)
     manifest = manifest_of(source, options)
-    cameras = len(manifest.cameras) if isinstance(manifest, RobotManifest) else 1
+    cameras = len(manifest.cameras) if isinstance(manifest, LeRobotManifest) else 1
     report = Report(str(folder))
     kinds: Counter[str] = Counter()
     with folder.claimed():

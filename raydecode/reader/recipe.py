@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from raydecode.errors import ManifestError, OptionError
-from raydecode.manifest import Manifest
-from raydecode.manifest.columns import FRAME_ROLES, pass_through_hint
-from raydecode.manifest.lerobot import RobotManifest
+from raydecode.manifest import FRAME_ROLES, LeRobotManifest, Manifest, pass_through_hint
 from raydecode.manifest.rows import user_columns
 from raydecode.options import FrameOptions
 from raydecode.sampling import BUILT_IN, Window, clip_length_of, samples_per_row
@@ -105,7 +103,7 @@ def make_recipe(
                 f"the manifest has a column named {name!r}, which raydecode adds; rename it, or "
                 "leave it out with keep_columns"
             )
-    if isinstance(manifest, RobotManifest):
+    if isinstance(manifest, LeRobotManifest):
         names = [*names, *(f"{name}_is_pad" for name in (*names, *manifest.cameras))]
     kept = pa.schema([each for each in manifest.schema if each.name in names])
 
@@ -124,7 +122,7 @@ def make_recipe(
 
 def tracks_of(options: FrameOptions, manifest: Manifest) -> tuple[Track, ...]:
     sampler = options.sample
-    if isinstance(manifest, RobotManifest):
+    if isinstance(manifest, LeRobotManifest):
         if sampler or options.tolerance:
             raise OptionError(
                 "a LeRobot dataset names its own frames, so it takes no sample or tolerance; "

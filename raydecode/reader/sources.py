@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from raydecode.errors import OptionError
-from raydecode.manifest import Manifest, open_manifest
-from raydecode.manifest.lerobot import is_lerobot, open_lerobot
+from raydecode.manifest import Manifest, is_lerobot, open_lerobot, open_manifest
 from raydecode.options import LeRobotOptions, SourceOptions
 
 

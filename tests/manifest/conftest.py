@@ -1,6 +1,7 @@
 import pytest
 
-from raydecode.manifest import parquet, text
+from raydecode.manifest import text
+from raydecode.manifest.formats import parquet
 
 pytest.register_assert_rewrite("tests.manifest.reading")
 

@@ -2,7 +2,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raydecode.manifest import open_manifest, parquet
+from raydecode.manifest import open_manifest
+from raydecode.manifest.formats import parquet
 from tests.manifest.reading import write
 
 COLUMNS = {

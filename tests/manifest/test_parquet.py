@@ -4,7 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raydecode.errors import ManifestError
-from raydecode.manifest import open_manifest, parquet
+from raydecode.manifest import open_manifest
+from raydecode.manifest.formats import parquet
 from tests.manifest.reading import columns_of, read, requested, table_of, write
 
 

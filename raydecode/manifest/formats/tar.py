@@ -11,7 +11,8 @@ from typing import IO, Any
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.files import (
+from raydecode.manifest.formats import Survey
+from raydecode.manifest.inputs import (
     COMPRESSED,
     File,
     changed,
@@ -20,8 +21,7 @@ from raydecode.manifest.files import (
     kind_of,
     map_files,
 )
-from raydecode.manifest.inference import convert, possible_types, settle
-from raydecode.manifest.survey import Survey
+from raydecode.manifest.schema import convert, possible_types, settle
 
 _SIDECARS = ("json", "txt", "cls")
 # Enough for the small members and headers between two videos, and little of the next video.

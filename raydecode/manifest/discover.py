@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.files import (
+from raydecode.manifest.inputs import (
     COMPRESSED,
     File,
     Kind,
@@ -19,7 +19,7 @@ from raydecode.manifest.files import (
     is_http,
     kind_of,
 )
-from raydecode.manifest.uris import resolve_uri
+from raydecode.manifest.values import resolve_uri
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.urls import StorageOptions, is_local, redact
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from raydecode.manifest.files import File
+from raydecode.manifest.inputs import File
 
 MAX_TABLE_ROWS = 65_536
 SHARD_TABLES = 4

@@ -11,11 +11,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydecode.manifest.columns import Columns
-from raydecode.manifest.files import File, changed, map_files
-from raydecode.manifest.inference import possible_types, settle
-from raydecode.manifest.schemas import unify
-from raydecode.manifest.survey import MAX_TABLE_ROWS, SHARD_TABLES, Survey
+from raydecode.manifest.formats import MAX_TABLE_ROWS, SHARD_TABLES, Survey
+from raydecode.manifest.inputs import File, changed, map_files
+from raydecode.manifest.schema import Columns, possible_types, settle, unify
 
 # A shard that starts inside a row group decodes the rows before it, so a group gives only so many.
 _SHARDS_PER_GROUP = 8

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
+import posixpath
+import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.lib.stride_tricks import sliding_window_view
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.columns import FRAME_ROLES, INTEGER_ROLES, TIME_ROLES, pass_through_hint
+from raydecode.manifest.inputs import is_http
+from raydecode.manifest.schema import FRAME_ROLES, INTEGER_ROLES, TIME_ROLES, pass_through_hint
 from raydecode.storage.urls import redact
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
@@ -192,3 +201,138 @@ def _clock_seconds(text: pa.Array) -> pa.Array:
     # Rounded, so that 1:02.1 is the very float that 62.1 is.
     with np.errstate(over="ignore"):
         return pa.array(np.round(hours * 3600 + minutes * 60 + seconds, 9), from_pandas=True)
+
+
+_URL = r"^[A-Za-z][A-Za-z0-9+.-]+://"
+_IS_URL = re.compile(_URL)
+_FILE_URL = re.compile(r"(?:file|local):(?://localhost(?=/)|//|(?=/))", re.IGNORECASE)
+# What joining to the base folder doesn't settle.
+_IRREGULAR = r"^(~|(?i:file|local):/|$)|(^|/)\.\.?(/|$)|//|/$"
+_LOCAL_URL = r"^(?i:file|local)://"
+# Below this, a loop beats the fixed cost of Arrow's regular expressions.
+_FEW = 128
+
+
+def resolve_uri(uri: str, base: str) -> str:
+    """An absolute path or a URL. ``base`` is the absolute folder of a relative ``uri``."""
+    if match := _FILE_URL.match(uri):
+        path = _resolve_folder(uri[match.end() :], base)
+        # `Path.as_uri` writes a space as %20, while fsspec and people leave names as they are.
+        return unquote(path) if "%" in path and not os.path.exists(path) else path
+    if _IS_URL.match(uri):
+        return uri
+    if is_http(base) and not uri.startswith(("/", "~")):
+        uri = quote(uri)  # It is a file's name, in which `#`, `?` and `%` mean nothing.
+    folder, slash, name = uri.rpartition("/")
+    if name in ("", ".", "..") or uri == "~":
+        return _resolve_folder(uri, base)
+    return f"{_resolve_folder(folder or slash, base).rstrip('/')}/{name}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolve_folder(folder: str, base: str) -> str:
+    if folder.startswith("~") and "\0" not in folder:
+        folder = os.path.expanduser(folder)
+    if (match := _IS_URL.match(base)) and not folder.startswith("/"):
+        return match[0] + posixpath.normpath(posixpath.join(base[match.end() :], folder))
+    path = os.path.join(base, folder)
+    tidy = os.path.normpath(path)
+    # After a link, `..` leads to the parent of the link's target.
+    if ".." in path and "\0" not in path and os.path.realpath(path) != os.path.realpath(tidy):
+        return os.path.realpath(path)
+    return tidy
+
+
+def resolve_uris(uris: pa.Array, base: str) -> pa.Array:
+    """`resolve_uri` of each string, without its outer white space. A blank one becomes null."""
+    if len(uris) <= _FEW:
+        return _one_by_one(uris, base)
+    encoded = uris.dictionary_encode()
+    if is_http(base):
+        return _one_by_one(encoded.dictionary, base).take(encoded.indices)
+    names = pc.utf8_trim_whitespace(encoded.dictionary)
+    remote = pc.and_not(
+        pc.match_substring_regex(names, _URL), pc.match_substring_regex(names, _LOCAL_URL)
+    )
+    complete = pc.or_(remote, pc.starts_with(names, "/"))
+    joined = pc.binary_join_element_wise(base.rstrip("/"), names, "/")
+    resolved = pc.if_else(complete, names, joined)
+    irregular = pc.and_not(pc.match_substring_regex(names, _IRREGULAR), remote)
+    if irregular.true_count:
+        others = _one_by_one(names.filter(irregular), base)
+        resolved = pc.replace_with_mask(resolved, irregular, others)
+    return resolved.take(encoded.indices)
+
+
+def _one_by_one(uris: pa.Array, base: str) -> pa.Array:
+    typed = uris.to_pylist()
+    resolved = {uri: resolve_uri(uri.strip(), base) for uri in set(typed) if uri and uri.strip()}
+    return pa.array([resolved.get(uri) for uri in typed], pa.string())
+
+
+_FRAME = b"\x01MRFOEDIV"
+_BLOB = b"\x02CSEDBOLB"
+_OLD_BLOB = b"\x01"  # It has no magic, so only its exact size vouches for it.
+_PADDING = 32
+
+
+@dataclass(frozen=True)
+class Descriptors:
+    uri: pa.Array  # Null where the descriptor is null or malformed.
+    offset: pa.Array
+    length: pa.Array  # Null: to the end of the file.
+    frame_index: pa.Array  # Null for a blob.
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or (
+        pa.types.is_fixed_size_binary(kind)
+    )
+
+
+def parse_descriptors(cells: pa.Array) -> Descriptors:
+    cells = cells.cast(pa.large_binary()).fill_null(b"")
+    _, offsets, values = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[cells.offset : cells.offset + len(cells) + 1]
+    # Padding lets every row's fields be gathered before we know which rows are sound.
+    data = np.concatenate(
+        [np.frombuffer(values, np.uint8)[bounds[0] : bounds[-1]], np.zeros(_PADDING, np.uint8)]
+    )
+    starts, stops = bounds[:-1] - bounds[0], bounds[1:] - bounds[0]
+
+    def begins(header: bytes) -> npt.NDArray[np.bool_]:
+        return np.asarray(pc.starts_with(cells, header))
+
+    is_frame, is_blob = begins(_FRAME), begins(_BLOB)
+    uri_starts = starts + np.where(is_frame | is_blob, len(_FRAME), len(_OLD_BLOB)) + 4
+    uri_stops = uri_starts + sliding_window_view(data, 4)[uri_starts - 4].view("<u4")[:, 0]
+    sound = (is_blob | begins(_OLD_BLOB)) & (uri_stops + np.where(is_frame, 40, 16) == stops)
+    uri_starts, uri_stops = np.where(sound, uri_starts, starts), np.where(sound, uri_stops, starts)
+    offset, length, frame_index = sliding_window_view(data, 24)[uri_stops].view("<i8").T
+
+    # Every second string of this array is a URI; the others are the bytes in between.
+    edges = np.append(np.column_stack([uri_starts, uri_stops]), len(data))
+    strings = pa.Array.from_buffers(
+        pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), pa.py_buffer(data)]
+    )
+    uri = _decode(strings.take(pa.array(np.arange(0, len(edges) - 1, 2), mask=~sound)))
+    return Descriptors(
+        uri,
+        pa.array(offset, mask=~sound),
+        pa.array(length, mask=~sound | (length < 0)),
+        pa.array(frame_index, mask=~(sound & is_frame)),
+    )
+
+
+def _decode(uris: pa.Array) -> pa.Array:
+    try:
+        return uris.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([_text(uri) for uri in uris.to_pylist()], pa.string())
+
+
+def _text(uri: bytes | None) -> str | None:
+    try:
+        return None if uri is None else uri.decode()
+    except UnicodeDecodeError:
+        return None

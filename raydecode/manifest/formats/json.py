@@ -12,11 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from raydecode.manifest.cells import BadCell, role_numbers, shown
-from raydecode.manifest.columns import Columns
-from raydecode.manifest.files import File, map_files
-from raydecode.manifest.schemas import unify
-from raydecode.manifest.survey import Survey
+from raydecode.manifest.formats import Survey
+from raydecode.manifest.inputs import File, map_files
+from raydecode.manifest.schema import Columns, unify
 from raydecode.manifest.text import (
     WHOLE,
     Place,
@@ -27,6 +25,7 @@ from raydecode.manifest.text import (
     observed_schema,
     text_blocks,
 )
+from raydecode.manifest.values import BadCell, role_numbers, shown
 
 
 @dataclass(frozen=True)
