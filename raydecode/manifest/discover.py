@@ -1,4 +1,4 @@
-"""From a path, folder, glob or URL to the files that make up a manifest."""
+"""Finds the files behind a path, folder, glob or URL, and picks their format."""
 
 from __future__ import annotations
 
@@ -10,60 +10,109 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.inputs import (
-    COMPRESSED,
-    File,
-    Kind,
-    blaming,
-    compressed_archive,
-    is_http,
-    kind_of,
-)
+from raydecode.manifest.formats import Format, Rank
+from raydecode.manifest.formats.csv import Csv
+from raydecode.manifest.formats.in_memory import Videos
+from raydecode.manifest.formats.json import JsonLines
+from raydecode.manifest.formats.parquet import Parquet
+from raydecode.manifest.formats.tar import CompressedArchive, Tar
+from raydecode.manifest.inputs import InputFile, errors_named, is_http
 from raydecode.manifest.values import resolve_uri
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.urls import StorageOptions, is_local, redact
 
-# Each file with its path below the folder that was searched.
-Found = list[tuple[str, File]]
+# Where a file's name fits several formats or none, the first that recognises its bytes wins, or
+# else the last. Videos and Csv accept almost any binary and text, so add new formats first.
+FORMATS: tuple[Format, ...] = (Parquet(), Tar(), CompressedArchive(), Videos(), JsonLines(), Csv())
+
+Listing = list[tuple[str, InputFile]]  # Each file with its path below the searched folder.
+Discovery = tuple[Format, list[InputFile]]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
-_TABLES: tuple[Kind, ...] = ("parquet", "delimited", "jsonl")
-_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".feather", ".arrow", ".pkl")
+_UNSUPPORTED = (".xlsx", ".xls", ".ods", ".numbers", ".feather", ".arrow", ".pkl")
 
 
-def find_files(source: str, storage_options: StorageOptions | None) -> tuple[Kind, list[File]]:
-    """The kind of manifest at a location, and its files."""
+def discover(source: Any, storage_options: StorageOptions | None) -> Discovery | None:
+    """A source's format and its files in path order, or None if it holds the rows itself."""
+    if isinstance(source, str | os.PathLike):
+        source = [source]
+    elif not (isinstance(source, list | tuple) and source and all(map(_is_manifest_file, source))):
+        return None
+    formats, lists = zip(*(_find(os.fspath(path), storage_options) for path in source), strict=True)
+    if len(set(formats)) > 1:
+        raise ManifestError("the manifest's files are of different formats; give them one")
+    return formats[0], sorted(set().union(*lists), key=lambda file: file.location)
+
+
+def classify(file: InputFile) -> tuple[Rank, tuple[Format, ...]]:
+    """A file's rank and the formats that it may have, by its extension."""
+    name = file.path.lower()
+    if formats := tuple(each for each in FORMATS if name.endswith(each.extensions)):
+        return formats[0].rank, formats
+    formats = tuple(each for each in FORMATS if name.endswith(each.generic_extensions))
+    return (Rank.GENERIC, formats) if formats else (Rank.UNKNOWN, FORMATS)
+
+
+def _is_manifest_file(item: Any) -> bool:
+    """Whether a list's item names a table or a tar shard, not a video."""
+    is_path = isinstance(item, str | os.PathLike)
+    return is_path and classify(InputFile(os.fspath(item)))[0] in (Rank.SHARDS, Rank.TABLES)
+
+
+def _identify(file: InputFile) -> Format:
+    """A file's format. Its first bytes are read only if its extension doesn't decide."""
+    rank, formats = classify(file)
+    if len(formats) == 1:
+        return formats[0]
+    if rank == Rank.UNKNOWN and is_http(file.location):  # Such as `/watch?v=1`.
+        return Videos()
+    if rank == Rank.UNKNOWN and file.path.lower().endswith(_UNSUPPORTED):
+        raise ManifestError(f"{file}: this format can't be read; save it as CSV or Parquet")
+    with file.open() as stream:
+        head = stream.read(512)
+    return next((each for each in formats if each.recognises(head)), formats[-1])
+
+
+def _find(source: str, options: StorageOptions | None) -> Discovery:
     if not source.strip():
         raise ManifestError("the manifest's path is empty")
     location = resolve_uri(source, os.getcwd())
-    if is_http(location):
-        kind, files = _on_the_web(location, storage_options)
-    else:
-        with blaming(location):
-            search = _search_local if is_local(location) else _search_remote
-            found = search(location, storage_options)
-        if isinstance(found, File):
-            kind, files = kind_of(found.path) or _sniff(found), [found]
-        else:
-            kind, files = _choose(location, *found)
-    if kind == "archive":
-        raise compressed_archive(files[0])
-    return kind, files
+    if is_http(location):  # A URL names one file, or a numbered range of tar shards.
+        file = InputFile(location, storage_options=options)
+        if file.path.endswith("/") or "*" in file.path:
+            raise ManifestError(f"{file}: a web server can't be listed; give a list of URLs")
+        urls = _expand_range(location) if classify(file)[0] == Rank.SHARDS else [location]
+        return _identify(file), [InputFile(url, storage_options=options) for url in urls]
+    with errors_named(location):
+        found = _search_local(location) if is_local(location) else _search_remote(location, options)
+    if isinstance(found, InputFile):
+        return _identify(found), [found]
+    return _choose(redact(location), *found)
 
 
-def _on_the_web(url: str, storage_options: StorageOptions | None) -> tuple[Kind, list[File]]:
-    """A URL names one file, or a numbered range of tar shards; nothing is listed or fetched."""
-    file = File(url, storage_options=storage_options)
-    if file.path.endswith("/") or "*" in file.path:
-        raise ManifestError(f"{file}: a web server can't be listed; give a list of URLs instead")
-    kind = kind_of(file.path) or "video"
-    urls = _expand_range(url) if kind == "tar" else [url]
-    return kind, [File(each, storage_options=storage_options) for each in urls]
+def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
+    """Picks the files of the lowest `Rank` from a listing."""
+    groups: dict[tuple[Rank, int], list[InputFile]] = defaultdict(list)
+    for below, file in listing:
+        rank, formats = classify(file)
+        # Spark's `_SUCCESS` and `_temporary/` are no part of a table, but `_x.mp4` is a video.
+        if (rank < Rank.TABLES or "/_" not in "/" + below) and (by_pattern or rank < Rank.UNKNOWN):
+            groups[rank, FORMATS.index(formats[0])].append(file)
+    if not groups:
+        what = "no file matches it" if by_pattern else "it holds no videos, tar shards or tables"
+        raise ManifestError(f"{location}: the manifest is empty: {what}")
+    best, *others = sorted(groups)
+    if others and best[0] == others[0][0] == Rank.TABLES:
+        raise ManifestError(
+            f"{location} holds tables of different formats, such as {groups[best][0]} and "
+            f"{groups[others[0]][0]}; name one file, or use a glob"
+        )
+    return _identify(min(groups[best], key=lambda file: file.location)), groups[best]
 
 
 def _expand_range(location: str) -> list[str]:
-    """WebDataset's ``shard-{000..012}.tar``."""
+    """Expands WebDataset's ``shard-{000..012}.tar``."""
     match = _RANGE.search(location)
     if not match or int(match[1]) > int(match[2]):
         return [location]
@@ -72,16 +121,16 @@ def _expand_range(location: str) -> list[str]:
     return [f"{before}{number:0{len(match[1])}}{after}" for number in numbers]
 
 
-def _numbered(location: str, look_up: Callable[[str], File]) -> Found:
+def _numbered(location: str, look_up: Callable[[str], InputFile]) -> Listing:
     found = []
     for each in _expand_range(location):
-        with blaming(each):
+        with errors_named(each):
             found.append(("", look_up(each)))
     return found
 
 
-def _search_local(path: str, _: StorageOptions | None) -> File | tuple[Found, bool]:
-    """The file itself, or the files found and whether a pattern chose them."""
+def _search_local(path: str) -> InputFile | tuple[Listing, bool]:
+    """The file at a path, or else a listing and whether a pattern produced it."""
     if os.path.isdir(path):
         return list(_walk(path, "", frozenset())), False
     if os.path.exists(path):
@@ -89,7 +138,7 @@ def _search_local(path: str, _: StorageOptions | None) -> File | tuple[Found, bo
             raise ManifestError(f"{path}: a manifest is read twice, so it can't be a pipe")
         return _local_file(path)
     if _RANGE.search(path):
-        return _numbered(path, lambda each: File(each, os.path.getsize(each))), True
+        return _numbered(path, lambda each: InputFile(each, os.path.getsize(each))), True
     # The folders that exist are taken literally, even with brackets in their names.
     folder = path
     while not os.path.isdir(folder):
@@ -97,7 +146,7 @@ def _search_local(path: str, _: StorageOptions | None) -> File | tuple[Found, bo
     pattern = os.path.relpath(path, folder)
     if not _WILDCARD.search(pattern):
         raise FileNotFoundError(path)
-    found: Found = []
+    found: Listing = []
     for name in glob.iglob(pattern, root_dir=folder, recursive=True):
         match = os.path.normpath(os.path.join(folder, name))
         if not os.path.isdir(match):
@@ -107,7 +156,7 @@ def _search_local(path: str, _: StorageOptions | None) -> File | tuple[Found, bo
     return found, True
 
 
-def _walk(folder: str, below: str, parents: frozenset[str]) -> Iterator[tuple[str, File]]:
+def _walk(folder: str, below: str, parents: frozenset[str]) -> Iterator[tuple[str, InputFile]]:
     real = os.path.realpath(folder)
     if real in parents:  # A link back up the tree.
         return
@@ -116,31 +165,31 @@ def _walk(folder: str, below: str, parents: frozenset[str]) -> Iterator[tuple[st
     for entry in entries:
         if not entry.is_dir():
             yield below + entry.name, _local_file(entry.path)
-        elif entry.name != "lost+found":  # At the top of a mounted disk, and only root may look.
+        elif entry.name != "lost+found":  # Only root may list this, on a mounted disk.
             yield from _walk(entry.path, f"{below}{entry.name}/", parents | {real})
 
 
-def _local_file(path: str) -> File:
+def _local_file(path: str) -> InputFile:
     try:
-        return File(path, os.path.getsize(path))
+        return InputFile(path, os.path.getsize(path))
     except OSError:  # A dangling link stays in the listing, to fail as its own row.
-        return File(path)
+        return InputFile(path)
 
 
-def _search_remote(url: str, options: StorageOptions | None) -> File | tuple[Found, bool]:
+def _search_remote(url: str, options: StorageOptions | None) -> InputFile | tuple[Listing, bool]:
     store, path = filesystem(url, options)
     # The URL's own beginning is kept, since a store's paths may leave out its host.
     inner = path.strip("/")
     prefix = url.rstrip("/").removesuffix(inner) if url.rstrip("/").endswith(inner) else ""
 
-    def file(name: str, info: Mapping[str, Any]) -> File:
+    def file(name: str, info: Mapping[str, Any]) -> InputFile:
         location = prefix + name.lstrip("/") if inner and prefix else store.unstrip_protocol(name)
-        return File(location, info.get("size"), info.get("ETag") or info.get("etag"), options)
+        return InputFile(location, info.get("size"), info.get("ETag") or info.get("etag"), options)
 
-    def numbered(each: str) -> File:
-        return file(name := store._strip_protocol(each), store.info(name))
+    def numbered(each: str) -> InputFile:
+        return file(name := filesystem(each, options)[1], store.info(name))
 
-    def visible(listing: Mapping[str, Mapping[str, Any]], folder: str) -> Found:
+    def visible(listing: Mapping[str, Mapping[str, Any]], folder: str) -> Listing:
         return [
             (below, file(name, info))
             for name, info in listing.items()
@@ -164,44 +213,3 @@ def _search_remote(url: str, options: StorageOptions | None) -> File | tuple[Fou
     if info["type"] != "directory":
         return file(path, info)
     return visible(store.find(path, detail=True), path), False
-
-
-def _choose(location: str, found: Found, by_pattern: bool) -> tuple[Kind, list[File]]:
-    """Videos if there are any, or else tar shards, or else tables."""
-    groups: dict[Kind | None, list[File]] = defaultdict(list)
-    for below, file in found:
-        kind = kind_of(file.path)
-        # Spark's `_SUCCESS` and `_temporary/` are no part of a table, but `_x.mp4` is a video.
-        if kind in ("video", "tar") or "/_" not in "/" + below:
-            groups[kind].append(file)
-    tables = [kind for kind in _TABLES if kind in groups]
-    if len(tables) > 1 and not groups.keys() & {"video", "tar"}:
-        raise ManifestError(
-            f"{redact(location)} holds tables of different formats, such as "
-            f"{groups[tables[0]][0]} and {groups[tables[1]][0]}; name one file, or use a glob"
-        )
-    order: tuple[Kind, ...] = ("video", "tar", *_TABLES, "archive", "json", "text")
-    for kind in order:
-        if kind in groups:
-            return kind, groups[kind]
-    if by_pattern and groups:
-        return _sniff(min(groups[None], key=lambda file: file.location)), groups[None]
-    what = "no file matches it" if by_pattern else "it holds no videos, tar shards or tables"
-    raise ManifestError(f"{redact(location)}: the manifest is empty: {what}")
-
-
-def _sniff(file: File) -> Kind:
-    """What a file without a known extension is, going by its first bytes."""
-    if file.path.lower().endswith(_OTHER_FORMATS):
-        raise ManifestError(f"{file}: this format can't be read; save it as CSV or Parquet")
-    with file.open() as stream:
-        head = stream.read(512)
-    if head.startswith(b"PAR1"):
-        return "parquet"
-    if head[257:262] == b"ustar":
-        return "tar"
-    if head.startswith(COMPRESSED):
-        return "archive"
-    if re.search(rb"[\x00-\x08]", head) and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return "video"
-    return "jsonl" if head.lstrip().startswith(b"{") else "text"

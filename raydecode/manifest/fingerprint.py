@@ -1,6 +1,7 @@
-"""A digest of Arrow rows that depends on their values, not on how they lie in memory.
+"""Hashes Arrow rows by their values, whatever their layout in memory.
 
-Digests are stored, and compared by a resume, so the same rows must give the same in later versions.
+An output folder stores the digest, and a resumed job compares it, so it must never change for the
+same rows.
 """
 
 from __future__ import annotations
@@ -9,19 +10,20 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode.manifest.values import is_binary, is_list, is_text, plain
+from raydecode.manifest.schema import is_binary, is_list, is_text, plain
 
 
 class Fingerprint:
-    """Nulls, lengths and values each have a running hash, so chunk boundaries leave no mark."""
+    """Nulls, lengths and values each have a running hash, so chunk boundaries don't matter."""
 
     def __init__(self, schema: pa.Schema, roles: Mapping[str, str]) -> None:
-        self._hashes: dict[str, hashlib._Hash] = defaultdict(hashlib.sha256)
+        self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
         self.add_facts(_kind(pa.struct(schema)), sorted(roles.items()))
 
     def add_facts(self, *facts: object) -> None:
@@ -49,7 +51,7 @@ class Fingerprint:
         self._hashes[f"{key} nulls"].update(np.asarray(array.is_null()).tobytes())
         if array.null_count == len(array):
             return
-        # What lies under a null is arbitrary.
+        # The bytes of a null slot are arbitrary.
         array = array.drop_null() if array.null_count else array
         kind, first, count = array.type, array.offset, len(array)
         if pa.types.is_struct(kind):
@@ -72,7 +74,7 @@ class Fingerprint:
 
 
 def _kind(kind: pa.DataType) -> object:
-    """A type, less what only its layout or Arrow's spelling of it decides."""
+    """A type's description, without its memory layout or Arrow's names for nested fields."""
     if isinstance(kind, pa.BaseExtensionType):
         return _kind(kind.storage_type)
     if pa.types.is_dictionary(kind):

@@ -1,64 +1,44 @@
-"""A manifest's files: their kinds, how to open them, and what their failures mean."""
+"""Opens a manifest's files, as bytes or as blocks of text, and names the file in any error."""
 
 from __future__ import annotations
 
 import contextlib
 import gzip
+import itertools
 import posixpath
+import re
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import IO, Any, Literal, TypeVar
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
+import webencodings
 
 from raydecode.errors import ManifestError, RaydecodeError, StorageError, VideoError
 from raydecode.storage import source
 from raydecode.storage.remote import RemoteStream
-from raydecode.storage.urls import StorageOptions, absolute, is_local, protocol_of, redact
+from raydecode.storage.urls import WEB, StorageOptions, absolute, is_local, protocol_of, redact
 
-Kind = Literal["video", "tar", "archive", "parquet", "delimited", "jsonl", "json", "text"]
 T = TypeVar("T")
 
-_EXTENSIONS: dict[Kind, str] = {
-    "video": "264 265 3g2 3gp asf av1 avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v "
-    "mj2 mjpeg mjpg mkv mov mp4 mpeg mpg mts mxf nut obu ogm ogv qt rm rmvb ts vob webm wmv y4m",
-    "tar": "tar",
-    "archive": "7z rar tar.bz2 tar.gz tar.xz tar.zst tbz2 tgz txz zip",
-    "parquet": "parq parquet pq",
-    "delimited": "csv csv.gz tsv tsv.gz",
-    "jsonl": "jsonl jsonl.gz ndjson ndjson.gz",
-    "json": "json json.gz",
-    "text": "list lst txt txt.gz",
-}
-_KINDS = {name: kind for kind, names in _EXTENSIONS.items() for name in names.split()}
-_MALFORMED = (
-    pa.ArrowException,
-    tarfile.TarError,
-    gzip.BadGzipFile,
-    zlib.error,
-    EOFError,
-)
+# The types of a JSON Lines column can depend on where blocks end, so fingerprints depend on this.
+BLOCK_CHARS = 2 << 20
+MAX_ROW_CHARS = 16 << 20
+_LINE_END = re.compile(r"\r?\n|\r(?=.)")  # A final \r may be half of a \r\n.
+_MALFORMED = (pa.ArrowException, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 _CONCURRENT_FILES = 16
-# How gzip, bzip2, xz, Zstandard and zip files begin.
-COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
-
-
-def kind_of(name: str) -> Kind | None:
-    """What a file is, going by its extension."""
-    parts = name.rpartition("/")[2].lower().rsplit(".", 2)[1:]
-    return (_KINDS.get(".".join(parts)) or _KINDS.get(parts[-1])) if parts else None
 
 
 def is_http(location: str) -> bool:
-    return protocol_of(location) in ("http", "https")
+    return protocol_of(location) in WEB
 
 
 @dataclass(frozen=True, repr=False, slots=True)
-class File:
-    """An absolute path or a URL, with what a listing said about it."""
+class InputFile:
+    """An absolute path or a URL, with its size and ETag if a listing gave them."""
 
     location: str
     size: int | None = None
@@ -70,7 +50,7 @@ class File:
 
     @property
     def path(self) -> str:
-        """The location without a web address's query string."""
+        """The location without an HTTP query string."""
         if "?" in self.location and is_http(self.location):
             return self.location.partition("?")[0]
         return self.location
@@ -81,8 +61,8 @@ class File:
 
     @contextlib.contextmanager
     def open(self, read_ahead: int = 0) -> Iterator[IO[bytes]]:
-        """The open file. Whatever fails inside the block is put down to it."""
-        with blaming(self.location), self._stream(read_ahead) as stream:
+        """Opens the file for binary reading. Errors inside the block are reported with its name."""
+        with errors_named(self.location), self._stream(read_ahead) as stream:
             yield stream
 
     def _stream(self, read_ahead: int) -> Any:
@@ -91,59 +71,124 @@ class File:
         return RemoteStream(self.location, self.storage_options, read_ahead)
 
 
-def content_version_of(stream: IO[bytes]) -> str:
-    """That of an open `File`, as `ByteSource.content_version` has it."""
+def stream_version(stream: IO[bytes]) -> str:
+    """The content version of an open `InputFile`, comparable with `ByteSource.content_version`."""
     if isinstance(stream, RemoteStream):
         return stream.version
     return source.content_version_of(stream.fileno())
 
 
+def map_files(function: Callable[[InputFile], T], files: Sequence[InputFile]) -> list[T]:
+    """The function's result for each file, in order. Remote files are read concurrently."""
+    if len(files) == 1 or is_local(files[0].location):
+        return [function(file) for file in files]
+    with ThreadPoolExecutor(_CONCURRENT_FILES) as pool:
+        return list(pool.map(function, files))
+
+
 @contextlib.contextmanager
-def blaming(location: str) -> Iterator[None]:
-    """Turn what reading or listing a location raises into an error of ours that names it."""
+def errors_named(location: str) -> Iterator[None]:
+    """Turns errors from reading or listing a location into a `ManifestError` or `StorageError`."""
+    missing = ManifestError(f"{redact(location)}: no such file or folder")
     try:
         yield
-    except VideoError as error:  # Storage tells of any one object as it would of a video.
+    except VideoError as error:  # The storage layer raises this for any object, video or not.
         if error.kind == "changed":
-            raise changed(redact(location)) from None
+            raise file_changed(redact(location)) from None
         if error.kind == "not_found":
-            raise _missing(location) from None
+            raise missing from None
         raise StorageError(redact(f"{location}: can't be read: {error.cause}")) from None
     except RaydecodeError:
         raise
     except FileNotFoundError:
-        raise _missing(location) from None
+        raise missing from None
     except Exception as error:
-        # Stores raise their clients' own exceptions, which share no base but this one.
-        is_here = is_local(location)
-        if is_here and not isinstance(error, (OSError, ValueError, *_MALFORMED)):
+        # Each store raises its own client's exceptions, which have no narrower common base.
+        local = is_local(location)
+        if local and not isinstance(error, (OSError, ValueError, *_MALFORMED)):
             raise
-        kind = ManifestError if is_here or isinstance(error, _MALFORMED) else StorageError
-        is_refused = not is_here and isinstance(error, PermissionError)
+        kind = ManifestError if local or isinstance(error, _MALFORMED) else StorageError
+        is_refused = not local and isinstance(error, PermissionError)
         hint = "; check the credentials, and that they may list and read it" if is_refused else ""
         raise kind(f"{redact(location)}: can't be read: {redact(str(error))}{hint}") from None
 
 
-def _missing(location: str) -> ManifestError:
-    return ManifestError(f"{redact(location)}: no such file or folder")
-
-
-def compressed_archive(file: File) -> ManifestError:
-    return ManifestError(
-        f"{file}: a compressed archive can't be used, because a video in it has no byte range "
-        "to seek in; decompress it to a plain .tar, or unpack it"
-    )
-
-
-def changed(file: object) -> ManifestError:
+def file_changed(file: object) -> ManifestError:
     return ManifestError(
         f"{file} changed while it was being read; leave it alone until the job has ended"
     )
 
 
-def map_files(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    """The function's result for each file, in order. Remote files wait side by side."""
-    if len(files) == 1 or is_local(files[0].location):
-        return [function(file) for file in files]
-    with ThreadPoolExecutor(_CONCURRENT_FILES) as pool:
-        return list(pool.map(function, files))
+@dataclass(frozen=True)
+class TextPosition:
+    """A point between two blocks of a text file, from which reading can resume."""
+
+    offset: int | None = 0  # In bytes. None in a gzipped file or over HTTP, where we don't seek.
+    bom: bytes = b""  # Put before the bytes at `offset`, so they decode as the file's start did.
+    blocks: int = 0  # How many blocks come before it.
+    lines: int = 0  # How many rows come before it, as error messages count them.
+
+
+@dataclass(frozen=True)
+class TextRange:
+    """The part of a text file that one shard reads. By default, all of it."""
+
+    file: InputFile
+    start: TextPosition = field(default_factory=TextPosition)
+    stop_block: int | None = None
+
+
+def text_blocks(part: TextRange) -> Iterator[tuple[str, TextPosition]]:
+    """Blocks of whole lines, each line ending in ``\\n``, with the position after each block."""
+    file, start, lines = part.file, part.start, part.start.lines
+    is_gzip = file.path.lower().endswith(".gz")
+    can_seek = not is_gzip and not is_http(file.location)
+    with file.open(2 * BLOCK_CHARS) as stream:
+        stream.seek(start.offset or 0)
+        read = (gzip.GzipFile(fileobj=stream) if is_gzip else stream).read
+        head = start.bom + read(BLOCK_CHARS)
+        data = itertools.chain([head], iter(lambda: read(BLOCK_CHARS), b""))
+        try:
+            chunks, encoding = webencodings.iter_decode(data, "utf-8", errors="strict")
+            bom = webencodings.encode("\ufeff", encoding)
+            offset = start.offset or len(bom) * head.startswith(bom)
+            for number, block in enumerate(_whole_lines(file, chunks), start.blocks + 1):
+                if number == 1 and "\0" in block[:2]:
+                    raise ManifestError(
+                        f"{file} begins with a zero byte, as UTF-32 and UTF-16 without a byte "
+                        "order mark do; save it as UTF-8"
+                    )
+                offset += len(webencodings.encode(block, encoding))
+                if "\r" in block:
+                    block = block.replace("\r\n", "\n").replace("\r", "\n")
+                block += "" if block.endswith("\n") else "\n"
+                lines += block.count("\n")
+                yield block, TextPosition(offset if can_seek else None, bom, number, lines)
+                if number == part.stop_block:
+                    return
+        except UnicodeDecodeError as error:
+            line = error.object[: error.start].rpartition(b"\n")[2][:40].partition(b"://")[0]
+            raise ManifestError(
+                f"{file} is not UTF-8, or UTF-16 with a byte order mark: it has the byte "
+                f"0x{error.object[error.start]:02x} after {line.decode(errors='replace')!r}; "
+                "save it as UTF-8"
+            ) from None
+
+
+def _whole_lines(file: InputFile, chunks: Iterable[str]) -> Iterator[str]:
+    """Cuts text after the line that holds each `BLOCK_CHARS`-th character. CRLF counts as one."""
+    text = ""
+    for chunk in chunks:
+        text += chunk
+        while len(text) >= BLOCK_CHARS:
+            cut = BLOCK_CHARS - 1
+            while "\r" in text and cut < (end := BLOCK_CHARS - 1 + text.count("\r\n", 0, cut + 1)):
+                cut = end
+            if not (line_end := _LINE_END.search(text, cut)):
+                if len(text) > cut + MAX_ROW_CHARS:
+                    raise ManifestError(f"{file} has a line of over {MAX_ROW_CHARS >> 20} MiB")
+                break
+            yield text[: line_end.end()]
+            text = text[line_end.end() :]
+    if text:
+        yield text

@@ -1,4 +1,4 @@
-"""An open manifest, and the shards in which workers read it."""
+"""`open_manifest`, and the `Manifest` and `Shard` that it returns."""
 
 from __future__ import annotations
 
@@ -11,36 +11,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.discover import find_files
+from raydecode.manifest.discover import discover
 from raydecode.manifest.fingerprint import Fingerprint
-from raydecode.manifest.formats import MAX_TABLE_ROWS, Piece, Survey
-from raydecode.manifest.formats.csv import survey_delimited
-from raydecode.manifest.formats.in_memory import (
-    is_dataset,
-    survey_dataset,
-    survey_memory,
-    survey_videos,
-)
-from raydecode.manifest.formats.json import survey_jsonl
-from raydecode.manifest.formats.parquet import survey_parquet
-from raydecode.manifest.formats.tar import survey_tars
-from raydecode.manifest.inputs import File, changed, kind_of
-from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, SIZE, URI, Layout, request_columns
-from raydecode.manifest.schema import FRAME_ROLES, IN_MEMORY, Columns, conform, without_views
-from raydecode.manifest.values import (
-    BadCell,
+from raydecode.manifest.formats import MAX_TABLE_ROWS, Piece, Scan
+from raydecode.manifest.formats.in_memory import scan_object
+from raydecode.manifest.inputs import file_changed
+from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, SIZE, URI, RowLayout, request_columns
+from raydecode.manifest.schema import (
+    FRAME_ROLES,
+    IN_MEMORY,
+    ColumnRoles,
+    conform,
     is_binary,
     is_list,
     is_text,
     needs_checking,
-    parse_descriptors,
     plain,
-    resolve_uri,
-    role_numbers,
+    without_views,
 )
+from raydecode.manifest.values import BadCell, parse_descriptors, resolve_uri, role_numbers
 from raydecode.storage.urls import StorageOptions, is_local, redact
 
-_ADDED = [pa.field(ROW_ID, pa.int64()), *REQUEST_SCHEMA]
+_VIDEOS_TRIED = 8
 
 
 @dataclass(frozen=True)
@@ -50,21 +42,20 @@ class Shard:
     first_row_id: int
     num_rows: int
     piece: Piece = field(repr=False)
-    layout: Layout = field(repr=False)
+    layout: RowLayout = field(repr=False)
     base: str = field(repr=False)  # The absolute folder of relative URIs.
 
     def read(self) -> Iterator[pa.Table]:
         """The row tables, in order: the manifest's schema, ``row_id`` and ``REQUEST_SCHEMA``."""
         done = 0
-        for table in self.piece.tables():
+        for table in self.piece.tables(None):
             if done + len(table) > self.num_rows:
-                done = -1
-                break
+                raise file_changed(self.piece.file)
             for start in range(0, len(table), MAX_TABLE_ROWS):
                 yield self._row_table(table.slice(start, MAX_TABLE_ROWS), done + start)
             done += len(table)
         if done != self.num_rows:
-            raise changed(self.piece.file)
+            raise file_changed(self.piece.file)
 
     def _row_table(self, table: pa.Table, start: int) -> pa.Table:
         source, schema = self.piece.file or IN_MEMORY, self.layout.schema
@@ -78,46 +69,30 @@ class Shard:
             raise bad.at(source, self.piece.first_row + start + bad.index + 1) from None
         first = self.first_row_id + start
         row_ids = pa.array(np.arange(first, first + len(table), dtype=np.int64))
-        return pa.Table.from_arrays(
-            [*columns, row_ids, *requests], schema=pa.schema([*schema, *_ADDED])
-        )
+        schema = pa.schema([*schema, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
+        return pa.Table.from_arrays([*columns, row_ids, *requests], schema=schema)
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """What is known of a manifest before its rows are read."""
+class Manifest(RowLayout):
+    """An open manifest: its schema and size, and the shards that hold its rows."""
 
-    schema: pa.Schema  # The user's columns, as they will be output.
-    roles: Mapping[str, str]  # The column of each role that is present.
-    shards: tuple[Shard, ...]  # None of them is empty.
-    num_rows: int
-    wants_frames: bool  # The rows name their frames.
-    clip_length: int | None  # How many each names, if they do so in lists.
-    local_paths: tuple[str, ...]  # A few paths that exist here and that workers must see too.
-    content_versions: Mapping[str, str] = field(
-        default_factory=dict, kw_only=True
-    )  # As in `Survey`.
+    shards: tuple[Shard, ...] = ()  # None of them is empty.
+    num_rows: int = 0
+    local_paths: tuple[str, ...] = ()  # A few paths that exist here and that workers must see too.
+    content_versions: Mapping[str, str] = field(default_factory=dict)  # As in `Scan`.
 
     def fingerprint(self) -> str:
-        """A digest of the rows, their order and the videos that they name.
-
-        It reads the rows again, unless the store's ETags vouch for them.
-        """
-        fingerprint = Fingerprint(self.schema, self.roles)
+        """A digest of the rows and the videos they name. It rereads files that have no ETag."""
+        digest = Fingerprint(self.schema, self.roles)
         for shard in self.shards:
             file = shard.piece.file
-            if file and file.etag:
-                if not shard.piece.first_row:  # How a file is cut into shards must leave no mark.
-                    fingerprint.add_facts(
-                        shard.first_row_id, file.path, file.size, file.etag, shard.base
-                    )
-                continue
-            for table in shard.read():
-                fingerprint.add_rows(table.select([*self.schema.names, URI]))
-        return fingerprint.hexdigest()
-
-
-_VIDEOS_TRIED = 8
+            if not (file and file.etag):
+                for table in shard.read():
+                    digest.add_rows(table.select([*self.schema.names, URI]))
+            elif not shard.piece.first_row:  # Once a file, however it is cut into shards.
+                digest.add_facts(shard.first_row_id, file.path, file.size, file.etag, shard.base)
+        return digest.hexdigest()
 
 
 def open_manifest(
@@ -128,29 +103,33 @@ def open_manifest(
     storage_options: StorageOptions | None = None,
     allow_empty: bool = False,
 ) -> Manifest:
-    """Survey a manifest and cut it into shards.
+    """Scans a manifest and cuts it into shards.
 
     >>> manifest = open_manifest([{"path": "a.mp4", "frame_index": 7}], columns={"uri": "path"})
     >>> [table["row_id"].to_pylist() for shard in manifest.shards for table in shard.read()]
     [[0]]
 
-    What spoils the whole manifest raises `ManifestError`; what spoils one row sets its
-    ``PROBLEM``. No file's rows are held here: shards read them again.
+    An invalid manifest raises `ManifestError`, while an invalid row only has its ``PROBLEM`` set.
+    No file's rows are kept in memory: each shard reads its own again.
     """
-    naming = Columns(columns)
+    naming = ColumnRoles(columns)
     name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
-    survey = _survey(source, naming, storage_options)
-    pieces = [piece for piece in survey.pieces if piece.num_rows]
+    if found := discover(source, storage_options):
+        file_format, files = found
+        scan = file_format.scan(files, naming)
+    else:
+        scan = scan_object(source, naming)
+    pieces = [piece for piece in scan.pieces if piece.num_rows]
     if not pieces:
         if not allow_empty:
             where = "" if name is IN_MEMORY else f"{name}: "
             raise ManifestError(f"{where}the manifest is empty: it has no rows")
-        roles = naming.present(survey.schema.names)
+        roles = naming.present(scan.schema.names)
         wants_frames = any(role in roles for role in FRAME_ROLES)
-        return Manifest(survey.schema, roles, (), 0, wants_frames, None, ())
+        return Manifest(scan.schema, roles, wants_frames, None, scan.listed)
 
-    layout = _layout(survey, pieces, naming, name)
-    _check_cells(pieces[: survey.unchecked_pieces], layout)
+    layout = _layout(scan, pieces, naming, name)
+    _check_cells(pieces[: scan.unchecked_pieces], layout)
     here = os.getcwd()
     given = None if root is None else resolve_uri(os.fspath(root), here)
     shards, count = [], 0
@@ -159,50 +138,16 @@ def open_manifest(
         shards.append(Shard(count, piece.num_rows, piece, layout, base))
         count += piece.num_rows
     return Manifest(
-        schema=layout.schema,
-        roles=layout.roles,
+        **vars(layout),
         shards=tuple(shards),
         num_rows=count,
-        wants_frames=layout.wants_frames,
-        clip_length=layout.clip_length,
         local_paths=_local_paths(shards[0]),
-        content_versions=survey.content_versions,
+        content_versions=scan.content_versions,
     )
 
 
-def _survey(source: object, columns: Columns, storage_options: StorageOptions | None) -> Survey:
-    if isinstance(source, str | os.PathLike):
-        source = [source]
-    elif is_dataset(source):
-        return survey_dataset(source, columns)
-    elif not (isinstance(source, list | tuple) and source and all(map(_is_manifest_file, source))):
-        return survey_memory(source, columns)
-    found = [find_files(os.fspath(path), storage_options) for path in source]
-    kind = found[0][0]
-    if any(other != kind for other, _ in found):
-        raise ManifestError("the manifest's files are of different formats; give them one")
-    files = sorted({file for _, some in found for file in some}, key=lambda file: file.location)
-    match kind:
-        case "video":
-            return survey_videos(files)
-        case "tar":
-            return survey_tars(files)
-        case "parquet":
-            return survey_parquet(files, columns)
-        case "jsonl" | "json":
-            return survey_jsonl(files, columns)
-    return survey_delimited(files, columns)
-
-
-def _is_manifest_file(item: object) -> bool:
-    """Whether a list's item names a table or a tar shard, not a video."""
-    if not isinstance(item, str | os.PathLike):
-        return False
-    return kind_of(File(os.fspath(item)).path) in ("parquet", "delimited", "jsonl", "tar")
-
-
-def _layout(survey: Survey, pieces: Sequence[Piece], naming: Columns, source: str) -> Layout:
-    schema = pa.schema([field.with_type(without_views(field.type)) for field in survey.schema])
+def _layout(scan: Scan, pieces: Sequence[Piece], naming: ColumnRoles, source: str) -> RowLayout:
+    schema = pa.schema([field.with_type(without_views(field.type)) for field in scan.schema])
     roles = naming.roles(schema.names, source)
     kind = plain(pa.nulls(0, schema.field(naming.video).type)).type
     fits = is_binary(kind) if "descriptor" in roles else is_text(kind)
@@ -219,15 +164,13 @@ def _layout(survey: Survey, pieces: Sequence[Piece], naming: Columns, source: st
                 f"{source}: the descriptors name their frames, so columns= can't name {clash[0]}"
             )
         roles = {role: name for role, name in roles.items() if role not in FRAME_ROLES}
-        return Layout(schema, roles, True, None, survey.listed)
-    framing = [roles[role] for role in FRAME_ROLES if role in roles]
-    return Layout(
-        schema, roles, bool(framing), _clip_length(pieces, schema, framing), survey.listed
-    )
+        return RowLayout(schema, roles, True, None, scan.listed)
+    names = [roles[role] for role in FRAME_ROLES if role in roles]
+    return RowLayout(schema, roles, bool(names), _clip_length(pieces, schema, names), scan.listed)
 
 
 def _column(pieces: Sequence[Piece], schema: pa.Schema, name: str) -> Iterator[pa.Array]:
-    """One column, read only as far as the caller goes."""
+    """One column's chunks, read lazily."""
     wanted = pa.schema([schema.field(name)])
     for piece in pieces:
         for table in piece.tables([name]):
@@ -236,7 +179,7 @@ def _column(pieces: Sequence[Piece], schema: pa.Schema, name: str) -> Iterator[p
 
 
 def _describes_frames(pieces: Sequence[Piece], schema: pa.Schema, name: str) -> bool:
-    """Whether the first sound descriptor is of a video frame, not of a whole blob."""
+    """Whether the first valid descriptor is of a video frame, not of a whole blob."""
     for cells in _column(pieces, schema, name):
         found = parse_descriptors(cells)
         if len(frames := found.frame_index.filter(found.uri.is_valid())):
@@ -255,13 +198,17 @@ def _clip_length(pieces: Sequence[Piece], schema: pa.Schema, names: Sequence[str
     return None
 
 
-def _check_cells(pieces: Sequence[Piece], layout: Layout) -> None:
-    """Find a bad cell now, not in a worker. Only columns whose type allows one are read."""
-    names = needs_checking(layout.schema, layout.roles)
-    roles = {role: name for role, name in layout.roles.items() if name in names}
-    for piece in pieces if names else ():
+def _check_cells(pieces: Sequence[Piece], layout: RowLayout) -> None:
+    """Raises for a bad cell before the job starts. Reads only columns that could hold one."""
+    both = all(role in layout.roles for role in FRAME_ROLES)  # No row may set both.
+    roles = {
+        role: name
+        for role, name in layout.roles.items()
+        if (both and role in FRAME_ROLES) or needs_checking(role, layout.schema.field(name).type)
+    }
+    for piece in pieces if roles else ():
         row = piece.first_row + 1
-        for table in piece.tables(names):
+        for table in piece.tables(list(roles.values())):
             try:
                 role_numbers(table, roles)
             except BadCell as bad:
@@ -270,7 +217,7 @@ def _check_cells(pieces: Sequence[Piece], layout: Layout) -> None:
 
 
 def _local_paths(shard: Shard) -> tuple[str, ...]:
-    """The first file and the first video that is there: a missing one is only its row's error."""
+    """The manifest's first file and its first existing video, where these are local."""
     file, roles = shard.piece.file, shard.layout.roles
     paths = [file.location] if file and is_local(file.location) else []
     name = roles.get("descriptor") or roles["uri"]

@@ -1,7 +1,7 @@
-"""The table that every kind of manifest is turned into.
+"""The row table, which every kind of manifest is turned into, and how its columns are filled.
 
-A row table holds the user's columns as they will be output, ``row_id``, and the request
-columns below. The request columns are typed, resolved copies that never reach an output.
+A row table holds the user's columns as they will be output, ``row_id``, and the request columns:
+typed, resolved copies that say what to decode, and never reach an output.
 """
 
 from __future__ import annotations
@@ -13,17 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode.manifest.schema import FRAME_ROLES
+from raydecode.manifest.schema import FRAME_ROLES, is_list, plain
 from raydecode.manifest.schema import PREFIX as PREFIX
 from raydecode.manifest.schema import ROW_ID as ROW_ID
-from raydecode.manifest.values import (
-    is_list,
-    parse_descriptors,
-    plain,
-    resolve_uris,
-    role_numbers,
-    shown,
-)
+from raydecode.manifest.values import parse_descriptors, resolve_uris, role_numbers, shown
 
 URI = PREFIX + "uri"
 OFFSET = PREFIX + "offset"
@@ -35,11 +28,14 @@ START = PREFIX + "start"
 END = PREFIX + "end"
 PROBLEM = PREFIX + "problem"
 
-# Only in units: a row that has these gives the samples in this range. A null is an open end.
+# Only in work units: the row gives just this range of its samples. A null is an open end.
 SAMPLE_START = PREFIX + "sample_start"
 SAMPLE_STOP = PREFIX + "sample_stop"
-# Only in units: if this is set, the row's file must have this `ByteSource.content_version`.
+# Only in work units: the `ByteSource.content_version` that the row's file must have. The column's
+# name is stored in output folders, so it keeps an older word.
 CONTENT_VERSION = PREFIX + "pin"
+
+_Columns = dict[str, pa.Array]
 
 REQUEST_SCHEMA = pa.schema(
     [
@@ -51,7 +47,7 @@ REQUEST_SCHEMA = pa.schema(
         (TIMESTAMP, pa.list_(pa.float64())),  # Likewise. At most one of the two is set.
         (START, pa.float64()),
         (END, pa.float64()),
-        (PROBLEM, pa.string()),  # Why the row asks for nothing that can be delivered, or null.
+        (PROBLEM, pa.string()),  # Why the row is invalid, or null.
     ]
 )
 
@@ -62,7 +58,7 @@ def user_columns(schema: pa.Schema) -> list[str]:
 
 
 def of_camera(name: str, camera: int) -> str:
-    """A request column of one camera, in a row that names a video for each of several."""
+    """The name of one camera's request column, in rows that have a video for each camera."""
     return f"{name}#{camera}" if camera else name
 
 
@@ -78,9 +74,9 @@ def content_versions_in(rows: pa.Table) -> pa.Array:
     return pa.nulls(len(rows), pa.string())
 
 
-def with_content_versions(rows: pa.Table, pins: pa.Array) -> pa.Table:
+def with_content_versions(rows: pa.Table, versions: pa.Array) -> pa.Table:
     rows = rows.drop_columns([CONTENT_VERSION] if CONTENT_VERSION in rows.schema.names else [])
-    return rows.append_column(CONTENT_VERSION, pins)
+    return rows.append_column(CONTENT_VERSION, versions)
 
 
 def no_rows(users: pa.Schema) -> pa.Table:
@@ -90,30 +86,29 @@ def no_rows(users: pa.Schema) -> pa.Table:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """What all the shards of a manifest have in common."""
 
-    schema: pa.Schema
-    roles: Mapping[str, str]
-    wants_frames: bool
-    clip_length: int | None
-    listed: bool
+    schema: pa.Schema  # The user's columns, as they will be output.
+    roles: Mapping[str, str]  # The column of each role that is present.
+    wants_frames: bool  # Whether the rows name their frames.
+    clip_length: int | None  # How many frames each row names, if it does so in a list.
+    listed: bool  # As in `Scan`.
 
 
 class _Problems:
-    """The first thing that is wrong with each row."""
+    """Collects the first problem found in each row."""
 
     def __init__(self) -> None:
         self.causes: dict[int, str] = {}
 
     def add(self, bad: pa.Array, cause: Callable[[int], str]) -> None:
-        if bad.true_count:
-            for row in pc.indices_nonzero(bad).to_pylist():
-                if row not in self.causes:
-                    self.causes[row] = cause(row)
+        for row in pc.indices_nonzero(bad).to_pylist() if bad.true_count else ():
+            if row not in self.causes:
+                self.causes[row] = cause(row)
 
 
-def request_columns(table: pa.Table, layout: Layout, base: str) -> list[pa.Array]:
+def request_columns(table: pa.Table, layout: RowLayout, base: str) -> list[pa.Array]:
     """The columns of ``REQUEST_SCHEMA``, in order. A row with a problem keeps only its URI."""
     count, roles, problems = len(table), layout.roles, _Problems()
     numbers = role_numbers(table, roles)
@@ -140,9 +135,9 @@ def request_columns(table: pa.Table, layout: Layout, base: str) -> list[pa.Array
 
     if problems.causes:
         causes = pa.array([problems.causes.get(row) for row in range(count)], pa.string())
-        sound = pa.array(np.arange(count), mask=np.asarray(causes.is_valid()))
+        valid = pa.array(np.arange(count), mask=np.asarray(causes.is_valid()))
         request = {
-            name: values if name == URI else values.take(sound) for name, values in request.items()
+            name: values if name == URI else values.take(valid) for name, values in request.items()
         }
         request[OFFSET] = request[OFFSET].fill_null(0)
         request[PROBLEM] = causes
@@ -152,10 +147,8 @@ def request_columns(table: pa.Table, layout: Layout, base: str) -> list[pa.Array
     ]
 
 
-def _unpack(
-    cells: pa.Array, layout: Layout, numbers: dict[str, pa.Array], problems: _Problems
-) -> pa.Array:
-    """The descriptors' URIs. Their other fields are put among ``numbers``."""
+def _unpack(cells: pa.Array, layout: RowLayout, numbers: _Columns, problems: _Problems) -> pa.Array:
+    """Returns the descriptors' URIs, and adds their other fields to ``numbers``."""
     name, found = layout.roles["descriptor"], parse_descriptors(cells)
     problems.add(cells.is_null(), lambda _: f"{name} is empty")
     problems.add(
@@ -174,9 +167,7 @@ def _unpack(
     return found.uri
 
 
-def _byte_range(
-    offset: pa.Array, length: pa.Array | None, problems: _Problems
-) -> dict[str, pa.Array]:
+def _byte_range(offset: pa.Array, length: pa.Array | None, problems: _Problems) -> _Columns:
     filled = offset.fill_null(0) if offset.null_count else offset
     problems.add(pa.array(filled.to_numpy() < 0), lambda row: f"offset is {offset[row]}, below 0")
     if length is None:
@@ -193,9 +184,7 @@ def _byte_range(
     return {OFFSET: filled, LENGTH: length, SIZE: length}
 
 
-def _frames(
-    numbers: Mapping[str, pa.Array], layout: Layout, problems: _Problems
-) -> dict[str, pa.Array]:
+def _frames(numbers: _Columns, layout: RowLayout, problems: _Problems) -> _Columns:
     given = {role: numbers[role] for role in FRAME_ROLES if role in numbers}
     if len(given) == 2:  # Beside an index, NaN can only mean that there is no time.
         given["timestamp"] = pc.if_else(given["frame_index"].is_valid(), None, given["timestamp"])
@@ -237,10 +226,10 @@ def _as_lists(
     )
     usable = pc.is_finite(values.flatten()).fill_null(False)
     if usable.false_count:
-        spoilt = np.zeros(len(values), bool)
-        spoilt[pc.list_parent_indices(values).filter(pc.invert(usable)).to_numpy()] = True
+        invalid = np.zeros(len(values), bool)
+        invalid[pc.list_parent_indices(values).filter(pc.invert(usable)).to_numpy()] = True
         problems.add(
-            pa.array(spoilt),
+            pa.array(invalid),
             lambda row: f"{name} is {shown(values[row].as_py())}, with an entry that is no number",
         )
     return values

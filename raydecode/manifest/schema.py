@@ -1,7 +1,11 @@
-"""Which of the user's columns plays which role."""
+"""A manifest's columns: which plays which role, and the type that each gets.
+
+A role is a meaning that raydecode gives to a column, such as ``uri`` or ``timestamp``.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -12,9 +16,11 @@ import pyarrow.compute as pc
 from raydecode.errors import ManifestError
 from raydecode.storage.urls import redact
 
+Roles = Mapping[str, str]  # By role, the name of its column.
+
 ROW_ID = "row_id"
 PREFIX = "__raydecode_"
-IN_MEMORY = "the manifest"
+IN_MEMORY = "the manifest"  # What error messages call a source that has no file name.
 
 ROLES = ("uri", "offset", "length", "frame_index", "timestamp", "start", "end", "descriptor")
 INTEGER_ROLES = ("offset", "length", "frame_index")
@@ -23,8 +29,8 @@ FRAME_ROLES = ("frame_index", "timestamp")
 _IN_A_DESCRIPTOR = ("uri", "offset", "length")
 
 
-def loosely(name: str) -> str:
-    """A name without what people vary: case, outer spaces, and a space for an underscore."""
+def normalised(name: str) -> str:
+    """A column name for matching: in lower case, trimmed, with underscores for spaces."""
     return "_".join(name.lstrip("\ufeff").casefold().split())
 
 
@@ -32,10 +38,10 @@ def pass_through_hint(role: str) -> str:
     return f'if the column means something else, pass it through with columns={{"{role}": None}}'
 
 
-class Columns:
+class ColumnRoles:
     """The ``columns=`` option, applied to the names that a source has.
 
-    >>> columns = Columns({"uri": "path"})
+    >>> columns = ColumnRoles({"uri": "path"})
     >>> columns.roles(columns.rename(["Path", "Frame Index", "Label"], "a.csv"), "a.csv")
     {'uri': 'path', 'frame_index': 'frame_index'}
     """
@@ -51,7 +57,7 @@ class Columns:
             if not isinstance(name, str | None):
                 raise ManifestError(f"columns= gives {name!r} for {role}; give a name or None")
         self.named = {role: name for role, name in given.items() if name is not None}
-        taken = {loosely(name) for name in self.named.values()}
+        taken = {normalised(name) for name in self.named.values()}
         if len(taken) < len(self.named):
             raise ManifestError(f"columns= gives one column two roles: {self.named}")
         # A column that merely happens to be called `descriptor` is not taken for Paimon's.
@@ -60,7 +66,7 @@ class Columns:
             unwanted.update(_IN_A_DESCRIPTOR)
             if clash := [role for role in _IN_A_DESCRIPTOR if role in self.named]:
                 raise ManifestError(f"columns= names both descriptor and {clash[0]}; keep one")
-        self.wanted = {
+        self.expected = {
             role: self.named.get(role, role)
             for role in ROLES
             if role in self.named or role not in unwanted
@@ -69,22 +75,22 @@ class Columns:
     @property
     def video(self) -> str:
         """The name of the column that says which video a row is about."""
-        return self.wanted.get("descriptor") or self.wanted.get("uri", "uri")
+        return self.expected.get("descriptor") or self.expected.get("uri", "uri")
 
     def rename(self, names: Sequence[str], source: object) -> list[str]:
-        """One file's or table's column names as they will be output."""
+        """One source's column names as they will be output: ``Frame Index`` as ``frame_index``."""
         if len(set(names)) < len(names):
             name = Counter(names).most_common(1)[0][0]
             raise ManifestError(f"{source} has more than one column named {_shown(name)}")
         renamed = list(names)
-        loose = [loosely(name) for name in names]
-        for wanted in self.wanted.values():
-            if wanted in names or (key := loosely(wanted)) not in loose:
+        loose = [normalised(name) for name in names]
+        for expected in self.expected.values():
+            if expected in names or (key := normalised(expected)) not in loose:
                 continue
             if loose.count(key) > 1:
-                rivals = " and ".join(repr(name) for name in names if loosely(name) == key)
-                raise ManifestError(f"{source}: {rivals} could both be {wanted!r}; rename one")
-            renamed[loose.index(key)] = wanted
+                rivals = " and ".join(repr(name) for name in names if normalised(name) == key)
+                raise ManifestError(f"{source}: {rivals} could both be {expected!r}; rename one")
+            renamed[loose.index(key)] = expected
         for name in renamed:
             if name == ROW_ID or name.startswith(PREFIX):
                 raise ManifestError(
@@ -94,10 +100,10 @@ class Columns:
 
     def present(self, names: Sequence[str]) -> dict[str, str]:
         """The column of each role that has one among these renamed columns."""
-        return {role: name for role, name in self.wanted.items() if name in names}
+        return {role: name for role, name in self.expected.items() if name in names}
 
     def roles(self, names: Sequence[str], source: object) -> dict[str, str]:
-        """The same for a whole manifest, which must have all that it needs."""
+        """Like `present`, for a whole manifest. Raises if a required column is missing."""
         roles = self.present(names)
         for role, name in self.named.items():
             if role not in roles:
@@ -130,6 +136,56 @@ def _listed(names: Sequence[str]) -> str:
     return shown + (", ..." if len(names) > 40 else "") or "no columns"
 
 
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    variable = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return kind in variable or pa.types.is_fixed_size_binary(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType)
+
+
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, without an extension type or a dictionary around its values."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
+
+
+def number_type(role: str) -> pa.DataType:
+    return pa.int64() if role in INTEGER_ROLES else pa.float64()
+
+
+def needs_checking(role: str, kind: pa.DataType) -> bool:
+    """Whether a numeric role's column of this type could hold an invalid value."""
+    kind = kind.value_type if role in FRAME_ROLES and is_list(kind) else kind
+    safe = pa.types.is_signed_integer(kind) or (role in TIME_ROLES and pa.types.is_floating(kind))
+    return role in INTEGER_ROLES + TIME_ROLES and not safe
+
+
+def observed_schema(table: pa.Table) -> pa.Schema:
+    """The table's schema, with the null type for each column that has no values yet."""
+    return pa.schema(
+        (name, pa.null() if column.null_count == len(column) else column.type)
+        for name, column in zip(table.schema.names, table.columns, strict=True)
+    )
+
+
+def with_default_types(schema: pa.Schema, roles: Roles) -> pa.Schema:
+    """Gives each column that never had a value its role's number type, or else string."""
+    types = {roles[role]: number_type(role) for role in roles if role in INTEGER_ROLES + TIME_ROLES}
+    return pa.schema(
+        (field.name, types.get(field.name, pa.string())) if pa.types.is_null(field.type) else field
+        for field in schema
+    )
+
+
 def unify(schemas: Iterable[tuple[object, pa.Schema]], *, or_text: bool = False) -> pa.Schema:
     """Every column of every source, in a type that holds all of its values.
 
@@ -160,15 +216,13 @@ def _common(*kinds: pa.DataType) -> pa.DataType | None:
     decoded = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
     for candidates in (kinds, decoded):
         schemas = [pa.schema([("column", kind)]) for kind in candidates]
-        try:
+        with contextlib.suppress(pa.ArrowException):
             return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-        except pa.ArrowException:
-            continue
     return None
 
 
 def conform(table: pa.Table, schema: pa.Schema, source: object) -> list[pa.ChunkedArray]:
-    """The table's columns as the schema has them, with nulls for those that it lacks."""
+    """The table's columns cast to the schema, with nulls for those that it lacks."""
     present = dict(zip(table.schema.names, table.columns, strict=True))
     columns = []
     for name, kind in zip(schema.names, schema.types, strict=True):
@@ -188,7 +242,7 @@ def conform(table: pa.Table, schema: pa.Schema, source: object) -> list[pa.Chunk
 
 
 def without_views(kind: pa.DataType) -> pa.DataType:
-    """The type with the same values from which Arrow can take rows."""
+    """Replaces string and binary views, which Arrow's ``take`` doesn't support."""
     if pa.types.is_string_view(kind):
         return pa.large_string()
     if pa.types.is_binary_view(kind):
@@ -203,7 +257,8 @@ def without_views(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-# The last two mark a column that has no number yet, and one that has no value at all.
+# The candidate types of a column of text. "not finite" stays while it has only had NaN and
+# infinities, which may be words, and "null" while it has had no value.
 ANY_TYPE = frozenset({"int64", "float64", "decimal comma", "bool", "not finite", "null"})
 
 _INTEGER = r"^(0|-?[1-9][0-9]*)$"
@@ -219,28 +274,25 @@ _PATTERNS = {
 
 
 def possible_types(cells: pa.Array, candidates: Set[str] = ANY_TYPE) -> frozenset[str]:
-    """Those of the candidates that hold every one of these strings faithfully."""
+    """The candidate types that can hold all of these strings without changing any value."""
     if not candidates or cells.null_count == len(cells):
         return frozenset(candidates)
     values = pc.utf8_trim_whitespace(cells.unique().drop_null())
 
     def all_match(pattern: str) -> bool:
-        # Ordinary text fails at once, and is spared a full pass.
-        return all(
-            not pc.match_substring_regex(part, pattern).false_count for part in (values[:1], values)
-        )
+        # Ordinary text fails on its first value, which saves a full pass.
+        parts = (values[:1], values)
+        return not any(pc.match_substring_regex(part, pattern).false_count for part in parts)
 
     found = {name for name in candidates & _PATTERNS.keys() if all_match(_PATTERNS[name])}
     if "int64" in candidates and all_match(_INTEGER):
-        try:
+        with contextlib.suppress(pa.ArrowInvalid):
             values.cast(pa.int64())
             found.add("int64")
-        except pa.ArrowInvalid:
-            pass
     return frozenset(found)
 
 
-def settle(possible: Set[str]) -> pa.DataType:
+def choose_type(possible: Set[str]) -> pa.DataType:
     if "null" not in possible and "not finite" not in possible:
         for name in ("int64", "float64", "bool"):
             if name in possible:
@@ -248,8 +300,8 @@ def settle(possible: Set[str]) -> pa.DataType:
     return pa.string()
 
 
-def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The strings in the type that was settled on for them."""
+def cast_text(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Casts strings to the type that `choose_type` gave."""
     if kind == pa.string():
         return cells
     cells = pc.utf8_trim_whitespace(cells)

@@ -1,4 +1,4 @@
-"""The cells of the role columns as numbers, however they were typed."""
+"""Parses the cells that say what to read: numbers and times, paths, and Paimon descriptors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
@@ -19,7 +19,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from raydecode.errors import ManifestError
 from raydecode.manifest.inputs import is_http
-from raydecode.manifest.schema import FRAME_ROLES, INTEGER_ROLES, TIME_ROLES, pass_through_hint
+from raydecode.manifest.schema import (
+    FRAME_ROLES,
+    INTEGER_ROLES,
+    TIME_ROLES,
+    Roles,
+    is_list,
+    is_text,
+    number_type,
+    pass_through_hint,
+    plain,
+)
 from raydecode.storage.urls import redact
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
@@ -27,69 +37,52 @@ _NUMBER = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinit
 _CLOCK = r"^(?:(?P<h>[0-9]+):)?(?P<m>[0-9]+):(?P<s>[0-5][0-9](?:\.[0-9]*)?)$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
+_URL = r"^[A-Za-z][A-Za-z0-9+.-]+://"
+_IS_URL = re.compile(_URL)
+_FILE_URL = re.compile(r"(?:file|local):(?://localhost(?=/)|//|(?=/))", re.IGNORECASE)
+# Paths that need more than a join to the base folder.
+_IRREGULAR = r"^(~|(?i:file|local):/|$)|(^|/)\.\.?(/|$)|//|/$"
+_LOCAL_URL = r"^(?i:file|local)://"
+# Up to this many URIs, a loop beats the fixed cost of Arrow's regular expressions.
+_FEW = 128
 
+_FRAME = b"\x01MRFOEDIV"  # These three begin Paimon's descriptors.
+_BLOB = b"\x02CSEDBOLB"
+_OLD_BLOB = b"\x01"  # It has no magic number, so only its exact size identifies it.
+_PADDING = 32
+
+
+@dataclass
 class BadCell(Exception):
-    """A cell that spoils the manifest. The caller knows the file and the row's number in it."""
+    """An invalid cell, by its index in a table. The caller adds the file and row with `at`."""
 
-    def __init__(self, index: int, cause: str) -> None:
-        super().__init__(index, cause)
-        self.index = index
-        self.cause = cause
+    index: int
+    cause: str
 
     def at(self, source: object, row: int) -> ManifestError:
         return ManifestError(f"{source}, row {row}: {self.cause}")
 
 
 def shown(value: object) -> str:
-    """A cell for a message: short, and without secrets."""
+    """A value for an error message: shortened, and without secrets."""
     text = redact(repr(value))
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType)
-
-
-def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, without an extension type or a dictionary around its values."""
-    if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if isinstance(column, pa.ExtensionArray):
-        column = column.storage
-    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
-
-
-def number_type(role: str) -> pa.DataType:
-    return pa.int64() if role in INTEGER_ROLES else pa.float64()
-
-
-def needs_checking(schema: pa.Schema, roles: Mapping[str, str]) -> list[str]:
-    """The columns whose types don't rule out a `BadCell`."""
-    names = []
-    both = all(role in roles for role in FRAME_ROLES)
-    for role, name in roles.items():
-        if role in INTEGER_ROLES + TIME_ROLES:
-            kind = schema.field(name).type
-            kind = kind.value_type if role in FRAME_ROLES and is_list(kind) else kind
-            safe = pa.types.is_signed_integer(kind) or (
-                role in TIME_ROLES and pa.types.is_floating(kind)
-            )
-            if not safe or (both and role in FRAME_ROLES):
-                names.append(name)
-    return names
+def parse_roles(table: pa.Table, roles: Roles, *, decimal_comma: bool = False) -> pa.Table:
+    """A table from a text file, with its numeric role columns parsed. ``[1, 2]`` is a clip."""
+    numbers = role_numbers(table, roles, in_text=True, decimal_comma=decimal_comma)
+    for role, values in numbers.items():
+        table = table.set_column(table.schema.get_field_index(roles[role]), roles[role], values)
+    return table
 
 
 def role_numbers(
-    table: pa.Table, roles: Mapping[str, str], *, in_text: bool = False, decimal_comma: bool = False
+    table: pa.Table, roles: Roles, *, in_text: bool = False, decimal_comma: bool = False
 ) -> dict[str, pa.Array]:
     """Each numeric role's column as int64 or float64, or as lists of them for clips.
 
-    ``in_text`` lets a string such as ``[1, 2]`` be a list. ``decimal_comma`` says that
-    ``1,234`` is known to be a fraction.
+    With ``in_text`` a string may spell a list. With ``decimal_comma``, ``1,234`` is a fraction.
     """
     numbers = {}
     for role, name in roles.items():
@@ -115,7 +108,7 @@ def role_numbers(
 
 
 def _split_lists(cells: pa.Array) -> pa.Array:
-    """Lists, if any cell is one as pandas writes them: ``[1, 2]``, or ``[1 2]`` for an array."""
+    """Splits the cells if any is a list as pandas writes it: ``[1, 2]``, or ``[1 2]``."""
     if not pc.ends_with(cells, "]").true_count:
         return cells
     inner = pc.utf8_trim(cells, "[] \n")
@@ -144,7 +137,8 @@ def _numbers(cells: pa.Array, role: str, decimal_comma: bool) -> pa.Array:
             index = bad.index(True).as_py()
             wanted = "a whole number" if role in INTEGER_ROLES else "a time in seconds"
             why = why or f"not {wanted}; {pass_through_hint(role)}"
-            raise BadCell(index, f"is {shown(_value(cells[index]))}, which is {why}")
+            value = str(cells[index]) if pa.types.is_temporal(kind) else cells[index].as_py()
+            raise BadCell(index, f"is {shown(value)}, which is {why}")
 
     if is_text(kind):
         return _parse(cells.cast(pa.string()), role, decimal_comma, refuse)
@@ -158,10 +152,6 @@ def _numbers(cells: pa.Array, role: str, decimal_comma: bool) -> pa.Array:
     with contextlib.suppress(pa.ArrowInvalid):
         return cells.cast(target)
     return _whole(cells.cast(pa.float64(), safe=False), refuse)
-
-
-def _value(cell: pa.Scalar) -> object:
-    return str(cell) if pa.types.is_temporal(cell.type) else cell.as_py()
 
 
 def _whole(floats: pa.Array, refuse: Callable[[pa.Array], None]) -> pa.Array:
@@ -198,19 +188,9 @@ def _clock_seconds(text: pa.Array) -> pa.Array:
         pc.utf8_lpad(part, 1, "0").cast(pa.float64()).to_numpy(zero_copy_only=False)
         for part in pc.extract_regex(text, _CLOCK).flatten()
     )
-    # Rounded, so that 1:02.1 is the very float that 62.1 is.
+    # Rounded, so that 1:02.1 gives exactly the same float as 62.1.
     with np.errstate(over="ignore"):
         return pa.array(np.round(hours * 3600 + minutes * 60 + seconds, 9), from_pandas=True)
-
-
-_URL = r"^[A-Za-z][A-Za-z0-9+.-]+://"
-_IS_URL = re.compile(_URL)
-_FILE_URL = re.compile(r"(?:file|local):(?://localhost(?=/)|//|(?=/))", re.IGNORECASE)
-# What joining to the base folder doesn't settle.
-_IRREGULAR = r"^(~|(?i:file|local):/|$)|(^|/)\.\.?(/|$)|//|/$"
-_LOCAL_URL = r"^(?i:file|local)://"
-# Below this, a loop beats the fixed cost of Arrow's regular expressions.
-_FEW = 128
 
 
 def resolve_uri(uri: str, base: str) -> str:
@@ -251,9 +231,8 @@ def resolve_uris(uris: pa.Array, base: str) -> pa.Array:
     if is_http(base):
         return _one_by_one(encoded.dictionary, base).take(encoded.indices)
     names = pc.utf8_trim_whitespace(encoded.dictionary)
-    remote = pc.and_not(
-        pc.match_substring_regex(names, _URL), pc.match_substring_regex(names, _LOCAL_URL)
-    )
+    is_url = pc.match_substring_regex(names, _URL)
+    remote = pc.and_not(is_url, pc.match_substring_regex(names, _LOCAL_URL))
     complete = pc.or_(remote, pc.starts_with(names, "/"))
     joined = pc.binary_join_element_wise(base.rstrip("/"), names, "/")
     resolved = pc.if_else(complete, names, joined)
@@ -270,12 +249,6 @@ def _one_by_one(uris: pa.Array, base: str) -> pa.Array:
     return pa.array([resolved.get(uri) for uri in typed], pa.string())
 
 
-_FRAME = b"\x01MRFOEDIV"
-_BLOB = b"\x02CSEDBOLB"
-_OLD_BLOB = b"\x01"  # It has no magic, so only its exact size vouches for it.
-_PADDING = 32
-
-
 @dataclass(frozen=True)
 class Descriptors:
     uri: pa.Array  # Null where the descriptor is null or malformed.
@@ -284,20 +257,17 @@ class Descriptors:
     frame_index: pa.Array  # Null for a blob.
 
 
-def is_binary(kind: pa.DataType) -> bool:
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or (
-        pa.types.is_fixed_size_binary(kind)
-    )
-
-
 def parse_descriptors(cells: pa.Array) -> Descriptors:
+    """Parses Apache Paimon's blob and video-frame descriptors.
+
+    Both are little-endian and unpadded: a header, the URI's length in 4 bytes, the URI, and then
+    int64 fields, of which the first three are the offset, the length and a frame's index.
+    """
     cells = cells.cast(pa.large_binary()).fill_null(b"")
     _, offsets, values = cells.buffers()
     bounds = np.frombuffer(offsets, np.int64)[cells.offset : cells.offset + len(cells) + 1]
-    # Padding lets every row's fields be gathered before we know which rows are sound.
-    data = np.concatenate(
-        [np.frombuffer(values, np.uint8)[bounds[0] : bounds[-1]], np.zeros(_PADDING, np.uint8)]
-    )
+    # Padding lets every row's fields be gathered before we know which rows are valid.
+    data = np.pad(np.frombuffer(values, np.uint8)[bounds[0] : bounds[-1]], (0, _PADDING))
     starts, stops = bounds[:-1] - bounds[0], bounds[1:] - bounds[0]
 
     def begins(header: bytes) -> npt.NDArray[np.bool_]:
@@ -306,33 +276,26 @@ def parse_descriptors(cells: pa.Array) -> Descriptors:
     is_frame, is_blob = begins(_FRAME), begins(_BLOB)
     uri_starts = starts + np.where(is_frame | is_blob, len(_FRAME), len(_OLD_BLOB)) + 4
     uri_stops = uri_starts + sliding_window_view(data, 4)[uri_starts - 4].view("<u4")[:, 0]
-    sound = (is_blob | begins(_OLD_BLOB)) & (uri_stops + np.where(is_frame, 40, 16) == stops)
-    uri_starts, uri_stops = np.where(sound, uri_starts, starts), np.where(sound, uri_stops, starts)
+    valid = (is_blob | begins(_OLD_BLOB)) & (uri_stops + np.where(is_frame, 40, 16) == stops)
+    uri_starts, uri_stops = np.where(valid, uri_starts, starts), np.where(valid, uri_stops, starts)
     offset, length, frame_index = sliding_window_view(data, 24)[uri_stops].view("<i8").T
 
     # Every second string of this array is a URI; the others are the bytes in between.
     edges = np.append(np.column_stack([uri_starts, uri_stops]), len(data))
-    strings = pa.Array.from_buffers(
-        pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), pa.py_buffer(data)]
-    )
-    uri = _decode(strings.take(pa.array(np.arange(0, len(edges) - 1, 2), mask=~sound)))
-    return Descriptors(
-        uri,
-        pa.array(offset, mask=~sound),
-        pa.array(length, mask=~sound | (length < 0)),
-        pa.array(frame_index, mask=~(sound & is_frame)),
-    )
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
+    strings = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
+    uri = _decode(strings.take(pa.array(np.arange(0, len(edges) - 1, 2), mask=~valid)))
+    length = pa.array(length, mask=~valid | (length < 0))
+    frame_index = pa.array(frame_index, mask=~(valid & is_frame))
+    return Descriptors(uri, pa.array(offset, mask=~valid), length, frame_index)
 
 
 def _decode(uris: pa.Array) -> pa.Array:
+    """The bytes as strings, with null for any that aren't UTF-8."""
     try:
         return uris.cast(pa.string())
     except pa.ArrowInvalid:
-        return pa.array([_text(uri) for uri in uris.to_pylist()], pa.string())
-
-
-def _text(uri: bytes | None) -> str | None:
-    try:
-        return None if uri is None else uri.decode()
-    except UnicodeDecodeError:
-        return None
+        if len(uris) == 1:
+            return pa.nulls(1, pa.string())
+        middle = len(uris) // 2
+        return pa.concat_arrays([_decode(uris[:middle]), _decode(uris[middle:])])

@@ -1,9 +1,12 @@
+import json
 import os
 
 import pytest
 
 from raydecode.errors import ManifestError
-from raydecode.manifest import open_manifest
+from raydecode.manifest import discover, open_manifest
+from raydecode.manifest.formats import Format
+from raydecode.manifest.formats.in_memory import scan_object
 from raydecode.manifest.rows import SIZE, URI
 from tests.manifest.reading import columns_of, read, requested, tar_of, write
 
@@ -128,6 +131,24 @@ def test_a_name_that_is_not_utf8_does_not_spoil_its_folder(tmp_path):
 )
 def test_a_file_without_an_extension_is_known_by_its_content(tmp_path, content, column):
     assert len(columns_of(write(tmp_path / "download", content))[column]) == 1
+
+
+class JsonArray(Format):
+    generic_extensions = (".json",)
+
+    def recognises(self, head):
+        return head.lstrip().startswith(b"[")
+
+    def scan(self, files, columns):
+        with files[0].open() as stream:
+            return scan_object(json.load(stream), columns)
+
+
+def test_a_format_is_added_by_listing_its_class_and_may_share_an_extension(tmp_path, monkeypatch):
+    monkeypatch.setattr(discover, "FORMATS", (JsonArray(), *discover.FORMATS))
+    array = write(tmp_path / "a/m.json", '[{"uri": "a.mp4"}]')
+    assert names(array) == names(array.parent) == ["a.mp4"]
+    assert names(write(tmp_path / "m.json", '{"uri": "b.mp4"}')) == ["b.mp4"]
 
 
 def test_a_list_may_name_several_tables(tmp_path):

@@ -1,44 +1,90 @@
-"""What each kind of source tells about itself before its rows are read."""
+"""The interface that every manifest file format implements.
+
+To add a format, subclass `Format` in a new file here, and list it in `discover.FORMATS`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
 
 import pyarrow as pa
 
-from raydecode.manifest.inputs import File
+from raydecode.manifest.inputs import InputFile, TextPosition, TextRange
+from raydecode.manifest.schema import ColumnRoles
 
 MAX_TABLE_ROWS = 65_536
 SHARD_TABLES = 4
-
-
-class Piece(Protocol):
-    """Consecutive rows of one source, which can be pickled and read in another process."""
-
-    @property
-    def file(self) -> File | None:
-        """The file that holds the rows, or None if they are in memory."""
-
-    @property
-    def first_row(self) -> int:
-        """How many rows of the same file or table come before these."""
-
-    @property
-    def num_rows(self) -> int: ...
-
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """The rows under their output names. ``columns`` says that the others aren't needed."""
+_SHARD_BLOCKS = 32
+_VIDEO_SUFFIXES = (
+    "264 265 3g2 3gp asf av1 avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mj2 "
+    "mjpeg mjpg mkv mov mp4 mpeg mpg mts mxf nut obu ogm ogv qt rm rmvb ts vob webm wmv y4m"
+)
+VIDEO_EXTENSIONS = tuple(f".{suffix}" for suffix in _VIDEO_SUFFIXES.split())
 
 
 @dataclass(frozen=True)
-class Survey:
-    schema: pa.Schema
+class Piece:
+    """Consecutive rows of one file or table: the part of it that one shard reads."""
+
+    file: InputFile | None  # None if the rows are in memory.
+    first_row: int  # Counted within that file or table.
+    num_rows: int
+    # Yields the rows under their output names. It is pickled and called in workers, with the
+    # names of the columns that are needed, or None for all. It may always yield more columns.
+    tables: Callable[[Sequence[str] | None], Iterator[pa.Table]]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What the driver learns about a source without keeping its rows."""
+
+    schema: pa.Schema  # Each piece's tables are cast to this, with nulls for missing columns.
     pieces: Sequence[Piece]
-    # Only the first so many pieces still have cells to check on the driver; None for all.
+    # Only this many pieces, from the first, still need their cells checked; None for all.
     unchecked_pieces: int | None = None
-    # The URIs were listed, not typed, so they are used letter for letter.
-    listed: bool = False
-    # By URI, the pin of each file in which the rows' byte ranges were found.
+    listed: bool = False  # The URIs come from a listing, so they are not trimmed or resolved.
+    # By URI, the content version of each file in which the scan found byte ranges.
     content_versions: Mapping[str, str] = field(default_factory=dict)
+
+
+class Rank(enum.IntEnum):
+    """Where a folder holds several kinds of file, those of the lowest rank are the manifest."""
+
+    VIDEOS, SHARDS, TABLES, ARCHIVES, GENERIC, UNKNOWN = range(6)
+
+
+class Format(ABC):
+    """How files of one format are recognised, and how they give rows."""
+
+    extensions: tuple[str, ...] = ()  # In lower case, with the dot.
+    # Extensions that other files have too, such as ".txt". These files have `Rank.GENERIC`.
+    generic_extensions: tuple[str, ...] = ()
+    rank = Rank.TABLES
+
+    def recognises(self, head: bytes) -> bool:
+        """Whether a file's first 512 bytes are this format's. Asked if its name leaves a doubt."""
+        return False
+
+    @abstractmethod
+    def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
+        """Finds the schema, with names passed through ``columns.rename``, and cuts the pieces."""
+
+
+def text_pieces(
+    file: InputFile,
+    blocks: Sequence[tuple[int, TextPosition]],
+    read: Callable[..., Iterator[pa.Table]],
+) -> Iterator[Piece]:
+    """Groups blocks, each given as (rows, end), into pieces that call ``read(part, needed)``."""
+    start, first_row, count = TextPosition(), 0, 0
+    for num_rows, end in blocks:
+        count += num_rows
+        full = count >= SHARD_TABLES * MAX_TABLE_ROWS or end.blocks - start.blocks >= _SHARD_BLOCKS
+        if full and end.offset is not None:
+            yield Piece(file, first_row, count, partial(read, TextRange(file, start, end.blocks)))
+            start, first_row, count = end, first_row + count, 0
+    yield Piece(file, first_row, count, partial(read, TextRange(file, start)))

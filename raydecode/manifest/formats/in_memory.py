@@ -1,81 +1,119 @@
-"""Manifests that are already in memory: lists, dicts, Arrow tables, DataFrames and listings."""
+"""Rows that need no parsing: Python objects, Ray Datasets, and listings of video files."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.formats import MAX_TABLE_ROWS, Survey
-from raydecode.manifest.inputs import File
+from raydecode.manifest.formats import MAX_TABLE_ROWS, VIDEO_EXTENSIONS, Format, Piece, Rank, Scan
+from raydecode.manifest.inputs import InputFile
 from raydecode.manifest.rows import SIZE
-from raydecode.manifest.schema import IN_MEMORY, Columns, unify
+from raydecode.manifest.schema import IN_MEMORY, ColumnRoles, plain, unify
 from raydecode.manifest.values import shown
 from raydecode.storage.urls import redact
 
 _UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
-@dataclass(frozen=True)
-class TablePiece:
-    table: pa.Table
-    first_row: int
-    file = None
+class Videos(Format):
+    """The files are videos themselves, so each is one row."""
 
-    @property
-    def num_rows(self) -> int:
-        return len(self.table)
+    extensions = VIDEO_EXTENSIONS
+    rank = Rank.VIDEOS
 
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        yield self.table
+    def recognises(self, head: bytes) -> bool:
+        is_utf16 = head.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return bool(re.search(rb"[\x00-\x08]", head)) and not is_utf16
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled slice would drag along the whole of the table that it was cut from.
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, self.table.schema) as writer:
-            writer.write_table(self.table)
-        return _unpickle, (sink.getvalue(), self.first_row)
+    def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
+        # Arrow can't hold a name that isn't UTF-8. Escaped, it fails only its own row.
+        uris = [os.fsencode(file.location).decode(errors="backslashreplace") for file in files]
+        sizes = pa.array([file.size for file in files], pa.int64())
+        table = pa.table({"uri": pa.array(uris, pa.string()), SIZE: sizes})
+        return Scan(pa.schema({"uri": pa.string()}), _pieces(table), listed=True)
 
 
-def _unpickle(stream: pa.Buffer, first_row: int) -> TablePiece:
-    return TablePiece(pa.ipc.open_stream(stream).read_all(), first_row)
-
-
-def survey_memory(source: object, columns: Columns) -> Survey:
+def scan_object(source: object, columns: ColumnRoles) -> Scan:
+    """Scans a list, a dict of columns, an Arrow table, a DataFrame or a ``ray.data.Dataset``."""
+    # Importing Ray is slow, and a caller who holds a Dataset has already done it.
+    if isinstance(source, getattr(sys.modules.get("ray.data"), "Dataset", ())):
+        return _scan_dataset(source, columns)
     table = _to_table(source, columns)
     names = columns.rename(table.schema.names, IN_MEMORY)
     if names != table.schema.names:
         table = table.rename_columns(names)
-    # With no path among them, the NaNs that pandas puts for missing ones look like numbers.
-    if (
-        columns.video in names
-        and (videos := table[columns.video]).type == pa.float64()
-        and not videos.is_null(nan_is_null=True).combine_chunks().false_count
-    ):
+    # pandas writes a missing path as NaN, so a column with no paths at all looks numeric.
+    videos = table[columns.video] if columns.video in names else pa.nulls(0)
+    if videos.type == pa.float64() and not plain(videos).is_null(nan_is_null=True).false_count:
         table = table.set_column(names.index(columns.video), columns.video, pa.nulls(len(table)))
-    return Survey(pa.schema(zip(names, table.schema.types, strict=True)), _pieces(table))
+    return Scan(pa.schema(zip(names, table.schema.types, strict=True)), _pieces(table))
 
 
-def survey_videos(files: Sequence[File]) -> Survey:
-    # A name that isn't UTF-8 can't be held in Arrow. Escaped, it fails as its own row.
-    uris = [os.fsencode(file.location).decode(errors="backslashreplace") for file in files]
-    sizes = pa.array([file.size for file in files], pa.int64())
-    table = pa.table({"uri": pa.array(uris, pa.string()), SIZE: sizes})
-    return Survey(pa.schema({"uri": pa.string()}), _pieces(table), listed=True)
+def _pieces(table: pa.Table) -> list[Piece]:
+    slices = {at: table.slice(at, MAX_TABLE_ROWS) for at in range(0, len(table), MAX_TABLE_ROWS)}
+    return [Piece(None, at, len(rows), _TableSlice(rows)) for at, rows in slices.items()]
 
 
-def _pieces(table: pa.Table) -> list[TablePiece]:
-    starts = range(0, len(table), MAX_TABLE_ROWS)
-    return [TablePiece(table.slice(start, MAX_TABLE_ROWS), start) for start in starts]
+@dataclass
+class _TableSlice:
+    """Pickled as an IPC stream, since a pickled slice would carry the whole table with it."""
+
+    table: pa.Table
+
+    def __call__(self, _needed: object) -> Iterator[pa.Table]:
+        yield self.table
+
+    def __getstate__(self) -> pa.Buffer:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.table.schema) as writer:
+            writer.write_table(self.table)
+        return sink.getvalue()
+
+    def __setstate__(self, stream: pa.Buffer) -> None:
+        self.table = pa.ipc.open_stream(stream).read_all()
 
 
-def _to_table(source: Any, columns: Columns) -> pa.Table:
+def _scan_dataset(dataset: Any, columns: ColumnRoles) -> Scan:
+    """Executes the Dataset once. Its blocks stay in Ray's object store."""
+    import ray
+
+    # Without a fixed order, row_id would differ between runs.
+    options = dataset.context.execution_options
+    was_ordered, options.preserve_order = options.preserve_order, True
+    try:
+        blocks = dataset.materialize().to_arrow_refs()
+    finally:
+        options.preserve_order = was_ordered
+    describe: Any = ray.remote(num_cpus=0.5)(lambda block: (block.num_rows, block.schema))
+    schemas, pieces, first_row = [], [], 0
+    described = ray.get([describe.remote(block) for block in blocks])
+    for block, (count, schema) in zip(blocks, described, strict=True):
+        if count:
+            names = columns.rename(schema.names, IN_MEMORY)
+            where = f"the block at row {first_row + 1}"
+            schemas.append((where, pa.schema(zip(names, schema.types, strict=True))))
+            pieces.append(Piece(None, first_row, count, partial(_read_block, block, names)))
+            first_row += count
+    return Scan(unify(schemas), pieces, unchecked_pieces=1)
+
+
+def _read_block(block: Any, names: list[str], _needed: object) -> Iterator[pa.Table]:
+    import ray
+
+    yield ray.get(block).rename_columns(names)
+
+
+def _to_table(source: Any, columns: ColumnRoles) -> pa.Table:
     if isinstance(source, pa.Table):
         return source
     if isinstance(source, pa.RecordBatch):
@@ -95,11 +133,7 @@ def _to_table(source: Any, columns: Columns) -> pa.Table:
         return source.read_all()
     if isinstance(source, set | frozenset):
         return _from_rows(sorted(source, key=str), columns)
-    if (
-        isinstance(source, Iterable)
-        and not isinstance(source, bytes)
-        and not hasattr(source, "read")
-    ):
+    if isinstance(source, Iterable) and not (isinstance(source, bytes) or hasattr(source, "read")):
         return _from_rows(list(source), columns)
     raise ManifestError(
         f"a manifest can't be a {type(source).__name__}; give a path, a list, a dict of columns, "
@@ -107,7 +141,7 @@ def _to_table(source: Any, columns: Columns) -> pa.Table:
     )
 
 
-def _from_rows(rows: list[Any], columns: Columns) -> pa.Table:
+def _from_rows(rows: list[Any], columns: ColumnRoles) -> pa.Table:
     if not rows:
         return pa.table({columns.video: pa.array([], pa.string())})
     of_dicts = isinstance(rows[0], Mapping)
@@ -140,10 +174,8 @@ def _to_array(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
             f"{IN_MEMORY}: {name!r} is {shown(values)}, but a dict holds a list for each column; "
             "for one row, put the dict in a list"
         )
-    try:
+    with contextlib.suppress(*_UNCONVERTIBLE):
         return pa.array(values)
-    except _UNCONVERTIBLE:
-        pass
     try:
         return pa.array([_to_python(value) for value in values], from_pandas=True)
     except _UNCONVERTIBLE as error:
@@ -153,7 +185,7 @@ def _to_array(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
 
 
 def _to_python(value: Any) -> Any:
-    """Paths, and NumPy's and torch's arrays and scalars, as Arrow takes them."""
+    """Converts paths, and NumPy's and torch's arrays and scalars, to types that Arrow accepts."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, range):
@@ -161,44 +193,3 @@ def _to_python(value: Any) -> Any:
     if isinstance(value, np.datetime64 | np.timedelta64):
         return value
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-@dataclass(frozen=True)
-class BlockPiece:
-    block: Any  # An ObjectRef.
-    names: list[str]
-    first_row: int
-    num_rows: int
-    file = None
-
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        import ray
-
-        table: pa.Table = ray.get(self.block)
-        yield table.rename_columns(self.names)
-
-
-def is_dataset(source: object) -> bool:
-    # Whoever holds a Dataset has imported its module, so we need not.
-    module = sys.modules.get("ray.data.dataset")
-    return module is not None and isinstance(source, module.Dataset)
-
-
-def survey_dataset(source: Any, columns: Columns) -> Survey:
-    import ray.data
-
-    # A deep copy has a context of its own. Without an order, row_id would differ between runs.
-    dataset = ray.data.Dataset.copy(source, _deep_copy=True)
-    dataset.context.execution_options.preserve_order = True
-    blocks = dataset.materialize().to_arrow_refs()
-    describe: Any = ray.remote(num_cpus=0.5)(lambda block: (block.num_rows, block.schema))
-    schemas, pieces, first_row = [], [], 0
-    described = ray.get([describe.remote(block) for block in blocks])
-    for block, (count, schema) in zip(blocks, described, strict=True):
-        if count:
-            names = columns.rename(schema.names, IN_MEMORY)
-            where = f"the block at row {first_row + 1}"
-            schemas.append((where, pa.schema(zip(names, schema.types, strict=True))))
-            pieces.append(BlockPiece(block, names, first_row, count))
-            first_row += count
-    return Survey(unify(schemas), pieces, unchecked_pieces=1)

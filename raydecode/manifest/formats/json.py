@@ -1,82 +1,71 @@
-"""JSON Lines manifests."""
+"""JSON Lines files: one object for each row."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from raydecode.manifest.formats import Survey
-from raydecode.manifest.inputs import File, map_files
-from raydecode.manifest.schema import Columns, unify
-from raydecode.manifest.text import (
-    WHOLE,
-    Place,
-    Stretch,
-    TextPiece,
-    extend,
-    final_schema,
-    observed_schema,
-    text_blocks,
-)
-from raydecode.manifest.values import BadCell, role_numbers, shown
+from raydecode.manifest.formats import Format, Piece, Scan, text_pieces
+from raydecode.manifest.inputs import InputFile, TextPosition, TextRange, map_files, text_blocks
+from raydecode.manifest.schema import ColumnRoles, observed_schema, unify, with_default_types
+from raydecode.manifest.values import BadCell, parse_roles, shown
 
 
-@dataclass(frozen=True)
-class JsonLinesPiece(TextPiece):
-    columns: Columns
+class JsonLines(Format):
+    extensions = (".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz")
+    generic_extensions = (".json", ".json.gz")
 
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        return (table for table, _ in _tables(self.file, self.stretch, self.columns))
+    def recognises(self, head: bytes) -> bool:
+        return head.lstrip().startswith(b"{")
+
+    def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
+        inexact: set[str] = set()  # Columns with an integer that float64 would round.
+
+        def scan_file(file: InputFile) -> tuple[pa.Schema, Iterator[Piece]]:
+            schema, counts = pa.schema([]), []
+            for table, end in _tables(columns, TextRange(file)):
+                schema = unify([(file, schema), (file, observed_schema(table))], or_text=True)
+                inexact.update(n for n in table.schema.names if _is_long(table[n], pa.int64()))
+                counts.append((len(table), end))
+            return schema, text_pieces(file, counts, partial(_read, columns))
+
+        schemas, pieces = zip(*map_files(scan_file, files), strict=True)
+        schema = unify(zip(files, schemas, strict=True), or_text=True)
+        roles = columns.present(schema.names)
+        for name in inexact.difference(roles.values()):
+            if schema.field(name).type == pa.float64():
+                schema = schema.set(schema.get_field_index(name), pa.field(name, pa.string()))
+        schema = with_default_types(schema, roles)
+        return Scan(schema, [piece for some in pieces for piece in some], unchecked_pieces=0)
 
 
-def survey_jsonl(files: Sequence[File], columns: Columns) -> Survey:
-    inexact: set[str] = set()
-
-    def scan(file: File) -> tuple[pa.Schema, list[JsonLinesPiece]]:
-        schema, stretches = pa.schema([]), [WHOLE]
-        for table, end in _tables(file, WHOLE, columns):
-            schema = unify([(file, schema), (file, observed_schema(table))], or_text=True)
-            inexact.update(name for name in table.schema.names if _is_long(table[name], pa.int64()))
-            extend(stretches, len(table), end)
-        return schema, [JsonLinesPiece(file, stretch, columns) for stretch in stretches]
-
-    schemas, pieces = zip(*map_files(scan, files), strict=True)
-    schema = unify(zip(files, schemas, strict=True), or_text=True)
-    roles = columns.present(schema.names)
-    for name in inexact.difference(roles.values()):
-        if schema.field(name).type == pa.float64():
-            schema = schema.set(schema.get_field_index(name), pa.field(name, pa.string()))
-    schema = final_schema(schema, roles)
-    return Survey(schema, [piece for some in pieces for piece in some], unchecked_pieces=0)
+def _read(columns: ColumnRoles, part: TextRange, _needed: object) -> Iterator[pa.Table]:
+    return (table for table, _ in _tables(columns, part))
 
 
-def _tables(file: File, stretch: Stretch, columns: Columns) -> Iterator[tuple[pa.Table, Place]]:
-    before = stretch.start.lines
-    for block, end in text_blocks(file, stretch):
+def _tables(columns: ColumnRoles, part: TextRange) -> Iterator[tuple[pa.Table, TextPosition]]:
+    file, start = part.file, part.start
+    for block, end in text_blocks(part):
         try:
-            table = _parse_quickly(block)
-            if table is None:
-                table = _parse_carefully(block)
+            if (table := _parse_with_arrow(block)) is None:
+                table = _parse_mixed_types(block)
             table = table.rename_columns(columns.rename(table.schema.names, file))
-            roles = columns.present(table.schema.names)
-            numbers = role_numbers(table, roles, in_text=True)
+            table = parse_roles(table, columns.present(table.schema.names))
         except BadCell as bad:
-            filled = [place for place, line in enumerate(block.split("\n"), 1) if line.strip()]
-            raise bad.at(file, before + filled[min(bad.index, len(filled) - 1)]) from None
-        for role, values in numbers.items():
-            table = table.set_column(table.schema.names.index(roles[role]), roles[role], values)
+            filled = [number for number, line in enumerate(block.split("\n"), 1) if line.strip()]
+            raise bad.at(file, start.lines + filled[min(bad.index, len(filled) - 1)]) from None
         yield table, end
-        before = end.lines
+        start = end
 
 
-def _parse_quickly(block: str) -> pa.Table | None:
+def _parse_with_arrow(block: str) -> pa.Table | None:
     """The block as Arrow parses it, or None where that fails or may have changed a value."""
     if not block.lstrip().startswith("{"):
         return None
@@ -117,7 +106,11 @@ def _without_dates(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _parse_carefully(block: str) -> pa.Table:
+def _parse_mixed_types(block: str) -> pa.Table:
+    """Reads what Arrow can't, such as a column of both 7 and "007", or finds the bad line.
+
+    It is about three times slower than Arrow, so it doesn't get every block.
+    """
     rows = []
     for index, line in enumerate(line for line in block.split("\n") if line.strip()):
         try:
@@ -126,10 +119,8 @@ def _parse_carefully(block: str) -> pa.Table:
         except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict) or not row:
-            raise BadCell(
-                index,
-                f"{shown(line)} is not a JSON object; JSON Lines has a whole one on each line",
-            )
+            hint = "JSON Lines has a whole one on each line"
+            raise BadCell(index, f"{shown(line)} is not a JSON object; {hint}")
         rows.append(row)
     names = dict.fromkeys(name for row in rows for name in row)
     return pa.table({name: _to_array([row.get(name) for row in rows]) for name in names})
@@ -141,8 +132,6 @@ def _to_array(values: list[Any]) -> pa.Array:
     if not {bool, float} <= set(map(type, values)):
         with contextlib.suppress(pa.ArrowException, OverflowError):
             return pa.array(values)
-    texts = [
-        value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
-        for value in values
-    ]
+    as_text = partial(json.dumps, ensure_ascii=False)
+    texts = [value if isinstance(value, str | None) else as_text(value) for value in values]
     return pa.array(texts, pa.string())

@@ -1,4 +1,8 @@
-"""What a LeRobot dataset's ``meta`` folder says: its features, tasks and episodes."""
+"""LeRobot datasets, v2.1 and v3.0, as manifests with a row for each step.
+
+A dataset is a folder with options of its own, so it has `open_lerobot` and is no `Format`. A window
+is the steps around a row's own that ``delta_timestamps`` asks for.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,33 +22,79 @@ from numpy.typing import NDArray
 from raydecode import formats
 from raydecode.errors import ManifestError, OptionError, RunError
 from raydecode.manifest import rows as names
-from raydecode.manifest.inputs import File, is_http, kind_of
+from raydecode.manifest.discover import classify
+from raydecode.manifest.formats import Piece, Rank
+from raydecode.manifest.inputs import InputFile, is_http
 from raydecode.manifest.manifest import Manifest, Shard
-from raydecode.manifest.rows import ROW_ID, Layout, user_columns
-from raydecode.manifest.schema import conform
-from raydecode.manifest.values import is_list, plain
+from raydecode.manifest.rows import ROW_ID, RowLayout, user_columns
+from raydecode.manifest.schema import conform, is_list, plain
 from raydecode.storage.folder import Folder, Forbidden
 from raydecode.storage.urls import StorageOptions
 
 _INFO = "meta/info.json"
+_SHARD_ROWS = 100_000
+_MEMORY_BUDGET = 128 << 20
+_GRID_SECONDS = 0.001
+_REQUIRED = ("episode_index", "frame_index", "timestamp", "task_index")
 
 
-@dataclass(frozen=True)
-class Episode:
-    index: int
-    length: int
-    data_file: str
-    videos: dict[str, tuple[str, float, float]]
-    """For each camera, its file and the times in it at which the episode starts and ends."""
+@dataclass(frozen=True, kw_only=True)
+class LeRobotManifest(Manifest):
+    cameras: Mapping[str, int | None]  # The length of each one's window, if it has one.
+    rows_in_memory: int  # How many rows to hold at once. Windows can make a row kilobytes long.
 
 
-@dataclass(frozen=True)
-class Metadata:
-    fps: float
-    features: dict[str, dict[str, Any]]
-    cameras: list[str]
-    tasks: dict[int, str]
-    episodes: list[Episode]
+def open_lerobot(
+    root: Any,
+    *,
+    episodes: Sequence[int] | None = None,
+    cameras: Sequence[str] | None = None,
+    delta_timestamps: Mapping[str, Sequence[float]] | None = None,
+    storage_options: StorageOptions | None = None,
+) -> LeRobotManifest:
+    """Reads a dataset's metadata, and cuts its episodes into shards."""
+    folder = Folder(root, storage_options)
+    meta = _read_metadata(folder)
+    chosen = _select_episodes(meta, episodes)
+    if not chosen:
+        raise ManifestError(f"{folder}: there is no step to read: it, or episodes, is empty")
+    _check_names(cameras or (), meta.cameras, "cameras", "camera with video")
+    cameras = list(dict.fromkeys(meta.cameras if cameras is None else cameras))
+    if not cameras:
+        raise OptionError(
+            f"{folder}: there is no camera to decode; those stored as images don't count"
+        )
+    windows = _windows(meta, cameras, delta_timestamps or {})
+    shapes = {
+        key: feature["shape"]
+        for key, feature in meta.features.items()
+        if feature["dtype"].startswith(("float", "int", "uint", "bool"))
+        and all(isinstance(side, int) and side > 0 for side in feature["shape"])
+    }
+    stored = _read_table(folder, chosen[0].data_file).schema.remove_metadata()
+    reader = _StepReader(folder, meta.fps, shapes, meta.tasks, cameras, windows, stored)
+
+    first = next(reader.tables(chosen[:1]))
+    if ROW_ID in first.schema.names:
+        raise ManifestError(f"{folder} has a feature named {ROW_ID}, which raydecode adds")
+    schema = pa.schema([first.schema.field(name) for name in user_columns(first.schema)])
+    _check_names(windows, [*schema.names, *cameras], "delta_timestamps", "feature")
+    layout = RowLayout(schema, {}, wants_frames=True, clip_length=None, listed=True)
+    shards, count = [], 0
+    rows_in_memory = max(1, _MEMORY_BUDGET * len(first) // first.nbytes)
+    for some in _in_shards(chosen, min(_SHARD_ROWS, rows_in_memory)):
+        num_rows = sum(episode.length for episode in some)
+        piece = Piece(None, count, num_rows, partial(reader.tables, some))
+        shards.append(_LeRobotShard(count, num_rows, piece, layout, folder.location))
+        count += num_rows
+    return LeRobotManifest(
+        **vars(layout),
+        shards=tuple(shards),
+        num_rows=count,
+        local_paths=(folder.location,) if folder.is_local else (),
+        rows_in_memory=rows_in_memory,
+        cameras={key: len(windows[key]) if key in windows else None for key in cameras},
+    )
 
 
 def is_lerobot(source: object, storage_options: StorageOptions | None) -> bool:
@@ -53,17 +104,33 @@ def is_lerobot(source: object, storage_options: StorageOptions | None) -> bool:
     if folder.is_local:
         if not os.path.isfile(f"{folder.location}/{_INFO}"):
             return False
-    elif is_http(folder.location) or kind_of(File(folder.location).path):
+    elif is_http(folder.location) or classify(InputFile(folder.location))[0] != Rank.UNKNOWN:
         return False
     try:
         return b"codebase_version" in (folder.read(_INFO) or b"")
     except Forbidden:
-        return False  # S3 may forbid what isn't there.
+        return False  # S3 answers 403 for a missing key if the caller may not list.
 
 
-def read_metadata(folder: Folder) -> Metadata:
-    data = folder.read(_INFO)
-    if data is None:
+@dataclass(frozen=True)
+class _Episode:
+    index: int
+    length: int
+    data_file: str
+    videos: dict[str, tuple[str, float, float]]  # By camera: the file, and the start and end in it.
+
+
+@dataclass(frozen=True)
+class _Metadata:
+    fps: float
+    features: dict[str, dict[str, Any]]
+    cameras: list[str]
+    tasks: dict[int, str]
+    episodes: list[_Episode]
+
+
+def _read_metadata(folder: Folder) -> _Metadata:
+    if (data := folder.read(_INFO)) is None:
         raise ManifestError(f"{folder} is not a LeRobot dataset: it has no {_INFO}")
     try:
         info = json.loads(data)
@@ -74,7 +141,7 @@ def read_metadata(folder: Folder) -> Metadata:
         tasks, episodes = (_version_3 if version == "v3.0" else _version_2)(folder, info, cameras)
         episodes.sort(key=lambda episode: episode.index)
         texts = {index: str(task) for index, task in tasks.items()}
-        return Metadata(float(info["fps"]), info["features"], cameras, texts, episodes)
+        return _Metadata(float(info["fps"]), info["features"], cameras, texts, episodes)
     except ManifestError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -82,7 +149,7 @@ def read_metadata(folder: Folder) -> Metadata:
         raise ManifestError(f"{folder}/meta is malformed: {fault}") from None
 
 
-def read_table(folder: Folder, name: str) -> pa.Table:
+def _read_table(folder: Folder, name: str) -> pa.Table:
     try:
         return formats.from_parquet(folder.read(name), f"{folder}/{name}")
     except RunError as error:
@@ -91,7 +158,7 @@ def read_table(folder: Folder, name: str) -> pa.Table:
 
 def _version_2(
     folder: Folder, info: dict[str, Any], cameras: Sequence[str]
-) -> tuple[dict[int, str], list[Episode]]:
+) -> tuple[dict[int, str], list[_Episode]]:
     def lines(name: str) -> list[dict[str, Any]]:
         if (data := folder.read(name)) is None:
             raise ManifestError(f"{folder}/{name} is missing")
@@ -105,19 +172,19 @@ def _version_2(
             key: (info["video_path"].format(video_key=key, **place), 0.0, math.inf)
             for key in cameras
         }
-        episodes.append(Episode(index, row["length"], info["data_path"].format(**place), videos))
+        episodes.append(_Episode(index, row["length"], info["data_path"].format(**place), videos))
     return {row["task_index"]: row["task"] for row in lines("meta/tasks.jsonl")}, episodes
 
 
 def _version_3(
     folder: Folder, info: dict[str, Any], cameras: Sequence[str]
-) -> tuple[dict[int, str], list[Episode]]:
+) -> tuple[dict[int, str], list[_Episode]]:
     def path(template: str, row: dict[str, Any], prefix: str, key: str = "") -> str:
         chunk, file = row[f"{prefix}/chunk_index"], row[f"{prefix}/file_index"]
         return str(info[template].format(chunk_index=chunk, file_index=file, video_key=key))
 
     def rows_of(name: str) -> list[dict[str, Any]]:
-        table = read_table(folder, name)
+        table = _read_table(folder, name)
         statistics = [column for column in table.schema.names if column.startswith("stats/")]
         return list(table.drop_columns(statistics).to_pylist())
 
@@ -135,76 +202,56 @@ def _version_3(
             for key in cameras
         }
         data_file = path("data_path", row, "data")
-        episodes.append(Episode(row["episode_index"], row["length"], data_file, videos))
-    tasks = read_table(folder, "meta/tasks.parquet").to_pydict()
+        episodes.append(_Episode(row["episode_index"], row["length"], data_file, videos))
+    tasks = _read_table(folder, "meta/tasks.parquet").to_pydict()
     # pandas stores the text as the table's index, which may have no name.
     texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]
     return dict(zip(tasks["task_index"], texts, strict=True)), episodes
 
 
-_NEEDED = ("episode_index", "frame_index", "timestamp", "task_index")
-
-
 @dataclass(frozen=True)
-class Wanted:
+class _StepReader:
     folder: Folder
     fps: float
-    shapes: Mapping[str, Sequence[int]]
-    """Of each numeric feature."""
+    shapes: Mapping[str, Sequence[int]]  # Of each numeric feature.
     tasks: Mapping[int, str]
     cameras: Sequence[str]
-    windows: Mapping[str, Sequence[int]]
-    """Offsets in steps."""
-    stored: pa.Schema
-    """The first data file's columns, to which the others are cast."""
+    windows: Mapping[str, Sequence[int]]  # By feature: offsets in steps.
+    stored: pa.Schema  # The first data file's columns, to which the others are cast.
 
-
-@dataclass(frozen=True)
-class Episodes:
-    """Whole episodes. It fits `raydecode.manifest.formats.Piece`."""
-
-    wanted: Wanted
-    episodes: Sequence[Episode]
-    first_row: int = 0
-    file = None
-
-    @property
-    def num_rows(self) -> int:
-        return sum(episode.length for episode in self.episodes)
-
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    def tables(self, episodes: Sequence[_Episode], _needed: object = None) -> Iterator[pa.Table]:
         """One table: the user's columns, and each camera's request columns."""
-        wanted, steps = self.wanted, self._steps()
-        lengths = np.array([episode.length for episode in self.episodes])
+        steps = self._steps(episodes)
+        lengths = np.array([episode.length for episode in episodes])
         episode = np.repeat(np.arange(len(lengths)), lengths)
         last = (np.cumsum(lengths) - 1)[episode, None]
         first = last - lengths[episode, None] + 1
 
         def window(key: str) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-            asked = np.arange(len(steps))[:, None] + np.array(wanted.windows.get(key, [0]))
+            asked = np.arange(len(steps))[:, None] + np.array(self.windows.get(key, [0]))
             inside = np.clip(asked, first, last)
             return inside, inside != asked
 
         if "task" not in steps.schema.names:
-            indices = pc.index_in(steps["task_index"], pa.array(list(wanted.tasks), pa.int64()))
-            texts = pa.array(list(wanted.tasks.values()), pa.string())
+            indices = pc.index_in(steps["task_index"], pa.array(list(self.tasks), pa.int64()))
+            texts = pa.array(list(self.tasks.values()), pa.string())
             steps = steps.append_column("task", texts.take(indices))
-        made = {
+        columns = {
             key: self._feature(key, plain(steps[key]), window(key)[0]) for key in steps.schema.names
         }
-        for key in wanted.windows:
-            made[f"{key}_is_pad"] = _column(window(key)[1])
+        for key in self.windows:
+            columns[f"{key}_is_pad"] = _column(window(key)[1])
 
         stamps = plain(steps["timestamp"])
         stamps = stamps.flatten() if is_list(stamps.type) else stamps
         seconds = stamps.to_numpy(zero_copy_only=False).astype(np.float64)
-        for number, key in enumerate(wanted.cameras):
-            files, *span = zip(*(each.videos[key] for each in self.episodes), strict=True)
-            uris = pa.array([f"{wanted.folder.location}/{file}" for file in files], pa.string())
+        for number, key in enumerate(self.cameras):
+            files, *span = zip(*(each.videos[key] for each in episodes), strict=True)
+            uris = pa.array([f"{self.folder.location}/{file}" for file in files], pa.string())
             start, end = np.array(span, np.float64)[:, episode, None]
             times = start + seconds[window(key)[0]]
             # Beyond these, the nearest frame in a joined video is another episode's.
-            half = 0.5 / wanted.fps
+            half = 0.5 / self.fps
             is_inside = ((times >= start - half) & (times < end - half)).all(axis=1)
             requests = {
                 names.URI: uris.take(episode),
@@ -213,18 +260,18 @@ class Episodes:
                     is_inside, None, f"timestamp lies outside the episode's part of {key}"
                 ),
             }
-            made.update({names.of_camera(name, number): each for name, each in requests.items()})
-        yield pa.table(made)
+            columns.update({names.of_camera(name, number): each for name, each in requests.items()})
+        yield pa.table(columns)
 
-    def _steps(self) -> pa.Table:
-        folder = self.wanted.folder
-        in_file: dict[str, list[Episode]] = {}
-        for episode in self.episodes:
+    def _steps(self, episodes: Sequence[_Episode]) -> pa.Table:
+        folder, schema = self.folder, self.stored
+        in_file: dict[str, list[_Episode]] = {}
+        for episode in episodes:
             in_file.setdefault(episode.data_file, []).append(episode)
 
         def read(name: str) -> pa.Table:
-            table = read_table(folder, name).replace_schema_metadata()
-            if missing := [column for column in _NEEDED if column not in table.schema.names]:
+            table = _read_table(folder, name).replace_schema_metadata()
+            if missing := [column for column in _REQUIRED if column not in table.schema.names]:
                 raise ManifestError(f"{folder}/{name} has no column {missing[0]}")
             indices = table["episode_index"].to_numpy()
             found = dict(zip(*np.unique(indices, return_counts=True), strict=True))
@@ -234,43 +281,37 @@ class Episodes:
                         f"{folder}/{name} has {count} steps of episode {episode.index}, but meta "
                         f"says {episode.length}"
                     )
-            return table.filter(np.isin(indices, [episode.index for episode in in_file[name]]))
+            table = table.filter(np.isin(indices, [episode.index for episode in in_file[name]]))
+            return pa.Table.from_arrays(conform(table, schema, f"{folder}/{name}"), schema=schema)
 
-        tables = folder.each(read, list(in_file))
-        schema = self.wanted.stored
-        steps = pa.concat_tables(
-            pa.Table.from_arrays(conform(table, schema, f"{folder}/{name}"), schema=schema)
-            for name, table in zip(in_file, tables, strict=True)
-        )
-        steps = steps.drop_columns(
-            [key for key in self.episodes[0].videos if key in steps.schema.names]
-        )
+        steps = pa.concat_tables(folder.each(read, list(in_file)))
+        steps = steps.drop_columns([key for key in episodes[0].videos if key in schema.names])
         return steps.sort_by([("episode_index", "ascending"), ("frame_index", "ascending")])
 
     def _feature(self, key: str, values: pa.Array, window: NDArray[np.int64]) -> pa.Array:
-        """Numbers come as lists of a fixed size or as tensors, which batch into torch."""
-        shape, count = self.wanted.shapes.get(key), len(values)
-        has_window = key in self.wanted.windows
+        """One feature's column. Numeric lists become fixed-size, so that they batch into torch."""
+        shape, count = self.shapes.get(key), len(values)
+        has_window = key in self.windows
         if shape is None or not is_list(values.type):
             if not has_window:
                 return values
             return pa.FixedSizeListArray.from_arrays(values.take(window.ravel()), window.shape[1])
         while is_list(values.type):
             if values.null_count or len(pc.list_value_length(values).unique()) > 1:
-                raise ManifestError(
-                    f"{self.wanted.folder}: not every {key} is of shape {list(shape)}"
-                )
+                raise ManifestError(f"{self.folder}: not every {key} is of shape {list(shape)}")
             values = plain(values.flatten())
         if len(values) != count * math.prod(shape):
-            shape = [len(values) // count]  # The data knows better than info.json.
+            shape = [len(values) // count]  # Trust the data over info.json.
         array = values.to_numpy(zero_copy_only=False).reshape(count, *shape)
         return _column(array[window] if has_window else array)
 
 
 @dataclass(frozen=True)
-class LeRobotShard(Shard):
+class _LeRobotShard(Shard):
+    """Its piece gives the request columns itself, so there are no roles to parse."""
+
     def read(self) -> Iterator[pa.Table]:
-        for table in self.piece.tables():
+        for table in self.piece.tables(None):
             count = len(table)
             row_ids = np.arange(self.first_row_id, self.first_row_id + count)
             table = table.append_column(names.ROW_ID, pa.array(row_ids))
@@ -290,74 +331,7 @@ def _column(array: NDArray[Any]) -> pa.Array:
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type, shape), lists)
 
 
-_SHARD_ROWS = 100_000
-_HELD_BYTES = 128 << 20
-_GRID_SECONDS = 0.001
-
-
-@dataclass(frozen=True)
-class LeRobotManifest(Manifest):
-    cameras: Mapping[str, int | None]
-    """The length of each one's window, if it has one."""
-    rows_in_memory: int
-    """How many rows to hold at once. Windows can make a row kilobytes long."""
-
-
-def open_lerobot(
-    root: Any,
-    *,
-    episodes: Sequence[int] | None = None,
-    cameras: Sequence[str] | None = None,
-    delta_timestamps: Mapping[str, Sequence[float]] | None = None,
-    storage_options: StorageOptions | None = None,
-) -> LeRobotManifest:
-    folder = Folder(root, storage_options)
-    meta = read_metadata(folder)
-    chosen = _chosen_episodes(meta, episodes)
-    if not chosen:
-        raise ManifestError(f"{folder}: there is no step to read: it, or episodes, is empty")
-    _check_names(cameras or (), meta.cameras, "cameras", "camera with video")
-    cameras = list(dict.fromkeys(meta.cameras if cameras is None else cameras))
-    if not cameras:
-        raise OptionError(
-            f"{folder}: there is no camera to decode; those stored as images don't count"
-        )
-    windows = _windows(meta, cameras, delta_timestamps or {})
-    shapes = {
-        key: feature["shape"]
-        for key, feature in meta.features.items()
-        if feature["dtype"].startswith(("float", "int", "uint", "bool"))
-        and all(isinstance(side, int) and side > 0 for side in feature["shape"])
-    }
-    stored = read_table(folder, chosen[0].data_file).schema.remove_metadata()
-    wanted = Wanted(folder, meta.fps, shapes, meta.tasks, cameras, windows, stored)
-
-    first = next(Episodes(wanted, chosen[:1]).tables())
-    if ROW_ID in first.schema.names:
-        raise ManifestError(f"{folder} has a feature named {ROW_ID}, which raydecode adds")
-    schema = pa.schema([first.schema.field(name) for name in user_columns(first.schema)])
-    _check_names(windows, [*schema.names, *cameras], "delta_timestamps", "feature")
-    layout = Layout(schema, {}, wants_frames=True, clip_length=None, listed=True)
-    shards, count = [], 0
-    rows_in_memory = max(1, _HELD_BYTES * len(first) // first.nbytes)
-    for some in _in_shards(chosen, min(_SHARD_ROWS, rows_in_memory)):
-        piece = Episodes(wanted, some, count)
-        shards.append(LeRobotShard(count, piece.num_rows, piece, layout, folder.location))
-        count += piece.num_rows
-    return LeRobotManifest(
-        schema=schema,
-        roles={},
-        shards=tuple(shards),
-        num_rows=count,
-        wants_frames=True,
-        clip_length=None,
-        local_paths=(folder.location,) if folder.is_local else (),
-        rows_in_memory=rows_in_memory,
-        cameras={key: len(windows[key]) if key in windows else None for key in cameras},
-    )
-
-
-def _chosen_episodes(meta: Metadata, indices: Sequence[int] | None) -> list[Episode]:
+def _select_episodes(meta: _Metadata, indices: Sequence[int] | None) -> list[_Episode]:
     known = {episode.index for episode in meta.episodes}
     if unknown := sorted(set(indices or ()) - known):
         raise OptionError(
@@ -369,7 +343,7 @@ def _chosen_episodes(meta: Metadata, indices: Sequence[int] | None) -> list[Epis
 
 
 def _windows(
-    meta: Metadata, cameras: Sequence[str], deltas: Mapping[str, Sequence[float]]
+    meta: _Metadata, cameras: Sequence[str], deltas: Mapping[str, Sequence[float]]
 ) -> dict[str, list[int]]:
     windows = {}
     for key, seconds in deltas.items():
@@ -393,13 +367,13 @@ def _check_names(given: Iterable[str], known: Sequence[str], option: str, what: 
             raise OptionError(f"{option} names {name!r}, no {what}; there are {', '.join(known)}")
 
 
-def _in_shards(episodes: Sequence[Episode], shard_rows: int) -> Iterator[list[Episode]]:
-    held: list[Episode] = []
+def _in_shards(episodes: Sequence[_Episode], shard_rows: int) -> Iterator[list[_Episode]]:
+    group: list[_Episode] = []
     rows = 0
     for episode in episodes:
         if rows >= shard_rows:
-            yield held
-            held, rows = [], 0
-        held.append(episode)
+            yield group
+            group, rows = [], 0
+        group.append(episode)
         rows += episode.length
-    yield held
+    yield group

@@ -1,4 +1,4 @@
-"""Parquet manifests, surveyed by their footers."""
+"""Parquet files. The scan reads only their footers."""
 
 from __future__ import annotations
 
@@ -6,103 +6,81 @@ import itertools
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydecode.manifest.formats import MAX_TABLE_ROWS, SHARD_TABLES, Survey
-from raydecode.manifest.inputs import File, changed, map_files
-from raydecode.manifest.schema import Columns, possible_types, settle, unify
+from raydecode.manifest.formats import MAX_TABLE_ROWS, SHARD_TABLES, Format, Piece, Scan
+from raydecode.manifest.inputs import InputFile, file_changed, map_files
+from raydecode.manifest.schema import ColumnRoles, choose_type, possible_types, unify
 
-# A shard that starts inside a row group decodes the rows before it, so a group gives only so many.
+# Limited, because a shard that starts inside a row group must decode the rows before it.
 _SHARDS_PER_GROUP = 8
 _TABLE_BYTES = 32 << 20
 _BUFFER_BYTES = 4 << 20
 
 
+class Parquet(Format):
+    extensions = (".parq", ".parquet", ".pq")
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(b"PAR1")
+
+    def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
+        schemas, pieces = [], []
+        footers = map_files(_read_footer, files)
+        for file, footer, folders in zip(files, footers, _partitions(files), strict=True):
+            schema, group_rows, num_bytes = footer
+            stored = schema.names
+            folders = {name: value for name, value in folders.items() if name not in stored}
+            names = columns.rename([*stored, *folders], file)
+            types = [*schema.types, *(value.type for value in folders.values())]
+            schemas.append((file, pa.schema(zip(names, types, strict=True))))
+            stored_names = dict(zip(names, stored, strict=False))
+            partition = dict(zip(names[len(stored) :], folders.values(), strict=True))
+            # Fewer rows at a time where they are wide, as with embeddings.
+            fitting = _TABLE_BYTES * sum(group_rows) // max(num_bytes, 1)
+            batch_rows = min(max(fitting, 1), MAX_TABLE_ROWS)
+            reader = _ParquetReader(file, sum(group_rows), batch_rows, stored_names, partition)
+            first_row = 0
+            for count, groups, skip in _cut(group_rows, SHARD_TABLES * batch_rows):
+                read = partial(reader.read, groups, skip, skip + count)
+                pieces.append(Piece(file, first_row, count, read))
+                first_row += count
+        return Scan(unify(schemas), pieces)
+
+
 @dataclass(frozen=True)
-class ParquetPiece:
-    file: File
-    first_row: int
-    num_rows: int
-    row_groups: range
-    skipped_rows: int  # Of the first row group.
+class _ParquetReader:
+    file: InputFile
     file_rows: int
     batch_rows: int
     stored_names: Mapping[str, str]  # By output name.
     partition: Mapping[str, pa.Scalar]
 
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        names = [name for name in self.stored_names if columns is None or name in columns]
+    def read(
+        self, groups: range, start: int, stop: int, needed: Sequence[str] | None
+    ) -> Iterator[pa.Table]:
+        """The rows from ``start`` to ``stop``, counted from the first of these row groups."""
+        names = [name for name in self.stored_names if needed is None or name in needed]
         stored = [self.stored_names[name] for name in names]
         with self.file.open() as stream:
             reader = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
             missing = set(stored).difference(reader.schema_arrow.names)
             if missing or reader.metadata.num_rows != self.file_rows:
-                raise changed(self.file)
-            batches = reader.iter_batches(
-                self.batch_rows, self.row_groups, columns and stored, use_threads=False
-            )
-            for batch in _rows_between(
-                batches, self.skipped_rows, self.skipped_rows + self.num_rows
-            ):
-                constants = [pa.repeat(value, len(batch)) for value in self.partition.values()]
-                yield pa.Table.from_arrays(
-                    [*(batch[name] for name in stored), *constants], [*names, *self.partition]
-                )
-
-
-def _rows_between(
-    batches: Iterator[pa.RecordBatch], start: int, stop: int
-) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        if start < len(batch):
-            yield batch[max(start, 0) : stop]
-        start, stop = start - len(batch), stop - len(batch)
-        if stop <= 0:
-            return
-
-
-@dataclass(frozen=True)
-class _Footer:
-    schema: pa.Schema
-    group_rows: list[int]
-    num_bytes: int
-
-
-def survey_parquet(files: Sequence[File], columns: Columns) -> Survey:
-    schemas, pieces = [], []
-    footers = map_files(_read_footer, files)
-    for file, footer, folders in zip(files, footers, _partitions(files), strict=True):
-        stored = footer.schema.names
-        folders = {name: value for name, value in folders.items() if name not in stored}
-        names = columns.rename([*stored, *folders], file)
-        types = [*footer.schema.types, *(value.type for value in folders.values())]
-        schemas.append((file, pa.schema(zip(names, types, strict=True))))
-        stored_names = dict(zip(names, stored, strict=False))
-        partition = dict(zip(names[len(stored) :], folders.values(), strict=True))
-        # Fewer rows at a time where they are wide, as with embeddings.
-        file_rows = sum(footer.group_rows)
-        fitting = _TABLE_BYTES * file_rows // max(footer.num_bytes, 1)
-        batch_rows = min(max(fitting, 1), MAX_TABLE_ROWS)
-        first_row = 0
-        for count, groups, skipped in _cut(footer.group_rows, SHARD_TABLES * batch_rows):
-            pieces.append(
-                ParquetPiece(
-                    file,
-                    first_row,
-                    count,
-                    groups,
-                    skipped,
-                    file_rows,
-                    batch_rows,
-                    stored_names,
-                    partition,
-                )
-            )
-            first_row += count
-    return Survey(unify(schemas), pieces)
+                raise file_changed(self.file)
+            selection = needed and stored
+            for batch in reader.iter_batches(self.batch_rows, groups, selection, use_threads=False):
+                if start < len(batch):
+                    rows = batch[max(start, 0) : stop]
+                    constants = [pa.repeat(value, len(rows)) for value in self.partition.values()]
+                    arrays = [*(rows[name] for name in stored), *constants]
+                    yield pa.Table.from_arrays(arrays, [*names, *self.partition])
+                start, stop = start - len(batch), stop - len(batch)
+                if stop <= 0:
+                    return
 
 
 def _cut(group_rows: Sequence[int], shard_rows: int) -> Iterator[tuple[int, range, int]]:
@@ -112,9 +90,8 @@ def _cut(group_rows: Sequence[int], shard_rows: int) -> Iterator[tuple[int, rang
         parts = min(rows // shard_rows, _SHARDS_PER_GROUP)
         if parts > 1:
             yield count, range(first, group), 0
-            for start, stop in itertools.pairwise(
-                rows * part // parts for part in range(parts + 1)
-            ):
+            bounds = (rows * part // parts for part in range(parts + 1))
+            for start, stop in itertools.pairwise(bounds):
                 yield stop - start, range(group, group + 1), start
         elif (count := count + rows) >= shard_rows:
             yield count, range(first, group + 1), 0
@@ -124,18 +101,16 @@ def _cut(group_rows: Sequence[int], shard_rows: int) -> Iterator[tuple[int, rang
     yield count, range(first, len(group_rows)), 0
 
 
-def _read_footer(file: File) -> _Footer:
+def _read_footer(file: InputFile) -> tuple[pa.Schema, list[int], int]:
+    """The schema, each row group's number of rows, and the uncompressed size in bytes."""
     with file.open() as stream:
         reader = pq.ParquetFile(stream)
         groups = [reader.metadata.row_group(number) for number in range(reader.num_row_groups)]
-        return _Footer(
-            reader.schema_arrow,
-            [group.num_rows for group in groups],
-            sum(group.total_byte_size for group in groups),
-        )
+        num_bytes = sum(group.total_byte_size for group in groups)
+        return reader.schema_arrow, [group.num_rows for group in groups], num_bytes
 
 
-def _partitions(files: Sequence[File]) -> list[dict[str, pa.Scalar]]:
+def _partitions(files: Sequence[InputFile]) -> list[dict[str, pa.Scalar]]:
     """The columns that a partitioned table keeps in its folders' names: ``label=cat/``.
 
     Only the innermost run of such folders counts, and only where the files' folders differ.
@@ -155,5 +130,5 @@ def _partitions(files: Sequence[File]) -> list[dict[str, pa.Scalar]]:
     typed = {}
     for key in dict.fromkeys(key for values in found for key in values):
         cells = pa.array([values.get(key) for values in found], pa.string())
-        typed[key] = cells.cast(settle(possible_types(cells)))
+        typed[key] = cells.cast(choose_type(possible_types(cells)))
     return [{key: cells[number] for key, cells in typed.items()} for number in range(len(files))]

@@ -5,102 +5,95 @@ from __future__ import annotations
 import posixpath
 import tarfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.formats import Survey
-from raydecode.manifest.inputs import (
-    COMPRESSED,
-    File,
-    changed,
-    compressed_archive,
-    content_version_of,
-    kind_of,
-    map_files,
-)
-from raydecode.manifest.schema import convert, possible_types, settle
+from raydecode.manifest.formats import VIDEO_EXTENSIONS, Format, Piece, Rank, Scan
+from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream_version
+from raydecode.manifest.schema import ColumnRoles, cast_text, choose_type, possible_types
 
-_SIDECARS = ("json", "txt", "cls")
+_SIDECARS = ("json", "txt", "cls")  # Members that describe the video of the same name.
 # Enough for the small members and headers between two videos, and little of the next video.
 _READ_AHEAD = 4096
 _TABLE_ROWS = 1024
+# How gzip, bzip2, xz, Zstandard and zip files begin.
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+_MEMBER = {"offset": pa.int64(), "length": pa.int64(), "name": pa.string()}
+# JSON and text sidecars can be large, so the scan keeps only their offsets and lengths.
 _RANGE = pa.list_(pa.int64(), 2)
-_MEMBERS = pa.schema(
-    {
-        "offset": pa.int64(),
-        "length": pa.int64(),
-        "name": pa.string(),
-        "json": _RANGE,  # The survey keeps where these two are, since they can be large.
-        "txt": _RANGE,
-        "cls": pa.string(),
-    }
-)
+_SCANNED = pa.schema({**_MEMBER, "json": _RANGE, "txt": _RANGE, "cls": pa.string()})
 
 
-@dataclass(frozen=True)
-class TarPiece:
-    file: File
-    content_version: str
-    members: pa.Table
-    class_type: pa.DataType
-    first_row = 0
+class Tar(Format):
+    extensions = (".tar",)
+    rank = Rank.SHARDS
 
-    @property
-    def num_rows(self) -> int:
-        return len(self.members)
+    def recognises(self, head: bytes) -> bool:
+        return head[257:262] == b"ustar"
 
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        for start in range(0, self.num_rows, _TABLE_ROWS):
-            members = self.members.slice(start, _TABLE_ROWS)
-            table = {name: members[name] for name in ("offset", "length", "name")}
-            table["uri"] = pa.repeat(self.file.location, len(members))
-            table["cls"] = convert(members["cls"], self.class_type)
-            if columns is None:
-                table.update(self._sidecars(members))
-            yield pa.table(table)
-
-    def _sidecars(self, members: pa.Table) -> dict[str, pa.Array]:
-        ranges = {name: members[name].to_pylist() for name in ("json", "txt")}
-        wanted = sorted({tuple(span) for spans in ranges.values() for span in spans if span})
-        if not wanted:
-            return {}
-        with self.file.open(_READ_AHEAD) as stream:
-            texts = {span: _read_text(stream, *span) for span in wanted}
-            if content_version_of(stream) != self.content_version:
-                raise changed(self.file)
-        return {
-            name: pa.array([span and texts[tuple(span)] for span in spans], pa.string())
-            for name, spans in ranges.items()
-        }
+    def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
+        scans = list(zip(files, map_files(_scan_file, files), strict=True))
+        everything = pa.concat_tables(videos for _, (_, videos) in scans)
+        is_integer = choose_type(possible_types(everything["cls"].unique())) == pa.int64()
+        class_type = pa.int64() if is_integer else pa.string()
+        fields = {"uri": pa.string(), **_MEMBER}
+        for name in _SIDECARS:
+            if everything[name].null_count < len(everything):
+                fields[name] = class_type if name == "cls" else pa.string()
+        pieces = [
+            Piece(file, 0, len(videos), partial(_read, file, version, videos, class_type))
+            for file, (version, videos) in scans
+        ]
+        versions = {file.location: version for file, (version, _) in scans}
+        return Scan(pa.schema(fields), pieces, listed=True, content_versions=versions)
 
 
-def survey_tars(files: Sequence[File]) -> Survey:
-    scans = list(zip(files, map_files(_scan, files), strict=True))
-    everything = pa.concat_tables(table for _, (_, table) in scans)
-    is_integer = settle(possible_types(everything["cls"].unique())) == pa.int64()
-    types = {
-        "json": pa.string(),
-        "txt": pa.string(),
-        "cls": pa.int64() if is_integer else pa.string(),
-    }
-    fields = {"uri": pa.string(), "offset": pa.int64(), "length": pa.int64(), "name": pa.string()}
-    for name in _SIDECARS:
-        if everything[name].null_count < len(everything):
-            fields[name] = types[name]
-    return Survey(
-        pa.schema(fields),
-        [TarPiece(file, *scan, types["cls"]) for file, scan in scans],
-        # Hard links are several names for the same bytes.
-        listed=True,
-        content_versions={file.location: pin for file, (pin, _) in scans},
+class CompressedArchive(Format):
+    """Recognised only so that the error can say why it can't be used."""
+
+    extensions: tuple[str, ...] = (".7z", ".rar", ".zip", ".tbz2", ".tgz", ".txz")
+    extensions += (".tar.bz2", ".tar.gz", ".tar.xz", ".tar.zst")
+    rank = Rank.ARCHIVES
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(_COMPRESSED)
+
+    def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
+        raise _compressed(files[0])
+
+
+def _compressed(file: InputFile) -> ManifestError:
+    return ManifestError(
+        f"{file}: a compressed archive can't be used, because a video in it has no byte range "
+        "to seek in; decompress it to a plain .tar, or unpack it"
     )
 
 
-def _scan(file: File) -> tuple[str, pa.Table]:
-    """The archive's pin, and its videos."""
+def _read(
+    file: InputFile, version: str, videos: pa.Table, class_type: pa.DataType, needed: object
+) -> Iterator[pa.Table]:
+    for start in range(0, len(videos), _TABLE_ROWS):
+        members = videos.slice(start, _TABLE_ROWS)
+        table = {name: members[name] for name in _MEMBER}
+        table["uri"] = pa.repeat(file.location, len(members))
+        table["cls"] = cast_text(members["cls"], class_type)
+        ranges = {name: members[name].to_pylist() for name in ("json", "txt")}
+        distinct = sorted({tuple(span) for spans in ranges.values() for span in spans if span})
+        if distinct and needed is None:
+            with file.open(_READ_AHEAD) as stream:
+                texts = {span: _read_text(stream, *span) for span in distinct}
+                if stream_version(stream) != version:
+                    raise file_changed(file)
+            for name, spans in ranges.items():
+                table[name] = pa.array([span and texts[tuple(span)] for span in spans], pa.string())
+        yield pa.table(table)
+
+
+def _scan_file(file: InputFile) -> tuple[str, pa.Table]:
+    """The archive's content version, and its videos."""
     videos: list[dict[str, Any]] = []
     sidecars: dict[str, Any] = {}
     with file.open(_READ_AHEAD) as stream:
@@ -108,25 +101,25 @@ def _scan(file: File) -> tuple[str, pa.Table]:
             stem, _, extension = name.rpartition(".")
             if posixpath.basename(name).startswith("."):  # Such as macOS's `._clip.mp4`.
                 continue
-            if kind_of(name) == "video":
+            if name.lower().endswith(VIDEO_EXTENSIONS):
                 videos.append({"offset": offset, "length": length, "name": name})
             elif extension.lower() == "cls":
                 sidecars[f"{stem}.cls"] = _read_text(stream, offset, length).strip() or None
             elif extension.lower() in _SIDECARS:
                 sidecars[f"{stem}.{extension.lower()}"] = (offset, length)
-        pin = content_version_of(stream)
+        version = stream_version(stream)
     for video in videos:
         # WebDataset's key ends at the first dot, so `1.left.mp4` and `1.right.mp4` share `1.json`.
         folder, slash, base = video["name"].rpartition("/")
         stem, key = video["name"].rpartition(".")[0], folder + slash + base.partition(".")[0]
         for kind in _SIDECARS:
             video[kind] = sidecars.get(f"{stem}.{kind}") or sidecars.get(f"{key}.{kind}")
-    return pin, pa.Table.from_pylist(videos, _MEMBERS)
+    return version, pa.Table.from_pylist(videos, _SCANNED)
 
 
-def _members(file: File, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:
+def _members(file: InputFile, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:
     """The name, offset and length of each file in the archive."""
-    places: dict[str, tuple[int, int]] = {}
+    ranges: dict[str, tuple[int, int]] = {}
     for member in _headers(file, stream):
         if member.issparse() or not 0 <= member.size < 2**62:
             raise ManifestError(
@@ -134,15 +127,15 @@ def _members(file: File, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:
                 "archive again without --sparse"
             )
         if member.isreg():
-            places[member.name] = (member.offset_data, member.size)
-        elif member.islnk() and member.linkname in places:
-            places[member.name] = places[member.linkname]
+            ranges[member.name] = (member.offset_data, member.size)
+        elif member.islnk() and member.linkname in ranges:  # A second name for the same bytes.
+            ranges[member.name] = ranges[member.linkname]
         else:
             continue
-        yield member.name.removeprefix("./"), *places[member.name]
+        yield member.name.removeprefix("./"), *ranges[member.name]
 
 
-def _headers(file: File, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+def _headers(file: InputFile, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
     """Every header up to the end of the file.
 
     tarfile stops silently at a damaged header, and where another archive is joined on.
@@ -158,8 +151,8 @@ def _headers(file: File, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
                 end = archive.offset
         except (tarfile.TarError, OverflowError, MemoryError) as error:  # Sizes may be absurd.
             stream.seek(0)
-            if stream.read(6).startswith(COMPRESSED):
-                raise compressed_archive(file) from None
+            if stream.read(6).startswith(_COMPRESSED):
+                raise _compressed(file) from None
             raise ManifestError(
                 f"{file} is not a whole tar archive: {str(error) or 'bad header'}"
             ) from None

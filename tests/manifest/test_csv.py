@@ -1,5 +1,6 @@
 import gzip
 import math
+import time
 
 import pyarrow as pa
 import pytest
@@ -100,6 +101,33 @@ def test_quoted_text_keeps_its_delimiters_quotes_and_lines(tmp_path):
     assert columns_of(path) == {"uri": ["a, b.mp4"], "caption": ['he said "hi";\n\nthen left']}
 
 
+@pytest.mark.parametrize("header", ["uri,label", "uri, label"])
+def test_a_quoted_cell_may_follow_a_space(tmp_path, small_shards, header):
+    rows = 'a.mp4, "bird"\n' * 20 + 'b.mp4, "dog,cat"\n\nc.mp4, fish\n'
+    labels = columns_of(write(tmp_path / "m.csv", f"{header}\n{rows}"))["label"]
+    assert labels == ["bird"] * 20 + ["dog,cat", "fish"]
+
+
+def test_spaces_may_follow_a_closing_quote(tmp_path):
+    path = write(tmp_path / "m.csv", 'uri,x\n"a,b.mp4" ,1\n')
+    assert requested(path, "uri") == [f"{tmp_path}/a,b.mp4"]
+
+
+def test_a_quoted_cell_may_be_longer_than_the_csv_module_s_default_limit(tmp_path):
+    caption = "word,\n" * 50_000
+    assert columns_of(write(tmp_path / "m.csv", f'uri,x\na.mp4,"{caption}"\n'))["x"] == [caption]
+
+
+def test_time_grows_in_proportion_to_the_number_of_empty_columns(tmp_path):
+    def seconds(count):
+        path = write(tmp_path / "m.csv", f"uri{',' * count}\na.mp4{',' * count}\n")
+        start = time.thread_time()
+        assert open_manifest(path).schema.names == ["uri"]
+        return time.thread_time() - start
+
+    assert seconds(20_000) < 25 * seconds(2_000)
+
+
 def test_a_quote_inside_a_bare_cell_is_text(tmp_path):
     assert columns_of(write(tmp_path / "m.tsv", 'uri\tx\na.mp4\ta 5" nail\n'))["x"] == ['a 5" nail']
 
@@ -154,6 +182,9 @@ def test_types_and_columns_agree_across_files(tmp_path):
         ('uri,x\na.mp4,"1\n2"\nb.mp4,"Hi" he said\n', "row 3: text follows a closing quote"),
         ('uri\tx\na.mp4\t"Hi\nb.mp4\ta 5" nail\n', "row 2: text follows a closing quote"),
         ("uri\ncafé.mp4\n".encode("cp1252"), "0xe9 after 'caf'; save it as UTF-8"),
+        ("a.mp4\n".encode("utf-16-le"), "UTF-16 without a byte order mark.*save it as UTF-8"),
+        ("a.mp4\n".encode("utf-32"), "UTF-32 .*save it as UTF-8"),
+        ('uri,x\na.mp4, "dog,cat\n', "row 2: the header has 2 cells.* has 3"),
     ],
 )
 def test_a_malformed_or_ambiguous_file_is_refused_by_name(tmp_path, content, message):
@@ -195,6 +226,11 @@ def test_a_long_file_is_cut_into_shards_between_rows(tmp_path, small_shards, enc
     table = table_of(manifest)
     assert table["frame_index"].to_pylist() == list(range(60))
     assert table["note"].to_pylist() == [f"👩\n{n}" for n in range(60)]
+
+
+def test_a_line_without_end_is_refused_before_it_fills_memory(tmp_path):
+    with pytest.raises(ManifestError, match="has a line of over 16 MiB"):
+        open_manifest(write(tmp_path / "m.csv", "uri\n" + "x" * (20 << 20)))
 
 
 def test_a_long_gzip_file_is_read_in_one_pass(tmp_path, small_shards):

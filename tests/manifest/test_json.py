@@ -23,6 +23,8 @@ AS_SAVED = {
     "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "blank lines": "\n" + CLEAN.replace("\n", "\n \n"),
+    "indented": "".join(json.dumps(row, indent=1) + "\n" for row in ROWS),
+    "joined without a line end": CLEAN.replace("}\n{", "}{"),
     "keys in another case": CLEAN.replace('"uri"', '"URI"'),
     "a clock time": CLEAN.replace("62.5", '"00:01:02.5"'),
 }
@@ -62,6 +64,15 @@ def test_a_column_gets_one_type_that_loses_no_value(tmp_path, values, expected, 
     for number, some in enumerate([rows[:1], rows[1:]] if apart else [rows]):
         write(tmp_path / f"{number}.jsonl", lines(some))
     assert columns_of(tmp_path)["x"] == expected
+
+
+def test_line_ends_do_not_change_how_mixed_values_become_text(tmp_path, small_shards):
+    # Where a block ends decides whether 2.0 is cast to "2" or kept as "2.0".
+    text = lines({"uri": "a", "x": 2.0 if n % 7 else "z"} for n in range(60))
+    for padding in range(24):
+        content = "\n" * padding + text
+        crlf = write(tmp_path / "a.jsonl", content.replace("\n", "\r\n"))
+        assert columns_of(crlf) == columns_of(write(tmp_path / "b.jsonl", content))
 
 
 def test_a_long_integer_inside_an_object_is_not_rounded(tmp_path):
