@@ -1,16 +1,23 @@
-"""The table that every kind of manifest is turned into.
+"""The row table, which every kind of manifest is turned into, and how its columns are filled.
 
-A row table holds the user's columns as they will be output, ``row_id``, and the request
-columns below. The request columns are typed, resolved copies that never reach an output.
+A row table holds the user's columns as they will be output, ``row_id``, and the request columns:
+typed, resolved copies that say what to decode, and never reach an output.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-ROW_ID = "row_id"
+from raydecode.manifest.schema import FRAME_ROLES, is_list, plain
+from raydecode.manifest.schema import PREFIX as PREFIX
+from raydecode.manifest.schema import ROW_ID as ROW_ID
+from raydecode.manifest.values import parse_descriptors, resolve_uris, role_numbers, shown
 
-PREFIX = "__raydecode_"
 URI = PREFIX + "uri"
 OFFSET = PREFIX + "offset"
 LENGTH = PREFIX + "length"
@@ -21,11 +28,14 @@ START = PREFIX + "start"
 END = PREFIX + "end"
 PROBLEM = PREFIX + "problem"
 
-# Only in units: a row that has these gives the samples in this range. A null is an open end.
+# Only in work units: the row gives just this range of its samples. A null is an open end.
 SAMPLE_START = PREFIX + "sample_start"
 SAMPLE_STOP = PREFIX + "sample_stop"
-# Only in units: if this is set, the row's file must have this `ByteSource.content_version`.
+# Only in work units: the `ByteSource.content_version` that the row's file must have. The column's
+# name is stored in output folders, so it keeps an older word.
 CONTENT_VERSION = PREFIX + "pin"
+
+_Columns = dict[str, pa.Array]
 
 REQUEST_SCHEMA = pa.schema(
     [
@@ -37,7 +47,7 @@ REQUEST_SCHEMA = pa.schema(
         (TIMESTAMP, pa.list_(pa.float64())),  # Likewise. At most one of the two is set.
         (START, pa.float64()),
         (END, pa.float64()),
-        (PROBLEM, pa.string()),  # Why the row asks for nothing that can be delivered, or null.
+        (PROBLEM, pa.string()),  # Why the row is invalid, or null.
     ]
 )
 
@@ -48,7 +58,7 @@ def user_columns(schema: pa.Schema) -> list[str]:
 
 
 def of_camera(name: str, camera: int) -> str:
-    """A request column of one camera, in a row that names a video for each of several."""
+    """The name of one camera's request column, in rows that have a video for each camera."""
     return f"{name}#{camera}" if camera else name
 
 
@@ -64,12 +74,166 @@ def content_versions_in(rows: pa.Table) -> pa.Array:
     return pa.nulls(len(rows), pa.string())
 
 
-def with_content_versions(rows: pa.Table, pins: pa.Array) -> pa.Table:
+def with_content_versions(rows: pa.Table, versions: pa.Array) -> pa.Table:
     rows = rows.drop_columns([CONTENT_VERSION] if CONTENT_VERSION in rows.schema.names else [])
-    return rows.append_column(CONTENT_VERSION, pins)
+    return rows.append_column(CONTENT_VERSION, versions)
 
 
 def no_rows(users: pa.Schema) -> pa.Table:
     """An empty row table. `Schema.empty_table` fails on some tensor types."""
     schema = pa.schema([*users, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """What all the shards of a manifest have in common."""
+
+    schema: pa.Schema  # The user's columns, as they will be output.
+    roles: Mapping[str, str]  # The column of each role that is present.
+    wants_frames: bool  # Whether the rows name their frames.
+    clip_length: int | None  # How many frames each row names, if it does so in a list.
+    listed: bool  # As in `Scan`.
+
+
+class _Problems:
+    """Collects the first problem found in each row."""
+
+    def __init__(self) -> None:
+        self.causes: dict[int, str] = {}
+
+    def add(self, bad: pa.Array, cause: Callable[[int], str]) -> None:
+        for row in pc.indices_nonzero(bad).to_pylist() if bad.true_count else ():
+            if row not in self.causes:
+                self.causes[row] = cause(row)
+
+
+def request_columns(table: pa.Table, layout: RowLayout, base: str) -> list[pa.Array]:
+    """The columns of ``REQUEST_SCHEMA``, in order. A row with a problem keeps only its URI."""
+    count, roles, problems = len(table), layout.roles, _Problems()
+    numbers = role_numbers(table, roles)
+    if "descriptor" in roles:
+        uri = _unpack(plain(table[roles["descriptor"]]), layout, numbers, problems)
+    else:
+        uri = plain(table[roles["uri"]]).cast(pa.string())
+    request = {URI: uri if layout.listed else resolve_uris(uri, base)}
+    if request[URI].null_count:
+        name = roles.get("uri", "the descriptor's URI")
+        problems.add(request[URI].is_null(), lambda _: f"{name} is empty")
+
+    request[OFFSET] = pa.array(np.zeros(count, np.int64))
+    if "offset" in numbers:
+        request.update(_byte_range(numbers["offset"], numbers.get("length"), problems))
+    elif SIZE in table.schema.names:
+        request[SIZE] = plain(table[SIZE])
+    if layout.wants_frames:
+        request.update(_frames(numbers, layout, problems))
+    for role, column in (("start", START), ("end", END)):
+        if role in numbers:
+            request[column] = numbers[role]
+            _check_finite(numbers[role], roles[role], problems)
+
+    if problems.causes:
+        causes = pa.array([problems.causes.get(row) for row in range(count)], pa.string())
+        valid = pa.array(np.arange(count), mask=np.asarray(causes.is_valid()))
+        request = {
+            name: values if name == URI else values.take(valid) for name, values in request.items()
+        }
+        request[OFFSET] = request[OFFSET].fill_null(0)
+        request[PROBLEM] = causes
+    return [
+        request[field.name] if field.name in request else pa.nulls(count, field.type)
+        for field in REQUEST_SCHEMA
+    ]
+
+
+def _unpack(cells: pa.Array, layout: RowLayout, numbers: _Columns, problems: _Problems) -> pa.Array:
+    """Returns the descriptors' URIs, and adds their other fields to ``numbers``."""
+    name, found = layout.roles["descriptor"], parse_descriptors(cells)
+    problems.add(cells.is_null(), lambda _: f"{name} is empty")
+    problems.add(
+        found.uri.is_null(),
+        lambda row: (
+            f"{name} is not a Paimon descriptor: {len(cells[row].as_py())} bytes "
+            f"that begin {cells[row].as_py()[:12].hex()}"
+        ),
+    )
+    if layout.wants_frames and not any(role in numbers for role in FRAME_ROLES):
+        numbers["frame_index"] = found.frame_index
+        problems.add(found.frame_index.is_null(), lambda _: f"{name} is a blob among video frames")
+    else:
+        problems.add(found.frame_index.is_valid(), lambda _: f"{name} is a video frame among blobs")
+    numbers.update(offset=found.offset, length=found.length)
+    return found.uri
+
+
+def _byte_range(offset: pa.Array, length: pa.Array | None, problems: _Problems) -> _Columns:
+    filled = offset.fill_null(0) if offset.null_count else offset
+    problems.add(pa.array(filled.to_numpy() < 0), lambda row: f"offset is {offset[row]}, below 0")
+    if length is None:
+        return {OFFSET: filled}
+    problems.add(
+        pa.array((length.fill_null(1) if length.null_count else length).to_numpy() <= 0),
+        lambda row: f"length is {length[row]}, but a video has at least 1 byte",
+    )
+    if offset.null_count:
+        problems.add(
+            pc.and_(offset.is_null(), length.is_valid()),
+            lambda row: f"length is {length[row]}, but offset is empty",
+        )
+    return {OFFSET: filled, LENGTH: length, SIZE: length}
+
+
+def _frames(numbers: _Columns, layout: RowLayout, problems: _Problems) -> _Columns:
+    given = {role: numbers[role] for role in FRAME_ROLES if role in numbers}
+    if len(given) == 2:  # Beside an index, NaN can only mean that there is no time.
+        given["timestamp"] = pc.if_else(given["frame_index"].is_valid(), None, given["timestamp"])
+    if all(values.null_count for values in given.values()):
+        names = " and ".join(layout.roles.get(role, role) for role in given)
+        empty = np.logical_and.reduce([np.asarray(values.is_null()) for values in given.values()])
+        cause = f"{names} {'are' if len(given) == 2 else 'is'} empty"
+        problems.add(pa.array(empty), lambda _: cause)
+    columns = {"frame_index": FRAME_INDEX, "timestamp": TIMESTAMP}
+    return {
+        columns[role]: _as_lists(values, layout.roles.get(role, role), layout.clip_length, problems)
+        for role, values in given.items()
+    }
+
+
+def _as_lists(
+    values: pa.Array, name: str, clip_length: int | None, problems: _Problems
+) -> pa.Array:
+    if not is_list(values.type):
+        if pa.types.is_floating(values.type):
+            _check_finite(values, name, problems)
+        if clip_length not in (None, 1):
+            problems.add(
+                values.is_valid(),
+                lambda _: f"{name} names 1 frame, but the first clip has {clip_length}",
+            )
+        if not values.null_count:
+            return pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32), values)
+        offsets = np.append(0, np.cumsum(np.asarray(values.is_valid()))).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, values.drop_null(), mask=values.is_null())
+
+    lengths = pc.list_value_length(values)
+    problems.add(pc.equal(lengths, 0), lambda _: f"{name} is an empty list")
+    problems.add(
+        pc.not_equal(lengths, clip_length or 0),
+        lambda row: (
+            f"{name} has length {lengths[row]}, but the first clip has {clip_length} frames"
+        ),
+    )
+    usable = pc.is_finite(values.flatten()).fill_null(False)
+    if usable.false_count:
+        invalid = np.zeros(len(values), bool)
+        invalid[pc.list_parent_indices(values).filter(pc.invert(usable)).to_numpy()] = True
+        problems.add(
+            pa.array(invalid),
+            lambda row: f"{name} is {shown(values[row].as_py())}, with an entry that is no number",
+        )
+    return values
+
+
+def _check_finite(times: pa.Array, name: str, problems: _Problems) -> None:
+    problems.add(pc.invert(pc.is_finite(times)), lambda row: f"{name} is {times[row]}, not a time")

@@ -17,8 +17,8 @@ import pyarrow as pa
 from raydecode import index_store
 from raydecode.errors import RunError, VideoError
 from raydecode.index_store import Entry, StoredIndexes
+from raydecode.manifest import LeRobotManifest
 from raydecode.manifest import rows as names
-from raydecode.manifest.lerobot import RobotManifest
 from raydecode.options import IndexOptions, JobOptions
 from raydecode.pipeline.executor import executor_for
 from raydecode.pipeline.guard import CrashGuard, Protection
@@ -51,7 +51,7 @@ def run_indexing(
 ) -> Report:
     began = time.perf_counter()
     manifest = manifest_of(source, options)
-    cameras = len(manifest.cameras) if isinstance(manifest, RobotManifest) else 1
+    cameras = len(manifest.cameras) if isinstance(manifest, LeRobotManifest) else 1
     job_options = JobOptions.model_construct(**dict(options))
     executor = executor_for(job_options, manifest, folder.location, quiet=quiet)
     report = Report(str(folder))

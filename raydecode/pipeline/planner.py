@@ -18,9 +18,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raydecode.formats import compacted
-from raydecode.manifest import Manifest, Shard
+from raydecode.manifest import LeRobotManifest, Manifest, Shard
 from raydecode.manifest import rows as names
-from raydecode.manifest.lerobot import RobotManifest
 from raydecode.output.layout import unit_name
 from raydecode.pipeline.executor import Executor
 from raydecode.pipeline.split import split_videos
@@ -71,7 +70,7 @@ class Bucket:
 def buckets_of(manifest: Manifest, executor: Executor) -> list[Bucket]:
     """On Ray, tasks regroup a large manifest now. Without Ray, each bucket reads it again."""
     rows = BUCKET_ROWS
-    if isinstance(manifest, RobotManifest):
+    if isinstance(manifest, LeRobotManifest):
         rows = min(rows, manifest.rows_in_memory)
     count = min(math.ceil(manifest.num_rows / rows), _MOST_BUCKETS)
     if count == 1 or not executor.uses_ray:

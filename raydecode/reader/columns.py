@@ -11,9 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import OptionError, VideoError
-from raydecode.manifest import Manifest
-from raydecode.manifest.columns import FRAME_ROLES, pass_through_hint
-from raydecode.manifest.lerobot import RobotManifest
+from raydecode.manifest import FRAME_ROLES, LeRobotManifest, Manifest, pass_through_hint
 from raydecode.manifest.rows import FRAME_INDEX, ROW_ID
 from raydecode.options import DatasetOptions, ExtractOptions, FrameOptions
 from raydecode.reader.arrow import Encoder, size_columns, tensor_column
@@ -111,7 +109,7 @@ class FramePosition(OutputColumn):
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
-        if isinstance(manifest, RobotManifest) or _clip_length(options, manifest):
+        if isinstance(manifest, LeRobotManifest) or _clip_length(options, manifest):
             return []
         replaces = manifest.roles.get("frame_index") == "frame_index"
         kept = options.keep_columns is None or "frame_index" in options.keep_columns
@@ -141,7 +139,7 @@ class ClipPosition(OutputColumn):
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
-        has_clips = not isinstance(manifest, RobotManifest) and _clip_length(options, manifest)
+        has_clips = not isinstance(manifest, LeRobotManifest) and _clip_length(options, manifest)
         return [cls()] if has_clips else []
 
     def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
@@ -173,7 +171,7 @@ class PixelColumn(OutputColumn):
         shape, encoder = None if options.transform else options.fixed_shape, None
         if isinstance(options, ExtractOptions):
             encoder = Encoder(options.chosen_encoding, options.quality)
-        if isinstance(manifest, RobotManifest):
+        if isinstance(manifest, LeRobotManifest):
             cameras = enumerate(manifest.cameras.items())
             columns = [cls(*camera, number, shape, encoder) for number, camera in cameras]
         else:
@@ -279,7 +277,7 @@ def _unknown(samples: Samples) -> np.ndarray | None:
 def _check_sampler(options: FrameOptions, manifest: Manifest) -> None:
     """Either the manifest or the sampler chooses the frames, not both."""
     sampler = options.sample
-    if isinstance(manifest, RobotManifest) and (sampler or options.tolerance):
+    if isinstance(manifest, LeRobotManifest) and (sampler or options.tolerance):
         raise OptionError(
             "a LeRobot dataset names its own frames, so it takes no sample or tolerance; "
             "use delta_timestamps for clips"

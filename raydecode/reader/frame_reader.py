@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import OptionError, VideoError
+from raydecode.manifest import resolve_uri
 from raydecode.manifest.rows import ROW_ID, no_rows
-from raydecode.manifest.uris import resolve_uri
 from raydecode.options import FrameOptions, validated
 from raydecode.options.models import ReaderKeywords
 from raydecode.reader.arrow import shape_of

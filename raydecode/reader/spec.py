@@ -9,8 +9,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from raydecode.errors import ManifestError, OptionError
-from raydecode.manifest import Manifest, open_manifest
-from raydecode.manifest.lerobot import RobotManifest, is_lerobot, open_lerobot
+from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader import columns
@@ -126,7 +125,7 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
                 "leave it out with keep_columns"
             )
     wanted = set(names)
-    if isinstance(manifest, RobotManifest):
+    if isinstance(manifest, LeRobotManifest):
         wanted |= {f"{name}_is_pad" for name in (*names, *manifest.cameras)}
     kept = ManifestColumns(tuple(name for name in manifest.schema.names if name in wanted))
     converter = ExactRgb(options.size, options.device)

@@ -1,0 +1,176 @@
+"""Uncompressed tar shards (WebDataset): a row for each video in them, with nothing unpacked."""
+
+from __future__ import annotations
+
+import posixpath
+import tarfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+
+from raydecode.errors import ManifestError
+from raydecode.manifest.formats import VIDEO_EXTENSIONS, Format, Piece, Rank, Scan
+from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream_version
+from raydecode.manifest.schema import ColumnRoles, cast_text, choose_type, possible_types
+
+_SIDECARS = ("json", "txt", "cls")  # Members that describe the video of the same name.
+# Enough for the small members and headers between two videos, and little of the next video.
+_READ_AHEAD = 4096
+_TABLE_ROWS = 1024
+# How gzip, bzip2, xz, Zstandard and zip files begin.
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+_MEMBER = {"offset": pa.int64(), "length": pa.int64(), "name": pa.string()}
+# JSON and text sidecars can be large, so the scan keeps only their offsets and lengths.
+_RANGE = pa.list_(pa.int64(), 2)
+_SCANNED = pa.schema({**_MEMBER, "json": _RANGE, "txt": _RANGE, "cls": pa.string()})
+
+
+class Tar(Format):
+    extensions = (".tar",)
+    rank = Rank.SHARDS
+
+    def recognises(self, head: bytes) -> bool:
+        return head[257:262] == b"ustar"
+
+    def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
+        scans = list(zip(files, map_files(_scan_file, files), strict=True))
+        everything = pa.concat_tables(videos for _, (_, videos) in scans)
+        is_integer = choose_type(possible_types(everything["cls"].unique())) == pa.int64()
+        class_type = pa.int64() if is_integer else pa.string()
+        fields = {"uri": pa.string(), **_MEMBER}
+        for name in _SIDECARS:
+            if everything[name].null_count < len(everything):
+                fields[name] = class_type if name == "cls" else pa.string()
+        pieces = [
+            Piece(file, 0, len(videos), partial(_read, file, version, videos, class_type))
+            for file, (version, videos) in scans
+        ]
+        versions = {file.location: version for file, (version, _) in scans}
+        return Scan(pa.schema(fields), pieces, listed=True, content_versions=versions)
+
+
+class CompressedArchive(Format):
+    """Recognised only so that the error can say why it can't be used."""
+
+    extensions: tuple[str, ...] = (".7z", ".rar", ".zip", ".tbz2", ".tgz", ".txz")
+    extensions += (".tar.bz2", ".tar.gz", ".tar.xz", ".tar.zst")
+    rank = Rank.ARCHIVES
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(_COMPRESSED)
+
+    def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
+        raise _compressed(files[0])
+
+
+def _compressed(file: InputFile) -> ManifestError:
+    return ManifestError(
+        f"{file}: a compressed archive can't be used, because a video in it has no byte range "
+        "to seek in; decompress it to a plain .tar, or unpack it"
+    )
+
+
+def _read(
+    file: InputFile, version: str, videos: pa.Table, class_type: pa.DataType, needed: object
+) -> Iterator[pa.Table]:
+    for start in range(0, len(videos), _TABLE_ROWS):
+        members = videos.slice(start, _TABLE_ROWS)
+        table = {name: members[name] for name in _MEMBER}
+        table["uri"] = pa.repeat(file.location, len(members))
+        table["cls"] = cast_text(members["cls"], class_type)
+        ranges = {name: members[name].to_pylist() for name in ("json", "txt")}
+        distinct = sorted({tuple(span) for spans in ranges.values() for span in spans if span})
+        if distinct and needed is None:
+            with file.open(_READ_AHEAD) as stream:
+                texts = {span: _read_text(stream, *span) for span in distinct}
+                if stream_version(stream) != version:
+                    raise file_changed(file)
+            for name, spans in ranges.items():
+                table[name] = pa.array([span and texts[tuple(span)] for span in spans], pa.string())
+        yield pa.table(table)
+
+
+def _scan_file(file: InputFile) -> tuple[str, pa.Table]:
+    """The archive's content version, and its videos."""
+    videos: list[dict[str, Any]] = []
+    sidecars: dict[str, Any] = {}
+    with file.open(_READ_AHEAD) as stream:
+        for name, offset, length in _members(file, stream):
+            stem, _, extension = name.rpartition(".")
+            if posixpath.basename(name).startswith("."):  # Such as macOS's `._clip.mp4`.
+                continue
+            if name.lower().endswith(VIDEO_EXTENSIONS):
+                videos.append({"offset": offset, "length": length, "name": name})
+            elif extension.lower() == "cls":
+                sidecars[f"{stem}.cls"] = _read_text(stream, offset, length).strip() or None
+            elif extension.lower() in _SIDECARS:
+                sidecars[f"{stem}.{extension.lower()}"] = (offset, length)
+        version = stream_version(stream)
+    for video in videos:
+        # WebDataset's key ends at the first dot, so `1.left.mp4` and `1.right.mp4` share `1.json`.
+        folder, slash, base = video["name"].rpartition("/")
+        stem, key = video["name"].rpartition(".")[0], folder + slash + base.partition(".")[0]
+        for kind in _SIDECARS:
+            video[kind] = sidecars.get(f"{stem}.{kind}") or sidecars.get(f"{key}.{kind}")
+    return version, pa.Table.from_pylist(videos, _SCANNED)
+
+
+def _members(file: InputFile, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:
+    """The name, offset and length of each file in the archive."""
+    ranges: dict[str, tuple[int, int]] = {}
+    for member in _headers(file, stream):
+        if member.issparse() or not 0 <= member.size < 2**62:
+            raise ManifestError(
+                f"{file}: {member.name!r} is not stored as one range of bytes; make the "
+                "archive again without --sparse"
+            )
+        if member.isreg():
+            ranges[member.name] = (member.offset_data, member.size)
+        elif member.islnk() and member.linkname in ranges:  # A second name for the same bytes.
+            ranges[member.name] = ranges[member.linkname]
+        else:
+            continue
+        yield member.name.removeprefix("./"), *ranges[member.name]
+
+
+def _headers(file: InputFile, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+    """Every header up to the end of the file.
+
+    tarfile stops silently at a damaged header, and where another archive is joined on.
+    """
+    start: int | None = 0
+    while start is not None:
+        stream.seek(start)
+        try:
+            with tarfile.open(
+                fileobj=stream, mode="r:", encoding="utf-8", errors="backslashreplace"
+            ) as archive:
+                yield from archive
+                end = archive.offset
+        except (tarfile.TarError, OverflowError, MemoryError) as error:  # Sizes may be absurd.
+            stream.seek(0)
+            if stream.read(6).startswith(_COMPRESSED):
+                raise _compressed(file) from None
+            raise ManifestError(
+                f"{file} is not a whole tar archive: {str(error) or 'bad header'}"
+            ) from None
+        start = _skip_padding(stream, end)
+        if start == end:
+            raise ManifestError(f"{file} is not a whole tar archive: bad header at byte {end}")
+
+
+def _skip_padding(stream: IO[bytes], position: int) -> int | None:
+    """Where the next block that isn't all zeros begins, if there is one."""
+    stream.seek(position)
+    while data := stream.read(2 * tarfile.RECORDSIZE):
+        position += len(data)
+        if rest := data.lstrip(b"\0"):
+            return (position - len(rest)) // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE
+    return None
+
+
+def _read_text(stream: IO[bytes], offset: int, length: int) -> str:
+    stream.seek(offset)
+    return stream.read(length).decode("utf-8-sig", errors="replace")

@@ -1,0 +1,230 @@
+"""`open_manifest`, and the `Manifest` and `Shard` that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydecode.errors import ManifestError
+from raydecode.manifest.discover import discover
+from raydecode.manifest.fingerprint import Fingerprint
+from raydecode.manifest.formats import MAX_TABLE_ROWS, Piece, Scan
+from raydecode.manifest.formats.in_memory import scan_object
+from raydecode.manifest.inputs import file_changed
+from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, SIZE, URI, RowLayout, request_columns
+from raydecode.manifest.schema import (
+    FRAME_ROLES,
+    IN_MEMORY,
+    ColumnRoles,
+    conform,
+    is_binary,
+    is_list,
+    is_text,
+    needs_checking,
+    plain,
+    without_views,
+)
+from raydecode.manifest.values import BadCell, parse_descriptors, resolve_uri, role_numbers
+from raydecode.storage.urls import StorageOptions, is_local, redact
+
+_VIDEOS_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Consecutive rows of a manifest, to be read in any process."""
+
+    first_row_id: int
+    num_rows: int
+    piece: Piece = field(repr=False)
+    layout: RowLayout = field(repr=False)
+    base: str = field(repr=False)  # The absolute folder of relative URIs.
+
+    def read(self) -> Iterator[pa.Table]:
+        """The row tables, in order: the manifest's schema, ``row_id`` and ``REQUEST_SCHEMA``."""
+        done = 0
+        for table in self.piece.tables(None):
+            if done + len(table) > self.num_rows:
+                raise file_changed(self.piece.file)
+            for start in range(0, len(table), MAX_TABLE_ROWS):
+                yield self._row_table(table.slice(start, MAX_TABLE_ROWS), done + start)
+            done += len(table)
+        if done != self.num_rows:
+            raise file_changed(self.piece.file)
+
+    def _row_table(self, table: pa.Table, start: int) -> pa.Table:
+        source, schema = self.piece.file or IN_MEMORY, self.layout.schema
+        columns = conform(table, schema, source)
+        user = pa.Table.from_arrays(columns, schema=schema)
+        if SIZE in table.schema.names:
+            user = user.append_column(SIZE, table[SIZE])
+        try:
+            requests = request_columns(user, self.layout, self.base)
+        except BadCell as bad:
+            raise bad.at(source, self.piece.first_row + start + bad.index + 1) from None
+        first = self.first_row_id + start
+        row_ids = pa.array(np.arange(first, first + len(table), dtype=np.int64))
+        schema = pa.schema([*schema, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
+        return pa.Table.from_arrays([*columns, row_ids, *requests], schema=schema)
+
+
+@dataclass(frozen=True)
+class Manifest(RowLayout):
+    """An open manifest: its schema and size, and the shards that hold its rows."""
+
+    shards: tuple[Shard, ...] = ()  # None of them is empty.
+    num_rows: int = 0
+    local_paths: tuple[str, ...] = ()  # A few paths that exist here and that workers must see too.
+    content_versions: Mapping[str, str] = field(default_factory=dict)  # As in `Scan`.
+
+    def fingerprint(self) -> str:
+        """A digest of the rows and the videos they name. It rereads files that have no ETag."""
+        digest = Fingerprint(self.schema, self.roles)
+        for shard in self.shards:
+            file = shard.piece.file
+            if not (file and file.etag):
+                for table in shard.read():
+                    digest.add_rows(table.select([*self.schema.names, URI]))
+            elif not shard.piece.first_row:  # Once a file, however it is cut into shards.
+                digest.add_facts(shard.first_row_id, file.path, file.size, file.etag, shard.base)
+        return digest.hexdigest()
+
+
+def open_manifest(
+    source: object,
+    *,
+    columns: Mapping[str, str | None] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    storage_options: StorageOptions | None = None,
+    allow_empty: bool = False,
+) -> Manifest:
+    """Scans a manifest and cuts it into shards.
+
+    >>> manifest = open_manifest([{"path": "a.mp4", "frame_index": 7}], columns={"uri": "path"})
+    >>> [table["row_id"].to_pylist() for shard in manifest.shards for table in shard.read()]
+    [[0]]
+
+    An invalid manifest raises `ManifestError`, while an invalid row only has its ``PROBLEM`` set.
+    No file's rows are kept in memory: each shard reads its own again.
+    """
+    naming = ColumnRoles(columns)
+    name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
+    if found := discover(source, storage_options):
+        file_format, files = found
+        scan = file_format.scan(files, naming)
+    else:
+        scan = scan_object(source, naming)
+    pieces = [piece for piece in scan.pieces if piece.num_rows]
+    if not pieces:
+        if not allow_empty:
+            where = "" if name is IN_MEMORY else f"{name}: "
+            raise ManifestError(f"{where}the manifest is empty: it has no rows")
+        roles = naming.present(scan.schema.names)
+        wants_frames = any(role in roles for role in FRAME_ROLES)
+        return Manifest(scan.schema, roles, wants_frames, None, scan.listed)
+
+    layout = _layout(scan, pieces, naming, name)
+    _check_cells(pieces[: scan.unchecked_pieces], layout)
+    here = os.getcwd()
+    given = None if root is None else resolve_uri(os.fspath(root), here)
+    shards, count = [], 0
+    for piece in pieces:
+        base = given or (piece.file.folder if piece.file else here)
+        shards.append(Shard(count, piece.num_rows, piece, layout, base))
+        count += piece.num_rows
+    return Manifest(
+        **vars(layout),
+        shards=tuple(shards),
+        num_rows=count,
+        local_paths=_local_paths(shards[0]),
+        content_versions=scan.content_versions,
+    )
+
+
+def _layout(scan: Scan, pieces: Sequence[Piece], naming: ColumnRoles, source: str) -> RowLayout:
+    schema = pa.schema([field.with_type(without_views(field.type)) for field in scan.schema])
+    roles = naming.roles(schema.names, source)
+    kind = plain(pa.nulls(0, schema.field(naming.video).type)).type
+    fits = is_binary(kind) if "descriptor" in roles else is_text(kind)
+    if not fits and not pa.types.is_null(kind):
+        wanted = "binary Paimon descriptors" if "descriptor" in roles else "paths or URLs as text"
+        hint = f'; if it holds Paimon descriptors, say columns={{"descriptor": "{naming.video}"}}'
+        raise ManifestError(
+            f"{source}: column {naming.video!r} is {kind}, but must hold {wanted}"
+            + (hint if is_binary(kind) else "")
+        )
+    if "descriptor" in roles and _describes_frames(pieces, schema, roles["descriptor"]):
+        if clash := [role for role in FRAME_ROLES if role in naming.named]:
+            raise ManifestError(
+                f"{source}: the descriptors name their frames, so columns= can't name {clash[0]}"
+            )
+        roles = {role: name for role, name in roles.items() if role not in FRAME_ROLES}
+        return RowLayout(schema, roles, True, None, scan.listed)
+    names = [roles[role] for role in FRAME_ROLES if role in roles]
+    return RowLayout(schema, roles, bool(names), _clip_length(pieces, schema, names), scan.listed)
+
+
+def _column(pieces: Sequence[Piece], schema: pa.Schema, name: str) -> Iterator[pa.Array]:
+    """One column's chunks, read lazily."""
+    wanted = pa.schema([schema.field(name)])
+    for piece in pieces:
+        for table in piece.tables([name]):
+            if len(table):
+                yield plain(conform(table, wanted, piece.file or IN_MEMORY)[0])
+
+
+def _describes_frames(pieces: Sequence[Piece], schema: pa.Schema, name: str) -> bool:
+    """Whether the first valid descriptor is of a video frame, not of a whole blob."""
+    for cells in _column(pieces, schema, name):
+        found = parse_descriptors(cells)
+        if len(frames := found.frame_index.filter(found.uri.is_valid())):
+            return bool(frames[0].is_valid)
+    return False
+
+
+def _clip_length(pieces: Sequence[Piece], schema: pa.Schema, names: Sequence[str]) -> int | None:
+    for name in names:
+        kind = schema.field(name).type
+        if is_list(getattr(kind, "storage_type", kind)):
+            for lists in _column(pieces, schema, name):
+                lengths = pc.list_value_length(lists)
+                if len(filled := pc.indices_nonzero(lengths)):
+                    return int(lengths[filled[0].as_py()].as_py())
+    return None
+
+
+def _check_cells(pieces: Sequence[Piece], layout: RowLayout) -> None:
+    """Raises for a bad cell before the job starts. Reads only columns that could hold one."""
+    both = all(role in layout.roles for role in FRAME_ROLES)  # No row may set both.
+    roles = {
+        role: name
+        for role, name in layout.roles.items()
+        if (both and role in FRAME_ROLES) or needs_checking(role, layout.schema.field(name).type)
+    }
+    for piece in pieces if roles else ():
+        row = piece.first_row + 1
+        for table in piece.tables(list(roles.values())):
+            try:
+                role_numbers(table, roles)
+            except BadCell as bad:
+                raise bad.at(piece.file or IN_MEMORY, row + bad.index) from None
+            row += len(table)
+
+
+def _local_paths(shard: Shard) -> tuple[str, ...]:
+    """The manifest's first file and its first existing video, where these are local."""
+    file, roles = shard.piece.file, shard.layout.roles
+    paths = [file.location] if file and is_local(file.location) else []
+    name = roles.get("descriptor") or roles["uri"]
+    cells = next(_column([shard.piece], shard.layout.schema, name), pa.nulls(0))[:_VIDEOS_TRIED]
+    uris = parse_descriptors(cells).uri if "descriptor" in roles else cells
+    for uri in filter(None, dict.fromkeys(uris.to_pylist())):
+        path = resolve_uri(uri, shard.base)
+        if is_local(path) and os.path.isfile(path):
+            return tuple(dict.fromkeys([*paths, path]))
+    return tuple(paths)

@@ -1,0 +1,308 @@
+"""A manifest's columns: which plays which role, and the type that each gets.
+
+A role is a meaning that raydecode gives to a column, such as ``uri`` or ``timestamp``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydecode.errors import ManifestError
+from raydecode.storage.urls import redact
+
+Roles = Mapping[str, str]  # By role, the name of its column.
+
+ROW_ID = "row_id"
+PREFIX = "__raydecode_"
+IN_MEMORY = "the manifest"  # What error messages call a source that has no file name.
+
+ROLES = ("uri", "offset", "length", "frame_index", "timestamp", "start", "end", "descriptor")
+INTEGER_ROLES = ("offset", "length", "frame_index")
+TIME_ROLES = ("timestamp", "start", "end")
+FRAME_ROLES = ("frame_index", "timestamp")
+_IN_A_DESCRIPTOR = ("uri", "offset", "length")
+
+
+def normalised(name: str) -> str:
+    """A column name for matching: in lower case, trimmed, with underscores for spaces."""
+    return "_".join(name.lstrip("\ufeff").casefold().split())
+
+
+def pass_through_hint(role: str) -> str:
+    return f'if the column means something else, pass it through with columns={{"{role}": None}}'
+
+
+class ColumnRoles:
+    """The ``columns=`` option, applied to the names that a source has.
+
+    >>> columns = ColumnRoles({"uri": "path"})
+    >>> columns.roles(columns.rename(["Path", "Frame Index", "Label"], "a.csv"), "a.csv")
+    {'uri': 'path', 'frame_index': 'frame_index'}
+    """
+
+    def __init__(self, given: Mapping[str, str | None] | None) -> None:
+        given = given or {}
+        for role, name in given.items():
+            if role not in ROLES:
+                raise ManifestError(
+                    f"columns= has the unknown role {role!r}; it maps a role to your column's "
+                    f'name, as in {{"uri": "path"}}, and the roles are {", ".join(ROLES)}'
+                )
+            if not isinstance(name, str | None):
+                raise ManifestError(f"columns= gives {name!r} for {role}; give a name or None")
+        self.named = {role: name for role, name in given.items() if name is not None}
+        taken = {normalised(name) for name in self.named.values()}
+        if len(taken) < len(self.named):
+            raise ManifestError(f"columns= gives one column two roles: {self.named}")
+        # A column that merely happens to be called `descriptor` is not taken for Paimon's.
+        unwanted = {"descriptor", *given, *taken}
+        if "descriptor" in self.named:
+            unwanted.update(_IN_A_DESCRIPTOR)
+            if clash := [role for role in _IN_A_DESCRIPTOR if role in self.named]:
+                raise ManifestError(f"columns= names both descriptor and {clash[0]}; keep one")
+        self.expected = {
+            role: self.named.get(role, role)
+            for role in ROLES
+            if role in self.named or role not in unwanted
+        }
+
+    @property
+    def video(self) -> str:
+        """The name of the column that says which video a row is about."""
+        return self.expected.get("descriptor") or self.expected.get("uri", "uri")
+
+    def rename(self, names: Sequence[str], source: object) -> list[str]:
+        """One source's column names as they will be output: ``Frame Index`` as ``frame_index``."""
+        if len(set(names)) < len(names):
+            name = Counter(names).most_common(1)[0][0]
+            raise ManifestError(f"{source} has more than one column named {_shown(name)}")
+        renamed = list(names)
+        loose = [normalised(name) for name in names]
+        for expected in self.expected.values():
+            if expected in names or (key := normalised(expected)) not in loose:
+                continue
+            if loose.count(key) > 1:
+                rivals = " and ".join(repr(name) for name in names if normalised(name) == key)
+                raise ManifestError(f"{source}: {rivals} could both be {expected!r}; rename one")
+            renamed[loose.index(key)] = expected
+        for name in renamed:
+            if name == ROW_ID or name.startswith(PREFIX):
+                raise ManifestError(
+                    f"{source} has a column named {name!r}, which raydecode adds; rename it"
+                )
+        return renamed
+
+    def present(self, names: Sequence[str]) -> dict[str, str]:
+        """The column of each role that has one among these renamed columns."""
+        return {role: name for role, name in self.expected.items() if name in names}
+
+    def roles(self, names: Sequence[str], source: object) -> dict[str, str]:
+        """Like `present`, for a whole manifest. Raises if a required column is missing."""
+        roles = self.present(names)
+        for role, name in self.named.items():
+            if role not in roles:
+                raise ManifestError(
+                    f"{source} has no column {name!r}, which columns= names as {role}; "
+                    f"it has {_listed(names)}"
+                )
+        if "uri" not in roles and "descriptor" not in roles:
+            likely = [name for name in names if re.search("(?i)path|ur[il]|file|video", name)]
+            example = next((name for name in likely if name.isidentifier()), "path")
+            raise ManifestError(
+                f"{source} has no uri column; it has {_listed(names)}. Name the one that holds "
+                f'the videos\' paths, as in columns={{"uri": "{example}"}} or '
+                f"--columns uri={example}"
+            )
+        if "length" in roles and "offset" not in roles:
+            raise ManifestError(
+                f"{source} has a length column but no offset, and together they give a video's "
+                f"bytes; {pass_through_hint('length')}"
+            )
+        return roles
+
+
+def _shown(name: str) -> str:
+    return repr(redact(name)[:60])
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(_shown(name) for name in names[:40])
+    return shown + (", ..." if len(names) > 40 else "") or "no columns"
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    variable = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return kind in variable or pa.types.is_fixed_size_binary(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType)
+
+
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, without an extension type or a dictionary around its values."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
+
+
+def number_type(role: str) -> pa.DataType:
+    return pa.int64() if role in INTEGER_ROLES else pa.float64()
+
+
+def needs_checking(role: str, kind: pa.DataType) -> bool:
+    """Whether a numeric role's column of this type could hold an invalid value."""
+    kind = kind.value_type if role in FRAME_ROLES and is_list(kind) else kind
+    safe = pa.types.is_signed_integer(kind) or (role in TIME_ROLES and pa.types.is_floating(kind))
+    return role in INTEGER_ROLES + TIME_ROLES and not safe
+
+
+def observed_schema(table: pa.Table) -> pa.Schema:
+    """The table's schema, with the null type for each column that has no values yet."""
+    return pa.schema(
+        (name, pa.null() if column.null_count == len(column) else column.type)
+        for name, column in zip(table.schema.names, table.columns, strict=True)
+    )
+
+
+def with_default_types(schema: pa.Schema, roles: Roles) -> pa.Schema:
+    """Gives each column that never had a value its role's number type, or else string."""
+    types = {roles[role]: number_type(role) for role in roles if role in INTEGER_ROLES + TIME_ROLES}
+    return pa.schema(
+        (field.name, types.get(field.name, pa.string())) if pa.types.is_null(field.type) else field
+        for field in schema
+    )
+
+
+def unify(schemas: Iterable[tuple[object, pa.Schema]], *, or_text: bool = False) -> pa.Schema:
+    """Every column of every source, in a type that holds all of its values.
+
+    With ``or_text``, a column of plain values that have no such type becomes text.
+    """
+    types: dict[str, pa.DataType] = {}
+    origins: dict[str, object] = {}
+    for source, schema in schemas:
+        for name, kind in zip(schema.names, schema.types, strict=True):
+            known = types.setdefault(name, kind)
+            if name not in origins or pa.types.is_null(known):
+                origins[name] = source
+            if known == kind:
+                continue
+            common = _common(known, kind)
+            if common is None and or_text and not any(map(pa.types.is_nested, (known, kind))):
+                common = pa.string()
+            if common is None:
+                raise ManifestError(
+                    f"column {name!r} is {known} in {origins[name]} but {kind} in {source}; "
+                    "give it one type throughout"
+                )
+            types[name] = common
+    return pa.schema(types.items())
+
+
+def _common(*kinds: pa.DataType) -> pa.DataType | None:
+    decoded = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
+    for candidates in (kinds, decoded):
+        schemas = [pa.schema([("column", kind)]) for kind in candidates]
+        with contextlib.suppress(pa.ArrowException):
+            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    return None
+
+
+def conform(table: pa.Table, schema: pa.Schema, source: object) -> list[pa.ChunkedArray]:
+    """The table's columns cast to the schema, with nulls for those that it lacks."""
+    present = dict(zip(table.schema.names, table.columns, strict=True))
+    columns = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        column = present.get(name)
+        if column is None or (column.type != kind and column.null_count == len(column)):
+            column = pa.chunked_array([pa.nulls(len(table), kind)])
+        elif column.type != kind:
+            try:
+                column = column.cast(kind)
+            except pa.ArrowException as error:
+                raise ManifestError(
+                    f"{source}: column {name!r} doesn't fit {kind}, its type in the rest of the "
+                    f"manifest: {error}"
+                ) from None
+        columns.append(column)
+    return columns
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """Replaces string and binary views, which Arrow's ``take`` doesn't support."""
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(without_views(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        item = kind.value_field.with_type(without_views(kind.value_type))
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(item, kind.list_size)
+        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    return kind
+
+
+# The candidate types of a column of text. "not finite" stays while it has only had NaN and
+# infinities, which may be words, and "null" while it has had no value.
+ANY_TYPE = frozenset({"int64", "float64", "decimal comma", "bool", "not finite", "null"})
+
+_INTEGER = r"^(0|-?[1-9][0-9]*)$"
+# An exponent needs a fraction or a sign to go with it, since `1e5` may be an ID.
+_FLOAT = r"^-?(0|[1-9][0-9]{{0,14}})({mark}[0-9]+([eE][+-]?[0-9][0-9]?)?|[eE][+-][0-9][0-9]?)?$"
+_NOT_FINITE = r"^(nan|NaN|-?[iI]nf|-?Infinity)$"
+_PATTERNS = {
+    "float64": _FLOAT.format(mark=r"\.") + "|" + _NOT_FINITE,
+    "decimal comma": _FLOAT.format(mark=",") + "|" + _NOT_FINITE,
+    "not finite": _NOT_FINITE,
+    "bool": r"^(true|false|True|False|TRUE|FALSE)$",
+}
+
+
+def possible_types(cells: pa.Array, candidates: Set[str] = ANY_TYPE) -> frozenset[str]:
+    """The candidate types that can hold all of these strings without changing any value."""
+    if not candidates or cells.null_count == len(cells):
+        return frozenset(candidates)
+    values = pc.utf8_trim_whitespace(cells.unique().drop_null())
+
+    def all_match(pattern: str) -> bool:
+        # Ordinary text fails on its first value, which saves a full pass.
+        parts = (values[:1], values)
+        return not any(pc.match_substring_regex(part, pattern).false_count for part in parts)
+
+    found = {name for name in candidates & _PATTERNS.keys() if all_match(_PATTERNS[name])}
+    if "int64" in candidates and all_match(_INTEGER):
+        with contextlib.suppress(pa.ArrowInvalid):
+            values.cast(pa.int64())
+            found.add("int64")
+    return frozenset(found)
+
+
+def choose_type(possible: Set[str]) -> pa.DataType:
+    if "null" not in possible and "not finite" not in possible:
+        for name in ("int64", "float64", "bool"):
+            if name in possible:
+                return pa.type_for_alias(name)
+    return pa.string()
+
+
+def cast_text(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Casts strings to the type that `choose_type` gave."""
+    if kind == pa.string():
+        return cells
+    cells = pc.utf8_trim_whitespace(cells)
+    return (pc.replace_substring(cells, ",", ".") if kind == pa.float64() else cells).cast(kind)
