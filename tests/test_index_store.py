@@ -68,6 +68,17 @@ def test_a_lookup_loads_one_shard_and_one_part(many, monkeypatch):
     assert stored.search(VideoId("pack", 5, 10)).result() is None
 
 
+def test_parts_never_evict_the_directory(many, monkeypatch):
+    videos, folder = many
+    monkeypatch.setattr(index_store, "CACHED_PARTS", 2)
+    stored, read = StoredIndexes(folder), []
+    monkeypatch.setattr(folder, "read", lambda name: read.append(name) or Folder.read(folder, name))
+    assert all(stored.search(video).result()["offset"] == video.offset for video in videos * 2)
+    shards = [name for name in read if name.startswith("_keys")]
+    assert len(shards) == len(set(shards)) == 6
+    assert len(read) > len(set(read))
+
+
 def test_a_damaged_part_costs_only_speed(many, tmp_path, caplog):
     videos, folder = many
     min((tmp_path / "index").glob("*.parquet")).write_bytes(b"junk")

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,13 @@ import pytest
 from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 
 import raydecode as rd
+from raydecode.manifest import open_manifest
+from raydecode.options import ExtractOptions
 from raydecode.output import layout
-from raydecode.pipeline import planner
+from raydecode.pipeline import extract, planner
+from raydecode.pipeline.guard import Protection
+from raydecode.pipeline.units import saved_units
+from raydecode.reader.spec import make_spec
 from raydecode.storage.folder import Folder
 from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
@@ -260,3 +266,30 @@ def test_a_closure_with_other_variables_is_warned_of_and_carries_on(plain, tmp_p
     rd.extract(plain, tmp_path, transform=begun_at(1), **QUICK)
     assert rd.extract(plain, tmp_path, transform=begun_at(2), **QUICK).frames == 3
     assert "|time=1| and is now" in caplog.text
+
+
+def test_read_extracted_fetches_only_the_selected_columns(copies, s3):
+    rows = [{"uri": uri, "label": n} for n, uri in enumerate(copies(2))]
+    options = {"storage_options": s3.options, "backend": "pyav", "num_actors": 0}
+    report = rd.extract(rows, s3.url("out"), **options)
+    dataset = rd.read_extracted(s3.url("out"), storage_options=s3.options)
+    s3.proxy.clear()
+    labels = collected(dataset.select_columns(["label", "frame_index"]))
+    assert (labels.schema.names, len(labels)) == (["label", "frame_index"], 200)
+    assert s3.proxy.traffic().bytes < report.bytes_written / 4
+    frames = collected(dataset.select_columns(["frame"]))
+    assert (frames.schema.names, sorted(numbers(frames))) == (["frame"], sorted([*range(100)] * 2))
+    assert dataset.count() == 200
+
+
+def test_a_retry_that_was_committed_is_not_made_again(copies, tmp_path):
+    uris, out, options = [*copies(1), "gone.mp4"], tmp_path / "out", QUICK | {"num_actors": 0}
+    rd.extract(uris, out, **options)
+    rd.extract(uris, out, retry_errors=True, **options)
+    # As if the actor had died before it could answer, so that Ray gave the unit out again.
+    folder, checked = Folder(out, None), ExtractOptions(**options)
+    run = json.loads((out / "_run.json").read_text())["run"]
+    (unit,) = (each for each in saved_units(folder, run, 0) if "gone.mp4" in str(each.rows["uri"]))
+    worker = extract._ExtractWorker(make_spec(checked, open_manifest(uris)), folder, run)
+    ((receipt, stats),) = worker(replace(unit, attempt=1), Protection.NONE)
+    assert (receipt.attempt, receipt.errors, stats.videos) == (1, {"not_found": 1}, 0)

@@ -1,10 +1,25 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from torchvision.transforms import v2
 
+import raydecode as rd
+from raydecode import formats
 from raydecode.options import ExtractOptions
-from raydecode.output.run import RunRecord, recorded_options
+from raydecode.output import receipts
+from raydecode.output.receipts import Receipt
+from raydecode.output.run import RunRecord, recorded_functions, recorded_options
+from raydecode.storage.folder import Folder
 from tests.support.sabotage import KilledOnce
+
+STORED = Path(__file__).parents[1] / "data/stored/v1/extraction"
 
 
 def recorded(sampler):
@@ -53,3 +68,91 @@ def test_an_option_that_a_record_lacks_had_its_default():
 def test_functions_of_one_name_are_told_apart_without_showing_their_text(pair):
     assert recorded(pair[0]) != recorded(pair[1])
     assert "hunter" not in recorded(pair[0])
+
+
+class Slotted:
+    __slots__ = ("_cache", "gain")
+
+    def __init__(self, gain, cache=None):
+        self.gain, self._cache = gain, cache
+
+    def __call__(self, frames, rows):
+        return frames
+
+
+def with_default(value):
+    def transform(frames, rows, gain=value):
+        return frames
+
+    return transform
+
+
+def bound(value):
+    return partial(with_default(0), gain=value)
+
+
+def linear(seed):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(2, 2))
+
+
+def record_of(transform):
+    options = ExtractOptions(transform=transform)
+    functions = recorded_functions(options)
+    return RunRecord("", recorded_options(options), {"fingerprint": ""}, [], functions=functions)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Slotted,
+        with_default,
+        lambda n: bound(Path(f"weights-{n}.pt")),
+        lambda n: bound(np.arange(5000) == 2500 + n),
+        lambda n: bound(torch.full([2], n, dtype=torch.bfloat16)),
+        lambda n: bound({"masks": [{n, "a", b"b"}]}),
+        lambda n: bound(with_default(n)),
+        lambda n: Slotted(v2.Compose([v2.CenterCrop(n)])),
+        lambda n: Slotted(linear(n)),
+    ],
+)
+def test_a_transform_with_other_settings_is_another_run_and_an_equal_one_is_not(make):
+    first = record_of(make(1))
+    assert "now has other arguments, defaults or fields" in first.changes_in(record_of(make(2)))[0]
+    twin = record_of(make(1))
+    assert not first.changes_in(twin) + first.possible_changes_in(twin)
+
+
+@pytest.mark.parametrize("make", [lambda n: Slotted(0, n), lambda n: enclosing(Path(str(n)))])
+def test_private_fields_and_closures_only_warn(make):
+    first, second = record_of(make(1)), record_of(make(2))
+    assert not first.changes_in(second)
+    assert "closure variables or private fields" in first.possible_changes_in(second)[0]
+
+
+def test_a_fingerprint_is_the_same_in_another_process_whatever_a_transform_holds():
+    script = """
+import logging, sys, threading, torch
+from tests.output.test_record import Slotted, record_of
+logging.getLogger(sys.argv[1])
+loop = [{"a", "b", "c"}, logging.getLogger("x"), threading.Lock(), torch.empty(1, device="meta")]
+loop.append(loop)
+print(record_of(Slotted(loop, object())).functions)
+"""
+    printed = [
+        subprocess.check_output([sys.executable, "-c", script, name], text=True) for name in "ab"
+    ]
+    assert printed[0] == printed[1] != "{}\n"
+
+
+def test_a_field_that_is_newer_than_a_stored_file_has_its_default():
+    @dataclass(frozen=True)
+    class Later(Receipt):
+        audio_samples: int = 7
+
+    stored = json.loads(next(STORED.glob("_done/*")).read_text())
+    assert formats.restored(Later, stored, receipts._REQUIRED, "here").audio_samples == 7
+    assert RunRecord.load(Folder(STORED, None)).functions == {}
+    del stored["parts"]
+    with pytest.raises(rd.RunError, match="here is damaged: it lacks 'parts'"):
+        formats.restored(Later, stored, receipts._REQUIRED, "here")

@@ -3,21 +3,18 @@
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 import urllib.request
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import READ_FRAMES, Cluster, submit
 from tests.support.command import run, wait_until
 from tests.support.tables import in_order, keys_of, numbers
 
-ROOT = Path(__file__).parents[2]
 PACED = ["--sample", "tests.support.cluster:paced", "--backend", "pyav"]
 
 
@@ -27,19 +24,6 @@ def cluster(tmp_path_factory):
         cluster.add_node()
         cluster.add_node()
         yield cluster
-
-
-def submit(cluster, manifest, output, variables):
-    """The manual's command for an image that already has raydecode."""
-    manual = (ROOT / "docs/clusters.md").read_text().replace("\\\n", "")
-    (line,) = re.findall(r"^ray job submit .*--working-dir .*jobs/extract.py.*$", manual, re.M)
-    line = line.replace("http://HEAD:8265", cluster.dashboard)
-    line = line.replace("s3://bucket/manifest/", manifest).replace("s3://bucket/frames/", output)
-    words = shlex.split(line)
-    words[3:3] = ["--runtime-env-json", json.dumps({"env_vars": variables})]
-    environment = cluster.environment | {"RAY_ADDRESS": cluster.dashboard}
-    output = {"text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.run(words, env=environment, cwd=ROOT, **output)
 
 
 def metrics_of(cluster):
@@ -90,16 +74,6 @@ def test_doctor_checks_every_node(cluster):
     assert (findings["healthy"], len(findings["nodes"])) == (True, 3)
 
 
-READ_FRAMES = """
-import sys, pathlib, pyarrow as pa, pyarrow.parquet as pq, raydecode as rd
-from tests.support.cluster import paced
-frames = rd.read_frames(sys.argv[1], sample=paced, backend="pyav")
-blocks = list(frames.iter_batches(batch_size=None, batch_format="pyarrow"))
-pathlib.Path(sys.argv[2]).mkdir()
-pq.write_table(pa.concat_tables(blocks), f"{sys.argv[2]}/all.parquet")
-"""
-
-
 @pytest.mark.parametrize("job", ["extract", "read_frames"])
 def test_a_job_that_loses_a_node_and_gains_one_ends_with_every_row_once(
     cluster, copies, tmp_path, job
@@ -108,7 +82,7 @@ def test_a_job_that_loses_a_node_and_gains_one_ends_with_every_row_once(
     cluster.slow_down()
     videos, out = tmp_path / "videos", tmp_path / "out"
     extract = ["-m", "raydecode", "extract", videos, out, *PACED, "--json"]
-    arguments = extract if job == "extract" else ["-c", READ_FRAMES, videos, out]
+    arguments = extract if job == "extract" else ["-c", READ_FRAMES, videos, out, PACED[1]]
     with subprocess.Popen(
         [sys.executable, *arguments], env=cluster.environment, stdout=subprocess.PIPE
     ) as process:

@@ -1,6 +1,7 @@
 """How rows are cut into units."""
 
 import random
+import shutil
 from collections import Counter
 from functools import partial
 
@@ -18,6 +19,7 @@ from raydecode.pipeline.executor import Executor, RayExecutor
 from raydecode.pipeline.split import segments_of
 from raydecode.reader.samples import Samples
 from raydecode.reader.spec import make_spec
+from raydecode.stats import Stats
 
 
 def units_of(source, epoch=0, executor=Executor, **given):
@@ -104,3 +106,26 @@ def test_segments_ask_for_each_sample_once_whatever_the_sampler(frames_by_row, c
         for sample in range(10)[each[SAMPLE_START] : each[SAMPLE_STOP]]
     )
     assert asked == Counter((row, sample) for row in range(len(rows)) for sample in range(10))
+
+
+def test_a_large_video_is_indexed_once_for_all_epochs_unless_it_changes(
+    long_video, tmp_path, ray_cluster
+):
+    video = shutil.copy(long_video, tmp_path / "a.mp4")
+    options, manifest = DatasetOptions(crop=16), open_manifest(video)
+    executor = RayExecutor(options, ())
+    plan = planner.Planner(
+        make_spec(options, manifest).with_backend("pyav"), executor, streams=True
+    )
+
+    def planned(epoch):
+        stats = Stats()
+        units = list(plan.units(planner.buckets_of(manifest, executor)[0], epoch, stats))
+        return [(unit.rows, unit.entry) for unit in units], stats.bytes_read
+
+    (units, first), (same, second) = planned(0), planned(1)
+    assert (len(units), same, second) == (2, units, 0)
+    assert first > 1 << 20
+    with open(video, "ab") as file:
+        file.write(b"\0\0\0\x08free")
+    assert planned(2)[1] >= first

@@ -205,3 +205,36 @@ def test_probe_says_what_a_video_holds_and_how_it_is_read(awkward_videos):
     info = reader.probe(awkward_videos / "h264_b_frames.avi")
     assert (info.decode_path, info.reason) == ("sequential", "some packets have no timestamp")
     assert "past the end" in reader.probe(awkward_videos / "broken_truncated_moov_first.mp4").damage
+
+
+def test_a_samplers_clip_length_may_be_a_numpy_integer(plain):
+    def pair(timeline, rng):
+        return [[3, 7]]
+
+    pair.clip_length = np.int64(2)
+    assert numbers(rd.FrameReader(sample=pair, size=(96, 160)).read([plain]), "clip") == [[3, 7]]
+
+
+def test_get_frames_at_needs_no_manifest_yet_gives_a_transform_the_same_rows(plain, monkeypatch):
+    seen = []
+    reader = rd.FrameReader(root=Path(plain).parent, transform=lambda f, r: seen.append(r) or f)
+    row = {"uri": f" {Path(plain).name}", "offset": 0, "length": Path(plain).stat().st_size}
+    reader.read([{**row, "frame_index": index} for index in (9, 1)])
+    reader.get_frames_at(plain, [0])
+    monkeypatch.setattr("raydecode.reader.frame_reader.manifest_of", None)
+    frames = reader.get_frames_at(row.pop("uri"), [9, 1], **row)
+    assert [read_number(frame.numpy()) for frame in frames] == [9, 1]
+    assert seen[2] == seen[0]
+
+
+@pytest.mark.parametrize(
+    ("uri", "where", "cause"),
+    [
+        (" ", {}, "uri is empty"),
+        ("a.mp4", {"offset": -1}, "below 0"),
+        ("a", {"length": 0}, "1 byte"),
+    ],
+)
+def test_get_frames_at_names_a_mistake_as_a_manifest_would(uri, where, cause):
+    with pytest.raises(rd.VideoError, match=cause):
+        rd.FrameReader().get_frames_at(uri, [0], **where)
