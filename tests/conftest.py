@@ -10,6 +10,7 @@ import pytest
 from benchmarks.loopback import loopback_environment
 from tests.support import awkward
 
+pytest.register_assert_rewrite("tests.golden.expected")
 pytest_plugins = ["tests.support.s3"]
 
 ROOT = Path(__file__).parent.parent

@@ -188,7 +188,7 @@ def probe(
     show(as_json, asdict(info), display.video_summary(info))
 
 
-@main.command()
+@main.command("preview")
 @click.argument("source", metavar="OUTPUT|MANIFEST")
 @click.argument("sheet", default="sheet.png")
 @click.option(
@@ -196,7 +196,7 @@ def probe(
 )
 @flags_for(JobOptions)
 @output_flags
-def preview(
+def preview_command(
     source: str, sheet: str, count: int, as_json: bool, verbose: bool, **flags: Any
 ) -> None:
     """Draw a contact sheet of an output folder, or of what a manifest would give."""
@@ -208,13 +208,13 @@ def preview(
     show(as_json, {"sheet": sheet, "pictures": drawn}, lines)
 
 
-@main.command()
+@main.command("doctor")
 @click.argument("url", required=False)
 @click.option("--cluster", is_flag=True, help="Check every node of the Ray cluster.")
 @_STORAGE
 @output_flags
 @click.pass_context
-def doctor(
+def doctor_command(
     context: click.Context,
     /,
     url: str | None,

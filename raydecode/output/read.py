@@ -40,7 +40,8 @@ class Part:
                 for table in self.writer.read(file, where, stored and list(dict.fromkeys(stored))):
                     bare = table.replace_schema_metadata()
                     table = decoded(bare, self.pixel_columns, self.encoding)
-                    yield table if columns is None else table.select(columns)
+                    # Ray counts rows by asking for no column, but drops a table that has none.
+                    yield table if columns is None else table.select(columns or [ROW_ID])
         except FileNotFoundError:
             raise formats.Damaged(f"{where} is missing") from None
 

@@ -266,4 +266,5 @@ def _s3_error(error: Any, path: str) -> Exception:
     status = error.response["ResponseMetadata"]["HTTPStatusCode"]
     if code in _BAD_CREDENTIALS or status == 401 or not (is_read or _is_transient(status)):
         return StorageError(f"s3://{path}: the credentials are refused ({code})")
-    return _http_error(503 if code == "RequestTimeout" else status, code)
+    reason = "Not Found" if code == "NoSuchKey" else code
+    return _http_error(503 if code == "RequestTimeout" else status, reason)

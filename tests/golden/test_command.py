@@ -61,7 +61,7 @@ def test_doctor_prints_the_releases_keys(golden):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["extract --sise 8", "extract a.mp4", "index a b --num-actors 0", "plan a.csv"]
+    "arguments", ["extract --sise 8", "extract a.mp4", "index a b --hang-timeout 0", "plan a.csv"]
 )
 def test_a_mistake_has_the_releases_status_and_cause(arguments, golden, tmp_path):
     done = run(*arguments.split(), "--json", cwd=tmp_path)
