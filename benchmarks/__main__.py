@@ -57,6 +57,13 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
     help="Multiplies the sizes that cases fix, such as 500 videos or 10 minutes.",
 )
 @click.option(
+    "--baseline",
+    "baselines",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    multiple=True,
+    help="Another checkout of raydecode, to run as a peer in sparse and dense.",
+)
+@click.option(
     "--json",
     "json_file",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -70,6 +77,7 @@ def main(
     repeats: int,
     seconds: float,
     scale: float,
+    baselines: tuple[Path, ...],
     json_file: Path | None,
     listing: bool,
 ) -> None:
@@ -85,7 +93,7 @@ def main(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
         videos = find_videos(footage or make_default_footage())
-        settings = Settings(videos, seconds, scale)
+        settings = Settings(videos, seconds, scale, baselines)
         cases = select([case for suite in SUITES for case in suite(settings)], only=only, skip=skip)
     except BenchmarkError as error:
         raise click.ClickException(str(error)) from None

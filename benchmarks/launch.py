@@ -38,8 +38,9 @@ def launch(
     arguments: list[str],
     environment: Mapping[str, str] | None = None,
     memory: PeakMemory | None = None,
+    checkout: Path | None = None,
 ) -> Finished:
-    """Run ``python -m ARGUMENTS``, timed from its start to its exit."""
+    """Run ``python -m ARGUMENTS`` in this checkout or another, timed from start to exit."""
     command = [sys.executable, "-m", *arguments]
     with scratch_folder() as scratch:
         output, log = scratch / "output", scratch / "log"
@@ -47,7 +48,7 @@ def launch(
             started = time.perf_counter()
             process = subprocess.Popen(
                 command,
-                cwd=_ROOT,
+                cwd=checkout or _ROOT,
                 env={**loopback_environment(scratch / "home"), **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,

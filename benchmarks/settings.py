@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.footage import Video
@@ -15,6 +16,7 @@ class Settings:
     videos: tuple[Video, ...]
     seconds: float
     scale: float
+    baselines: tuple[Path, ...] = ()
 
     def scaled(self, size: int, least: int = 1) -> int:
         return max(least, round(size * self.scale))

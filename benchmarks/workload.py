@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.footage import Video, lay_out
@@ -35,7 +36,12 @@ class Workload:
         return fastest_seek_mode(self.videos)
 
     def run(
-        self, command: Callable[[Job], list[str]], encoding: str, *, decord: bool = False
+        self,
+        command: Callable[[Job], list[str]],
+        encoding: str,
+        *,
+        decord: bool = False,
+        checkout: Path | None = None,
     ) -> float:
         """Run ``command``, check its frames, and return its seconds."""
         with scratch_folder() as scratch:
@@ -50,7 +56,7 @@ class Workload:
                 seek_mode=self.seek_mode,
                 cores=len(usable_cores()),
             )
-            seconds = launch(command(job)).seconds
+            seconds = launch(command(job), checkout=checkout).seconds
             check_parts(scratch / "output", encoding, wanted)
             return seconds
 

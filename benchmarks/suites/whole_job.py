@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from benchmarks.case import Case, Contender
 from benchmarks.contenders.commands import DECORD_LACKS, raydecode_extract, script
@@ -30,13 +31,13 @@ def cases(settings: Settings) -> Iterator[Case]:
                 f"sparse{suffix}",
                 "8 frames a video at 224x224 to Parquet as `tensor`, the whole command",
                 partial(set_up, 8),
-                (*_common("tensor", not suffix), _plain("process_pool", "tensor")),
+                (*_common(settings, "tensor", not suffix), _plain("process_pool", "tensor")),
             )
             yield Case(
                 f"dense{suffix}",
                 "Every frame at 224x224 to Parquet as `raw` unless named, the whole command",
                 partial(set_up, None),
-                (*_common("raw", not suffix), _encoded("tensor"), _encoded("jpeg")),
+                (*_common(settings, "raw", not suffix), _encoded("tensor"), _encoded("jpeg")),
             )
 
 
@@ -47,8 +48,12 @@ def _set_up(
     yield Workload(videos, samples, max(2, settings.copies(videos, samples, one_core=False)))
 
 
-def _common(encoding: str, has_decord: bool) -> Iterator[Contender]:
+def _common(settings: Settings, encoding: str, has_decord: bool) -> Iterator[Contender]:
     yield Contender("raydecode", partial(_whole_and_steady, raydecode_extract, encoding))
+    for checkout in settings.baselines:
+        yield Contender(
+            checkout.name, partial(_whole, raydecode_extract, encoding, checkout=checkout)
+        )
     yield Contender("raydecode_engine", partial(_whole_and_steady, script("engine_pool"), encoding))
     yield _plain("actor_pool", encoding)
     if has_decord:
@@ -66,8 +71,8 @@ def _encoded(encoding: str) -> Contender:
     return Contender(f"raydecode_{encoding}", run, once=True)
 
 
-def _whole(command: Command, encoding: str, work: Workload, *, decord: bool = False) -> Figures:
-    return {"seconds": work.run(command, encoding, decord=decord)}
+def _whole(command: Command, encoding: str, work: Workload, **how: Any) -> Figures:
+    return {"seconds": work.run(command, encoding, **how)}
 
 
 def _whole_and_steady(command: Command, encoding: str, work: Workload) -> Figures:

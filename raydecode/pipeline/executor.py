@@ -5,16 +5,17 @@ from __future__ import annotations
 import logging
 import socket
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from raydecode.errors import RunError
+from raydecode.errors import RunError, VideoError
 from raydecode.manifest import Manifest
 from raydecode.options import JobOptions
-from raydecode.pipeline.guard import Protection
-from raydecode.pipeline.worker import prepare_process
+from raydecode.pipeline.guard import Isolated, Protection
+from raydecode.pipeline.worker import check_paths
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.spec import WorkUnit
 from raydecode.stats import Stats
@@ -30,6 +31,7 @@ UnitSource = Callable[[], Iterator[WorkUnit]]
 
 DYING_AT_START = "actors keep dying as they start; `raydecode doctor` may say why"
 _WARN_AFTER_SECONDS = 30
+_LOADING_SECONDS = 600
 
 _log = logging.getLogger("raydecode")
 
@@ -114,27 +116,33 @@ class RayExecutor(Executor):
 
     @cached_property
     def _backend(self) -> BackendName:
-        """A task with an actor's resources chooses it, as the driver may have no GPU or FFmpeg."""
+        """Tries it where an actor could run, as the driver's node may have no GPU or FFmpeg."""
         import ray
 
         from raydecode.pipeline import cluster
 
+        # Loading torch takes seconds. Try it here while Ray starts, in case this node will do.
+        here = None
+        if not ray.is_initialized() and self.options.device == "cpu":
+            here = ThreadPoolExecutor(1).submit(_try_in_child, self.options)
         settings = self.reserve(shares_cluster=False).arguments
-        task = cluster.start_task(_try_decoder, (self.options, self.paths), **settings)
-        import ray.data  # This takes a second, so let it overlap with the task.
+        node = cluster.current_capacity().nodes.get(ray.get_runtime_context().get_node_id(), {})
+        if not (here and node.get("CPU")):
+            here, task = None, cluster.start_task(_try, (self.options, self.paths), **settings)
+        import ray.data  # This takes a second too.
 
         if self.quiet:
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        if not ray.wait([task], timeout=_WARN_AFTER_SECONDS)[0]:
+        if not here and not ray.wait([task], timeout=_WARN_AFTER_SECONDS)[0]:
             _log.warning("No actor has started yet. Does the cluster have free CPUs or GPUs?")
+        deaths = VideoError, ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError
         try:
-            backend, problem = cluster.result_of(task)
-        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
+            backend, problem = here.result() if here else cluster.result_of(task)
+        except deaths as error:
             raise RunError(f"{DYING_AT_START}: {str(error).strip().splitlines()[0]}") from None
         if problem:
             backends.announce_fallback(problem)
-        chosen: BackendName = backend
-        return chosen
+        return cast(BackendName, backend)
 
     def cpus(self) -> int:
         from raydecode.pipeline import cluster
@@ -168,7 +176,15 @@ class RayExecutor(Executor):
         return cluster.exchange_with_cache(keys, new)
 
 
-def _try_decoder(options: JobOptions, paths: Sequence[str]) -> tuple[BackendName, str | None]:
-    """The back end, and why it is only the second best."""
-    backend = prepare_process(options, paths)
+def _try(options: JobOptions, paths: Sequence[str] = ()) -> tuple[BackendName, str | None]:
+    """The back end that works in this process, and why it is only the second best."""
+    check_paths(paths)
+    backend = choose_backend(options)
     return backend, backends.torchcodec_problem() if options.backend == "auto" else None
+
+
+def _try_in_child(options: JobOptions) -> tuple[BackendName, str | None]:
+    """So that the driver doesn't hold torch."""
+    with closing(Isolated(lambda: lambda: map(_try, [options]), _LOADING_SECONDS)) as child:
+        found: tuple[BackendName, str | None] = next(child())
+    return found
