@@ -15,7 +15,7 @@ from raydecode.errors import RunError, VideoError
 from raydecode.manifest import Manifest
 from raydecode.options import JobOptions
 from raydecode.pipeline.guard import Isolated, Protection
-from raydecode.pipeline.worker import check_paths
+from raydecode.pipeline.worker import prepare_process
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.spec import WorkUnit
 from raydecode.stats import Stats
@@ -178,8 +178,7 @@ class RayExecutor(Executor):
 
 def _try(options: JobOptions, paths: Sequence[str] = ()) -> tuple[BackendName, str | None]:
     """The back end that works in this process, and why it is only the second best."""
-    check_paths(paths)
-    backend = choose_backend(options)
+    backend = prepare_process(options, paths)
     return backend, backends.torchcodec_problem() if options.backend == "auto" else None
 
 

@@ -31,6 +31,7 @@ IN_FLIGHT = 2
 """The units that an actor holds: while one decodes, the other is being fetched or stored."""
 _CPUS_PER_READ_TASK = 32
 _BLOCKS_PER_SOURCE = 2048
+_DRIVER_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,9 @@ def run_units(
         max_concurrent_calls_per_actor=in_flight,
         enable_true_multi_threading=True,
     )
-    dataset = _map_units(ResultActor, setup, lambda _: sources, pool, reservation)
+    blocks = _from_driver(sources)
+    blocks = _from_tasks(lambda _: sources) if blocks is None else blocks
+    dataset = _map_units(blocks, ResultActor, setup, pool, reservation)
     context = dataset.context
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order = False
@@ -161,7 +164,7 @@ def stream_units(
         max_size=reservation.most,
         max_tasks_in_flight_per_actor=IN_FLIGHT,
     )
-    dataset = _map_units(Actor, setup, sources, pool, reservation)
+    dataset = _map_units(_from_tasks(sources), Actor, setup, pool, reservation)
     context = dataset.context
     if context.execution_no_progress_timeout_s > 0:
         # A hung video is tried in the actor and again in isolation, and storage may be retrying.
@@ -172,19 +175,22 @@ def stream_units(
     return dataset
 
 
-def _map_units(
-    actor: type[Actor],
-    setup: ActorSetup,
-    sources: Callable[[int], Sequence[UnitSource]],
-    pool: ActorPoolStrategy,
-    reservation: cluster.Reservation,
-) -> Dataset:
-    capacity = cluster.current_capacity()
+def _from_driver(sources: Sequence[UnitSource]) -> Dataset | None:
+    """The units of a small job. A read task would spend two seconds of CPU on imports."""
+    blocks, nbytes = [], 0
+    for block in map(units.to_block, sources[0]()) if len(sources) == 1 else ():
+        blocks.append(block)
+        if (nbytes := nbytes + block.nbytes) > _DRIVER_BYTES:
+            return None
+    return ray.data.from_blocks(blocks) if blocks else None
+
+
+def _from_tasks(sources: Callable[[int], Sequence[UnitSource]]) -> Dataset:
+    capacity, environment = cluster.current_capacity(), retry.for_workers()
     readers = math.ceil(max(capacity.total("CPU"), 1) / _CPUS_PER_READ_TASK)
-    blocks = ray.data.read_datasource(
+    dataset: Dataset = ray.data.read_datasource(
         FunctionSource(
-            "WorkUnits",
-            lambda number: [partial(_blocks, s, setup.environment) for s in sources(number)],
+            "WorkUnits", lambda n: [partial(_blocks, s, environment) for s in sources(n)]
         ),
         # Ray cuts each task's units into this many blocks. `repartition` would do it too, but
         # waits for a whole CPU, which the actors or Train's workers may never leave.
@@ -193,6 +199,16 @@ def _map_units(
         label_selector=capacity.worker_selector(),
         compute=ray.data.TaskPoolStrategy(size=readers),
     )
+    return dataset
+
+
+def _map_units(
+    blocks: Dataset,
+    actor: type[Actor],
+    setup: ActorSetup,
+    pool: ActorPoolStrategy,
+    reservation: cluster.Reservation,
+) -> Dataset:
     context = blocks.context
     context.raise_original_map_exception = True
     if step := reservation.per_node:  # Ray Data can't tell how many more would fit.
