@@ -10,11 +10,14 @@ import os
 from typing import TYPE_CHECKING, Unpack
 
 from raydecode.errors import OptionError
-from raydecode.options import DatasetOptions, ExtractOptions, IndexOptions, validated
+from raydecode.options import validated
 from raydecode.options.models import (
     DatasetKeywords,
+    DatasetOptions,
     ExtractKeywords,
+    ExtractOptions,
     IndexKeywords,
+    IndexOptions,
     LeRobotKeywords,
 )
 from raydecode.pipeline.dataset import extracted_dataset, frames_dataset
@@ -103,8 +106,7 @@ def extract(
             ``max_errors`` samples failed, or the cluster can't run the job.
         RaydecodeError: The others, as in `read_frames`.
     """
-    checked = validated(ExtractOptions, options)
-    return run_extraction(manifest, Folder(output, checked.storage_options), checked)
+    return run_extraction(manifest, output, validated(ExtractOptions, options))
 
 
 def read_extracted(
@@ -181,5 +183,4 @@ def build_index(
         RunError: No video could be indexed, the folder is in use, or the cluster can't run the job.
         RaydecodeError: The others, as in `read_frames`.
     """
-    checked = validated(IndexOptions, options)
-    return run_indexing(manifest, Folder(index, checked.storage_options), checked)
+    return run_indexing(manifest, index, validated(IndexOptions, options))

@@ -1,7 +1,5 @@
 """A collate function for batches that hold more than numbers."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

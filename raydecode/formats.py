@@ -1,7 +1,5 @@
 """Version stamps of the stored formats, and Arrow tables as Parquet or IPC bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields

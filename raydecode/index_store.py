@@ -4,8 +4,6 @@ An entry is a video's index and the version of the file that it describes. Entri
 which are only ever added. A directory, sharded by key, points to each video's latest part.
 """
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import math
@@ -120,10 +118,6 @@ def read_record(folder: Folder) -> dict[str, Any] | None:
     return record
 
 
-def shard_of(key: bytes, shards: int) -> int:
-    return int.from_bytes(key[:4]) * shards >> 32
-
-
 class StoredIndexes:
     """Looks entries up, loading only the shards and parts that it needs. Threads may share it."""
 
@@ -149,7 +143,8 @@ class StoredIndexes:
     def _find(self, key: bytes) -> Entry | None:
         if not self._shards:
             return None
-        prefixes, parts = self._once(self._shard, self._shards[shard_of(key, len(self._shards))])
+        shard = self._shards[int.from_bytes(key[:4]) * len(self._shards) >> 32]
+        prefixes, parts = self._once(self._shard, shard)
         for number in parts[prefixes == np.frombuffer(key, np.uint64)[0]]:
             table = self._once(self._part, self._part_names[number])
             if len(found := np.flatnonzero(keys_in(table) == np.void(key))):

@@ -4,8 +4,6 @@ A sampler that gives clips has a ``clip_length`` and returns ``[clips, clip_leng
 outside the timeline then stands for padding.
 """
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable, Iterable

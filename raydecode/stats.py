@@ -1,7 +1,5 @@
 """Counters of the work done (`Stats`), a job's result (`Report`) and its progress."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
@@ -98,10 +96,13 @@ class Progress:
     errors: int
 
 
+Watch = Callable[[Progress], None] | None
+
+
 class ProgressTracker:
     """Adds units' results to a report as they come, and calls ``watch`` with the progress."""
 
-    def __init__(self, report: Report, watch: Callable[[Progress], None] | None) -> None:
+    def __init__(self, report: Report, watch: Watch) -> None:
         self._report = report
         self._watch = watch
 

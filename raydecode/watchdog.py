@@ -7,8 +7,6 @@ A wait for storage is `excused`: while any thread waits, a helper thread beats f
 the timer instead would miss a hang that holds the GIL, as the wait could then never end.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import sys

@@ -6,7 +6,8 @@ import typing
 import pytest
 
 import raydecode as rd
-from raydecode.options import DatasetOptions, ExtractOptions, FrameOptions, IndexOptions, validated
+from raydecode.options import validated
+from raydecode.options.models import DatasetOptions, ExtractOptions, FrameOptions, IndexOptions
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from benchmarks.contenders.engine import open_reader, unpack
 from benchmarks.contenders.forked_writers import write_parts
 from benchmarks.contenders.tables import frame_table
 from benchmarks.job import SIZE, Job
-from raydecode.options import JobOptions
+from raydecode.options.models import JobOptions
 from raydecode.pipeline.worker import prepare_process
 
 _reader_of_this_process = cache(open_reader)

@@ -1,7 +1,5 @@
 """The ``raydecode`` command. Each subcommand imports what it needs only when it runs."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os
@@ -19,7 +17,8 @@ from raydecode import __version__
 from raydecode.cli import display
 from raydecode.cli.flags import Function, flags_for, settings
 from raydecode.errors import RaydecodeError
-from raydecode.options import ExtractOptions, IndexOptions, JobOptions, SourceOptions, validated
+from raydecode.options import validated
+from raydecode.options.models import ExtractOptions, IndexOptions, JobOptions, SourceOptions
 from raydecode.storage.urls import redact
 
 _RESULTS = "raydecode.results"
@@ -120,12 +119,9 @@ def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
     """
     options, (manifest, output) = settings(ExtractOptions, flags, ("manifest", "output"))
     from raydecode.pipeline.extract import run_extraction
-    from raydecode.storage.folder import Folder
 
     with display.showing_progress() as watch:
-        report = run_extraction(
-            manifest, Folder(output, options.storage_options), options, watch, quiet=not verbose
-        )
+        report = run_extraction(manifest, output, options, watch, quiet=not verbose)
     show(as_json, report.to_dict(), display.extraction_summary(report))
 
 
@@ -141,12 +137,9 @@ def index(as_json: bool, verbose: bool, **flags: Any) -> None:
     """
     options, (manifest, folder) = settings(IndexOptions, flags, ("manifest", "index"))
     from raydecode.pipeline.index import run_indexing
-    from raydecode.storage.folder import Folder
 
     with display.showing_progress() as watch:
-        report = run_indexing(
-            manifest, Folder(folder, options.storage_options), options, watch, quiet=not verbose
-        )
+        report = run_indexing(manifest, folder, options, watch, quiet=not verbose)
     show(as_json, report.to_dict(), display.index_summary(report))
 
 

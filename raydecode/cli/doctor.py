@@ -1,7 +1,5 @@
 """``raydecode doctor``: checks an installation by using it, here or on every node."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import platform
@@ -15,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from raydecode import __version__
-from raydecode.errors import RaydecodeError
+from raydecode.errors import RaydecodeError, VideoError
 from raydecode.options.models import Backend
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.urls import StorageOptions, redact
@@ -61,10 +59,8 @@ def _tried(name: str, check: Callable[[], str], fix: str | None) -> Check:
     try:
         return Check(name, "ok", check())
     except Exception as error:
-        text = (
-            str(error) if isinstance(error, RaydecodeError) else f"{type(error).__name__}: {error}"
-        )
-        cause, _, remedy = redact(text.strip().partition("\n")[0]).partition("; ")
+        kind = "" if isinstance(error, RaydecodeError) else f"{type(error).__name__}: "
+        cause, _, remedy = redact(f"{kind}{error}".strip().partition("\n")[0]).partition("; ")
         return Check(name, "failed", cause, remedy or fix)
 
 
@@ -127,7 +123,6 @@ def _nvdec() -> Check:
 
 def _storage(url: str, storage_options: StorageOptions | None) -> str:
     """Reads the first bytes of the URL, or of a file under it."""
-    from raydecode.errors import VideoError
     from raydecode.stats import Stats
     from raydecode.storage import VideoId, open_source, retry
     from raydecode.storage.folder import Folder
@@ -226,9 +221,6 @@ def examine(
 
 def _on_a_node(url: str | None, storage_options: StorageOptions | None) -> list[Check]:
     """In a new process: Ray hides the GPUs from a task that reserves none."""
-    import os
-
-    from raydecode.errors import VideoError
     from raydecode.pipeline.guard import Isolated
 
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -238,9 +230,8 @@ def _on_a_node(url: str | None, storage_options: StorageOptions | None) -> list[
         try:
             return list(checks())
         except VideoError as error:
-            return [
-                Check("codecs", "failed", error.cause, "reinstall torch, TorchCodec and FFmpeg")
-            ]
+            fix = "reinstall torch, TorchCodec and FFmpeg"
+            return [Check("codecs", "failed", error.cause, fix)]
 
 
 def _listed(nodes: list[str]) -> str:

@@ -1,7 +1,5 @@
 """Turns a group of options into flags, and merges those with a YAML file."""
 
-from __future__ import annotations
-
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +8,8 @@ from typing import Any, TypeVar
 import click
 
 from raydecode.errors import OptionError
-from raydecode.options import DatasetOptions, ExtractOptions, Group, Options, validated
+from raydecode.options import Group, validated
+from raydecode.options.models import DatasetOptions, ExtractOptions, Options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from raydecode.cli.display import showing_progress
 from raydecode.errors import OptionError, RunError
 from raydecode.manifest.rows import ROW_ID
-from raydecode.options import ExtractOptions, JobOptions
+from raydecode.options.models import ExtractOptions, JobOptions
 from raydecode.output import layout
 from raydecode.output.read import parts_in
 from raydecode.pipeline.extract import run_extraction
@@ -190,9 +190,7 @@ def run_demo(location: str, *, quiet: bool) -> tuple[Report, str]:
             videos.append(f"{folder.location}/videos/{codec}.mp4")
     options = ExtractOptions(sample=Uniform(_FRAMES_EACH), size=(180, 320), overwrite=True)
     with showing_progress() as watch:
-        report = run_extraction(
-            videos, Folder(f"{folder.location}/frames", None), options, watch, quiet=quiet
-        )
+        report = run_extraction(videos, f"{folder.location}/frames", options, watch, quiet=quiet)
     sheet = f"{folder.location}/sheet.png"
     draw_preview(report.output, sheet, JobOptions(), report.samples)
     return report, sheet

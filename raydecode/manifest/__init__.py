@@ -6,17 +6,5 @@ scans them, and each `Shard` then reads its part as the row table that `rows` de
 
 from raydecode.manifest.formats.lerobot import LeRobotManifest, is_lerobot, open_lerobot
 from raydecode.manifest.manifest import Manifest, Shard, open_manifest
-from raydecode.manifest.schema import FRAME_ROLES, pass_through_hint
-from raydecode.manifest.values import resolve_uri
 
-__all__ = [
-    "FRAME_ROLES",
-    "LeRobotManifest",
-    "Manifest",
-    "Shard",
-    "is_lerobot",
-    "open_lerobot",
-    "open_manifest",
-    "pass_through_hint",
-    "resolve_uri",
-]
+__all__ = ["LeRobotManifest", "Manifest", "Shard", "is_lerobot", "open_lerobot", "open_manifest"]

@@ -1,7 +1,5 @@
 """Finds the files behind a path, folder, glob or URL, and picks their format."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

@@ -4,8 +4,6 @@ An output folder stores the digest, and a resumed job compares it, so it must ne
 same rows.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Opens a manifest's files, as bytes or as blocks of text, and names the file in any error."""
 
-from __future__ import annotations
-
 import contextlib
 import gzip
 import itertools

@@ -1,7 +1,5 @@
 """`open_manifest`, and the `Manifest` and `Shard` that it returns."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

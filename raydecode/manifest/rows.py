@@ -4,8 +4,6 @@ A row table holds the user's columns as they will be output, ``row_id``, and the
 typed, resolved copies that say what to decode, and never reach an output.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 

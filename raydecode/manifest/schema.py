@@ -3,8 +3,6 @@
 A role is a meaning that raydecode gives to a column, such as ``uri`` or ``timestamp``.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Parses the cells that say what to read: numbers and times, paths, and Paimon descriptors."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Validates a call's options, with one clear line for a mistake. `models` defines them."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -9,27 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from raydecode.errors import OptionError
-from raydecode.options.models import (
-    DatasetOptions,
-    ExtractOptions,
-    FrameOptions,
-    IndexOptions,
-    JobOptions,
-    Options,
-    SourceOptions,
-)
-
-__all__ = [
-    "DatasetOptions",
-    "ExtractOptions",
-    "FrameOptions",
-    "Group",
-    "IndexOptions",
-    "JobOptions",
-    "Options",
-    "SourceOptions",
-    "validated",
-]
+from raydecode.options.models import Options
 
 Group = TypeVar("Group", bound=Options)
 

@@ -4,8 +4,6 @@ Each group is a pydantic model, which validates, and a ``TypedDict`` of the same
 editors and type checkers see a function's ``**options``. A test keeps the two in step.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypedDict

@@ -1,7 +1,5 @@
 """Parses options as people type them, such as ``224x224`` and ``uniform:8``."""
 
-from __future__ import annotations
-
 import json
 import numbers
 import os

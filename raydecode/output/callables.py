@@ -3,8 +3,6 @@
 Both are stored in ``_run.json``, so they must stay the same in later versions.
 """
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import datetime
@@ -29,17 +27,8 @@ from raydecode.sampling import BUILT_IN, Window
 
 _LONGEST_SHOWN = 80
 _PLAIN = (
-    types.NoneType,
-    numbers.Number,
-    str,
-    bytes,
-    bytearray,
-    range,
-    slice,
-    re.Pattern,
-    datetime.date,
-    datetime.timedelta,
-    np.dtype,
+    *(types.NoneType, numbers.Number, str, bytes, bytearray, range, slice),
+    *(re.Pattern, datetime.date, datetime.timedelta, np.dtype),
 )
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, pydantic.BaseModel)
 

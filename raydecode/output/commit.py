@@ -80,32 +80,26 @@ def rows_to_retry(rows: pa.Table, errors: pa.Table) -> pa.Table:
     )
 
 
+@dataclass
 class UnitWriter:
     """Call `add` for each outcome, then `commit`, and `close` in any case.
 
     ``earlier`` is the receipt that this attempt follows. Before the first, its attempt is -1.
     """
 
-    def __init__(
-        self,
-        folder: Folder,
-        run: str,
-        spec: JobSpec,
-        unit: WorkUnit,
-        earlier: Receipt,
-        stats: Stats,
-    ) -> None:
-        self._folder = folder
-        self._run = run
-        self._spec = spec
-        self._unit = unit
-        self._earlier = earlier
-        self._stats = stats
+    folder: Folder
+    run: str
+    spec: JobSpec
+    unit: WorkUnit
+    earlier: Receipt
+    stats: Stats
+
+    def __post_init__(self) -> None:
         self._good, self._nulls = _PartSeries(), _PartSeries()
         self._failures: list[Failure] = []
         self._errors: Counter[str] = Counter()
         self._samples = 0
-        self._pixel_types = earlier.pixel_types
+        self._pixel_types = self.earlier.pixel_types
 
     def add(self, outcome: Outcome) -> None:
         if isinstance(outcome, Batch):
@@ -114,7 +108,7 @@ class UnitWriter:
             return
         add_failure(self._failures, outcome)
         self._errors[outcome.error.kind] += outcome.count
-        if self._spec.options.on_error == "keep":
+        if self.spec.options.on_error == "keep":
             self._buffer(self._nulls, outcome, outcome.count / _NULLS_IN_A_GROUP)
 
     def flush(self) -> None:
@@ -125,16 +119,16 @@ class UnitWriter:
     def commit(self) -> Receipt:
         """Publishes every file and then the receipt. Gives another writer's if that came first."""
         self.flush()
-        run.confirm(self._folder, self._run)
+        run.confirm(self.folder, self.run)
         for series in (self._good, self._nulls):
             self._publish(series)
-        earlier = self._earlier
+        earlier = self.earlier
         receipt = Receipt(
             unit=earlier.unit,
-            attempt=self._unit.attempt,
+            attempt=self.unit.attempt,
             videos=earlier.videos,
             samples=earlier.samples + self._samples,
-            frames=earlier.frames + self._samples * self._spec.frames_per_sample,
+            frames=earlier.frames + self._samples * self.spec.frames_per_sample,
             parts=earlier.parts | self._good.published,
             null_parts=self._nulls.published,
             error_file=self._write_errors() if self._failures else None,
@@ -142,8 +136,8 @@ class UnitWriter:
             first_error=str(self._failures[0].error) if self._failures else None,
             pixel_types=self._pixel_types,
         )
-        receipt = receipts.commit(self._folder, self._run, receipt)
-        self._folder.delete(earlier.files - receipt.files)
+        receipt = receipts.commit(self.folder, self.run, receipt)
+        self.folder.delete(earlier.files - receipt.files)
         return receipt
 
     def close(self) -> None:
@@ -159,34 +153,34 @@ class UnitWriter:
             if series.part and series.part.nbytes >= PART_BYTES:
                 began = time.perf_counter()
                 self._publish(series)
-                self._stats.write_seconds += time.perf_counter() - began
+                self.stats.write_seconds += time.perf_counter() - began
 
     def _write_group(self, series: _PartSeries) -> None:
         if not series.buffered:
             return
-        began, columns = time.perf_counter(), self._spec.pixel_columns
-        table = to_table(self._spec, self._unit, series.buffered)
+        began, columns = time.perf_counter(), self.spec.pixel_columns
+        table = to_table(self.spec, self.unit, series.buffered)
         series.buffered, series.fullness = [], 0
         if columns[0].encoder and columns[0].encoder.encoding == "tensor":
             types = ", ".join(_tensor_type(table[column.name].type) for column in columns)
             self._pixel_types = same_types(self._pixel_types, types)
-        series.part = series.part or _OpenPart(self._folder, self._spec, table.schema)
+        series.part = series.part or _OpenPart(self.folder, self.spec, table.schema)
         series.part.write(table)
-        self._stats.write_seconds += time.perf_counter() - began
+        self.stats.write_seconds += time.perf_counter() - began
 
     def _publish(self, series: _PartSeries) -> None:
         if part := series.part:
-            unit, content = self._unit, f"{series is self._nulls} {part.content.hexdigest()}"
-            name = layout.part_name(self._run, unit.name, unit.attempt, content, part.suffix)
+            unit, content = self.unit, f"{series is self._nulls} {part.content.hexdigest()}"
+            name = layout.part_name(self.run, unit.name, unit.attempt, content, part.suffix)
             series.published[name] = part.publish(name)
             series.part = None
 
     def _write_errors(self) -> str:
-        unit = self._unit
+        unit = self.unit
         data = formats.to_parquet(error_table(unit.rows, self._failures), formats.RUN_FORMAT)
         content = hashlib.sha256(data).hexdigest()
-        name = layout.error_file_name(self._run, unit.name, unit.attempt, content)
-        self._folder.write(name, data)
+        name = layout.error_file_name(self.run, unit.name, unit.attempt, content)
+        self.folder.write(name, data)
         return name
 
 

@@ -5,8 +5,6 @@ digest of the run and of the samples in the file, so two writers share a name on
 the same.
 """
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Mapping

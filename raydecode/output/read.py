@@ -1,7 +1,5 @@
 """Reads an extraction's parts back as tensors."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

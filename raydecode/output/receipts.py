@@ -4,8 +4,6 @@ A unit's files are those that its receipt lists. The first receipt for an attemp
 never changed.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -55,11 +53,8 @@ def commit(folder: Folder, run: str, receipt: Receipt) -> Receipt:
     """Gives the receipt that counts, which is another writer's if that came first."""
     name = layout.receipt_name(run, receipt.unit, receipt.attempt)
     stored = {**formats.header(formats.RUN_FORMAT), **asdict(receipt)}
-    return (
-        receipt
-        if folder.write_json(name, stored, only_if_new=True)
-        else read(folder, run, receipt.unit, receipt.attempt)
-    )
+    is_first = folder.write_json(name, stored, only_if_new=True)
+    return receipt if is_first else read(folder, run, receipt.unit, receipt.attempt)
 
 
 def latest(folder: Folder, run: str, known: Iterable[Receipt] = ()) -> dict[str, Receipt]:
@@ -84,10 +79,8 @@ def totals(receipts: Iterable[Receipt]) -> dict[str, Any]:
         counts.update(parts=len(receipt.all_parts), bytes_written=sum(receipt.all_parts.values()))
         kinds.update(receipt.errors)
         first_error = first_error or receipt.first_error
-    return {
-        **{
-            name: counts[name] for name in ("videos", "samples", "frames", "parts", "bytes_written")
-        },
+    names = ("videos", "samples", "frames", "parts", "bytes_written")
+    return {name: counts[name] for name in names} | {
         "errors": kinds.total(),
         "errors_by_kind": dict(kinds.most_common()),
         "first_error": first_error,

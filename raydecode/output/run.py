@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raydecode import __version__, formats
 from raydecode.errors import RunError
-from raydecode.options import ExtractOptions
+from raydecode.options.models import ExtractOptions
 from raydecode.output import layout, receipts
 from raydecode.output.callables import fingerprints_of, name_of, without_state
 from raydecode.output.receipts import Receipt
@@ -71,11 +71,7 @@ class RunRecord:
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
             and not (name in _FUNCTIONS and without_state(old) == without_state(new))
-        ]
-        if not changes:
-            changes = self._changed_functions(
-                new_record, "settings", "arguments, defaults or fields"
-            )
+        ] or self._changed_functions(new_record, "settings", "arguments, defaults or fields")
         if self.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
             before, now = self.manifest["rows"], new_record.manifest["rows"]
             counts = f"it had {before:,} rows and now has {now:,}"
@@ -200,9 +196,8 @@ def matches_totals(folder: Folder, record: RunRecord) -> bool:
     """Whether a complete run's parts are as it left them, going by their number and size."""
     sizes = [size for name, size in folder.sizes().items() if layout.PART.fullmatch(name)]
     totals = record.totals or {}
-    if totals.get("errors") and not any(
-        map(layout.ERROR_FILE.fullmatch, folder.sizes(layout.ERRORS))
-    ):
+    error_files = folder.sizes(layout.ERRORS) if totals.get("errors") else None
+    if error_files is not None and not any(map(layout.ERROR_FILE.fullmatch, error_files)):
         return False
     return (len(sizes), sum(sizes)) == (totals.get("parts"), totals.get("bytes_written"))
 

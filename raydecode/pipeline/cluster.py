@@ -1,7 +1,5 @@
 """The Ray cluster: connecting, what it has, what actors reserve of it, and small tasks on it."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os
@@ -18,7 +16,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from raydecode.errors import BackendError, OptionError, RaydecodeError, RunError
-from raydecode.options import JobOptions
+from raydecode.options.models import JobOptions
 from raydecode.pipeline import _ray_compat
 from raydecode.pipeline.worker import check_paths
 from raydecode.stats import Stats

@@ -13,7 +13,7 @@ import pyarrow as pa
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import ROW_ID
-from raydecode.options import DatasetOptions
+from raydecode.options.models import DatasetOptions
 from raydecode.output.read import parts_in
 from raydecode.pipeline.executor import RayExecutor, UnitSource, executor_for
 from raydecode.pipeline.guard import Protection

@@ -1,7 +1,5 @@
 """The `plan` job: estimates what `extract` would give, read and write, from a sample of videos."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,7 +14,7 @@ import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.manifest import Manifest
-from raydecode.options import ExtractOptions
+from raydecode.options.models import ExtractOptions
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.pipeline.planner import video_hashes

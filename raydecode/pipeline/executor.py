@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from raydecode.errors import RunError, VideoError
 from raydecode.manifest import Manifest
-from raydecode.options import JobOptions
+from raydecode.options.models import JobOptions
 from raydecode.pipeline.guard import Isolated, Protection
 from raydecode.pipeline.worker import prepare_process
 from raydecode.reader.opener import choose_backend

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -17,7 +17,7 @@ from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import no_rows
-from raydecode.options import ExtractOptions
+from raydecode.options.models import ExtractOptions
 from raydecode.output import commit, layout, receipts, run
 from raydecode.output.commit import UnitWriter, same_types
 from raydecode.output.receipts import Receipt
@@ -30,9 +30,9 @@ from raydecode.pipeline.worker import DecodeWorker
 from raydecode.reader.opener import stored_indexes
 from raydecode.reader.samples import Failure
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
-from raydecode.stats import Progress, ProgressTracker, Report, Stats, take_counts
+from raydecode.stats import ProgressTracker, Report, Stats, Watch, take_counts
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import has_password, redact
+from raydecode.storage.urls import Location, has_password, redact
 from raydecode.video import backends
 
 _COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6}
@@ -42,14 +42,9 @@ _log = logging.getLogger("raydecode")
 
 
 def run_extraction(
-    source: object,
-    folder: Folder,
-    options: ExtractOptions,
-    watch: Callable[[Progress], None] | None = None,
-    *,
-    quiet: bool = False,
+    source: object, out: Location, options: ExtractOptions, watch: Watch = None, quiet: bool = False
 ) -> Report:
-    began = time.perf_counter()
+    began, folder = time.perf_counter(), Folder(out, options.storage_options)
     manifest = manifest_of(source, options)
     spec = extraction_spec(options, manifest)
     new_record = RunRecord(
@@ -110,7 +105,7 @@ class _Extraction:
     options: ExtractOptions
     executor: Executor
     report: Report
-    watch: Callable[[Progress], None] | None
+    watch: Watch
 
     def run(self) -> None:
         folder, record = self.folder, self.record

@@ -4,8 +4,6 @@ Videos are normally decoded in the actor, where a crash or a hang ends it. Only 
 decoded one at a time in a child process, which is slower but leaves someone to name the video.
 """
 
-from __future__ import annotations
-
 import enum
 import os
 import pickle

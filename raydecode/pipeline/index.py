@@ -1,12 +1,10 @@
 """The `build_index` job: the driver's side, and the worker that indexes a unit's videos."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -19,16 +17,16 @@ from raydecode.errors import RunError, VideoError
 from raydecode.index_store import Entry, StoredIndexes
 from raydecode.manifest import LeRobotManifest
 from raydecode.manifest import rows as names
-from raydecode.options import IndexOptions, JobOptions
+from raydecode.options.models import IndexOptions, JobOptions
 from raydecode.pipeline.executor import executor_for
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.pipeline.planner import Bucket, buckets_of
 from raydecode.reader.samples import by_video, videos_at
 from raydecode.reader.spec import WorkUnit, manifest_of
-from raydecode.stats import Progress, ProgressTracker, Report, Stats, add_counts
+from raydecode.stats import ProgressTracker, Report, Stats, Watch, add_counts
 from raydecode.storage import VideoId, open_source
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import is_local
+from raydecode.storage.urls import Location, is_local
 from raydecode.video.backends import BackendName, build_of
 from raydecode.video.open_video import OpenVideo
 
@@ -42,14 +40,9 @@ _Indexed = tuple[Entry | None, Stats]
 
 
 def run_indexing(
-    source: object,
-    folder: Folder,
-    options: IndexOptions,
-    watch: Callable[[Progress], None] | None = None,
-    *,
-    quiet: bool = False,
+    source: object, index: Location, options: IndexOptions, watch: Watch = None, quiet: bool = False
 ) -> Report:
-    began = time.perf_counter()
+    began, folder = time.perf_counter(), Folder(index, options.storage_options)
     manifest = manifest_of(source, options)
     cameras = len(manifest.cameras) if isinstance(manifest, LeRobotManifest) else 1
     job_options = JobOptions.model_construct(**dict(options))

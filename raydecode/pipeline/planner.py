@@ -3,8 +3,6 @@
 Units depend on the manifest, the options and the videos, and never on the cluster.
 """
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Runs work units on Ray Data. Every job is ``units.map_batches(Actor)``."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os
@@ -19,7 +17,7 @@ from ray.data import ActorPoolStrategy, DataContext, Dataset, Datasource, ReadTa
 from ray.data.block import BlockMetadata
 
 from raydecode.errors import RunError
-from raydecode.options import JobOptions
+from raydecode.options.models import JobOptions
 from raydecode.pipeline import _ray_compat, cluster, units
 from raydecode.pipeline.executor import DYING_AT_START, UnitSource, Worker
 from raydecode.pipeline.guard import Protection, pickled_error
@@ -230,6 +228,7 @@ def _blocks(source: UnitSource, environment: dict[str, str]) -> Iterator[pa.Tabl
     return map(units.to_block, source())
 
 
+@dataclass(eq=False)
 class FunctionSource(Datasource):
     """A Ray Data source whose read tasks are functions that yield Arrow tables.
 
@@ -237,31 +236,29 @@ class FunctionSource(Datasource):
     ``select_columns`` reaches them.
     """
 
-    def __init__(
-        self,
-        name: str,
-        reads: Callable[[int], Sequence[Callable[..., Iterator[pa.Table]]]],
-        selects: bool = False,
-        columns: list[str] | None = None,
-    ) -> None:
+    label: str
+    reads: Callable[[int], Sequence[Callable[..., Iterator[pa.Table]]]]
+    selects: bool = False
+    columns: list[str] | None = None
+
+    def __post_init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._name, self._reads, self._selects, self._columns = name, reads, selects, columns
 
     def get_name(self) -> str:
-        return self._name
+        return self.label
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def supports_projection_pushdown(self) -> bool:
-        return self._selects
+        return self.selects
 
     def get_projection_map(self) -> dict[str, str] | None:
-        return None if self._columns is None else {name: name for name in self._columns}
+        return None if self.columns is None else {name: name for name in self.columns}
 
     def apply_projection(self, projection_map: dict[str, str] | None) -> Datasource:
-        columns = self._columns if projection_map is None else list(projection_map)
-        return FunctionSource(self._name, self._reads, self._selects, columns)
+        columns = self.columns if projection_map is None else list(projection_map)
+        return replace(self, columns=columns)
 
     def get_read_tasks(
         self,
@@ -269,9 +266,9 @@ class FunctionSource(Datasource):
         per_task_row_limit: int | None = None,
         data_context: DataContext | None = None,
     ) -> list[ReadTask]:
-        reads = self._reads(_ray_compat.execution_number(data_context) if data_context else 0)
-        if self._columns is not None:
-            reads = [partial(read, columns=self._columns) for read in reads]
+        reads = self.reads(_ray_compat.execution_number(data_context) if data_context else 0)
+        if self.columns is not None:
+            reads = [partial(read, columns=self.columns) for read in reads]
         unknown: dict[str, Any] = dict.fromkeys(("num_rows", "size_bytes", "exec_stats"))
         return [
             ReadTask(read, BlockMetadata(**unknown), per_task_row_limit=per_task_row_limit)

@@ -1,7 +1,5 @@
 """What runs in an actor: the set-up of its process, and decoding behind the crash guard."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import os
@@ -13,7 +11,7 @@ from functools import partial
 import pyarrow as pa
 
 from raydecode.errors import RunError
-from raydecode.options import JobOptions
+from raydecode.options.models import JobOptions
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.engine import Engine, read_unit

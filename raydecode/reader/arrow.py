@@ -1,7 +1,5 @@
 """Turns pixels into Arrow arrays, as tensors or as encoded images, and back."""
 
-from __future__ import annotations
-
 import io
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Assembles a video's decoded frames into samples, and crops and flips them."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -66,7 +64,7 @@ class Assembler:
                 self._decode_through(max(frames), decoded, stream)
                 sample = self._sample(at, frames)
             except _SampleError as failure:
-                error = failure.error.of(self._video)
+                error = failure.of(self._video)
             for frame in samples.frames[at][is_last_use[at]].tolist():
                 self._held.pop(frame, None)
             if ready and (error or sample[0].shape != shape or nbytes >= BATCH_BYTES):
@@ -104,11 +102,11 @@ class Assembler:
         images = [self._held[frame] for frame in frames]
         for image in images:
             if isinstance(image, VideoError):
-                raise _SampleError(image)
+                raise _SampleError(*image.args)
         if self._options.crop:
             images = [self._cropped(at, image, *self._options.crop) for image in images]
         if len(images) > 1 and len(sizes := {image.shape for image in images}) > 1:
-            raise _SampleError(mixed_sizes(f"frames {min(frames)} to {max(frames)}", sizes))
+            raise _SampleError(*mixed_sizes(f"frames {min(frames)} to {max(frames)}", sizes).args)
         if self._options.random_flip and self._flip[at] < 0.5:
             images = [convert.mirrored(image) for image in images]
         return images
@@ -118,7 +116,7 @@ class Assembler:
         try:
             convert.check_crop(image.shape, (height, width))
         except VideoError as error:
-            raise _SampleError(error) from None
+            raise _SampleError(*error.args) from None
         if self._options.random_crop:
             top = int(self._top[at] * (spare_rows + 1))
             left = int(self._left[at] * (spare_columns + 1))
@@ -134,8 +132,5 @@ def mixed_sizes(what: str, shapes: set[tuple[int, ...]]) -> VideoError:
     return VideoError("mixed_sizes", f"{what} are of sizes {sizes}; give size as WIDTHxHEIGHT")
 
 
-class _SampleError(Exception):
+class _SampleError(VideoError):
     """One sample's failure, as opposed to that of the whole video."""
-
-    def __init__(self, error: VideoError) -> None:
-        self.error = error

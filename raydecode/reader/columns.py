@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import OptionError, VideoError
-from raydecode.manifest import FRAME_ROLES, LeRobotManifest, Manifest, pass_through_hint
+from raydecode.manifest import LeRobotManifest, Manifest
 from raydecode.manifest.rows import FRAME_INDEX, ROW_ID
-from raydecode.options import DatasetOptions, ExtractOptions, FrameOptions
+from raydecode.manifest.schema import FRAME_ROLES, pass_through_hint
+from raydecode.options.models import DatasetOptions, ExtractOptions, FrameOptions
 from raydecode.reader.arrow import Encoder, size_columns, tensor_column
 from raydecode.reader.samples import Batch, Outcome, Samples
 from raydecode.sampling import BUILT_IN, Window, clip_length_of

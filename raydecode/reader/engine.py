@@ -1,16 +1,14 @@
 """`Engine`: reads a work unit with one sorted decode a video, prefetching the next videos."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +16,7 @@ import pyarrow as pa
 from raydecode import index_store
 from raydecode.errors import VideoError
 from raydecode.manifest.rows import user_columns
-from raydecode.options import FrameOptions
+from raydecode.options.models import FrameOptions
 from raydecode.reader.assembly import Assembler
 from raydecode.reader.columns import ManifestColumns, OutputRows, PixelColumn, fill
 from raydecode.reader.opener import Opener
@@ -50,8 +48,15 @@ Decode = Callable[[Sequence[Requests], WorkUnit, PixelColumn], Iterator[Iterator
 """`Engine.decode` for one `JobSpec`, perhaps behind a crash guard."""
 
 
-@dataclass(frozen=True)
-class _Started:
+class _Pass(NamedTuple):
+    """One pass over a unit's videos. Rows that have several cameras take a pass for each."""
+
+    spec: JobSpec
+    unit: WorkUnit
+    column: PixelColumn
+
+
+class _Started(NamedTuple):
     """A video that is open, with its samples chosen and its packets being fetched."""
 
     video: OpenVideo
@@ -85,6 +90,7 @@ class Engine:
 
         Remote videos start being fetched now, not at the first `next`.
         """
+        work = _Pass(spec, unit, column)
 
         def run() -> Iterator[Iterator[Event] | None]:
             waiting = deque(videos)
@@ -94,7 +100,7 @@ class Engine:
                 while len(prefetched) < min(self._ahead, len(waiting)):
                     requests = waiting[len(prefetched)]
                     remote = not (requests.problem or is_local(requests.video.uri))
-                    start = partial(self._start, spec, requests, unit, column)
+                    start = partial(self._start, work, requests)
                     prefetched.append(self._threads.submit(start) if remote else None)
 
             try:
@@ -104,7 +110,7 @@ class Engine:
                     requests = waiting.popleft()
                     future = prefetched.popleft() if prefetched else None
                     prefetch()
-                    yield self._events(spec, requests, unit, column, future)
+                    yield self._events(work, requests, future)
             finally:
                 for future in filter(None, prefetched):
                     future.cancel()
@@ -115,21 +121,16 @@ class Engine:
         return filter(None, running)
 
     def _events(
-        self,
-        spec: JobSpec,
-        requests: Requests,
-        unit: WorkUnit,
-        column: PixelColumn,
-        prefetched: Future[_Started] | None,
+        self, work: _Pass, requests: Requests, prefetched: Future[_Started] | None
     ) -> Iterator[Event]:
         if requests.problem:
             raise VideoError("invalid_row", requests.problem)
-        start: Callable[[], _Started] = partial(self._start, spec, requests, unit, column)
+        start: Callable[[], _Started] = partial(self._start, work, requests)
         attempt = partial(self._wait, prefetched) if prefetched else start
         for restarts in range(_RESTARTS, -1, -1):
             has_begun = False
             try:
-                for event in self._assemble(spec, requests, unit, column, attempt()):
+                for event in self._assemble(work, requests, attempt()):
                     has_begun = True
                     yield event
                 return
@@ -146,9 +147,8 @@ class Engine:
         finally:
             self.stats.storage_seconds += time.perf_counter() - began
 
-    def _start(
-        self, spec: JobSpec, requests: Requests, unit: WorkUnit, column: PixelColumn
-    ) -> _Started:
+    def _start(self, work: _Pass, requests: Requests) -> _Started:
+        spec, unit, column = work
         version = spec.content_versions.get(requests.video.uri, requests.content_version)
         entry = index_store.unpack(unit.entry)
         video = self.opener.take(requests.video, requests.size, version, required=entry)
@@ -160,25 +160,16 @@ class Engine:
             video.close()
             raise
 
-    def _assemble(
-        self,
-        spec: JobSpec,
-        requests: Requests,
-        unit: WorkUnit,
-        column: PixelColumn,
-        started: _Started,
-    ) -> Generator[Event]:
-        video, selection = started.video, started.selection
+    def _assemble(self, work: _Pass, requests: Requests, started: _Started) -> Generator[Event]:
+        (spec, unit, column), (video, selection, decoded) = work, started
         assembler = Assembler(spec, column, requests, selection.samples, unit.epoch, self.stats)
         try:
-            outcomes = assembler.outcomes(started.decoded, video.index.survey.stream)
+            outcomes = assembler.outcomes(decoded, video.index.survey.stream)
             # Yield nothing until an outcome is ready, so that the video can still start over.
             outcome = next(outcomes, None)
             yield selection
             while outcome is not None:
-                if isinstance(outcome, Batch):
-                    outcome = self._transformed(spec, unit, column, outcome)
-                yield outcome
+                yield self._transformed(work, outcome) if isinstance(outcome, Batch) else outcome
                 outcome = next(outcomes, None)
         except (Renumbered, GeneratorExit):
             self.opener.put(requests.video, video)
@@ -188,10 +179,8 @@ class Engine:
             raise
         self.opener.put(requests.video, video)
 
-    def _transformed(
-        self, spec: JobSpec, unit: WorkUnit, column: PixelColumn, batch: Batch
-    ) -> Batch:
-        (pixels,) = batch.pixels
+    def _transformed(self, work: _Pass, batch: Batch) -> Batch:
+        (spec, unit, column), (pixels,) = work, batch.pixels
         if transform := spec.options.transform:
             began = time.perf_counter()
             everything = ManifestColumns(tuple(user_columns(unit.rows.schema)))

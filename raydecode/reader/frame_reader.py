@@ -16,10 +16,10 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import OptionError, VideoError
-from raydecode.manifest import resolve_uri
 from raydecode.manifest.rows import ROW_ID, no_rows
-from raydecode.options import FrameOptions, validated
-from raydecode.options.models import ReaderKeywords
+from raydecode.manifest.values import resolve_uri
+from raydecode.options import validated
+from raydecode.options.models import FrameOptions, ReaderKeywords
 from raydecode.reader.arrow import shape_of
 from raydecode.reader.assembly import mixed_sizes
 from raydecode.reader.columns import to_table

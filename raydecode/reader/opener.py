@@ -1,13 +1,11 @@
 """Opens videos: from the cache, by a stored index or from their own bytes, on CPU or GPU."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from raydecode import index_store
 from raydecode.errors import VideoError
 from raydecode.index_store import Entry, StoredIndexes
-from raydecode.options import FrameOptions
+from raydecode.options.models import FrameOptions
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder

@@ -1,7 +1,5 @@
 """Random draws as pure functions of the seed, the epoch and the row."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 

@@ -1,13 +1,12 @@
 """Chooses which frames of a video its rows ask for. No I/O."""
 
-from __future__ import annotations
-
 import math
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from raydecode.errors import OptionError, VideoError
+from raydecode.options.models import FrameOptions
 from raydecode.reader import rng
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.samples import (
@@ -30,32 +29,25 @@ from raydecode.video.timeline import Timeline, between
 def select(
     spec: JobSpec, column: PixelColumn, requests: Requests, video: OpenVideo, epoch: int
 ) -> Selection:
-    selector = _Selector(spec, column, requests, video.timeline, video.index.survey.loss)
+    selector = _Selector(spec.options, column, requests, video.timeline, video.index.survey.loss)
     parts = selector.named() if spec.wants_frames else selector.sampled(epoch)
     samples = Samples.join(parts, column.frames)
     order = np.argsort(samples.frames.max(axis=1), kind="stable")
     return Selection(samples[order], selector.failures)
 
 
+@dataclass
 class _Selector:
-    def __init__(
-        self,
-        spec: JobSpec,
-        column: PixelColumn,
-        requests: Requests,
-        timeline: Timeline,
-        loss: Loss | None,
-    ) -> None:
-        self._options = spec.options
-        self._column = column
-        self._requests = requests
-        self._whole = timeline
-        self._loss = loss
-        self.failures: list[Failure] = []
+    options: FrameOptions
+    column: PixelColumn
+    requests: Requests
+    whole: Timeline
+    loss: Loss | None
+    failures: list[Failure] = field(default_factory=list)
 
     def named(self) -> list[Samples]:
         """The samples of rows that name their frames, all at once: there may be millions."""
-        requests, whole = self._requests, self._whole
+        requests, whole = self.requests, self.whole
         frames = requests.frame_index.copy()
         timed = ~np.isnan(requests.timestamp[:, 0])
         if timed.any():
@@ -70,7 +62,7 @@ class _Selector:
                 self._fail(at, self._no_such_frame(int(frames[at, step]), whole))
 
         low, high = np.zeros(len(frames), np.int64), np.full(len(frames), whole.num_frames - 1)
-        if isinstance(window := self._options.sample, Window):
+        if isinstance(window := self.options.sample, Window):
             bounded = ~(np.isnan(requests.start) & np.isnan(requests.end))
             for at in np.flatnonzero(good & bounded).tolist():
                 try:
@@ -84,7 +76,7 @@ class _Selector:
         return [Samples(requests.row, index, inside, whole.times[inside], inside != frames)[good]]
 
     def sampled(self, epoch: int) -> list[Samples]:
-        requests, options = self._requests, self._options
+        requests, options = self.requests, self.options
         sampler = options.sample or Every()
         parts = []
         for at, row_id in enumerate(requests.row_id.tolist()):
@@ -97,9 +89,9 @@ class _Selector:
         return parts
 
     def _samples(self, at: int, span: Timeline, frames: Ints) -> Samples:
-        requests = self._requests
-        if self._options.tolerance:
-            frames = _snapped(frames, span, self._options.tolerance)
+        requests = self.requests
+        if self.options.tolerance:
+            frames = _snapped(frames, span, self.options.tolerance)
         inside = np.clip(frames, 0, span.num_frames - 1)
         samples = Samples(
             np.full(len(frames), requests.row[at]),
@@ -112,7 +104,7 @@ class _Selector:
         samples = samples[
             max(int(requests.sample_start[at]), 0) : None if stop == OPEN_END else stop
         ]
-        if self._column.clip_length or not samples.is_pad.any():
+        if self.column.clip_length or not samples.is_pad.any():
             return samples
         # Only a clip has padding. A lone frame outside the span is a mistake.
         for bad in np.flatnonzero(samples.is_pad[:, 0]).tolist():
@@ -123,7 +115,7 @@ class _Selector:
 
     def _checked(self, chosen: object) -> Ints:
         """A sampler's answer as ``[samples, frames]``."""
-        length = self._column.clip_length
+        length = self.column.clip_length
         try:
             frames = np.atleast_1d(np.asarray(chosen))
         except ValueError:
@@ -144,16 +136,16 @@ class _Selector:
 
     def _frames_at(self, times: np.ndarray) -> Ints:
         """-1 for a time outside the video."""
-        whole = self._whole
-        if self._column.camera is None:
+        whole = self.whole
+        if self.column.camera is None:
             return np.where(whole.covers(times), whole.frames_at(times), -1)
         frames = np.searchsorted((whole.times[1:] + whole.times[:-1]) / 2, times)
         return np.where(abs(whole.times[frames] - times) <= 0.5 / whole.fps, frames, -1)
 
     def _span(self, at: int) -> Timeline:
-        start, end = float(self._requests.start[at]), float(self._requests.end[at])
+        start, end = float(self.requests.start[at]), float(self.requests.end[at])
         return between(
-            self._whole, None if math.isnan(start) else start, None if math.isnan(end) else end
+            self.whole, None if math.isnan(start) else start, None if math.isnan(end) else end
         )
 
     def _bounds_around(self, at: int, frame: int) -> tuple[int, int]:
@@ -166,23 +158,23 @@ class _Selector:
         return low, high
 
     def _no_such_frame(self, frame: int, span: Timeline) -> VideoError:
-        holder = "video" if span is self._whole else "span"
+        holder = "video" if span is self.whole else "span"
         cause = f"frame {frame} was asked for, but the {holder} has {span.num_frames}"
-        return self._beyond(cause, span is self._whole and frame > 0)
+        return self._beyond(cause, span is self.whole and frame > 0)
 
     def _no_such_time(self, time: float) -> VideoError:
-        cause = f"{time:g} s was asked for, but the video lasts {self._whole.end:g} s"
-        if 0 < time < self._whole.end and self._column.camera is not None:
+        cause = f"{time:g} s was asked for, but the video lasts {self.whole.end:g} s"
+        if 0 < time < self.whole.end and self.column.camera is not None:
             cause = f"no frame lies within half a frame of {time:g} s"
         return self._beyond(cause, time > 0)
 
     def _beyond(self, cause: str, is_late: bool) -> VideoError:
-        if self._loss and is_late:
-            return VideoError(self._loss.kind, f"{cause}, and {self._loss.cause}")
+        if self.loss and is_late:
+            return VideoError(self.loss.kind, f"{cause}, and {self.loss.cause}")
         return VideoError("out_of_range", cause)
 
     def _fail(self, at: int, error: VideoError) -> None:
-        self.failures.append(row_failed(self._requests, at, error.of(self._requests.video)))
+        self.failures.append(row_failed(self.requests, at, error.of(self.requests.video)))
 
 
 def _snapped(frames: Ints, span: Timeline, tolerance: float) -> Ints:

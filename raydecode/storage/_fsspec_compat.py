@@ -4,8 +4,6 @@ The public `fsspec.url_to_fs` calls the same two methods, but it takes ``::`` in
 for a chain of URLs, and drops options such as FTP's ``encoding``.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 

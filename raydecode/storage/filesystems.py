@@ -1,7 +1,5 @@
 """Opens and caches the fsspec file system of a URL, configured from ``storage_options``."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Reads objects in a store or behind a URL by byte range, with read-ahead."""
 
-from __future__ import annotations
-
 import io
 import os
 import threading

@@ -1,7 +1,5 @@
 """Retries transient storage errors with exponential backoff."""
 
-from __future__ import annotations
-
 import errno
 import math
 import os
@@ -55,11 +53,7 @@ def stall_seconds() -> float:
 
 def for_workers() -> dict[str, str]:
     """Variables to set in workers, as an existing cluster doesn't inherit the driver's."""
-    return (
-        {DEADLINE_VARIABLE: os.environ[DEADLINE_VARIABLE]}
-        if DEADLINE_VARIABLE in os.environ
-        else {}
-    )
+    return {name: value for name, value in os.environ.items() if name == DEADLINE_VARIABLE}
 
 
 def with_retries(

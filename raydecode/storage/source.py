@@ -1,7 +1,5 @@
 """`ByteSource`, random access to one video's bytes, and its implementation for local files."""
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import os

@@ -1,12 +1,11 @@
 """Paths and URLs: which store they name, and how to show them without their secrets."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
+Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any]
 
 S3 = ("s3", "s3a")
@@ -32,7 +31,7 @@ def is_local(location: str) -> bool:
     return protocol_of(location) in ("file", "local")
 
 
-def absolute(location: str | os.PathLike[str]) -> str:
+def absolute(location: Location) -> str:
     """A URL as it is, or a local path that means the same in every process."""
     text = os.fspath(location)
     if not is_local(text):

@@ -1,7 +1,5 @@
 """The data model of a video's index: its stream, packets and frames."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -14,6 +12,7 @@ from raydecode.errors import ErrorKind, VideoError
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+SideData = Mapping[str, bytes]
 
 NO_TIME = int(np.iinfo(np.int64).min)
 
@@ -76,7 +75,7 @@ class Packets:
     """How long the frame with the latest timestamp lasts; 0 if unknown."""
     checksum: NDArray[np.uint32] | None = None
     """CRC-32s, if packets are not plain byte ranges and so must be demuxed again to be read."""
-    side_data: Mapping[int, Mapping[str, bytes]] = field(default_factory=dict)
+    side_data: Mapping[int, SideData] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.size)

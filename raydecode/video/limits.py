@@ -1,7 +1,5 @@
 """Size limits, far above real videos, that reject a file before it exhausts memory."""
 
-from __future__ import annotations
-
 from raydecode.errors import VideoError
 
 MAX_PIXELS = 1 << 27

@@ -1,7 +1,5 @@
 """`OpenVideo`, the engine's entry point, and an LRU cache of open videos."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import OrderedDict, deque
@@ -228,12 +226,6 @@ class VideoCache:
         self._videos: OrderedDict[VideoId, tuple[OpenVideo, int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._videos)
-
-    def __contains__(self, key: VideoId) -> bool:
-        return key in self._videos
 
     def take(self, key: VideoId) -> OpenVideo | None:
         """Remove and return the open video, if cached. Either way, a slot is freed for it."""

@@ -1,7 +1,5 @@
 """Chooses the packets to decode for a set of frames, and estimates their cost. No I/O."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Reads a video's headers, without decoding, and decides whether seeking in it is safe."""
 
-from __future__ import annotations
-
 from contextlib import closing
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The seeking path: decodes planned runs, and checks each picture against the index."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator
 from enum import Enum, auto

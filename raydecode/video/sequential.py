@@ -4,8 +4,6 @@ The video is decoded once to count its frames and checksum each. Later reads are
 those checksums, so they are right whatever the timestamps say.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator

@@ -7,8 +7,6 @@ bytes, and so on, compressed with zlib. The bits of ``packet_flags`` are those i
 `raydecode.video.index`.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -47,12 +45,7 @@ _CODEC = pa.struct(
     ]
 )
 _LOSS = pa.struct(
-    [
-        ("packet", pa.int64()),
-        ("kind", pa.string()),
-        ("cause", pa.string()),
-        ("missing_frames", pa.int64()),
-    ]
+    {"packet": pa.int64(), "kind": pa.string(), "cause": pa.string(), "missing_frames": pa.int64()}
 )
 _SIDE_DATA = pa.struct([("packet", pa.int64()), ("name", pa.string()), ("data", pa.binary())])
 

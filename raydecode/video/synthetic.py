@@ -1,7 +1,5 @@
 """Generates small test videos, for the demo and for decoder self-tests."""
 
-from __future__ import annotations
-
 import colorsys
 import io
 import math

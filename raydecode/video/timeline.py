@@ -1,7 +1,5 @@
 """The frames of a video, or of a span of it, as samplers see them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

@@ -16,7 +16,7 @@ from raydecode import cli
 from raydecode.cli import doctor
 from raydecode.cli.doctor import Check
 from raydecode.cli.flags import settings
-from raydecode.options import ExtractOptions, IndexOptions
+from raydecode.options.models import ExtractOptions, IndexOptions
 from tests.support import oracle
 from tests.support.awkward import read_number
 from tests.support.command import command, run

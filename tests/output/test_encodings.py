@@ -7,7 +7,8 @@ import pytest
 
 import raydecode as rd
 from raydecode.manifest import open_manifest
-from raydecode.options import ExtractOptions, validated
+from raydecode.options import validated
+from raydecode.options.models import ExtractOptions
 from raydecode.output import commit
 from raydecode.output.commit import UnitWriter
 from raydecode.output.read import Part

@@ -11,7 +11,7 @@ from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 
 import raydecode as rd
 from raydecode.manifest import open_manifest
-from raydecode.options import ExtractOptions
+from raydecode.options.models import ExtractOptions
 from raydecode.output import layout
 from raydecode.pipeline import extract, planner
 from raydecode.pipeline.guard import Protection

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 import raydecode as rd
 from raydecode import formats
-from raydecode.options import ExtractOptions
+from raydecode.options.models import ExtractOptions
 from raydecode.output import receipts
 from raydecode.output.receipts import Receipt
 from raydecode.output.run import RunRecord, recorded_functions, recorded_options

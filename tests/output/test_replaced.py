@@ -11,7 +11,7 @@ import pytest
 import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import content_versions_in, with_samples
-from raydecode.options import FrameOptions
+from raydecode.options.models import FrameOptions
 from raydecode.output.commit import rows_to_retry
 from raydecode.pipeline import extract
 from raydecode.reader.engine import Engine

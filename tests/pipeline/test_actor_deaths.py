@@ -11,7 +11,7 @@ import pytest
 import ray
 
 import raydecode as rd
-from raydecode.options import JobOptions
+from raydecode.options.models import JobOptions
 from raydecode.pipeline import index, ray_data
 from raydecode.pipeline.executor import RayExecutor
 from raydecode.reader.spec import WorkUnit

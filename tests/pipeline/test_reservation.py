@@ -3,7 +3,8 @@
 import pytest
 
 import raydecode as rd
-from raydecode.options import DatasetOptions, validated
+from raydecode.options import validated
+from raydecode.options.models import DatasetOptions
 from raydecode.pipeline.cluster import Capacity, reservation
 
 

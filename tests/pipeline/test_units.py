@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import SAMPLE_START, SAMPLE_STOP
-from raydecode.options import DatasetOptions, validated
+from raydecode.options import validated
+from raydecode.options.models import DatasetOptions
 from raydecode.pipeline import planner
 from raydecode.pipeline.executor import Executor, RayExecutor
 from raydecode.pipeline.split import segments_of

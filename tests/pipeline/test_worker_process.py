@@ -9,7 +9,7 @@ READ = """
 import sys
 import psutil
 import raydecode as rd
-from raydecode.options import JobOptions
+from raydecode.options.models import JobOptions
 from raydecode.pipeline.worker import prepare_process
 
 prepare_process(JobOptions(size=32, backend="torchcodec"))

@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode.options import DatasetOptions, validated
+from raydecode.options import validated
+from raydecode.options.models import DatasetOptions
 from raydecode.reader.columns import to_table
 from raydecode.reader.engine import Engine
 from raydecode.reader.samples import apply_on_error

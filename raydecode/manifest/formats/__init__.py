@@ -3,8 +3,6 @@
 To add a format, subclass `Format` in a new file here, and list it in `discover.FORMATS`.
 """
 
-from __future__ import annotations
-
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence

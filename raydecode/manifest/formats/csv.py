@@ -1,7 +1,5 @@
 """CSV and TSV files, and text files with one path on each line."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import functools

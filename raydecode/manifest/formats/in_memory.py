@@ -1,7 +1,5 @@
 """Rows that need no parsing: Python objects, Ray Datasets, and listings of video files."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -14,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydecode import formats
 from raydecode.errors import ManifestError
 from raydecode.manifest.formats import MAX_TABLE_ROWS, VIDEO_EXTENSIONS, Format, Piece, Rank, Scan
 from raydecode.manifest.inputs import InputFile
@@ -73,14 +72,11 @@ class _TableSlice:
     def __call__(self, _needed: object) -> Iterator[pa.Table]:
         yield self.table
 
-    def __getstate__(self) -> pa.Buffer:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, self.table.schema) as writer:
-            writer.write_table(self.table)
-        return sink.getvalue()
+    def __getstate__(self) -> bytes:
+        return formats.to_stream(self.table)
 
-    def __setstate__(self, stream: pa.Buffer) -> None:
-        self.table = pa.ipc.open_stream(stream).read_all()
+    def __setstate__(self, stream: bytes) -> None:
+        self.table = formats.from_stream(stream)
 
 
 def _scan_dataset(dataset: Any, columns: ColumnRoles) -> Scan:

@@ -1,7 +1,5 @@
 """JSON Lines files: one object for each row."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterator, Sequence

@@ -4,8 +4,6 @@ A dataset is a folder with options of its own, so it has `open_lerobot` and is n
 is the steps around a row's own that ``delta_timestamps`` asks for.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os

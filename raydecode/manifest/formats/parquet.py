@@ -1,7 +1,5 @@
 """Parquet files. The scan reads only their footers."""
 
-from __future__ import annotations
-
 import itertools
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence

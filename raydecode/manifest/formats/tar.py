@@ -1,7 +1,5 @@
 """Uncompressed tar shards (WebDataset): a row for each video in them, with nothing unpacked."""
 
-from __future__ import annotations
-
 import posixpath
 import tarfile
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """`Writer`, the interface of the file formats in which `extract` stores samples."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import IO, ClassVar

@@ -1,7 +1,5 @@
 """Parquet parts, with settings that suit pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 

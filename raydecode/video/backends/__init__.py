@@ -8,7 +8,7 @@ import logging
 import platform
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Literal, Protocol
 
@@ -19,23 +19,7 @@ from raydecode import watchdog
 from raydecode.errors import BackendError
 from raydecode.stats import Stats
 from raydecode.video import limits
-from raydecode.video.index import KEY, Stream, Survey
-
-__all__ = [
-    "BackendName",
-    "DecodeError",
-    "Decoder",
-    "Picture",
-    "Pixels",
-    "StreamDecoder",
-    "announce_fallback",
-    "build_of",
-    "choose",
-    "limit_threads",
-    "open_decoder",
-    "raise_if_damaged",
-    "torchcodec_problem",
-]
+from raydecode.video.index import KEY, SideData, Stream, Survey
 
 BackendName = Literal["torchcodec", "pyav", "nvdec"]
 """A job has one of the first two. With device cuda, ``nvdec`` takes the videos that it can."""
@@ -128,14 +112,7 @@ class Picture(Protocol):
 
 
 class Decoder(Protocol):
-    def decode(
-        self,
-        data: bytes,
-        number: int,
-        side_data: Mapping[str, bytes] | None = None,
-        *,
-        is_key: bool = False,
-    ) -> list[Picture]:
+    def decode(self, data: bytes, number: int, side_data: SideData, is_key: bool) -> list[Picture]:
         """Send a packet and take the pictures that are ready, in presentation order.
 
         The packet's number travels as its timestamp, so that a picture can be traced to its
@@ -183,7 +160,7 @@ class StreamDecoder:
 
     def send(self, number: int, data: bytes) -> list[Picture]:
         watchdog.beat()
-        side_data = self._survey.packets.side_data.get(number)
+        side_data = self._survey.packets.side_data.get(number, {})
         if self.is_idle and number:
             # Bring the decoder to the state that the earlier packets would have left.
             side_data = self._side_data_up_to(number)
@@ -194,7 +171,7 @@ class StreamDecoder:
         self._stats.packets += 1
         began = time.perf_counter()
         try:
-            return self._check_size(self._decoder.decode(data, number, side_data, is_key=is_key))
+            return self._check_size(self._decoder.decode(data, number, side_data, is_key))
         finally:
             self._stats.decode_seconds += time.perf_counter() - began
 
@@ -208,7 +185,7 @@ class StreamDecoder:
             self._is_new = False
         return pictures
 
-    def _side_data_up_to(self, number: int) -> Mapping[str, bytes]:
+    def _side_data_up_to(self, number: int) -> SideData:
         merged: dict[str, bytes] = {}
         if self._survey.sequential_reason:
             for packet, extra in self._survey.packets.side_data.items():

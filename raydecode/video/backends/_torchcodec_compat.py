@@ -4,8 +4,6 @@ TorchCodec has no API for FFmpeg's log level, version string or thread count, no
 error flags, for which we read the log. tests/video/test_library_internals.py checks each call.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading

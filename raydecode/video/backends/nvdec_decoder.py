@@ -1,11 +1,8 @@
 """TorchCodec's packet decoder on an NVIDIA GPU."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,7 +17,7 @@ from torchcodec.decoders import (  # type: ignore[attr-defined]
 from raydecode.errors import BackendError, VideoError
 from raydecode.video import synthetic
 from raydecode.video.backends import DecodeError, Picture, torchcodec_decoder
-from raydecode.video.index import Stream
+from raydecode.video.index import SideData, Stream
 
 DEVICE = "cuda"
 _DRIVER_FIX = (
@@ -87,14 +84,7 @@ class _Decoder:
     def __init__(self, decoder: VideoPacketDecoder) -> None:
         self._decoder = decoder
 
-    def decode(
-        self,
-        data: bytes,
-        number: int,
-        side_data: Mapping[str, bytes] | None = None,
-        *,
-        is_key: bool = False,
-    ) -> list[Picture]:
+    def decode(self, data: bytes, number: int, side_data: SideData, is_key: bool) -> list[Picture]:
         # Side data never changes on the seeking path, the only one that comes here.
         try:
             frames = self._decoder.decode(Packet.from_bytes(data, pts=number, flags=int(is_key)))

@@ -1,10 +1,7 @@
 """PyAV's decoder, on the FFmpeg in its wheel."""
 
-from __future__ import annotations
-
 import threading
 import zlib
-from collections.abc import Mapping
 from typing import Any, cast
 
 import av
@@ -16,7 +13,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from raydecode.errors import VideoError
 from raydecode.video import demux
 from raydecode.video.backends import DecodeError, Picture, Pixels, raise_if_damaged
-from raydecode.video.index import Stream
+from raydecode.video.index import SideData, Stream
 
 # A reformatter keeps its scaler from one video to the next, but only one thread may use it.
 _thread = threading.local()
@@ -65,20 +62,13 @@ class _Decoder:
     def __init__(self, context: VideoCodecContext) -> None:
         self._context = context
 
-    def decode(
-        self,
-        data: bytes,
-        number: int,
-        side_data: Mapping[str, bytes] | None = None,
-        *,
-        is_key: bool = False,
-    ) -> list[Picture]:
+    def decode(self, data: bytes, number: int, side_data: SideData, is_key: bool) -> list[Picture]:
         # Unlike `av.Packet(data)`, this has the padding that decoders read into.
         packet = av.Packet(len(data))
         packet.update(data)
         packet.pts = number
         packet.is_keyframe = is_key
-        for name, value in (side_data or {}).items():
+        for name, value in side_data.items():
             kind = packet_sidedata_type_from_literal(cast(Any, name))
             extra = cast(Any, PacketSideData)(kind, len(value))
             extra.update(value)

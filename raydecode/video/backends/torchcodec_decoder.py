@@ -1,13 +1,10 @@
 """TorchCodec's packet decoder, on the system's FFmpeg."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading
 import weakref
 import zlib
-from collections.abc import Mapping
 from fractions import Fraction
 
 import numpy as np
@@ -27,7 +24,7 @@ from raydecode.video.backends import (
     _torchcodec_compat,
     raise_if_damaged,
 )
-from raydecode.video.index import Stream
+from raydecode.video.index import SideData, Stream
 
 _SIDE_DATA = {"new_extradata": "New Extradata", "palette": "Palette"}
 _RANGES = {1: "tv", 2: "pc"}
@@ -48,14 +45,12 @@ _thread = threading.local()
 _converters: weakref.WeakSet[ColorConverter] = weakref.WeakSet()
 _at_fork: list[ColorConverter] = []
 
+ffmpeg_version = _torchcodec_compat.ffmpeg_version
+
 
 def self_test() -> None:
     """Raise unless FFmpeg really loads. TorchCodec itself imports without it."""
     VideoPacketDecoder(VideoCodecParameters("h264", time_base=Fraction(1)), "cpu")
-
-
-def ffmpeg_version() -> str:
-    return _torchcodec_compat.ffmpeg_version()
 
 
 class _Picture:
@@ -96,17 +91,8 @@ class _Decoder:
     def __init__(self, parameters: VideoCodecParameters) -> None:
         self._decoder = VideoPacketDecoder(parameters, "cpu")
 
-    def decode(
-        self,
-        data: bytes,
-        number: int,
-        side_data: Mapping[str, bytes] | None = None,
-        *,
-        is_key: bool = False,
-    ) -> list[Picture]:
-        extra = (
-            {_SIDE_DATA[name]: value for name, value in side_data.items()} if side_data else None
-        )
+    def decode(self, data: bytes, number: int, side_data: SideData, is_key: bool) -> list[Picture]:
+        extra = {_SIDE_DATA[name]: value for name, value in side_data.items()} or None
         packet = Packet.from_bytes(data, pts=number, flags=int(is_key), side_data=extra)
         try:
             with _torchcodec_compat.capture_log() as log:

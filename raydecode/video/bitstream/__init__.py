@@ -3,8 +3,6 @@
 Each codec has an `Inspector`, which gives a packet's flags (see `raydecode.video.index`).
 """
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable
 
@@ -22,8 +20,6 @@ from raydecode.video.bitstream.other_codecs import (
     Vp9Inspector,
 )
 from raydecode.video.index import DAMAGED, SHOWN, START, ZERO_TAIL, CodecParameters
-
-__all__ = ["Inspector", "inspector_for"]
 
 # Codecs whose packets each hold one picture and everything needed to decode it.
 _INTRA = ("cfhd", "dnxhd", "dvvideo", "hap", "huffyuv", "jpeg2000", "magicyuv", "mjpeg", "prores")

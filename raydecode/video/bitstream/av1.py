@@ -4,8 +4,6 @@ A packet may hold several frames, all but one hidden. Each names the reference s
 and those that it overwrites, and takes all its state from the slots that it reads.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 

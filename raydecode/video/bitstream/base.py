@@ -1,7 +1,5 @@
 """Shared by the codec parsers: a bit reader, `Inspector`, and NAL unit handling."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import suppress

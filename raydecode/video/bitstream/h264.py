@@ -1,7 +1,5 @@
 """Parses H.264 packet headers (ITU-T H.264, section 7.3)."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

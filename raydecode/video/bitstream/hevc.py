@@ -1,7 +1,5 @@
 """Parses HEVC packet headers (ITU-T H.265, section 7.3)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from raydecode.video.bitstream.base import (

@@ -1,7 +1,5 @@
 """Parses MPEG-1, MPEG-2, MPEG-4 part 2, VP8 and VP9 packets, with fallbacks for other codecs."""
 
-from __future__ import annotations
-
 import re
 
 from raydecode.video.bitstream.base import Bits, Inspector, Malformed, check_zero_runs
