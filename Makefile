@@ -3,13 +3,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check bench ffmpeg
+.PHONY: demo test quick check bench ffmpeg
 
 demo: .venv/installed
 	$(BIN)/raydecode demo
 
 test: ffmpeg .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+quick: ffmpeg .venv/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 -m "not slow" $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
-# Uploads this checkout and installs it, with its dependencies, on a stock Ray image.
+# Uploads this checkout and installs it, with its dependencies, on a stock Ray image
+# with Python 3.11 or later, such as rayproject/ray:2.61.0-py311.
 # Such an image has no FFmpeg libraries, so PyAV decodes; the job says so.
 working_dir: .
 pip:
