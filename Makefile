@@ -2,17 +2,21 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test quick check bench ffmpeg
+.PHONY: demo test test-all quick check bench ffmpeg
 
 demo: .venv/installed
 	$(BIN)/raydecode demo
 
 test: ffmpeg .venv/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
+
+test-all: ffmpeg .venv/installed-dev
+	$(PYTEST) $(ARGS)
 
 quick: ffmpeg .venv/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -14,7 +14,9 @@ def loopback_environment(home: Path) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("AWS_", "RAY_")) and not name.lower().endswith("_proxy")
+        # Without cached bytecode, each of Ray's many processes would compile what it imports.
+        if not name.startswith(("AWS_", "RAY_", "PYTHONDONTWRITEBYTECODE"))
+        and not name.lower().endswith("_proxy")
     }
     return inherited | {
         "HOME": str(home),

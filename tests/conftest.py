@@ -31,6 +31,20 @@ def pytest_configure(config):
     runpy.run_path(str(GUARD / "sitecustomize.py"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that use Ray are slow and go last: once it has started, a process can't fork safely."""
+
+    def stage(item):
+        if "ray_cluster" in item.fixturenames:
+            return 2
+        return 1 if item.get_closest_marker("own_cluster") else 0
+
+    items.sort(key=stage)
+    for item in filter(stage, items):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _nothing_leaves_loopback():
     yield

@@ -24,11 +24,11 @@ def test_an_index_changes_no_frame_and_saves_the_counting(awkward_videos, tmp_pa
 
 
 def test_on_s3_a_stale_entry_is_never_used_and_a_rebuild_does_only_what_is_new(
-    awkward_videos, plain, s3, ray_cluster
+    awkward_videos, plain, s3
 ):
     uris = [s3.put(f"videos/{number}.mp4", plain) for number in range(4)]
     options = {"storage_options": s3.options, "backend": "pyav"}
-    rd.build_index(uris[:3], s3.url("index"), num_actors=1, **options)
+    rd.build_index(uris[:3], s3.url("index"), num_actors=0, **options)
     s3.put("videos/0.mp4", awkward_videos / "h264_cut_copy.mp4")
 
     def read():
@@ -39,7 +39,7 @@ def test_on_s3_a_stale_entry_is_never_used_and_a_rebuild_does_only_what_is_new(
     assert read() == ([15, 0, 0, 0], 2, 1)
     # An interrupted build leaves parts and no directory.
     s3.delete("index/_index.json")
-    stats = rd.build_index(uris, s3.url("index"), num_actors=1, **options).stats
+    stats = rd.build_index(uris, s3.url("index"), num_actors=0, **options).stats
     assert (stats.index_hits, stats.stale_indexes) == (2, 1)
     assert read() == ([15, 0, 0, 0], 4, 0)
 
@@ -86,17 +86,17 @@ def test_a_damaged_part_costs_only_speed(many, tmp_path, caplog):
     assert "is damaged" in caplog.text
 
 
-def test_an_entry_that_cant_be_used_is_no_hit_and_is_built_again(plain, tmp_path, ray_cluster):
+def test_an_entry_that_cant_be_used_is_no_hit_and_is_built_again(plain, tmp_path):
     def hits():
         reader = rd.FrameReader(index=tmp_path, backend="pyav")
         assert reader.probe(plain).num_frames == 100
         return reader.stats.index_hits
 
-    rd.build_index([plain], tmp_path, backend="pyav")
+    rd.build_index([plain], tmp_path, backend="pyav", num_actors=0)
     (part,) = tmp_path.glob("*.parquet")
     pq.write_table(pq.read_table(part).drop_columns("packet_dts"), part)
     assert hits() == 0
-    rd.build_index([plain], tmp_path, backend="pyav")
+    rd.build_index([plain], tmp_path, backend="pyav", num_actors=0)
     assert hits() == 1
 
 

@@ -50,11 +50,11 @@ def test_an_extraction_opens_and_is_known_for_the_same_run(version, tmp_path, ra
 
 
 @every_version
-def test_an_unfinished_extraction_is_finished(version, bucket, tmp_path, ray_cluster):
+def test_an_unfinished_extraction_is_finished(version, bucket, tmp_path):
     out = shutil.copytree(DATA / f"v{version}/extraction", tmp_path / "out")
     for part in sorted(out.glob("part-*"))[:2]:
         part.unlink()
-    options = {**OPTIONS, "storage_options": bucket.options, "num_actors": 1}
+    options = {**OPTIONS, "storage_options": bucket.options, "num_actors": 0}
     report = rd.extract(ROWS, out, retry_errors=True, **options)
     assert (report.units_run, report.errors_by_kind) == (3, {"not_found": 1})
     assert_whole(pq.read_table(out))

@@ -167,7 +167,7 @@ def text_blocks(part: TextRange) -> Iterator[tuple[str, TextPosition]]:
         except UnicodeDecodeError as error:
             line = error.object[: error.start].rpartition(b"\n")[2][:40].partition(b"://")[0]
             raise ManifestError(
-                f"{file} is not UTF-8, or UTF-16 with a byte order mark: it has the byte "
+                f"{file} is not UTF-8 or UTF-16 text: it has the byte "
                 f"0x{error.object[error.start]:02x} after {line.decode(errors='replace')!r}; "
                 "save it as UTF-8"
             ) from None

@@ -234,17 +234,21 @@ class _Cache:
 
 
 _cache_handles: dict[str, Any] = {}
-"""The cache's actor lives as long as a handle to it does."""
+"""The cache's actor lives as long as the handle that made it does."""
 
 
 def exchange_with_cache(keys: Sequence[bytes], new: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """Stores ``new`` in a cache that the Ray job shares, and gives what it has of ``keys``."""
     job = ray.get_runtime_context().get_job_id()
     try:
-        actor: Any = _Cache
-        _cache_handles[job] = actor.options(name=f"raydecode-{job}", get_if_exists=True).remote()
+        if job not in _cache_handles:
+            actor: Any = _Cache
+            _cache_handles[job] = actor.options(
+                name=f"raydecode-{job}", get_if_exists=True
+            ).remote()
         found: dict[bytes, bytes] = ray.get(_cache_handles[job].exchange.remote(keys, new))
     except RayError:  # It went down with its node. The next call starts another.
+        _cache_handles.pop(job, None)
         return {}
     return found
 

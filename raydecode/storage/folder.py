@@ -29,7 +29,7 @@ DRAFTS = "_tmp"
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "memory")
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _THREADS = 32
-_READ_AHEAD = 1 << 20
+_READ_AHEAD = 64 << 10
 _MAX_S3_PUT = 5 << 30
 
 _Send = Callable[[Any, str, bool], None]

@@ -22,6 +22,8 @@ from tests.support.awkward import read_number
 from tests.support.command import command, run
 from tests.support.tables import pixels
 
+pytestmark = pytest.mark.slow
+
 
 def invoke(*arguments):
     """In this process, for commands that never start Ray."""
@@ -43,6 +45,7 @@ def broken(tmp_path):
     return environment
 
 
+@pytest.mark.own_cluster
 def test_the_main_job_gives_torchs_resize_of_true_frames_without_noise(awkward_videos, tmp_path):
     out = tmp_path / "out"
     result = run(
@@ -81,9 +84,9 @@ def test_a_mistake_is_one_line_before_ray_starts(plain, tmp_path, broken, argume
     assert not (tmp_path / "out").exists()
 
 
-def test_a_job_in_which_nothing_succeeds_fails(awkward_videos, tmp_path, ray_cluster):
+def test_a_job_in_which_nothing_succeeds_fails(awkward_videos, tmp_path):
     manifest = awkward_videos / "broken_e*"
-    result = run("extract", manifest, tmp_path, "--backend", "pyav", "--json", env=ray_cluster)
+    result = run("extract", manifest, tmp_path, "--backend", "pyav", "--json", "--num-actors", 0)
     assert result.returncode == 1
     assert json.loads(result.stdout)["error"].startswith("nothing was extracted")
 
@@ -122,6 +125,7 @@ def test_preview_draws_what_a_sampler_would_give(plain, tmp_path):
     assert [read_number(sheet[8:123, x : x + 192]) for x in (8, 208, 408)] == [16, 50, 83]
 
 
+@pytest.mark.own_cluster
 def test_without_ffmpeg_the_demo_falls_back_shows_a_bar_and_draws_a_sheet(tmp_path, broken):
     environment = {**os.environ, **broken("torchcodec", "RuntimeError('Could not load FFmpeg')")}
     screen, terminal = pty.openpty()

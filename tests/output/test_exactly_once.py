@@ -94,6 +94,7 @@ def test_a_full_disk_stops_the_run_and_the_same_call_finishes_it(copies, tmp_pat
     assert keys_of(pq.read_table(out)) == every_key(16)
 
 
+@pytest.mark.long
 def test_on_s3_an_outage_blames_no_video_and_two_runs_at_once_finish_it(plain, s3, ray_cluster):
     secret = "never-shown-secret"
     for number in range(16):

@@ -21,8 +21,8 @@ from raydecode.storage.folder import Folder
 from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
-QUICK = {"sample": "uniform:3", "backend": "pyav"}
+on_ray = pytest.mark.usefixtures("ray_cluster")
+QUICK = {"sample": "uniform:3", "backend": "pyav", "num_actors": 0}
 
 
 def stamps(folder):
@@ -50,6 +50,7 @@ def again(finished, tmp_path):
     return finished[0], shutil.copytree(finished[1], tmp_path / "out")
 
 
+@on_ray
 def test_a_folder_holds_true_frames_in_few_parts_and_says_what_it_is(finished):
     _, out, report = finished
     assert_true_frames(collected(rd.read_extracted(out)), "pyav")
@@ -64,7 +65,7 @@ def test_a_folder_holds_true_frames_in_few_parts_and_says_what_it_is(finished):
 
 def test_a_finished_run_is_left_alone_whatever_the_resources(again):
     before = stamps(again[1])
-    report = rd.extract(*again, num_actors=1, max_open_videos=2, retry_errors=True, **QUICK)
+    report = rd.extract(*again, max_open_videos=2, retry_errors=True, **QUICK | {"num_actors": 1})
     assert (report.units_run, report.frames, stamps(again[1])) == (0, 27, before)
 
 
@@ -86,18 +87,20 @@ def test_another_job_is_refused_with_what_changed(again, change, cause):
     assert stamps(out) == before
 
 
+@on_ray
 def test_overwrite_deletes_only_what_raydecode_wrote(again):
     uris, out = again
     theirs = [out / "part-0.parquet", out / "_errors/notes.txt", out / "_plan/mine.parquet"]
     for path in theirs:
         path.write_text("mine")
     old = set(stamps(out)) - {*theirs, out / layout.RECORD, out / layout.NO_ERRORS}
-    rd.extract(uris[:2], out, overwrite=True, sample="uniform:1", backend="pyav")
+    rd.extract(uris[:2], out, overwrite=True, **QUICK | {"sample": "uniform:1"})
     assert all(path.read_text() == "mine" for path in theirs)
     assert not old & set(stamps(out))
     assert numbers(collected(rd.read_extracted(out))) == [50, 50]
 
 
+@on_ray
 def test_a_lost_part_is_noticed_and_made_again(again):
     next(again[1].glob("*.parquet")).unlink()
     with pytest.raises(rd.RunError, match="incomplete"):
@@ -128,7 +131,7 @@ def test_retry_errors_tries_only_the_failed_samples(copies, tmp_path, plain, on_
     with open(uris[0], "r+b") as file:
         file.truncate(file.seek(0, 2) * 6 // 10)
     shutil.move(uris[1], tmp_path / "away")
-    options = {"sample": "uniform:4", "backend": "pyav", "on_error": on_error, "num_actors": 1}
+    options = QUICK | {"sample": "uniform:4", "on_error": on_error}
     report = rd.extract(uris, out, **options)
     assert errors_in(out) == [(0, 2, 4, "truncated"), (1, None, None, "not_found")]
     assert (report.frames, report.errors_by_kind) == (6, {"truncated": 2, "not_found": 1})
@@ -141,6 +144,7 @@ def test_retry_errors_tries_only_the_failed_samples(copies, tmp_path, plain, on_
     assert in_order(pq.read_table(out))["frame_index"].to_pylist() == [12, 37, 62, 87] * 3
 
 
+@on_ray
 def test_raise_and_max_errors_stop_a_run_that_skip_then_finishes(copies, tmp_path):
     uris, options = [*copies(2), "gone.mp4", "lost.mp4"], {**QUICK, "num_actors": 1}
     with pytest.raises(rd.VideoError, match="does not exist"):
@@ -150,6 +154,7 @@ def test_raise_and_max_errors_stop_a_run_that_skip_then_finishes(copies, tmp_pat
     assert rd.extract(uris, tmp_path / "out", **options).frames == 6
 
 
+@on_ray
 def test_videos_that_crash_or_hang_fail_alone(awkward_videos, copies, tmp_path):
     poison = [sabotage.SEGFAULTS, sabotage.HANGS]
     uris = [*(str(awkward_videos / name) for name in poison), *copies(10)]
@@ -162,6 +167,7 @@ def test_videos_that_crash_or_hang_fail_alone(awkward_videos, copies, tmp_path):
     assert "mjpeg_plain.avi: decoding it ended the process with signal 11" in messages[0].as_py()
 
 
+@on_ray
 def test_a_long_video_is_split_at_keyframes_and_decoded_once(long_video, tmp_path):
     rows = [{"uri": long_video, "start": 0.0}, {"uri": long_video, "start": 999.0}]
     rows += [{"uri": long_video, "start": 118.0}] * 8
@@ -175,6 +181,7 @@ def test_a_long_video_is_split_at_keyframes_and_decoded_once(long_video, tmp_pat
     assert errors_in(tmp_path) == [(1, None, None, "out_of_range")]
 
 
+@on_ray
 def test_a_long_video_that_crashes_while_it_is_split_fails_alone(long_video, tmp_path):
     def every_100th_unless_whole(timeline, rng):
         sabotage.die(timeline.num_frames == 3000 and sabotage.ABORTS)
@@ -187,6 +194,7 @@ def test_a_long_video_that_crashes_while_it_is_split_fails_alone(long_video, tmp
     assert keys_of(pq.read_table(tmp_path / "out")) == [(1, n) for n in range(29)]
 
 
+@on_ray
 def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeypatch):
     monkeypatch.setattr(planner, "BUCKET_ROWS", 20)
     frames = np.random.default_rng(0).integers(0, 100, 60)
@@ -198,7 +206,7 @@ def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeyp
 
 
 def test_a_retry_that_was_cut_off_is_finished_even_without_the_flag(copies, tmp_path):
-    uris, out, options = copies(2), tmp_path / "out", {**QUICK, "on_error": "keep", "num_actors": 1}
+    uris, out, options = copies(2), tmp_path / "out", {**QUICK, "on_error": "keep"}
     shutil.move(uris[1], tmp_path / "away")
     rd.extract(uris, out, **options)
     shutil.move(tmp_path / "away", uris[1])
@@ -208,13 +216,15 @@ def test_a_retry_that_was_cut_off_is_finished_even_without_the_flag(copies, tmp_
     assert keys_of(pq.read_table(out)) == [(row, n) for row in range(2) for n in range(3)]
 
 
+@on_ray
 def test_a_job_that_cant_start_overwrites_nothing(again):
     before = stamps(again[1])
     with pytest.raises(rd.OptionError, match="no node has that many"):
-        rd.extract(*again, overwrite=True, cpus_per_actor=64, **QUICK)
+        rd.extract(*again, overwrite=True, cpus_per_actor=64, **QUICK | {"num_actors": None})
     assert stamps(again[1]) == before
 
 
+@on_ray
 def test_unusual_columns_pass_through_and_a_large_dictionary_isnt_repeated(plain, tmp_path):
     ids = pa.array([f"{number:0100d}" for number in range(5000)]).dictionary_encode()
     rows = pa.table(
@@ -247,7 +257,7 @@ def test_parts_of_different_shapes_never_make_a_complete_run(copies, tmp_path):
     uris = copies(2)
     for _ in range(2):
         with pytest.raises(rd.OptionError, match=r"gave uint8\[[12], 8, 3\] and uint8"):
-            rd.extract(uris, tmp_path / "out", size=(8, 8), transform=by_row, num_actors=1, **QUICK)
+            rd.extract(uris, tmp_path / "out", size=(8, 8), transform=by_row, **QUICK)
     assert not json.loads((tmp_path / "out/_run.json").read_text())["complete"]
 
 
@@ -268,6 +278,7 @@ def test_a_closure_with_other_variables_is_warned_of_and_carries_on(plain, tmp_p
     assert "|time=1| and is now" in caplog.text
 
 
+@on_ray
 def test_read_extracted_fetches_only_the_selected_columns(copies, s3):
     rows = [{"uri": uri, "label": n} for n, uri in enumerate(copies(2))]
     options = {"storage_options": s3.options, "backend": "pyav", "num_actors": 0}
@@ -283,7 +294,7 @@ def test_read_extracted_fetches_only_the_selected_columns(copies, s3):
 
 
 def test_a_retry_that_was_committed_is_not_made_again(copies, tmp_path):
-    uris, out, options = [*copies(1), "gone.mp4"], tmp_path / "out", QUICK | {"num_actors": 0}
+    uris, out, options = [*copies(1), "gone.mp4"], tmp_path / "out", QUICK
     rd.extract(uris, out, **options)
     rd.extract(uris, out, retry_errors=True, **options)
     # As if the actor had died before it could answer, so that Ray gave the unit out again.

@@ -34,7 +34,8 @@ def contents(out):
         return [unit | {"rows": pa.ipc.open_stream(unit["rows"]).read_all()} for unit in units]
 
     files = [path for path in out.rglob("*") if path.is_file()]
-    return {plain(str(path.relative_to(out))): read(path) for path in files}
+    named = [(plain(str(path.relative_to(out))), read(path)) for path in files]
+    return sorted(named, key=lambda pair: (pair[0], str(pair[1])))
 
 
 def test_the_folder_is_the_same_as_on_ray_and_either_resumes_the_other(

@@ -19,7 +19,7 @@ from raydecode.reader.spec import WorkUnit, make_spec
 from tests.manifest.reading import tar_of
 from tests.support.tables import keys_of
 
-SMALL = {"crop": 16, "backend": "pyav", "num_actors": 1}
+SMALL = {"crop": 16, "backend": "pyav", "num_actors": 0}
 
 
 def lose_last_unit(out):
@@ -27,9 +27,7 @@ def lose_last_unit(out):
     max(out.glob("part-*")).unlink()
 
 
-def test_a_split_video_stays_failed_on_a_retry_until_the_old_file_is_back(
-    long_video, s3, tmp_path, ray_cluster
-):
+def test_a_split_video_stays_failed_on_a_retry_until_the_old_file_is_back(long_video, s3, tmp_path):
     rows, options = [s3.put("a.mp4", long_video)], {**SMALL, "storage_options": s3.options}
     assert rd.extract(rows, tmp_path, **options).units == 2
     lose_last_unit(tmp_path)
@@ -43,7 +41,7 @@ def test_a_split_video_stays_failed_on_a_retry_until_the_old_file_is_back(
 
 
 def test_a_small_video_whose_rows_fill_several_units_is_held_to_one_version(
-    plain, awkward_videos, tmp_path, ray_cluster, monkeypatch
+    plain, awkward_videos, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(extract, "UNIT_BYTES", 1)
     video, out = shutil.copy(plain, tmp_path / "a.mp4"), tmp_path / "out"
@@ -58,7 +56,7 @@ def test_a_small_video_whose_rows_fill_several_units_is_held_to_one_version(
     assert rd.extract(rows, out, retry_errors=True, **SMALL).samples == 1100
 
 
-def test_a_fresh_copy_of_a_split_local_video_is_the_same_video(long_video, tmp_path, ray_cluster):
+def test_a_fresh_copy_of_a_split_local_video_is_the_same_video(long_video, tmp_path):
     video, out = shutil.copy(long_video, tmp_path / "a.mp4"), tmp_path / "out"
     rd.extract(video, out, **SMALL)
     lose_last_unit(out)

@@ -26,7 +26,7 @@ def kill_the_actor(*given):
     os._exit(1)
 
 
-@pytest.mark.parametrize("job", ["extract", "read_frames"])
+@pytest.mark.parametrize("job", ["extract", pytest.param("read_frames", marks=pytest.mark.long)])
 def test_a_unit_that_keeps_killing_its_actor_stops_the_job(plain, tmp_path, monkeypatch, job):
     monkeypatch.setattr(ray_data, "MOST_DEATHS", 2)
     options = {"sample": f"{__name__}:kill_the_actor", "backend": "pyav", "num_actors": 1}

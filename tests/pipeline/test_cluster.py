@@ -15,6 +15,8 @@ from tests.support.cluster import READ_FRAMES, Cluster, submit
 from tests.support.command import run, wait_until
 from tests.support.tables import in_order, keys_of, numbers
 
+pytestmark = [pytest.mark.own_cluster, pytest.mark.xdist_group("three nodes")]
+
 PACED = ["--sample", "tests.support.cluster:paced", "--backend", "pyav"]
 
 
@@ -74,7 +76,7 @@ def test_doctor_checks_every_node(cluster):
     assert (findings["healthy"], len(findings["nodes"])) == (True, 3)
 
 
-@pytest.mark.parametrize("job", ["extract", "read_frames"])
+@pytest.mark.parametrize("job", ["extract", pytest.param("read_frames", marks=pytest.mark.long)])
 def test_a_job_that_loses_a_node_and_gains_one_ends_with_every_row_once(
     cluster, copies, tmp_path, job
 ):

@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 
 import raydecode as rd
@@ -14,6 +15,7 @@ import raydecode as rd
 JOB = Path(__file__).parents[2] / "jobs" / "train.py"
 
 
+@pytest.mark.long
 def test_the_training_job_learns_what_is_only_in_the_pixels(tmp_path, ray_cluster):
     result = subprocess.run(
         [sys.executable, JOB, "--results", tmp_path],

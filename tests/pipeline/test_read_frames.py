@@ -11,10 +11,8 @@ from raydecode.pipeline import planner
 from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
 
-
-def test_the_result_is_an_ordinary_dataset_that_starves_nothing(copies, tmp_path):
+def test_the_result_is_an_ordinary_dataset_that_starves_nothing(copies, tmp_path, ray_cluster):
     rows = [{"uri": uri, "label": n} for n, uri in enumerate(copies(12))]
     dataset = rd.read_frames(rows, sample=rd.Uniform(4), backend="pyav")
     dataset.map_batches(lambda batch: batch, batch_format="pyarrow").write_parquet(tmp_path / "out")
@@ -25,6 +23,7 @@ def test_the_result_is_an_ordinary_dataset_that_starves_nothing(copies, tmp_path
     assert len(dataset.limit(5).take_all()) == 5
 
 
+@pytest.mark.own_cluster
 def test_it_runs_on_one_cpu(plain):
     script = (
         "import ray, raydecode as rd; ray.init(num_cpus=1, include_dashboard=False); "
@@ -37,7 +36,7 @@ def test_it_runs_on_one_cpu(plain):
     assert "ROWS 6" in result.stdout, result.stderr
 
 
-def test_every_added_column_batches_into_torch_and_collate_adds_strings(copies):
+def test_every_added_column_batches_into_torch_and_collate_adds_strings(copies, ray_cluster):
     rows = [{"uri": uri, "label": n} for n, uri in enumerate(copies(4))]
     options = {"sample": rd.Clips(4, stride=40), "size": 48, "crop": 48, "epochs": 1}
     dataset = rd.read_frames(rows, num_actors=1, **options).materialize()
@@ -51,7 +50,7 @@ def test_every_added_column_batches_into_torch_and_collate_adds_strings(copies):
     assert collated["clip"].shape == batch["clip"].shape
 
 
-def test_kept_errors_and_mixed_sizes_share_a_batch(awkward_videos, monkeypatch):
+def test_kept_errors_and_mixed_sizes_share_a_batch(awkward_videos, monkeypatch, ray_cluster):
     monkeypatch.setattr(planner, "BUCKET_ROWS", 2)
     names = ["h264_360x360.mp4", "broken_empty.mp4", "av1_plain.mp4", "missing.mp4"]
     dataset = rd.read_frames(
@@ -64,7 +63,7 @@ def test_kept_errors_and_mixed_sizes_share_a_batch(awkward_videos, monkeypatch):
     assert [f if f is None else f.shape[0] for f in frames] == [360, None, 96, None]
 
 
-def test_by_default_a_bad_video_raises_its_own_error(awkward_videos):
+def test_by_default_a_bad_video_raises_its_own_error(awkward_videos, ray_cluster):
     dataset = rd.read_frames(
         [awkward_videos / "broken_error_page.mp4"], backend="pyav", num_actors=1
     )
@@ -72,7 +71,9 @@ def test_by_default_a_bad_video_raises_its_own_error(awkward_videos):
         dataset.materialize()
 
 
-def test_clips_depend_on_seed_epoch_and_row_but_not_on_workers_or_their_deaths(copies, tmp_path):
+def test_clips_depend_on_seed_epoch_and_row_but_not_on_workers_or_their_deaths(
+    copies, tmp_path, ray_cluster
+):
     uris, sampler = copies(24), rd.Clips(2, stride=3, count=2, random=True)
     options = {"shuffle": True, "seed": 5, "backend": "pyav", "keep_columns": []}
     both = in_order(
@@ -95,7 +96,7 @@ def test_clips_depend_on_seed_epoch_and_row_but_not_on_workers_or_their_deaths(c
     assert np.abs(np.diff(passes[0]["row_id"].to_numpy())).mean() > 4
 
 
-def test_videos_that_crash_or_hang_fail_alone(awkward_videos, copies):
+def test_videos_that_crash_or_hang_fail_alone(awkward_videos, copies, ray_cluster):
     poison = [sabotage.SEGFAULTS, sabotage.HANGS]
     uris = [*(str(awkward_videos / name) for name in poison), *copies(10)]
     options = {"on_error": "keep", "backend": "pyav", "hang_timeout": 3}

@@ -158,7 +158,7 @@ def test_shuffled_steps_from_s3_batch_into_torch(ray_cluster, s3):
 
 
 def test_extract_recognises_a_dataset(ray_cluster, tmp_path):
-    options = {"delta_timestamps": {TOP: STEPS}, "backend": "pyav", "num_actors": 1}
+    options = {"delta_timestamps": {TOP: STEPS}, "backend": "pyav", "num_actors": 0}
     rd.extract(DATA / "v2.1", tmp_path, encoding="png", **options)
     table = in_order(collected(rd.read_extracted(tmp_path)))
     assert shown(table, TOP)[10] == [10, 10, 11]

@@ -19,7 +19,7 @@ import psutil
 from tests.support.command import wait_until
 
 ROOT = Path(__file__).parents[2]
-_HEAD_ID = "f" * 51 + "00000"
+HEAD_ID = "f" * 51 + "00000"
 
 READ_FRAMES = """
 import sys, pathlib, pyarrow as pa, pyarrow.parquet as pq, raydecode as rd
@@ -139,7 +139,7 @@ class AutoscalingCluster:
         self.environment = _environment() | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
         fake = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
         if version == 2:
-            fake |= {"RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": _HEAD_ID}
+            fake |= {"RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": HEAD_ID}
         start = (
             f"ray start --head --block --num-cpus=0 --object-store-memory={10**8} --port={port} "
             f"--dashboard-port={dashboard} --dashboard-agent-listen-port={_free_port()} "
