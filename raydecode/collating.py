@@ -1,4 +1,4 @@
-"""A collate function for batches that hold more than numbers."""
+"""A PyTorch collate function for batches with strings, nulls or frames of mixed sizes."""
 
 import warnings
 from typing import Any

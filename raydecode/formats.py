@@ -1,4 +1,4 @@
-"""Version stamps of the stored formats, and Arrow tables as Parquet or IPC bytes."""
+"""Version stamps for raydecode's own files, and Arrow tables to and from Parquet or IPC."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager

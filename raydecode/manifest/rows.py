@@ -1,4 +1,4 @@
-"""The row table, which every kind of manifest is turned into, and how its columns are filled.
+"""The row table: the one standard Arrow table of requests that every manifest becomes.
 
 A row table holds the user's columns as they will be output, ``row_id``, and the request columns:
 typed, resolved copies that say what to decode, and never reach an output.

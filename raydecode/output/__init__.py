@@ -1,1 +1,1 @@
-"""An extraction's folder: its parts, its errors, and the records that make it exact."""
+"""The output folder of `extract`: parts, error files, and commit records for resuming."""

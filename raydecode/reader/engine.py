@@ -1,4 +1,4 @@
-"""`Engine`: reads a work unit with one sorted decode a video, prefetching the next videos."""
+"""`Engine`: decodes each video of a work unit once, in frame order, and prefetches the next."""
 
 import itertools
 import threading

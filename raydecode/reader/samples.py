@@ -1,4 +1,4 @@
-"""What rows request of a video, the samples that gives, and their outcomes: pixels or a failure."""
+"""Data classes for requests, samples and failures, and the ``on_error`` policy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`Converter`, which turns a decoded picture into pixels, and the exact RGB one."""
+"""Converts decoded pictures to RGB pixels, and rotates, resizes and mirrors them."""
 
 from __future__ import annotations
 

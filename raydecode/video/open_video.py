@@ -1,4 +1,4 @@
-"""`OpenVideo`, the engine's entry point, and an LRU cache of open videos."""
+"""`OpenVideo`, which decodes frames of one video, and an LRU cache of open videos."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""The sequential path, for videos whose timestamps or keyframes are unreliable.
+"""Indexes and decodes a video from its start, if its timestamps or keyframes are unreliable.
 
 The video is decoded once to count its frames and checksum each. Later reads are verified against
 those checksums, so they are right whatever the timestamps say.
