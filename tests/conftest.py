@@ -43,6 +43,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=stage)
     for item in filter(stage, items):
         item.add_marker(pytest.mark.slow)
+        if stage(item) == 1:  # One at a time: two clusters on two cores starve each other.
+            item.add_marker(pytest.mark.xdist_group("own cluster"))
 
 
 @pytest.fixture(scope="session", autouse=True)
