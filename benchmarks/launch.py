@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +30,9 @@ def usable_cores() -> list[int]:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="raydecode-benchmark-") as folder:
+    with tempfile.TemporaryDirectory(
+        prefix="raydecode-benchmark-", ignore_cleanup_errors=True
+    ) as folder:
         yield Path(folder)
 
 
@@ -39,8 +41,12 @@ def launch(
     environment: Mapping[str, str] | None = None,
     memory: PeakMemory | None = None,
     checkout: Path | None = None,
+    until: Callable[[], bool] = lambda: False,
 ) -> Finished:
-    """Run ``python -m ARGUMENTS`` in this checkout or another, timed from start to exit."""
+    """Run ``python -m ARGUMENTS`` in this checkout or another, timed from start to exit.
+
+    While its ``memory`` is watched, it is stopped as soon as ``until`` holds.
+    """
     command = [sys.executable, "-m", *arguments]
     with scratch_folder() as scratch:
         output, log = scratch / "output", scratch / "log"
@@ -58,6 +64,8 @@ def launch(
         try:
             while memory and process.poll() is None:
                 memory.look(process.pid)
+                if until():
+                    return Finished(time.perf_counter() - started, output.read_text())
                 time.sleep(0.2)
             status = process.wait()
             seconds = time.perf_counter() - started

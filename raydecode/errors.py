@@ -1,13 +1,16 @@
-"""The exceptions that raydecode raises on purpose."""
+"""The exceptions that raydecode raises on purpose, and the blame for those of a user's code."""
 
 from __future__ import annotations
 
-from typing import Literal
+import traceback
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 ErrorKind = Literal[
     "invalid_row",
     "not_found",
     "unreadable",
+    "unreachable",
     "bad_byte_range",
     "empty_file",
     "not_a_video",
@@ -68,3 +71,28 @@ class VideoError(RaydecodeError):
     def of(self, video: object) -> VideoError:
         """The same error, naming the video."""
         return VideoError(self.kind, self.cause, str(video))
+
+
+class Blame(NamedTuple):
+    summary: str
+    traceback: str
+    """Only the frames of the user's function, and of what it called."""
+
+
+def call_user_code(role: str, video: object, function: Callable[..., Any], *arguments: Any) -> Any:
+    """An exception keeps its type. It gains a note that names the video, and a `Blame`."""
+    try:
+        return function(*arguments)
+    except RaydecodeError:
+        raise
+    except Exception as error:
+        inside = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, inside))
+        blame = Blame(f"the {role} failed on {video}", text)
+        vars(error)["raydecode_blame"] = blame
+        error.add_note(f"T{blame.summary[1:]}")
+        raise
+
+
+def blame_of(error: BaseException) -> Blame | None:
+    return vars(error).get("raydecode_blame")

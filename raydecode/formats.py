@@ -15,6 +15,7 @@ T = TypeVar("T")
 RUN_FORMAT, INDEX_FORMAT = "raydecode-run", "raydecode-index"
 VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1}
 _SMALL_DICTIONARY = 256
+_SMALL_BYTES = 256 << 10
 
 
 class Damaged(RunError):
@@ -76,6 +77,17 @@ def row_groups(
             yield file.read_row_group(group, columns, use_threads=False)
 
 
+def schema_of(data: IO[bytes], where: object) -> pa.Schema:
+    with _opened(data, where) as file:
+        return file.schema_arrow
+
+
+def key_values(data: IO[bytes], where: object) -> Mapping[bytes, bytes]:
+    """The metadata in a Parquet file's footer."""
+    with _opened(data, where) as file:
+        return file.metadata.metadata or {}
+
+
 @contextmanager
 def _opened(data: bytes | IO[bytes] | None, where: object) -> Iterator[Any]:
     import pyarrow.parquet as pq
@@ -96,10 +108,12 @@ def _opened(data: bytes | IO[bytes] | None, where: object) -> Iterator[Any]:
 
 
 def to_stream(table: pa.Table) -> bytes:
-    """An Arrow IPC stream. Unlike a pickle, it holds only the rows of a slice."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(compacted(table))
+    """An Arrow IPC stream, compressed if large. Unlike a pickle, it holds only a slice's rows."""
+    sink, table = pa.BufferOutputStream(), compacted(table)
+    codec = "zstd" if table.nbytes > _SMALL_BYTES else None
+    options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+        writer.write_table(table)
     data: bytes = sink.getvalue().to_pybytes()
     return data
 
@@ -109,7 +123,7 @@ def compacted(table: pa.Table) -> pa.Table:
     for at, column in enumerate(table.columns):
         if pa.types.is_dictionary(column.type) and len(column):
             whole = column.combine_chunks()
-            if len(whole.dictionary) > _SMALL_DICTIONARY:
+            if len(whole.dictionary) > _SMALL_DICTIONARY or whole.dictionary.nbytes > _SMALL_BYTES:
                 used = whole.indices.unique().drop_null().sort()
                 indices = pc.index_in(whole.indices, used).cast(column.type.index_type)
                 entries, ordered = whole.dictionary.take(used), column.type.ordered
@@ -119,4 +133,4 @@ def compacted(table: pa.Table) -> pa.Table:
 
 
 def from_stream(data: bytes) -> pa.Table:
-    return pa.ipc.open_stream(data).read_all()
+    return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()

@@ -24,9 +24,9 @@ from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.formats import INDEX_FORMAT
 from raydecode.storage.folder import Folder
-from raydecode.storage.source import ByteSource, VideoId
+from raydecode.storage.source import ByteSource, VideoId, same_version
 from raydecode.storage.urls import WEB, protocol_of, redact
-from raydecode.video import stored
+from raydecode.video import outdated, stored
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo
 
@@ -92,13 +92,20 @@ def entry_of(key: VideoId, video: OpenVideo) -> Entry:
 
 
 def describes(entry: Entry, source: ByteSource) -> bool:
-    return (entry["size"], entry["file_version"]) == (source.size, source.version)
+    is_same = entry["size"] == source.size and same_version(entry["file_version"], source.version)
+    return is_same and not omits_the_header(entry, source)
+
+
+def omits_the_header(entry: Entry, source: ByteSource) -> bool:
+    """Whether the file's header may say more than an entry of the first release has room for."""
+    return not entry.get("revision") and outdated.by_the_header(entry.get("container"), source)
 
 
 def index_in(entry: Entry) -> VideoIndex | None:
-    """None if the entry is damaged. The video's own bytes then give the index."""
+    """None if the entry is damaged or outdated. The video's own bytes then give the index."""
     try:
-        return stored.from_record(entry)
+        index = stored.from_record(entry)
+        return None if not entry.get("revision") and outdated.by_its_contents(index) else index
     except ValueError:
         return None
 

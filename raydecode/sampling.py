@@ -7,6 +7,7 @@ outside the timeline then stands for padding.
 import math
 import numbers
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -18,6 +19,9 @@ from raydecode.video.index import Ints
 from raydecode.video.timeline import Timeline
 
 Sampler = Callable[[Timeline, np.random.Generator], ArrayLike]
+
+_LEAST_RATE, _MOST_RATE = 1e-300, 1e300
+"""Beyond these, the times of frames overflow."""
 
 
 @dataclass(frozen=True)
@@ -158,8 +162,11 @@ class Window:
 
     def __init__(self, offsets: Iterable[int]) -> None:
         given = tuple(offsets) if isinstance(offsets, Iterable) else ()
-        if not given or not all(is_whole(x) and abs(x) <= limits.MAX_PACKETS for x in given):
-            raise OptionError(f"Window needs a list of whole numbers of frames, not {offsets!r}")
+        if not given or not all(is_whole(x) and abs(int(x)) <= limits.MAX_PACKETS for x in given):
+            raise OptionError(
+                f"Window needs a list of whole numbers of frames, up to {limits.MAX_PACKETS:,} "
+                f"either way, not {offsets!r:.80}"
+            )
         object.__setattr__(self, "offsets", tuple(map(int, given)))
 
     @property
@@ -216,6 +223,11 @@ def _set_switch(sampler: object, name: str) -> None:
 
 def _set_rate(sampler: object, name: str) -> None:
     value = getattr(sampler, name)
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise OptionError(f"{type(sampler).__name__}'s {name} must be above 0, not {value!r}")
-    object.__setattr__(sampler, name, float(value))
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real) and _LEAST_RATE <= float(value) <= _MOST_RATE:
+            object.__setattr__(sampler, name, float(value))
+            return
+    raise OptionError(
+        f"{type(sampler).__name__}'s {name} must be above 0, from {_LEAST_RATE:g} to "
+        f"{_MOST_RATE:g}, not {value!r:.80}"
+    )

@@ -51,7 +51,8 @@ class Report:
     """The result of `extract` or `build_index`.
 
     The counts are of the whole folder, whichever command did the work. ``units_run``,
-    ``units_by_node``, ``seconds`` and ``stats`` are of this call alone.
+    ``units_by_node``, ``seconds`` and ``stats`` are of this call alone. ``errors`` counts failed
+    samples, and one for all of a row that failed before its samples were chosen.
     """
 
     output: str
@@ -69,6 +70,14 @@ class Report:
     units_by_node: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     stats: Stats = field(default_factory=Stats)
+    videos_whole: int = 0
+    videos_partial: int = 0
+    videos_failed: int = 0
+    videos_by_error: dict[str, int] = field(default_factory=dict)
+    """The partial and failed videos, by the kind of their first error."""
+    frames_missing: int = 0
+    videos_uncounted: int = 0
+    """Videos that lack frames which ``frames_missing`` leaves out: their length is unknown."""
 
     @property
     def stage_seconds(self) -> dict[str, float]:

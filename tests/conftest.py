@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
     """Tests that use Ray are slow and go last: once it has started, a process can't fork safely."""
 
     def stage(item):
-        if "ray_cluster" in item.fixturenames:
+        if "ray_cluster" in item.fixturenames or item.get_closest_marker("joins_cluster"):
             return 2
         return 1 if item.get_closest_marker("own_cluster") else 0
 

@@ -4,6 +4,7 @@ import sys
 import typing
 
 import pytest
+import torch
 
 import raydecode as rd
 from raydecode.options import validated
@@ -100,7 +101,7 @@ def test_a_signature_names_the_options_that_are_validated(function, group):
     (keywords,) = typing.get_args(hints.pop("options"))
     assert set(keywords.__annotations__) == set(group.model_fields) - set(hints)
     assert not keywords.__required_keys__
-    for name, hint in typing.get_type_hints(keywords).items():
+    for name, hint in typing.get_type_hints(keywords, localns={"torch": torch}).items():
         assert choices(hint) == choices(group.model_fields[name].annotation)
         assert group.declared(name)["recorded"] in (True, False)
 

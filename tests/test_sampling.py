@@ -76,3 +76,49 @@ def test_random_choices_are_the_same_in_every_version():
 def test_a_senseless_sampler_is_refused(make, cause):
     with pytest.raises(rd.OptionError, match=cause):
         make()
+
+
+class Long:
+    clip_length = 2**70
+
+    def __call__(self, timeline, rng):
+        return []
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: rd.FrameReader(sample="fps:1e999"), r"rate must be .* to 1e\+300, not inf"),
+        (lambda: rd.FrameReader(sample="fps:1e999999999999"), "rate must be"),
+        (lambda: rd.FrameReader(sample="clips:4,fps=1e-320"), "fps must be"),
+        (lambda: rd.FrameReader(sample="uniform:1e999"), "n must be a whole number"),
+        (lambda: rd.FrameReader(sample=f"fps:{10**400}/3"), "wrong arguments"),
+        (lambda: rd.FrameReader(sample=Long()), "clip_length must be .* at most 20,000,000"),
+        (lambda: rd.FrameReader(size=[np.int64(2**32)] * 2), "over the limit"),
+        (lambda: rd.Fps(10**400), "rate must be"),
+        (lambda: rd.Window([np.int64(-(2**63))]), "up to 20,000,000"),
+        (lambda: rd.FrameReader().read(["a.mp4"], epoch=2**70), r"epoch .* below 2\*\*64"),
+        (lambda: rd.FrameReader().read(["a.mp4"], row_ids=[2**70]), r"row_ids .* below 2\*\*63"),
+        (lambda: rd.FrameReader().get_frames_at("a.mp4", [2**70]), r"indices .* below 2\*\*63"),
+        (lambda: rd.FrameReader().probe("a.mp4", offset=2**70), r"offset .* below 2\*\*63"),
+        (lambda: rd.FrameReader().probe("a.mp4", length=2**70), r"length .* below 2\*\*63"),
+        (lambda: rd.read_frames(["a.mp4"], start_epoch=2**70), "start_epoch: should be less"),
+        (lambda: rd.read_frames(["a.mp4"], epochs=2**70), "at most 1,000,000"),
+        (lambda: rd.read_frames(["a.mp4"], num_actors=2**70), "num_actors: should be less"),
+        (lambda: rd.read_frames("a", delta_timestamps={"a": [1e308]}), "should be less"),
+    ],
+)
+def test_a_number_too_large_to_compute_with_is_refused_with_its_limit(make, cause):
+    with pytest.raises(rd.OptionError, match=cause):
+        make()
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_numbers_at_the_limits_work(plain):
+    assert chosen(rd.Fps(1e-300)) == [0]
+    assert chosen(rd.Clips(3, count=None, fps=1e-300)) == [[0, 100, 100]]
+    with pytest.raises(rd.VideoError, match=r"4e\+300 frames are over the limit"):
+        chosen(rd.Fps(1e300))
+    huge = {"seed": 2**64 - 1, "max_open_videos": 2**70, "max_cache_bytes": "9" * 400 + "GB"}
+    reader = rd.FrameReader(sample="clips:2,random", random_flip=True, **huge)
+    assert len(reader.read([plain], epoch=2**64 - 1, row_ids=[2**63 - 1])) == 1

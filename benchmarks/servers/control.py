@@ -10,6 +10,8 @@ CONTROL_PATH = "/_proxy/"
 
 FaultKind = Literal[
     "throttle",  # 503 SlowDown
+    "throttle_400",  # 400 ThrottlingException
+    "retry_after",  # 429, and Retry-After: 1
     "error",  # 500 InternalError
     "unauthorized",  # 401
     "forbid",  # 403 AccessDenied
@@ -19,6 +21,11 @@ FaultKind = Literal[
     "cut",  # The connection is dropped half-way through the body.
     "short",  # A well-formed reply with half the bytes. Only byte ranges are affected.
     "ignore_range",  # 200 and the whole object
+    "cap_range",  # A range is cut to 64 KiB, as its Content-Range says.
+    "weak_etag",  # The ETag is marked as weak.
+    "trickle",  # The body comes at 20 bytes a second.
+    "endless",  # 200, no length, and a body that never ends
+    "unconditional",  # 501 NotImplemented. Only requests with If-None-Match are affected.
 ]
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -4,11 +4,14 @@ Its arguments are a listening socket's descriptor, and an endpoint or a folder t
 """
 
 import asyncio
+import itertools
 import json
 import math
+import re
 import socket
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,11 +23,16 @@ from benchmarks.servers.origins import Folder, Reply, Upstream, s3_error
 
 _REFUSALS = {
     "throttle": (503, "SlowDown"),
+    "throttle_400": (400, "ThrottlingException"),
+    "retry_after": (429, "TooManyRequests"),
+    "unconditional": (501, "NotImplemented"),
     "error": (500, "InternalError"),
     "unauthorized": (401, "Unauthorized"),
     "forbid": (403, "AccessDenied"),
     "bad_credentials": (403, "InvalidAccessKeyId"),
 }
+_ONLY_WITH_HEADER = {"short": "Range", "cap_range": "Range", "unconditional": "If-None-Match"}
+_CAP_BYTES = 64 << 10
 
 
 @dataclass
@@ -40,7 +48,7 @@ class Fault:
     def strikes(self, request: web.BaseRequest) -> bool:
         if self.path not in request.path or self.method not in ("", request.method):
             return False
-        if self.kind == "short" and "Range" not in request.headers:
+        if (header := _ONLY_WITH_HEADER.get(self.kind)) and header not in request.headers:
             return False
         self.seen += 1
         number, rest = divmod(self.seen - self.after, self.every)
@@ -79,7 +87,10 @@ class Server:
             return _drop(request)
         if fault in ("cut", "short") and reply.status < 300:
             reply.body = reply.body[: len(reply.body) // 2]
+        _alter(reply, fault)
         traffic["bytes"] += len(reply.body)
+        if fault in ("trickle", "endless"):
+            return await _drag_out(request, reply, fault)
         if fault == "cut":
             response = web.StreamResponse(status=reply.status, headers=reply.headers)
             await response.prepare(request)
@@ -123,6 +134,32 @@ class Server:
 
 def _no_traffic() -> dict[str, Any]:
     return {"bytes": 0, "faults": 0, "most_at_once": 0, "round_trips": 0, "log": []}
+
+
+def _alter(reply: Reply, fault: str | None) -> None:
+    headers = reply.headers
+    if fault == "retry_after":
+        headers["retry-after"] = "1"
+    elif fault == "weak_etag" and "etag" in headers:
+        headers["etag"] = "W/" + headers["etag"]
+    elif fault == "cap_range" and reply.status == 206:
+        start, _, total = re.findall(r"\d+", headers["content-range"])
+        reply.body = reply.body[:_CAP_BYTES]
+        headers["content-range"] = f"bytes {start}-{int(start) + len(reply.body) - 1}/{total}"
+
+
+async def _drag_out(request: web.BaseRequest, reply: Reply, fault: str) -> web.StreamResponse:
+    if fault == "trickle":
+        response = web.StreamResponse(status=reply.status, headers=reply.headers)
+        pieces, pause = (reply.body[at : at + 2] for at in range(0, len(reply.body), 2)), 0.1
+    else:
+        response, pieces, pause = web.StreamResponse(), itertools.repeat(bytes(1 << 16)), 0.001
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        for piece in pieces:
+            await response.write(piece)
+            await asyncio.sleep(pause)
+    return response
 
 
 def _drop(request: web.BaseRequest) -> web.StreamResponse:

@@ -1,8 +1,10 @@
 """A suite is a module whose ``cases(settings)`` makes cases. List a new one here."""
 
 from benchmarks.suites import (
+    budget,
     clips,
     lerobot,
+    manifests,
     one_core,
     scale,
     scattered,
@@ -13,5 +15,16 @@ from benchmarks.suites import (
 
 SUITES = tuple(
     suite.cases
-    for suite in (one_core, whole_job, scattered, short_videos, split_video, scale, clips, lerobot)
+    for suite in (
+        one_core,
+        whole_job,
+        scattered,
+        short_videos,
+        split_video,
+        scale,
+        budget,
+        manifests,
+        clips,
+        lerobot,
+    )
 )

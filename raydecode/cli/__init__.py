@@ -1,5 +1,6 @@
 """The ``raydecode`` command. Each subcommand imports what it needs only when it runs."""
 
+import csv
 import json
 import logging
 import os
@@ -9,17 +10,20 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from raydecode import __version__
 from raydecode.cli import display
-from raydecode.cli.flags import Function, flags_for, settings
-from raydecode.errors import RaydecodeError
+from raydecode.cli.flags import Function, flags_for, given_values, settings
+from raydecode.errors import RaydecodeError, VideoError, blame_of
 from raydecode.options import validated
 from raydecode.options.models import ExtractOptions, IndexOptions, JobOptions, SourceOptions
 from raydecode.storage.urls import redact
+
+if TYPE_CHECKING:
+    from raydecode.storage.folder import Folder
 
 _RESULTS = "raydecode.results"
 
@@ -43,10 +47,11 @@ class Commands(click.Group):
         except RaydecodeError as error:
             status, message = 1, str(error)
         except Exception as error:
-            # Most likely the user's own sampler or transform, and they will want to see where.
-            click.echo(redact(traceback.format_exc()), err=True)
             cause = getattr(error, "cause", error)
+            blame = blame_of(cause)
+            click.echo(redact(blame.traceback if blame else traceback.format_exc()), err=True)
             status, message = 1, f"{type(cause).__name__}: {cause}"
+            message = f"{blame.summary}: {message}" if blame else message
         if ray := sys.modules.get("ray"):
             ray.shutdown()  # Now, so that nothing that it prints follows the cause.
         if message is not None:
@@ -115,7 +120,7 @@ def main() -> None:
 def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
     """Write frames to a folder of Parquet parts.
 
-    After any interruption, the same command does what is left.
+    After any interruption, the same command does what is left, and so does resume.
     """
     options, (manifest, output) = settings(ExtractOptions, flags, ("manifest", "output"))
     from raydecode.pipeline.extract import run_extraction
@@ -123,6 +128,78 @@ def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
     with display.showing_progress() as watch:
         report = run_extraction(manifest, output, options, watch, quiet=not verbose)
     show(as_json, report.to_dict(), display.extraction_summary(report))
+
+
+@main.command()
+@click.argument("output")
+@click.option("--manifest", metavar="MANIFEST", help="Only if it has moved, or couldn't be stored.")
+@flags_for(ExtractOptions, but=["overwrite"])
+@output_flags
+def resume(output: str, as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Carry on an extraction with the options that it was started with.
+
+    Flags override those. Secrets aren't stored, and your own sampler or transform runs only if you
+    name it again.
+    """
+    given = given_values(ExtractOptions, flags, ("manifest",))
+    from raydecode.output import run
+    from raydecode.output.resume import resumed_call
+    from raydecode.pipeline.extract import run_extraction
+
+    record = run.existing(_folder(output, given.get("storage_options")))
+    manifest, options = resumed_call(record, given)
+    with display.showing_progress() as watch:
+        report = run_extraction(manifest, output, options, watch, quiet=not verbose)
+    show(as_json, report.to_dict(), display.extraction_summary(report))
+
+
+@main.command()
+@click.argument("output")
+@_STORAGE
+@output_flags
+def status(output: str, storage_options: str | None, as_json: bool, verbose: bool) -> None:
+    """Say how far an extraction is, with which options, and its errors by kind."""
+    from raydecode.pipeline.status import status_of
+
+    found = status_of(_folder(output, storage_options))
+    show(as_json, found.to_dict(), display.status_summary(found))
+
+
+@main.command()
+@click.argument("output")
+@click.option("--csv", "as_csv", is_flag=True, help="Print the result as CSV.")
+@_STORAGE
+@output_flags
+def errors(
+    output: str, as_csv: bool, storage_options: str | None, as_json: bool, verbose: bool
+) -> None:
+    """List an extraction's bad videos, one a line."""
+    if as_csv and as_json:
+        raise click.UsageError("Give either --csv or --json.")
+    from raydecode.pipeline.status import ERROR_FIELDS, error_rows
+
+    rows = error_rows(_folder(output, storage_options))
+    results = click.get_current_context().meta[_RESULTS]
+    if as_json:
+        show(as_json, list(rows), [])
+    elif as_csv:
+        writer = csv.DictWriter(results, ERROR_FIELDS, lineterminator="\r\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        results.flush()
+    else:
+        line = None
+        for line in map(display.error_line, rows):
+            click.echo(line, results)
+        if line is None:
+            click.echo("No video has failed.", err=True)
+
+
+def _folder(location: str, storage_options: object) -> "Folder":
+    from raydecode.storage.folder import Folder
+
+    options = validated(SourceOptions, {"storage_options": storage_options})
+    return Folder(location, options.storage_options)
 
 
 @main.command()
@@ -164,21 +241,39 @@ def plan(max_videos: int, as_json: bool, verbose: bool, **flags: Any) -> None:
 
 
 @main.command()
-@click.argument("video")
+@click.argument("videos", metavar="VIDEO...", nargs=-1, required=True)
 @click.option("--offset", type=int, default=0, metavar="N", help="The video's first byte.")
 @click.option("--length", type=int, metavar="N", help="Its bytes. Default: to the end.")
 @click.option("--backend", default="auto", metavar="auto|torchcodec|pyav", help="The decoder.")
 @_STORAGE
 @output_flags
 def probe(
-    video: str, offset: int, length: int | None, as_json: bool, verbose: bool, **flags: Any
+    videos: Sequence[str],
+    offset: int,
+    length: int | None,
+    as_json: bool,
+    verbose: bool,
+    **flags: Any,
 ) -> None:
-    """Describe a video, and say how it will be read and why."""
+    """Describe videos, and say how each will be read and why."""
     from raydecode.reader.frame_reader import FrameReader
 
     with FrameReader(**flags) as reader:
-        info = reader.probe(video, offset=offset, length=length)
-    show(as_json, asdict(info), display.video_summary(info))
+        if len(videos) == 1:
+            info = reader.probe(videos[0], offset=offset, length=length)
+            return show(as_json, asdict(info), display.video_summary(info))
+        results, lines = [], []
+        for video in videos:
+            try:
+                info = reader.probe(video, offset=offset, length=length)
+                result, summary = asdict(info), display.video_summary(info)
+            except VideoError as error:
+                result = {"error_kind": error.kind, "error": error.cause}
+                summary = [f"error     {error.kind}: {error.cause}"]
+            results.append({"uri": redact(video), **result})
+            lines += ["", display.printable(redact(video)), *summary]
+    show(as_json, results, lines[1:])
+    click.get_current_context().exit(int(any("error" in result for result in results)))
 
 
 @main.command("preview")
@@ -196,8 +291,9 @@ def preview_command(
     options, _ = settings(JobOptions, flags, ())
     from raydecode.cli.preview import draw_preview
 
-    drawn = draw_preview(source, sheet, options, count)
-    lines = [f"Drew {display.counted(drawn, 'picture')} in {sheet}."]
+    drawn, is_all = draw_preview(source, sheet, options, count)
+    some = "" if is_all else " They are only some of the frames; --count draws more."
+    lines = [f"Drew {display.counted(drawn, 'picture')} in {sheet}.{some}"]
     show(as_json, {"sheet": sheet, "pictures": drawn}, lines)
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from raydecode.cli.flags import as_flags
 from raydecode.stats import Progress
 
 if TYPE_CHECKING:
     from raydecode.pipeline.estimate import Estimate
+    from raydecode.pipeline.status import Status
     from raydecode.reader.frame_reader import VideoInfo
     from raydecode.stats import Report
 
@@ -46,17 +49,85 @@ def duration(seconds: float) -> str:
     return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def printable(text: str) -> str:
+    """A file's name may hold line breaks, or codes that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def extraction_summary(report: Report) -> list[str]:
+    lines = [f"{report.output} holds {_contents(report)}."]
+    if report.errors:
+        output = shlex.quote(report.output)
+        lines += [
+            f"{counted(report.videos, 'video')}: {_outcomes(report)}.",
+            f"Bad videos: {_kinds(report.videos_by_error)}, such as {report.first_error}",
+            f"To list them: raydecode errors {output}",
+            f"To try them again: raydecode resume {output} --retry-errors",
+        ]
+    return [*map(printable, lines), *_work(report)]
+
+
+def status_summary(status: Status) -> list[str]:
+    report, record = status.report, status.record
+    state = {
+        "unplanned": "not planned yet",
+        "incomplete": f"incomplete: {status.units_done:,} of {counted(report.units, 'unit')} done",
+        "complete": "complete",
+    }
+    source, rows = record.manifest["source"] or "in memory", record.manifest["rows"]
+    lines = [
+        f"state     {state[status.state]}",
+        f"manifest  {source} ({counted(rows, 'row')})",
+        f"options   {shlex.join(as_flags(record.options | {'backend': record.backend}))}",
+    ]
+    if record.plan:
+        lines += [
+            f"holds     {_contents(report)}",
+            f"videos    {report.videos:,} of {record.plan['videos']:,} done: {_outcomes(report)}",
+        ]
+    for kind, samples in report.errors_by_kind.items():
+        videos = counted(report.videos_by_error.get(kind, 0), "video")
+        lines.append(f"errors    {kind}: {videos}, {counted(samples, 'error')}")
+    if status.state != "complete":
+        lines.append(
+            f"next      unless it is running: raydecode resume {shlex.quote(report.output)}"
+        )
+    elif report.errors:
+        lines.append(f"next      raydecode errors {shlex.quote(report.output)}")
+    return [*map(printable, lines)]
+
+
+def error_line(row: Mapping[str, Any]) -> str:
+    missing = row["frames_missing"]
+    frames = "" if missing is None else f" ({counted(missing, 'frame')} missing)"
+    return printable(f"{row['outcome']:<8} {row['kind']:<17} {row['message']}{frames}")
+
+
+def _contents(report: Report) -> str:
     what = counted(report.frames, "frame")
     if report.samples != report.frames:
         what += f" in {counted(report.samples, 'row')}"
-    lines = [
-        f"{report.output} holds {what} of {counted(report.videos, 'video')}: "
-        f"{counted(report.parts, 'part')}, {amount(report.bytes_written)}."
-    ]
-    if errors := _errors(report):
-        lines += [*errors, f"All of them are in {report.output}/_errors."]
-    return [*lines, *_work(report)]
+    return (
+        f"{what} of {counted(report.videos - report.videos_failed, 'video')}: "
+        f"{counted(report.parts, 'part')}, {amount(report.bytes_written)}"
+    )
+
+
+def _outcomes(report: Report) -> str:
+    missing = [counted(report.frames_missing, "frame")] if report.frames_missing else []
+    if report.videos_uncounted:
+        missing.append(
+            f"an unknown number of frames of {counted(report.videos_uncounted, 'video')}"
+        )
+    return (
+        f"{report.videos_whole:,} whole, {report.videos_partial:,} in part, "
+        f"{report.videos_failed:,} failed"
+        + (f"; {' and '.join(missing)} missing" if missing else "")
+    )
+
+
+def _kinds(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
 
 
 def index_summary(report: Report) -> list[str]:
@@ -76,7 +147,8 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         f"Gives:  {about}{counted(estimate.frames, 'frame')} in {counted(estimate.samples, 'row')}",
         f"Reads:  {about}{amount(estimate.bytes_read)} of {amount(estimate.video_bytes)}, and "
         f"decodes {counted(estimate.packets, 'packet')}",
-        f"Writes: about {amount(estimate.bytes_written)}",
+        f"Writes: about {amount(estimate.bytes_written)}"
+        + (" before the transform, which plan doesn't run" if estimate.before_transform else ""),
     ]
     if estimate.errors:
         failed = counted(estimate.errors, "sample")
@@ -100,7 +172,7 @@ def video_summary(info: VideoInfo) -> list[str]:
 def _errors(report: Report) -> list[str]:
     if not report.errors:
         return []
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.errors_by_kind.items())
+    kinds = _kinds(report.errors_by_kind)
     return [f"{counted(report.errors, 'error')} ({kinds}), such as {report.first_error}"]
 
 
@@ -120,9 +192,7 @@ def _work(report: Report) -> list[str]:
     if stats.stale_indexes:
         lines.append(f"{counted(stats.stale_indexes, 'video')} had changed since being indexed.")
     if stats.cpu_fallbacks:
-        lines.append(
-            f"NVDEC can't take {counted(stats.cpu_fallbacks, 'video')}; the CPU decoded them."
-        )
+        lines.append(f"The CPU decoded {counted(stats.cpu_fallbacks, 'video')} in place of NVDEC.")
     return lines
 
 

@@ -1,5 +1,6 @@
 """Turns a group of options into flags, and merges those with a YAML file."""
 
+import json
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,14 +18,14 @@ _FIRST = ("sample", "size", "crop", "encoding")
 _PLACES = ("manifest", "output")
 
 
-def flags_for(group: type[Options]) -> Callable[[Function], Function]:
+def flags_for(group: type[Options], but: Sequence[str] = ()) -> Callable[[Function], Function]:
     """A flag for each option, and ``--config``. Flags that aren't given come as None."""
 
     def decorate(command: Function) -> Function:
         fields = group.model_fields
         names = dict.fromkeys([*(name for name in _FIRST if name in fields), *fields])
         config = click.option("--config", metavar="FILE", help="YAML options; flags override them.")
-        for flag in reversed([config, *(_flag(group, name) for name in names)]):
+        for flag in reversed([config, *(_flag(group, name) for name in names if name not in but)]):
             command = flag(command)
         return command
 
@@ -35,19 +36,42 @@ def settings(
     group: type[Group], flags: Mapping[str, Any], places: Sequence[str]
 ) -> tuple[Group, list[str]]:
     """A command's options, and the values of its arguments ``places``, which YAML may give too."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    if (config := given.pop("config", None)) is not None:
-        # One file may serve several commands, so each takes what concerns it.
-        others = {*ExtractOptions.model_fields, *DatasetOptions.model_fields, *_PLACES}
-        others -= {*group.model_fields, *places}
-        stored = {name: value for name, value in read_config(config).items() if name not in others}
-        given = stored | given
-    values = []
+    given, values = given_values(group, flags, places), []
     for place in places:
         if (value := given.pop(place, None)) is None:
             raise OptionError(f"{place.upper()} is missing; give it as an argument or in --config")
         values.append(value)
     return validated(group, given), values
+
+
+def given_values(
+    group: type[Options], flags: Mapping[str, Any], places: Sequence[str]
+) -> dict[str, Any]:
+    """What the user typed, over what ``--config`` holds."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if (config := given.pop("config", None)) is None:
+        return given
+    # One file may serve several commands, so each takes what concerns it.
+    others = {*ExtractOptions.model_fields, *DatasetOptions.model_fields, *_PLACES}
+    others -= {*group.model_fields, *places}
+    return {
+        name: value for name, value in read_config(config).items() if name not in others
+    } | given
+
+
+def as_flags(recorded: Mapping[str, Any]) -> list[str]:
+    """The arguments that give those of a run's recorded options that aren't defaults."""
+    words = []
+    for name, value in recorded.items():
+        field, flag = ExtractOptions.model_fields.get(name), f"--{name.replace('_', '-')}"
+        if value is None or (field and value == field.default):
+            continue
+        if isinstance(value, list):
+            is_size = name in ("size", "crop")
+            value = "x".join(map(str, value[::-1])) if is_size else ",".join(map(str, value))
+        words.append(flag)
+        words += [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
+    return words
 
 
 def read_config(path: str) -> dict[str, Any]:

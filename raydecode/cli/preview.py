@@ -16,16 +16,17 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from raydecode.cli.display import showing_progress
 from raydecode.errors import OptionError, RunError
+from raydecode.manifest import Manifest
 from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import ExtractOptions, JobOptions
-from raydecode.output import layout
+from raydecode.output import layout, run
 from raydecode.output.read import parts_in
 from raydecode.pipeline.extract import run_extraction
 from raydecode.reader.columns import to_table
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.samples import Batch
-from raydecode.reader.spec import WorkUnit, make_spec, manifest_of
+from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.sampling import Uniform
 from raydecode.stats import Report
 from raydecode.storage.folder import Folder
@@ -36,18 +37,22 @@ from raydecode.video.backends import Pixels
 _CLIP_FRAMES = 6
 
 
-def draw_preview(source: str, sheet: str, options: JobOptions, count: int) -> int:
-    """Gives the number of pictures."""
+def draw_preview(source: str, sheet: str, options: JobOptions, count: int) -> tuple[int, bool]:
+    """Gives the number of pictures, and whether those are surely all the frames."""
     check_name(sheet)
     folder = Folder(source, options.storage_options)
     if layout.RECORD in _names_in(folder):
-        tiles = list(_of_output(folder, count))
+        tiles = list(_of_output(folder, count))[:count]
+        frames = (run.existing(folder).totals or {}).get("frames")
     else:
-        tiles = list(_of_manifest(source, options, count))
+        manifest = manifest_of(source, options)
+        spec = make_spec(options.model_copy(update={"on_error": "keep"}), manifest)
+        tiles = list(_of_manifest(manifest, spec, count))[:count]
+        frames = manifest.num_rows * (spec.samples_per_row or math.inf) * spec.frames_per_sample
     if not tiles:
         raise RunError(f"{redact(source)} gives no frames to draw")
-    draw_sheet(tiles[:count], sheet, options.storage_options)
-    return len(tiles[:count])
+    draw_sheet(tiles, sheet, options.storage_options)
+    return len(tiles), len(tiles) == frames
 
 
 def _names_in(folder: Folder) -> dict[str, int]:
@@ -71,16 +76,14 @@ def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
             return
 
 
-def _of_manifest(source: str, options: JobOptions, count: int) -> Iterator[Tile]:
+def _of_manifest(manifest: Manifest, spec: JobSpec, count: int) -> Iterator[Tile]:
     """The first samples of rows from all over the first shard. Failures are drawn too."""
-    manifest = manifest_of(source, options)
-    spec = make_spec(options.model_copy(update={"on_error": "keep"}), manifest)
     rows = next(manifest.shards[0].read())
     each = sum(min(column.frames, _CLIP_FRAMES) for column in spec.pixel_columns)
     per_row = each * (spec.samples_per_row or _CLIP_FRAMES)
     positions = _spread(len(rows), math.ceil(count / per_row))
     wanted = spec.samples_per_row or math.ceil(count / each / len(positions))
-    engine = Engine(options, choose_backend(options))
+    engine = Engine(spec.options, choose_backend(spec.options))
     for at in positions:
         unit, outcomes, found = WorkUnit(rows.take([at])), [], 0
         for outcome in engine.read(spec, unit):

@@ -4,17 +4,64 @@ An output folder stores the digest, and a resumed job compares it, so it must ne
 same rows.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydecode.manifest.rows import URI
 from raydecode.manifest.schema import is_binary, is_list, is_text, plain
+from raydecode.manifest.urls import cleaned_columns, may_have_secrets, with_columns
+from raydecode.storage.urls import unsigned
+
+if TYPE_CHECKING:
+    from raydecode.manifest.manifest import Manifest, Shard
+
+
+@dataclass(frozen=True)
+class Identity:
+    fingerprint: str
+    is_signed: bool
+    """Whether passwords or signatures were left out of the fingerprint."""
+    signed_columns: frozenset[str]
+    shards: tuple[Shard, ...]
+    """All of the manifest's if some URL may have a secret, which a plan would lack; else none."""
+
+
+def identify(manifest: Manifest, *, with_secrets: bool = False) -> Identity:
+    """Digests the rows and the videos that they name, but not their URLs' secrets.
+
+    A file's ETag stands for its rows, unless they are signed: signing them again changes it.
+    Older records have the digest ``with_secrets``.
+    """
+    digest, names = Fingerprint(manifest.schema, manifest.roles), [*manifest.schema.names, URI]
+    has_etags = any(shard.piece.file and shard.piece.file.etag for shard in manifest.shards)
+    urls = [*manifest.sample_urls, *{shard.base for shard in manifest.shards}] if has_etags else []
+    is_signed = not with_secrets and any(unsigned(url) != url for url in urls)
+    is_suspect, signed_columns = False, set[str]()
+    for shard in manifest.shards:
+        file = shard.piece.file
+        if file and file.etag and not is_signed:
+            if not shard.piece.first_row:  # Once a file, however it is cut into shards.
+                digest.add_facts(shard.first_row_id, file.path, file.size, file.etag, shard.base)
+            is_suspect |= not manifest.listed or "@" in file.location or "?" in file.location
+            continue
+        for table in (table.select(names) for table in shard.read()):
+            if not with_secrets and may_have_secrets(table):
+                columns = cleaned_columns(table, unsigned)
+                table, is_suspect = with_columns(table, columns), True
+                signed_columns.update(columns)
+            digest.add_rows(table)
+    is_signed, shards = is_signed or bool(signed_columns), manifest.shards if is_suspect else ()
+    return Identity(digest.hexdigest(), is_signed, frozenset(signed_columns), shards)
 
 
 class Fingerprint:

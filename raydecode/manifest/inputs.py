@@ -17,6 +17,7 @@ import webencodings
 
 from raydecode.errors import ManifestError, RaydecodeError, StorageError, VideoError
 from raydecode.storage import source
+from raydecode.storage.file_names import escaped
 from raydecode.storage.remote import RemoteStream
 from raydecode.storage.urls import WEB, StorageOptions, absolute, is_local, protocol_of, redact
 
@@ -134,6 +135,7 @@ class TextRange:
     file: InputFile
     start: TextPosition = field(default_factory=TextPosition)
     stop_block: int | None = None
+    has_raw_names: bool = False  # Its lines are file names, which need not be UTF-8.
 
 
 def text_blocks(part: TextRange) -> Iterator[tuple[str, TextPosition]]:
@@ -147,7 +149,8 @@ def text_blocks(part: TextRange) -> Iterator[tuple[str, TextPosition]]:
         head = start.bom + read(BLOCK_CHARS)
         data = itertools.chain([head], iter(lambda: read(BLOCK_CHARS), b""))
         try:
-            chunks, encoding = webencodings.iter_decode(data, "utf-8", errors="strict")
+            errors = "surrogateescape" if part.has_raw_names else "strict"
+            chunks, encoding = webencodings.iter_decode(data, "utf-8", errors)
             bom = webencodings.encode("\ufeff", encoding)
             offset = start.offset or len(bom) * head.startswith(bom)
             for number, block in enumerate(_whole_lines(file, chunks), start.blocks + 1):
@@ -156,11 +159,13 @@ def text_blocks(part: TextRange) -> Iterator[tuple[str, TextPosition]]:
                         f"{file} begins with a zero byte, as UTF-32 and UTF-16 without a byte "
                         "order mark do; save it as UTF-8"
                     )
-                offset += len(webencodings.encode(block, encoding))
+                offset += len(webencodings.encode(block, encoding, errors))
                 if "\r" in block:
                     block = block.replace("\r\n", "\n").replace("\r", "\n")
                 block += "" if block.endswith("\n") else "\n"
                 lines += block.count("\n")
+                if part.has_raw_names:
+                    block = "\n".join(map(escaped, block.split("\n")))
                 yield block, TextPosition(offset if can_seek else None, bom, number, lines)
                 if number == part.stop_block:
                     return
@@ -170,7 +175,7 @@ def text_blocks(part: TextRange) -> Iterator[tuple[str, TextPosition]]:
                 f"{file} is not UTF-8 or UTF-16 text: it has the byte "
                 f"0x{error.object[error.start]:02x} after {line.decode(errors='replace')!r}; "
                 "save it as UTF-8"
-            ) from None
+            ) from error
 
 
 def _whole_lines(file: InputFile, chunks: Iterable[str]) -> Iterator[str]:

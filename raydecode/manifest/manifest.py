@@ -1,8 +1,10 @@
 """`open_manifest`, and the `Manifest` and `Shard` that it returns."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +12,11 @@ import pyarrow.compute as pc
 
 from raydecode.errors import ManifestError
 from raydecode.manifest.discover import discover
-from raydecode.manifest.fingerprint import Fingerprint
-from raydecode.manifest.formats import MAX_TABLE_ROWS, Piece, Scan
+from raydecode.manifest.fingerprint import identify
+from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan
 from raydecode.manifest.formats.in_memory import scan_object
 from raydecode.manifest.inputs import file_changed
-from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, SIZE, URI, RowLayout, request_columns
+from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, SIZE, RowLayout, request_columns
 from raydecode.manifest.schema import (
     FRAME_ROLES,
     IN_MEMORY,
@@ -27,7 +29,9 @@ from raydecode.manifest.schema import (
     plain,
     without_views,
 )
+from raydecode.manifest.urls import sample_urls
 from raydecode.manifest.values import BadCell, parse_descriptors, resolve_uri, role_numbers
+from raydecode.row_sizes import null_bytes
 from raydecode.storage.urls import StorageOptions, is_local, redact
 
 _VIDEOS_TRIED = 8
@@ -45,12 +49,15 @@ class Shard:
 
     def read(self) -> Iterator[pa.Table]:
         """The row tables, in order: the manifest's schema, ``row_id`` and ``REQUEST_SCHEMA``."""
-        done = 0
-        for table in self.piece.tables(None):
+        schema, done = self.layout.schema, 0
+        # Columns that a table lacks become nulls, which take room too.
+        fitting = TABLE_BYTES // max(1, sum(map(null_bytes, schema.types)))
+        step = min(max(fitting, 1), MAX_TABLE_ROWS)
+        for table in self.piece.tables(frozenset(schema.names)):
             if done + len(table) > self.num_rows:
                 raise file_changed(self.piece.file)
-            for start in range(0, len(table), MAX_TABLE_ROWS):
-                yield self._row_table(table.slice(start, MAX_TABLE_ROWS), done + start)
+            for start in range(0, len(table), step):
+                yield self._row_table(table.slice(start, step), done + start)
             done += len(table)
         if done != self.num_rows:
             raise file_changed(self.piece.file)
@@ -79,18 +86,35 @@ class Manifest(RowLayout):
     num_rows: int = 0
     local_paths: tuple[str, ...] = ()  # A few paths that exist here and that workers must see too.
     content_versions: Mapping[str, str] = field(default_factory=dict)  # As in `Scan`.
+    measured_bytes: Callable[[], Mapping[str, int]] = field(default=dict, repr=False)
+    # The same files as `ColumnRoles.legacy` reads them. None if the rows come from no file.
+    reopen_as_legacy: Callable[[], "Manifest | None"] = field(default=lambda: None, repr=False)
+
+    def select(self, names: Collection[str] | None) -> Self:
+        """The manifest with only these columns and those that have a role. None keeps all."""
+        kept = {*(self.schema.names if names is None else names), *self.roles.values()}
+        if kept.issuperset(self.schema.names):
+            return self
+        schema = pa.schema(field for field in self.schema if field.name in kept)
+        layout = RowLayout(schema, self.roles, self.wants_frames, self.clip_length, self.listed)
+        shards = (replace(s, piece=s.piece.select(kept), layout=layout) for s in self.shards)
+        return replace(self, schema=schema, shards=tuple(shards))
+
+    def column_bytes(self) -> dict[str, int]:
+        """About what each column takes in memory, over all the rows."""
+        measured = self.measured_bytes()
+        return {
+            field.name: max(measured.get(field.name, 0), self.num_rows * null_bytes(field.type))
+            for field in self.schema
+        }
 
     def fingerprint(self) -> str:
         """A digest of the rows and the videos they name. It rereads files that have no ETag."""
-        digest = Fingerprint(self.schema, self.roles)
-        for shard in self.shards:
-            file = shard.piece.file
-            if not (file and file.etag):
-                for table in shard.read():
-                    digest.add_rows(table.select([*self.schema.names, URI]))
-            elif not shard.piece.first_row:  # Once a file, however it is cut into shards.
-                digest.add_facts(shard.first_row_id, file.path, file.size, file.etag, shard.base)
-        return digest.hexdigest()
+        return identify(self).fingerprint
+
+    @cached_property
+    def sample_urls(self) -> list[str]:
+        return sample_urls(self)
 
 
 def open_manifest(
@@ -100,6 +124,7 @@ def open_manifest(
     root: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions | None = None,
     allow_empty: bool = False,
+    legacy: bool = False,
 ) -> Manifest:
     """Scans a manifest and cuts it into shards.
 
@@ -110,7 +135,7 @@ def open_manifest(
     An invalid manifest raises `ManifestError`, while an invalid row only has its ``PROBLEM`` set.
     No file's rows are kept in memory: each shard reads its own again.
     """
-    naming = ColumnRoles(columns)
+    naming = ColumnRoles(columns, legacy=legacy)
     name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
     if found := discover(source, storage_options):
         file_format, files = found
@@ -135,12 +160,17 @@ def open_manifest(
         base = given or (piece.file.folder if piece.file else here)
         shards.append(Shard(count, piece.num_rows, piece, layout, base))
         count += piece.num_rows
+    again = partial(
+        open_manifest, source, columns=columns, root=root, storage_options=storage_options
+    )
     return Manifest(
         **vars(layout),
         shards=tuple(shards),
         num_rows=count,
         local_paths=_local_paths(shards[0]),
         content_versions=scan.content_versions,
+        measured_bytes=cache(scan.column_bytes),
+        reopen_as_legacy=partial(again, legacy=True) if found else lambda: None,
     )
 
 

@@ -6,10 +6,9 @@ A role is a meaning that raydecode gives to a column, such as ``uri`` or ``times
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydecode.errors import ManifestError
 from raydecode.storage.urls import redact
@@ -25,6 +24,29 @@ INTEGER_ROLES = ("offset", "length", "frame_index")
 TIME_ROLES = ("timestamp", "start", "end")
 FRAME_ROLES = ("frame_index", "timestamp")
 _IN_A_DESCRIPTOR = ("uri", "offset", "length")
+
+MAX_COLUMNS = 50_000
+MAX_SPARSE_KEYS = 5_000
+_SPARSE = 100
+
+
+def check_width(columns: int, source: object) -> None:
+    if columns > MAX_COLUMNS:
+        raise ManifestError(
+            f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}; put values that "
+            "belong together in one column, as a list"
+        )
+
+
+def check_keys(distinct: int, per_row: float, source: object) -> None:
+    """Each key becomes a column of every row, so keys that differ by row cost quadratic memory."""
+    if distinct > max(MAX_SPARSE_KEYS, _SPARSE * per_row):
+        raise ManifestError(
+            f"{source} has at least {distinct:,} different keys, though a row has about "
+            f"{per_row:,.0f}. Each key becomes a column of every row, so the limit is "
+            f"{MAX_SPARSE_KEYS:,}; put data such as IDs in values, not in keys"
+        )
+    check_width(distinct, source)
 
 
 def normalised(name: str) -> str:
@@ -42,9 +64,13 @@ class ColumnRoles:
     >>> columns = ColumnRoles({"uri": "path"})
     >>> columns.roles(columns.rename(["Path", "Frame Index", "Label"], "a.csv"), "a.csv")
     {'uri': 'path', 'frame_index': 'frame_index'}
+
+    With ``legacy``, cells are read as raydecode 0.1 read them: long decimals are rounded, and some
+    padding stays. That serves only to recognise the manifest of a run that it began.
     """
 
-    def __init__(self, given: Mapping[str, str | None] | None) -> None:
+    def __init__(self, given: Mapping[str, str | None] | None, *, legacy: bool = False) -> None:
+        self.legacy = legacy
         given = given or {}
         for role, name in given.items():
             if role not in ROLES:
@@ -77,6 +103,7 @@ class ColumnRoles:
 
     def rename(self, names: Sequence[str], source: object) -> list[str]:
         """One source's column names as they will be output: ``Frame Index`` as ``frame_index``."""
+        check_width(len(names), source)
         if len(set(names)) < len(names):
             name = Counter(names).most_common(1)[0][0]
             raise ManifestError(f"{source} has more than one column named {_shown(name)}")
@@ -207,6 +234,7 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]], *, or_text: bool = False)
                     "give it one type throughout"
                 )
             types[name] = common
+        check_width(len(types), "the manifest, over all its files,")
     return pa.schema(types.items())
 
 
@@ -253,54 +281,3 @@ def without_views(kind: pa.DataType) -> pa.DataType:
             return pa.list_(item, kind.list_size)
         return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
     return kind
-
-
-# The candidate types of a column of text. "not finite" stays while it has only had NaN and
-# infinities, which may be words, and "null" while it has had no value.
-ANY_TYPE = frozenset({"int64", "float64", "decimal comma", "bool", "not finite", "null"})
-
-_INTEGER = r"^(0|-?[1-9][0-9]*)$"
-# An exponent needs a fraction or a sign to go with it, since `1e5` may be an ID.
-_FLOAT = r"^-?(0|[1-9][0-9]{{0,14}})({mark}[0-9]+([eE][+-]?[0-9][0-9]?)?|[eE][+-][0-9][0-9]?)?$"
-_NOT_FINITE = r"^(nan|NaN|-?[iI]nf|-?Infinity)$"
-_PATTERNS = {
-    "float64": _FLOAT.format(mark=r"\.") + "|" + _NOT_FINITE,
-    "decimal comma": _FLOAT.format(mark=",") + "|" + _NOT_FINITE,
-    "not finite": _NOT_FINITE,
-    "bool": r"^(true|false|True|False|TRUE|FALSE)$",
-}
-
-
-def possible_types(cells: pa.Array, candidates: Set[str] = ANY_TYPE) -> frozenset[str]:
-    """The candidate types that can hold all of these strings without changing any value."""
-    if not candidates or cells.null_count == len(cells):
-        return frozenset(candidates)
-    values = pc.utf8_trim_whitespace(cells.unique().drop_null())
-
-    def all_match(pattern: str) -> bool:
-        # Ordinary text fails on its first value, which saves a full pass.
-        parts = (values[:1], values)
-        return not any(pc.match_substring_regex(part, pattern).false_count for part in parts)
-
-    found = {name for name in candidates & _PATTERNS.keys() if all_match(_PATTERNS[name])}
-    if "int64" in candidates and all_match(_INTEGER):
-        with contextlib.suppress(pa.ArrowInvalid):
-            values.cast(pa.int64())
-            found.add("int64")
-    return frozenset(found)
-
-
-def choose_type(possible: Set[str]) -> pa.DataType:
-    if "null" not in possible and "not finite" not in possible:
-        for name in ("int64", "float64", "bool"):
-            if name in possible:
-                return pa.type_for_alias(name)
-    return pa.string()
-
-
-def cast_text(cells: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Casts strings to the type that `choose_type` gave."""
-    if kind == pa.string():
-        return cells
-    cells = pc.utf8_trim_whitespace(cells)
-    return (pc.replace_substring(cells, ",", ".") if kind == pa.float64() else cells).cast(kind)

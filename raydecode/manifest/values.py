@@ -28,6 +28,7 @@ from raydecode.manifest.schema import (
     pass_through_hint,
     plain,
 )
+from raydecode.storage.file_names import escaped
 from raydecode.storage.urls import redact
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
@@ -35,7 +36,7 @@ _NUMBER = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinit
 _CLOCK = r"^(?:(?P<h>[0-9]+):)?(?P<m>[0-9]+):(?P<s>[0-5][0-9](?:\.[0-9]*)?)$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
-_URL = r"^[A-Za-z][A-Za-z0-9+.-]+://"
+_URL = r"^(?:[a-z]+::)*[A-Za-z][A-Za-z0-9+.-]+://"
 _IS_URL = re.compile(_URL)
 _FILE_URL = re.compile(r"(?:file|local):(?://localhost(?=/)|//|(?=/))", re.IGNORECASE)
 # Paths that need more than a join to the base folder.
@@ -196,7 +197,11 @@ def resolve_uri(uri: str, base: str) -> str:
     if match := _FILE_URL.match(uri):
         path = _resolve_folder(uri[match.end() :], base)
         # `Path.as_uri` writes a space as %20, while fsspec and people leave names as they are.
-        return unquote(path) if "%" in path and not os.path.exists(path) else path
+        return (
+            unquote(path, errors="surrogateescape")
+            if "%" in path and not os.path.exists(path)
+            else path
+        )
     if _IS_URL.match(uri):
         return uri
     if is_http(base) and not uri.startswith(("/", "~")):
@@ -232,7 +237,7 @@ def resolve_uris(uris: pa.Array, base: str) -> pa.Array:
     is_url = pc.match_substring_regex(names, _URL)
     remote = pc.and_not(is_url, pc.match_substring_regex(names, _LOCAL_URL))
     complete = pc.or_(remote, pc.starts_with(names, "/"))
-    joined = pc.binary_join_element_wise(base.rstrip("/"), names, "/")
+    joined = pc.binary_join_element_wise(escaped(base).rstrip("/"), names, "/")
     resolved = pc.if_else(complete, names, joined)
     irregular = pc.and_not(pc.match_substring_regex(names, _IRREGULAR), remote)
     if irregular.true_count:
@@ -243,7 +248,8 @@ def resolve_uris(uris: pa.Array, base: str) -> pa.Array:
 
 def _one_by_one(uris: pa.Array, base: str) -> pa.Array:
     typed = uris.to_pylist()
-    resolved = {uri: resolve_uri(uri.strip(), base) for uri in set(typed) if uri and uri.strip()}
+    filled = (uri for uri in set(typed) if uri and uri.strip())
+    resolved = {uri: escaped(resolve_uri(uri.strip(), base)) for uri in filled}
     return pa.array([resolved.get(uri) for uri in typed], pa.string())
 
 

@@ -6,20 +6,26 @@ editors and type checkers see a function's ``**options``. A test keeps the two i
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from raydecode.options import parsing
 from raydecode.sampling import Sampler, Uniform, clip_length_of
 
+if TYPE_CHECKING:
+    import torch
+
 Backend = Literal["auto", "torchcodec", "pyav"]
 OnError = Literal["raise", "skip", "keep"]
 Encoding = Literal["tensor", "raw", "jpeg", "png"]
 Location = Annotated[str | None, PlainValidator(parsing.location)]
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(parsing.names)]
+_Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
 
 _QUALITY = 95
+_MOST_EPOCHS = 1_000_000
+_MOST_ACTORS = 1_000_000
 _ON_ERROR = "What a failed sample does: stop the job, be left out, or stay as a null."
 
 
@@ -122,7 +128,9 @@ class FrameOptions(SourceOptions):
     )
     on_error: OnError = option("raise", _ON_ERROR, recorded=True)
     index: Location = option(None, "A folder of stored indexes.", recorded=False, metavar="FOLDER")
-    device: Literal["cpu", "cuda"] = option("cpu", "cuda decodes with NVDEC.", recorded=True)
+    device: Annotated[str, PlainValidator(parsing.device)] = option(
+        "cpu", "cuda or cuda:N decodes with NVDEC.", recorded=True, metavar="DEVICE"
+    )
     max_open_videos: int = option(8, "How many videos a reader keeps open.", recorded=False, ge=1)
     max_cache_bytes: Annotated[int, BeforeValidator(parsing.byte_count)] = option(
         512 << 20,
@@ -151,7 +159,7 @@ class FrameOptions(SourceOptions):
                 raise ValueError(f"a crop of {width}x{height} doesn't fit in the resized frame")
         if self.tolerance and clip_length_of(self.sample) and not isinstance(self.sample, Uniform):
             raise ValueError("tolerance would break the spacing of a clip's frames; leave it out")
-        if self.device == "cuda" and self.backend == "pyav":
+        if self.device != "cpu" and self.backend == "pyav":
             raise ValueError("device cuda needs the torchcodec back end")
         return self
 
@@ -168,7 +176,7 @@ class FrameKeywords(SourceKeywords, total=False):
     keep_columns: Sequence[str] | None
     on_error: OnError
     index: str | os.PathLike[str] | None
-    device: Literal["cpu", "cuda"]
+    device: "str | torch.device"
     max_open_videos: int
     max_cache_bytes: int | str
 
@@ -185,9 +193,10 @@ class ClusterOptions(Options):
         "0 runs in this process, without Ray. Default: one for each CPU.",
         recorded=False,
         ge=0,
+        le=_MOST_ACTORS,
     )
     cpus_per_actor: float | None = option(
-        None, "The CPUs that each reserves.", recorded=False, ge=0
+        None, "The CPUs that each reserves.", recorded=False, ge=0, le=1e6
     )
     hang_timeout: float = option(
         120, "Seconds without progress after which a video has hung.", recorded=False, gt=0, le=1e6
@@ -210,7 +219,7 @@ class LeRobotOptions(Options):
         None, "LeRobot: the cameras to decode. Default: all.", recorded=True, metavar="NAMES"
     )
     delta_timestamps: Annotated[
-        dict[str, tuple[float, ...]] | None, BeforeValidator(parsing.mapping)
+        dict[str, tuple[_Seconds, ...]] | None, BeforeValidator(parsing.mapping)
     ] = option(
         None,
         "LeRobot: JSON that maps features to offsets in seconds.",
@@ -223,7 +232,11 @@ class JobOptions(LeRobotOptions, ClusterOptions, FrameOptions):
     """What every job that decodes frames takes."""
 
     gpus_per_actor: float | None = option(
-        None, "The share of a GPU for each actor. Default: 0.25.", recorded=False, gt=0, le=1
+        None,
+        "The share of a GPU that each actor reserves. Default: 0.25.",
+        recorded=False,
+        gt=0,
+        le=1,
     )
 
     @model_validator(mode="after")
@@ -245,7 +258,9 @@ class DatasetOptions(JobOptions):
 
     shuffle: bool = option(False, "Mix the samples, anew in each epoch.", recorded=True)
     epochs: int | None = option(None, "Run this many epochs in one pass.", recorded=True, ge=1)
-    start_epoch: int = option(0, "Leave out the epochs before this one.", recorded=True, ge=0)
+    start_epoch: int = option(
+        0, "Leave out the epochs before this one.", recorded=True, ge=0, lt=1 << 62
+    )
 
     @model_validator(mode="after")
     def _dataset_can_run(self) -> Self:
@@ -258,6 +273,8 @@ class DatasetOptions(JobOptions):
                 f"start_epoch is {self.start_epoch}, but {self.epochs} epochs end with number "
                 f"{self.epochs - 1}"
             )
+        if self.epochs is not None and self.epochs - self.start_epoch > _MOST_EPOCHS:
+            raise ValueError(f"epochs is {self.epochs}, but a pass runs at most {_MOST_EPOCHS:,}")
         return self
 
 

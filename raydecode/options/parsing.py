@@ -14,9 +14,14 @@ import numpy as np
 
 from raydecode import sampling
 from raydecode.storage.urls import absolute
-from raydecode.video.limits import MAX_PIXELS
+from raydecode.video.limits import MAX_PACKETS, MAX_PIXELS
 
 Size = int | tuple[int, int]
+
+TORCHVISION = (
+    "Give it only the frames, with their channels first: lambda frames, rows: "
+    "torch.stack([f(each) for each in frames.movedim(-1, -3)])"
+)
 
 _SAMPLERS = {kind.__name__.lower(): kind for kind in sampling.BUILT_IN}
 _SAMPLER_FORMS = (
@@ -42,7 +47,7 @@ def size(value: object) -> Size | None:
             f"{value!r} is no size; give the shorter side (224), WIDTHxHEIGHT (320x240) or a "
             "pair (height, width), all above 0"
         )
-    if sides[0] * sides[-1] > MAX_PIXELS:
+    if int(sides[0]) * int(sides[-1]) > MAX_PIXELS:
         raise ValueError(f"{value!r} is over the limit of {MAX_PIXELS:,} pixels")
     return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
 
@@ -57,8 +62,12 @@ def sampler(value: object) -> sampling.Sampler | None:
         raise ValueError(f"give a sampler, such as {value.__name__}(...), not its class")
     if value is None or callable(value):
         length = getattr(value, "clip_length", None)
-        if length is not None and (not isinstance(length, numbers.Integral) or int(length) < 1):
-            raise ValueError(f"the sampler's clip_length must be above 0, not {length!r}")
+        is_count = isinstance(length, numbers.Integral) and 0 < int(length) <= MAX_PACKETS
+        if length is not None and not is_count:
+            raise ValueError(
+                f"the sampler's clip_length must be above 0 and at most {MAX_PACKETS:,}, "
+                f"not {length!r}"
+            )
         return value
     name, _, rest = str(value).strip().partition(":")
     if name.lower() not in _SAMPLERS:
@@ -91,8 +100,10 @@ def _literal(text: str) -> object:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
-        return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(Fraction(text))
-    except ValueError:
+        if re.fullmatch(r"[+-]?\d+", text):
+            return int(text)
+        return float(Fraction(text) if "/" in text else text)
+    except (ValueError, OverflowError):
         raise TypeError(text) from None
 
 
@@ -108,6 +119,8 @@ def function(value: object) -> Callable[..., Any] | None:
             raise ValueError(f"can't import {value!r} as MODULE:FUNCTION: {error}") from None
     if found is not None and not callable(found):
         raise ValueError(f"{value!r} is not a function")
+    if type(found).__module__.startswith("torchvision.transforms"):
+        raise ValueError(f"a torchvision transform doesn't take (frames, rows). {TORCHVISION}")
     return found
 
 
@@ -115,6 +128,13 @@ def location(value: object) -> str | None:
     if not isinstance(value, str | os.PathLike | None) or value == "":
         raise ValueError(f"{value!r} is not a path or URL")
     return None if value is None else absolute(value)
+
+
+def device(value: object) -> str:
+    """A string or a ``torch.device``."""
+    if not re.fullmatch(r"cpu(:0)?|cuda(:(0|[1-9][0-9]*))?", name := str(value)):
+        raise ValueError(f"should be cpu, cuda or cuda:N, not {value!r}")
+    return name if name.startswith("cuda") else "cpu"
 
 
 def names(value: object) -> object:
@@ -151,5 +171,5 @@ def byte_count(value: object) -> object:
     if isinstance(value, str) and (
         typed := re.fullmatch(r"(?i)(\d+\.?\d*)\s*([kmg]?)(i?b)?", value)
     ):
-        return int(float(typed[1]) * _UNITS[typed[2].lower()])
+        return int(Fraction(typed[1]) * _UNITS[typed[2].lower()])
     return value

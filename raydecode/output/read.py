@@ -10,8 +10,7 @@ from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import Encoding
-from raydecode.output import layout, receipts, run
-from raydecode.output.run import RunRecord
+from raydecode.output import layout, run
 from raydecode.output.writers import Writer
 from raydecode.reader.arrow import decoded, size_columns
 from raydecode.storage.folder import Folder
@@ -46,21 +45,19 @@ class Part:
 
 def parts_in(folder: Folder, *, allow_incomplete: bool) -> list[Part]:
     """The committed parts, in order."""
-    record = RunRecord.load(folder)
-    if record is None or record.deleting:
-        raise RunError(f"{folder} holds no extraction: it has no {layout.RECORD}")
+    record = run.existing(folder)
     if record.complete and run.matches_totals(folder, record):
         names = list(filter(layout.PART.fullmatch, folder.sizes()))
     else:
-        done = run.intact(folder, receipts.latest(folder, record.run))
+        done = run.finished_units(folder, record)
         units = record.plan["units"] if record.plan else None
         if len(done) != units:
             state = f"{len(done):,} of its {units:,} units are there" if units else "it has no plan"
             problem = f"the run in {folder} is incomplete: {state}"
             if not allow_incomplete:
                 raise RunError(
-                    f"{problem}. Run the same command again to finish it, or read what is there "
-                    "with allow_incomplete=True"
+                    f"{problem}. `raydecode resume` or the same call finishes it, or read what is "
+                    "there with allow_incomplete=True"
                 )
             _log.warning("Reading what is there, but %s", problem)
         names = [name for receipt in done.values() for name in receipt.all_parts]

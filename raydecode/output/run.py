@@ -6,14 +6,14 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow as pa
 
 from raydecode import __version__, formats
 from raydecode.errors import RunError
 from raydecode.options.models import ExtractOptions
-from raydecode.output import layout, receipts
+from raydecode.output import dataset_card, layout, receipts
 from raydecode.output.callables import fingerprints_of, name_of, without_state
 from raydecode.output.receipts import Receipt
 from raydecode.storage.folder import Folder
@@ -23,9 +23,21 @@ _REQUIRED = (
     *("run", "options", "manifest", "pixel_columns", "backend", "plan", "totals", "complete"),
     *("deleting", "raydecode"),
 )
-_FUNCTIONS = ("sample", "transform")
+FUNCTIONS = ("sample", "transform")
 
 _log = logging.getLogger("raydecode")
+
+
+class Replacement(TypedDict):
+    """One unit's share of a spread video whose file a retry found replaced."""
+
+    unit: str
+    row_id: int
+    """Of the video's first row in the unit."""
+    version: str
+    """The content version that takes the place of the plan's."""
+    attempt: int
+    """The unit's attempt that redoes the video. Until then, it holds samples of the old file."""
 
 
 @dataclass
@@ -48,6 +60,11 @@ class RunRecord:
     raydecode: str = __version__
     functions: dict[str, dict[str, str]] = field(default_factory=dict)
     """The `fingerprints_of` the sampler and the transform. Older runs have none."""
+    invocation: dict[str, Any] | None = None
+    """What else `raydecode.output.resume` needs. Older runs have none."""
+    video_counts: dict[str, Any] | None = None
+    """The videos by outcome, beside ``totals``. Older runs have none."""
+    replaced: list[Replacement] = field(default_factory=list)
 
     @staticmethod
     def load(folder: Folder) -> RunRecord | None:
@@ -70,7 +87,7 @@ class RunRecord:
             if old != (new := new_record.options.get(name))
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
-            and not (name in _FUNCTIONS and without_state(old) == without_state(new))
+            and not (name in FUNCTIONS and without_state(old) == without_state(new))
         ] or self._changed_functions(new_record, "settings", "arguments, defaults or fields")
         if self.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
             before, now = self.manifest["rows"], new_record.manifest["rows"]
@@ -86,7 +103,7 @@ class RunRecord:
         """What may make ``new_record`` a different run, given that nothing surely does."""
         return [
             f"{name} was {self.options[name]} and is now {new_record.options[name]}"
-            for name in _FUNCTIONS
+            for name in FUNCTIONS
             if self.options[name] != new_record.options[name]
         ] or self._changed_functions(new_record, "state", "closure variables or private fields")
 
@@ -99,7 +116,7 @@ class RunRecord:
 
 
 def recorded_functions(options: ExtractOptions) -> dict[str, dict[str, str]]:
-    found = {name: fingerprints_of(getattr(options, name)) for name in _FUNCTIONS}
+    found = {name: fingerprints_of(getattr(options, name)) for name in FUNCTIONS}
     return {name: digests for name, digests in found.items() if digests}
 
 
@@ -108,6 +125,7 @@ def recorded_options(options: ExtractOptions) -> dict[str, Any]:
     values = {name: value for name, value in options if options.declared(name)["recorded"]}
     values["encoding"] = options.chosen_encoding
     values["quality"] = options.quality if options.chosen_encoding == "jpeg" else None
+    values["device"] = options.device.partition(":")[0]  # Any GPU may carry on.
     values["root"] = options.root and redact(options.root)
     recorded: dict[str, Any] = json.loads(json.dumps(values, default=name_of))
     return recorded
@@ -120,9 +138,8 @@ def _shown(value: object) -> str:
 def start(folder: Folder, new_record: RunRecord, *, overwrite: bool) -> RunRecord:
     """The record of the run to carry on: the folder's if it is the same run, else a new one."""
     old_record = _record_to_replace(folder) if overwrite else RunRecord.load(folder)
-    # A run that never got as far as a plan has nothing to lose.
     is_discarded = old_record and (
-        old_record.deleting or (not old_record.plan and old_record.changes_in(new_record))
+        old_record.deleting or (old_record.changes_in(new_record) and _is_empty(folder, old_record))
     )
     if overwrite or is_discarded:
         _delete_run(folder, old_record)
@@ -145,14 +162,33 @@ def start(folder: Folder, new_record: RunRecord, *, overwrite: bool) -> RunRecor
     refuse_changes(folder, old_record, new_record)
     for change in old_record.possible_changes_in(new_record):
         _log.warning("Carrying on in %s, but %s. If that matters, use --overwrite", folder, change)
-    return old_record
+    return replace(old_record, invocation=new_record.invocation)
+
+
+def _is_empty(folder: Folder, record: RunRecord) -> bool:
+    """Whether a run has no sample to lose."""
+    if any(map(layout.PART.fullmatch, folder.sizes())):
+        return False
+    return not any(receipt.samples for receipt in receipts.latest(folder, record.run).values())
+
+
+def existing(folder: Folder) -> RunRecord:
+    record = RunRecord.load(folder)
+    if record is None or record.deleting:
+        raise RunError(f"{folder} holds no extraction: it has no {layout.RECORD}")
+    return record
 
 
 def refuse_changes(folder: Folder, old_record: RunRecord, new_record: RunRecord) -> None:
     if changes := old_record.changes_in(new_record):
+        is_other = old_record.manifest["fingerprint"] != new_record.manifest["fingerprint"]
+        undo = (
+            ". To carry on, give it the same rows again: in a folder of videos, a file may be "
+            "replaced, or emptied in place of deleting it, but every name must stay"
+        )
         raise RunError(
             f"{folder} holds a different run: {'; '.join(changes)}. Use another folder, or "
-            "--overwrite to replace it"
+            f"--overwrite to replace it{undo * is_other}"
         )
 
 
@@ -174,12 +210,22 @@ def finish(
     """Delete what no receipt lists, and mark the run complete. Every unit must be done."""
     confirm(folder, record.run)
     files = folder.sizes() | folder.sizes(layout.ERRORS)
-    record.totals = receipts.totals(done.values())
-    if not record.totals["errors"]:
+    if not any(receipt.errors for receipt in done.values()):
         folder.write(layout.NO_ERRORS, formats.to_parquet(no_errors, formats.RUN_FORMAT))
+    if dataset_card.NAME not in files:
+        folder.write(dataset_card.NAME, dataset_card.card_for(_schema_of(folder, done)))
     folder.delete(name for name in files if _is_superseded(name, done))
+    record.replaced = [each | {"attempt": 0} for each in record.replaced]
     record.complete = True
     record.save(folder)
+
+
+def _schema_of(folder: Folder, done: Mapping[str, Receipt]) -> pa.Schema | None:
+    for name in (name for receipt in done.values() for name in receipt.parts):
+        if name.endswith(".parquet"):
+            with folder.open(name) as file:
+                return formats.schema_of(file, f"{folder}/{name}")
+    return None
 
 
 def intact(folder: Folder, done: Mapping[str, Receipt]) -> dict[str, Receipt]:
@@ -189,6 +235,22 @@ def intact(folder: Folder, done: Mapping[str, Receipt]) -> dict[str, Receipt]:
         unit: receipt
         for unit, receipt in done.items()
         if receipt.all_parts.items() <= files.items() and receipt.files <= files.keys()
+    }
+
+
+def finished_units(folder: Folder, record: RunRecord) -> dict[str, Receipt]:
+    """The receipts of the units whose files can be read."""
+    done = intact(folder, receipts.latest(folder, record.run))
+    stale = outdated(record, done)
+    return {unit: receipt for unit, receipt in done.items() if unit not in stale}
+
+
+def outdated(record: RunRecord, done: Mapping[str, Receipt]) -> set[str]:
+    """The units that still hold samples of a file that other units are to read anew."""
+    return {
+        each["unit"]
+        for each in record.replaced
+        if each["unit"] in done and done[each["unit"]].attempt < each["attempt"]
     }
 
 
@@ -245,4 +307,6 @@ def _delete_run(folder: Folder, record: RunRecord | None) -> None:
         (layout.PLAN, layout.PLAN_FILE),
     ):
         folder.delete(filter(pattern.fullmatch, folder.sizes(inside)))
+    if (folder.read(dataset_card.NAME) or b"").startswith(dataset_card.HEADING):
+        folder.delete([dataset_card.NAME])
     folder.delete([layout.NO_ERRORS, layout.RECORD])

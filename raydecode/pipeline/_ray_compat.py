@@ -50,5 +50,12 @@ def increment(key: str) -> int:
     return count
 
 
+def first_value(key: str, value: str) -> str:
+    """The first value that was given for a key, by this process or one before it."""
+    if internal_kv._internal_kv_put(key, value, overwrite=False, namespace="raydecode"):
+        return str(internal_kv._internal_kv_get(key, namespace="raydecode").decode())
+    return value
+
+
 def forget(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace="raydecode")

@@ -8,7 +8,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -25,8 +25,12 @@ from raydecode.storage import retry
 T = TypeVar("T")
 
 GPUS_PER_ACTOR = 0.25
+_GPU_MODEL = "accelerator_type:"
 _LARGE_CLUSTER_CPUS = 8
 _CACHE_BYTES = 256 << 20
+
+_actor_handles: dict[str, Any] = {}
+"""A named actor lives as long as the handle that made it does."""
 
 
 def connect(*, quiet: bool = False) -> None:
@@ -61,6 +65,23 @@ class Capacity:
             return {}
         return {"ray.io/node-id": f"!in({','.join(idle)})"}
 
+    def gpu_workers(self) -> "Capacity":
+        nodes = self.nodes.items()
+        return Capacity({name: node for name, node in nodes if node.get("GPU") and node.get("CPU")})
+
+    def gpu_selector(self) -> dict[str, str]:
+        """A label selector that keeps work that reserves no GPU on the workers that have one."""
+        workers = self.gpu_workers().nodes
+        models = [
+            {name.removeprefix(_GPU_MODEL) for name in node if name.startswith(_GPU_MODEL)}
+            for node in workers.values()
+        ]
+        others = ",".join(name for name in self.nodes if name not in workers)
+        selector = {"ray.io/node-id": f"!in({others})"} if others else {}
+        if all(models):  # Unlike IDs, this also tells apart the nodes that join later.
+            selector["ray.io/accelerator-type"] = f"in({','.join(sorted(set().union(*models)))})"
+        return selector
+
 
 def current_capacity() -> Capacity:
     return Capacity({node["NodeID"]: node["Resources"] for node in _living_nodes()})
@@ -87,10 +108,37 @@ class Reservation:
 def reservation(
     options: JobOptions, capacity: Capacity, *, autoscales: bool, shares_cluster: bool
 ) -> Reservation:
-    """``shares_cluster``: what consumes the frames needs CPUs too, and must never wait for them."""
+    """``shares_cluster``: what consumes the frames needs CPUs and GPUs, and must never wait."""
+    if options.device not in ("cpu", "cuda", "cuda:0"):
+        raise OptionError(
+            f"device is {options.device}, but on Ray each actor sees only the GPU that it is "
+            "given; use device cuda, or run without Ray"
+        )
+    if not shares_cluster or options.device == "cpu" or options.gpus_per_actor:
+        return _fitted(options, capacity, autoscales, shares_cluster)
+    workers = capacity.gpu_workers()
+    if not workers.nodes:
+        # Only reserved GPUs make an autoscaler add any. A growing pool would take them all.
+        asked = _fitted(options, capacity, autoscales, shares_cluster)
+        count = options.num_actors or round(1 / GPUS_PER_ACTOR)
+        return replace(asked, initial=count, most=count)
+    # A trainer's workers each ask for a whole GPU, so reserving any part of one would keep a worker
+    # or an actor waiting for ever. NVDEC is a unit of its own, which training leaves idle.
+    asked = _fitted(options, workers, False, shares_cluster)
+    placement = asked.placement | {"label_selector": capacity.gpu_selector()}
+    if not asked.cpus:
+        placement["memory"] = 1  # Ray spreads only actors that reserve something.
+    asked = replace(asked, gpus=0, placement=placement)
+    # Actors that wait for a node would make an autoscaler add GPUs that nothing reserves.
+    return asked if asked.per_node and not autoscales else replace(asked, most=asked.initial)
+
+
+def _fitted(
+    options: JobOptions, capacity: Capacity, autoscales: bool, shares_cluster: bool
+) -> Reservation:
     total = capacity.total("CPU")
     autoscales = autoscales or not total
-    gpus = options.gpus_per_actor or (GPUS_PER_ACTOR if options.device == "cuda" else 0)
+    gpus = options.gpus_per_actor or (0 if options.device == "cpu" else GPUS_PER_ACTOR)
     cores = options.cpus_per_actor or 1
     per_gpu = math.floor(1 / gpus + 1e-9) if gpus else 0  # An actor can't span two GPUs.
     by_node = [
@@ -133,6 +181,36 @@ def reservation(
 
 def _rounded_down(amount: float) -> float:
     return math.floor(amount * 10_000) / 10_000  # Ray's precision.
+
+
+@ray.remote(num_cpus=0)
+class _Turns:
+    """Counts the calls for each key."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+
+    def take(self, key: str) -> int:
+        self._counts[key] = self._counts.get(key, -1) + 1
+        return self._counts[key]
+
+
+def choose_gpu(options: JobOptions) -> None:
+    """An actor that reserves no GPU sees all of its node's. Such actors take one each, in turn."""
+    context = ray.get_runtime_context()
+    if options.device == "cpu" or context.get_accelerator_ids().get("GPU"):
+        return
+    node = context.get_node_id()
+    count = int(current_capacity().nodes[node].get("GPU", 0))
+    if count < 2:
+        return
+    try:
+        turn = _call_shared(_Turns, "take", node)
+    except RayError:  # It went down with the actor that started it.
+        turn = os.getpid()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+    gpus = visible.split(",")[:count]
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus[turn % len(gpus)]
 
 
 def start_tasks(
@@ -233,24 +311,25 @@ class _Cache:
         return {key: self._values[key] for key in keys if key in self._values}
 
 
-_cache_handles: dict[str, Any] = {}
-"""The cache's actor lives as long as the handle that made it does."""
-
-
 def exchange_with_cache(keys: Sequence[bytes], new: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """Stores ``new`` in a cache that the Ray job shares, and gives what it has of ``keys``."""
-    job = ray.get_runtime_context().get_job_id()
     try:
-        if job not in _cache_handles:
-            actor: Any = _Cache
-            _cache_handles[job] = actor.options(
-                name=f"raydecode-{job}", get_if_exists=True
-            ).remote()
-        found: dict[bytes, bytes] = ray.get(_cache_handles[job].exchange.remote(keys, new))
+        found: dict[bytes, bytes] = _call_shared(_Cache, "exchange", keys, new)
     except RayError:  # It went down with its node. The next call starts another.
-        _cache_handles.pop(job, None)
         return {}
     return found
+
+
+def _call_shared(kind: Any, method: str, *arguments: Any) -> Any:
+    """Calls the Ray job's one actor of a kind, which the first caller starts."""
+    name = f"raydecode-{method}-{ray.get_runtime_context().get_job_id()}"
+    try:
+        if name not in _actor_handles:
+            _actor_handles[name] = kind.options(name=name, get_if_exists=True).remote()
+        return ray.get(getattr(_actor_handles[name], method).remote(*arguments))
+    except RayError:
+        _actor_handles.pop(name, None)
+        raise
 
 
 def publish_metrics(stats: Stats) -> None:

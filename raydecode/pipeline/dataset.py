@@ -18,11 +18,12 @@ from raydecode.output.read import parts_in
 from raydecode.pipeline.executor import RayExecutor, UnitSource, executor_for
 from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.planner import Bucket, Planner, buckets_of
+from raydecode.pipeline.replay import block_check
 from raydecode.pipeline.worker import DecodeWorker
-from raydecode.reader import rng
+from raydecode.reader import budget, rng
 from raydecode.reader.columns import in_row_order, to_table
 from raydecode.reader.opener import stored_indexes
-from raydecode.reader.samples import Batch, Outcome, Samples, apply_on_error
+from raydecode.reader.samples import Outcome, Samples, apply_on_error
 from raydecode.reader.spec import WorkUnit, make_spec
 from raydecode.stats import take_counts
 from raydecode.storage.folder import Folder
@@ -32,15 +33,11 @@ from raydecode.video.index import Ints
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-BLOCK_BYTES = 132 << 20
-"""A little over Ray's own, so that it passes a full block on without joining it to the next."""
-_LEAST_NULL_BYTES = 1 << 14
-
 
 def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     stored_indexes(options)  # Raises here, not in every worker, if there are none.
     spec = make_spec(options, manifest)
-    backend = backends.choose("torchcodec" if options.device == "cuda" else options.backend)
+    backend = backends.choose(options.backend if options.device == "cpu" else "torchcodec")
     spec = spec.with_backend(backend)
     executor = executor_for(options, manifest, options.index)
     assert isinstance(executor, RayExecutor)
@@ -48,7 +45,8 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     from raydecode.pipeline import ray_data
 
     planner = Planner(spec, executor, streams=True)
-    sources = partial(_sources, planner, buckets_of(manifest, executor), options)
+    buckets = buckets_of(manifest.select(spec.input_columns), executor)
+    sources = partial(_sources, planner, buckets, options)
     on_workers = options.model_copy(update={"backend": backend})
     setup = ray_data.ActorSetup(partial(_StreamWorker, spec), on_workers, executor.paths)
     return ray_data.stream_units(setup, sources, reservation)
@@ -89,18 +87,15 @@ class _StreamWorker(DecodeWorker):
     def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[pa.Table]:
         from raydecode.pipeline.cluster import publish_metrics
 
-        spec, nbytes = self.spec, 0
-        # A null tensor takes as much room as any other.
-        null_bytes = max(spec.row_bytes // (spec.samples_per_row or 256), _LEAST_NULL_BYTES)
-        buffered: list[Outcome] = []
-        for outcome in apply_on_error(self.read(unit, protection), spec.options.on_error):
-            buffered.append(outcome)
-            nbytes += outcome.nbytes if isinstance(outcome, Batch) else null_bytes
-            if nbytes >= BLOCK_BYTES:
-                yield self._block(unit, buffered)
-                nbytes = 0
-        if buffered:
-            yield self._block(unit, buffered)
+        buffer = budget.OutcomeBuffer(self.spec, unit, budget.BLOCK_BYTES)
+        check = block_check(unit, self.spec.witnesses)
+        for outcome in apply_on_error(self.read(unit, protection), self.spec.options.on_error):
+            for group in buffer.add(outcome):
+                check(group)
+                yield self._block(unit, group)
+        check(group := buffer.take())
+        if group:
+            yield self._block(unit, group)
         publish_metrics(take_counts(self.stats))
 
     def _block(self, unit: WorkUnit, buffered: list[Outcome]) -> pa.Table:

@@ -34,6 +34,7 @@ _BY_ROW = ("samples", "frames", "errors", "bytes_written")
 _BY_VIDEO = ("packets", "video_bytes", "bytes_read")
 _VIDEOS_PER_PROCESS = 16
 _REMOTE_PROCESSES = 8
+_MOST_ROWS = 500_000
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Estimate:
     video_bytes: int
     bytes_read: int
     bytes_written: int
+    before_transform: bool = False
+    """There is a transform, which `plan` doesn't run: ``bytes_written`` is of its input."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -82,6 +85,7 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
         rows=manifest.num_rows,
         videos=videos,
         videos_examined=examined,
+        before_transform=options.transform is not None,
         first_error=next((error for _, error in found if error), None),
         **{name: round(sums[name] * manifest.num_rows / len(rows)) for name in _BY_ROW},
         **{name: round(sums[name] * videos / examined) for name in _BY_VIDEO},
@@ -89,17 +93,22 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
 
 
 def _some_videos(manifest: Manifest, spec: JobSpec, count: int) -> tuple[pa.Table, int]:
-    """All the rows of the videos with the lowest hashes, and how many videos there are."""
+    """All the rows of the videos with the lowest hashes, and how many videos there are.
+
+    Videos with very many rows are fewer than ``count``.
+    """
     seen: list[Any] = []
-    held: list[tuple[pa.Table, Any]] = []
+    rows, hashes = None, np.empty(0, np.uint64)
     lowest = np.empty(0, np.uint64)
-    for table in (table for shard in manifest.shards for table in shard.read()):
-        hashes = video_hashes(table)
+    for table in (table for shard in manifest.select(()).shards for table in shard.read()):
         seen.append(np.unique(_hashes(table, spec)))
-        lowest = np.union1d(lowest, hashes)[:count]
-        is_held = hashes <= lowest[-1]
-        held.append((spec.without_unused_columns(table).filter(is_held), hashes[is_held]))
-    rows = pa.concat_tables(table.filter(hashes <= lowest[-1]) for table, hashes in held)
+        hashes = np.append(hashes, own := video_hashes(table))
+        lowest = np.union1d(lowest, own)[:count]
+        while np.count_nonzero(hashes <= lowest[-1]) > _MOST_ROWS and len(lowest) > 1:
+            lowest = lowest[: (count := len(lowest) // 2)]
+        held = np.flatnonzero(hashes <= lowest[-1])[:_MOST_ROWS]
+        rows = pa.concat_tables([table] if rows is None else [rows, table]).take(held)
+        hashes = hashes[held]
     return rows, len(np.unique(np.concatenate(seen)))
 
 
@@ -129,6 +138,7 @@ class _Examiner:
         self._options = options
         # The back ends count the same frames, and this one loads at once.
         self._opener = Opener(options.model_copy(update={"device": "cpu"}), "pyav")
+        self._opener.hosts.add(spec.witnesses)
         self.stats, self.close = self._opener.stats, self._opener.close
 
     def __call__(self, videos: Sequence[tuple[PixelColumn, Requests]]) -> Iterator[Iterator[Any]]:
@@ -140,18 +150,24 @@ class _Examiner:
         take_counts(self.stats)
         with closing(self._opener.take(requests.video, requests.size)) as video:
             chosen = select(self._spec, column, requests, video, 0)
-            frames, source = chosen.samples.frames.ravel(), video.source
+            lost = video.lost(chosen.samples.frames)
+            is_lost = np.isin(chosen.samples.frames, list(lost)).any(axis=1)
+            samples = chosen.samples[np.flatnonzero(~is_lost)]
+            frames, source = samples.frames.ravel(), video.source
             cost, opening = video.cost(frames), self.stats.bytes_read
             counts = {
-                "samples": len(chosen.samples),
+                "samples": len(samples),
                 "frames": len(frames),
-                "errors": sum(failure.count for failure in chosen.failures),
+                "errors": sum(failure.count for failure in chosen.failures)
+                + len(chosen.samples)
+                - len(samples),
                 "packets": cost.packets,
                 "video_bytes": source.size,
                 "bytes_read": source.size if source.is_small else opening + cost.bytes,
                 "bytes_written": len(frames) and round(len(frames) * self._bytes(video, frames)),
             }
-        yield counts, next((str(failure.error) for failure in chosen.failures), None)
+        errors = [*(failure.error for failure in chosen.failures), *lost.values()]
+        yield counts, str(errors[0].of(requests.video)) if errors else None
 
     def _bytes(self, video: OpenVideo, frames: Ints) -> float:
         """Of one stored frame. For an image format, a keyframe stands for all."""

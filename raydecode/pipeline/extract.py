@@ -2,85 +2,86 @@
 
 from __future__ import annotations
 
-import logging
+import itertools
 import os
 import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import no_rows
 from raydecode.options.models import ExtractOptions
 from raydecode.output import commit, layout, receipts, run
-from raydecode.output.commit import UnitWriter, same_types
+from raydecode.output.commit import UnitWriter
+from raydecode.output.parts import same_types
 from raydecode.output.receipts import Receipt
-from raydecode.output.run import RunRecord
+from raydecode.output.resume import invocation_of
+from raydecode.output.run import Replacement, RunRecord
+from raydecode.pipeline import run_manifest, status
 from raydecode.pipeline.executor import Executor, executor_for
 from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.planner import UNIT_BYTES, Planner, buckets_of
-from raydecode.pipeline.units import save_plan, saved_units
+from raydecode.pipeline.retries import find_replaced, first_attempt, next_attempt
+from raydecode.pipeline.run_manifest import RunManifest
+from raydecode.pipeline.signed_urls import with_secrets
+from raydecode.pipeline.units import save_plan, saved_bucket_count, saved_units
 from raydecode.pipeline.worker import DecodeWorker
 from raydecode.reader.opener import stored_indexes
 from raydecode.reader.samples import Failure
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, take_counts
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import Location, has_password, redact
+from raydecode.storage.urls import Location, redact
 from raydecode.video import backends
 
 _COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6}
 """About how many times smaller each encoding is, so that parts come out alike in size."""
-
-_log = logging.getLogger("raydecode")
 
 
 def run_extraction(
     source: object, out: Location, options: ExtractOptions, watch: Watch = None, quiet: bool = False
 ) -> Report:
     began, folder = time.perf_counter(), Folder(out, options.storage_options)
-    manifest = manifest_of(source, options)
-    spec = extraction_spec(options, manifest)
+    whole = manifest_of(source, options)
+    spec = extraction_spec(options, whole)
+    given = run_manifest.for_new_run(whole, spec)
     new_record = RunRecord(
         run=uuid.uuid4().hex[:8],
         options=run.recorded_options(options),
         functions=run.recorded_functions(options),
+        invocation=invocation_of(source, options),
         manifest={
             "source": redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else None,
-            "rows": manifest.num_rows,
-            "fingerprint": manifest.fingerprint(),
+            **given.described,
         },
         pixel_columns=[column.name for column in spec.pixel_columns],
         backend=None if options.backend == "auto" else backends.choose(options.backend),
     )
-    if any(has_password(base) for base in {shard.base for shard in manifest.shards}):
-        _log.warning(
-            "The password in the manifest's or root's URL may be stored in %s as part of the "
-            "videos' URLs; give it in storage_options instead",
-            folder,
-        )
-    executor = executor_for(options, manifest, folder.location, options.index, quiet=quiet)
+    executor = executor_for(options, whole, folder.location, options.index, quiet=quiet)
     report = Report(str(folder))
     with folder.claimed():
         if options.overwrite and layout.RECORD in folder.sizes():
             executor.start()  # A job that can't start must not cost the run that it would replace.
+        if not options.overwrite and (planned := run_manifest.as_planned(whole, given, folder)):
+            given = planned
+            new_record.manifest = {"source": new_record.manifest["source"], **given.described}
         record = run.start(folder, new_record, overwrite=options.overwrite)
         has_retries = options.retry_errors and record.totals and record.totals["errors"]
         if has_retries or not (record.complete and run.matches_totals(folder, record)):
-            _Extraction(folder, record, manifest, spec, options, executor, report, watch).run()
-    report = replace(report, **(record.totals or {}), backend=record.backend)
+            _Extraction(folder, record, given, spec, options, executor, report, watch).run()
+    report = status.with_totals(report, folder, record)
     report.units = (record.plan or {})["units"]
     report.seconds = time.perf_counter() - began
     _check_errors(report.errors, options, report.first_error, folder)
     if report.errors and not report.samples:
         raise RunError(
-            f"nothing was extracted: all of it failed, as listed in {folder}/{layout.ERRORS}, and "
+            f"nothing was extracted: all of it failed, as `raydecode errors` lists, and "
             f"only --retry-errors tries again. The first error: {report.first_error}"
         )
     if not report.samples:
@@ -100,7 +101,7 @@ class _Extraction:
 
     folder: Folder
     record: RunRecord
-    manifest: Manifest
+    given: RunManifest
     spec: JobSpec
     options: ExtractOptions
     executor: Executor
@@ -114,8 +115,11 @@ class _Extraction:
             run.update(folder, record)
         done = self._receipts()
         retries = {unit for unit, receipt in done.items() if receipt.errors}
-        if not self.options.retry_errors:
-            retries &= run.half_retried(folder, done)
+        if self.options.retry_errors:
+            record.replaced += find_replaced(folder, record, done, self.spec, self.given.identity)
+        else:
+            retries = run.half_retried(folder, done)
+        retries |= run.outdated(record, done)
         if retries or not record.plan or len(done) < record.plan["units"]:
             self._run_units(self._plan(), done, retries)
 
@@ -123,7 +127,11 @@ class _Extraction:
         if not record.plan or len(done) < record.plan["units"]:
             raise RunError(f"files vanished from {folder} during the run; run it again")
         _pixel_types(done)
-        run.finish(folder, record, done, commit.error_table(no_rows(self.manifest.schema), []))
+        record.totals = receipts.totals(done.values())
+        record.video_counts = status.count_videos(folder, record, done)
+        run.finish(
+            folder, record, done, commit.error_table(no_rows(self.given.manifest.schema), [])
+        )
 
     def _receipts(self) -> dict[str, Receipt]:
         """Those of the finished units. A unit that has lost a file is no longer finished."""
@@ -143,7 +151,8 @@ class _Extraction:
         if not record.plan:
             unit_bytes = UNIT_BYTES * _COMPRESSION[self.options.chosen_encoding]
             planner = Planner(self.spec, self.executor, unit_bytes)
-            buckets = buckets_of(self.manifest, self.executor)
+            count = saved_bucket_count(folder, record.run, self.given.manifest)
+            buckets = buckets_of(self.given.manifest, self.executor, count)
             record.plan = save_plan(folder, record.run, planner, buckets, self.report.stats)
             self.executor.publish(self.report.stats)
         run.update(folder, record)
@@ -168,7 +177,8 @@ class _Extraction:
             partial(_units_left, folder, name, bucket, attempts[bucket])
             for bucket in range(plan["buckets"])
         ]
-        make_worker = partial(_ExtractWorker, self.spec, folder, name)
+        sources = [partial(with_secrets, source, self.given.identity) for source in sources]
+        make_worker = partial(_ExtractWorker, self.spec, folder, name, self.record.replaced)
         types = _pixel_types(done)
         with closing(self.executor.run_units(make_worker, sources, left)) as results:
             for node, (receipt, stats) in results:
@@ -202,8 +212,11 @@ def _check_errors(count: int, options: ExtractOptions, example: str | None, fold
 
 
 class _ExtractWorker(DecodeWorker):
-    def __init__(self, spec: JobSpec, folder: Folder, run: str) -> None:
+    def __init__(
+        self, spec: JobSpec, folder: Folder, run: str, replaced: Sequence[Replacement] = ()
+    ) -> None:
         super().__init__(spec)
+        self._replaced = replaced
         self._folder = folder
         self._run = run
         self._core = threading.Lock()
@@ -217,13 +230,20 @@ class _ExtractWorker(DecodeWorker):
                 yield receipts.read(folder, run, unit.name, unit.attempt), Stats()
                 return
             earlier = receipts.read(folder, run, unit.name, unit.attempt - 1)
-            name = earlier.error_file or ""
-            errors = formats.from_parquet(folder.read(name), f"{folder}/{name}")
-            entry = unit.entry if "changed" in earlier.errors else None
-            unit = replace(unit, rows=commit.rows_to_retry(unit.rows, errors), entry=entry)
+            errors, read = (
+                commit.errors_of(folder, earlier),
+                partial(self.read, protection=protection),
+            )
+            with self._core:
+                attempt = next_attempt(unit, errors, self._replaced, read)
+        else:
+            attempt = first_attempt(unit, self._replaced)
 
-        outcomes = self.read(unit, protection)
-        with closing(UnitWriter(folder, run, self.spec, unit, earlier, stats)) as writer:
+        outcomes = itertools.chain(self.read(attempt.to_read, protection), attempt.failures)
+        with closing(
+            UnitWriter(folder, run, self.spec, attempt.to_write, earlier, stats)
+        ) as writer:
+            writer.drop_earlier(attempt.redone)
             # Only waiting for storage overlaps with the actor's other unit.
             with self._core:
                 for outcome in outcomes:

@@ -24,7 +24,7 @@ import cloudpickle
 import psutil
 
 from raydecode import watchdog
-from raydecode.errors import RaydecodeError, RunError, VideoError
+from raydecode.errors import RaydecodeError, RunError, VideoError, blame_of
 from raydecode.stats import Stats, add_counts, take_counts
 
 CRASH_ATTEMPTS = 2
@@ -266,15 +266,17 @@ def serve(pipe_handle: int, log_handle: int) -> None:
 
 def pickled_error(error: Exception) -> bytes:
     """Keeps the traceback of a user's exception as a note, and survives one that won't unpickle."""
-    text = "".join(traceback.format_exception(error))
-    if not isinstance(error, RaydecodeError):
-        error.__notes__ = [f"It was raised in a worker:\n{text}"]
-    try:
+    blame = blame_of(error)
+    text = blame.traceback if blame else "".join(traceback.format_exception(error))
+    if not (isinstance(error, RaydecodeError) or text in "".join(getattr(error, "__notes__", []))):
+        error.add_note(f"It was raised in a worker:\n{text}")
+    with suppress(Exception):
         data: bytes = cloudpickle.dumps(error)
-        pickle.loads(data)
-    except Exception:
-        return pickle.dumps(RuntimeError(text))
-    return data
+        if blame_of(pickle.loads(data)) == blame:
+            return data
+    stand_in = RuntimeError(f"{type(error).__name__}: {error}")
+    vars(stand_in).update(__notes__=getattr(error, "__notes__", []), raydecode_blame=blame)
+    return pickle.dumps(stand_in)
 
 
 class RssMonitor:

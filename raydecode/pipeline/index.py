@@ -17,6 +17,7 @@ from raydecode.errors import RunError, VideoError
 from raydecode.index_store import Entry, StoredIndexes
 from raydecode.manifest import LeRobotManifest
 from raydecode.manifest import rows as names
+from raydecode.manifest.urls import witnesses_of
 from raydecode.options.models import IndexOptions, JobOptions
 from raydecode.pipeline.executor import executor_for
 from raydecode.pipeline.guard import CrashGuard, Protection
@@ -26,6 +27,7 @@ from raydecode.reader.spec import WorkUnit, manifest_of
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, add_counts
 from raydecode.storage import VideoId, open_source
 from raydecode.storage.folder import Folder
+from raydecode.storage.hosts import Hosts
 from raydecode.storage.urls import Location, is_local
 from raydecode.video.backends import BackendName, build_of
 from raydecode.video.open_video import OpenVideo
@@ -43,7 +45,7 @@ def run_indexing(
     source: object, index: Location, options: IndexOptions, watch: Watch = None, quiet: bool = False
 ) -> Report:
     began, folder = time.perf_counter(), Folder(index, options.storage_options)
-    manifest = manifest_of(source, options)
+    manifest = manifest_of(source, options).select(())
     cameras = len(manifest.cameras) if isinstance(manifest, LeRobotManifest) else 1
     job_options = JobOptions.model_construct(**dict(options))
     executor = executor_for(job_options, manifest, folder.location, quiet=quiet)
@@ -57,7 +59,7 @@ def run_indexing(
         report.units, report.videos = len(counts), sum(counts)
         progress = ProgressTracker(report, watch)
         progress.start(report.units, report.videos)
-        make_worker = partial(_IndexWorker, folder, options, backend)
+        make_worker = partial(_IndexWorker, folder, options, backend, witnesses_of(manifest))
         with closing(executor.run_units(make_worker, sources, len(counts))) as results:
             for node, (errors, stats) in results:
                 kinds.update(error.kind for error in errors)
@@ -68,6 +70,8 @@ def run_indexing(
         sizes = [size for name, size in folder.sizes().items() if name.endswith(".parquet")]
     report.parts, report.bytes_written = len(sizes), sum(sizes)
     report.errors, report.errors_by_kind = kinds.total(), dict(kinds.most_common())
+    report.videos_whole, report.videos_failed = report.videos - report.errors, report.errors
+    report.videos_by_error = dict(report.errors_by_kind)
     report.frames, report.seconds = report.stats.frames, time.perf_counter() - began
     if report.errors == report.videos:
         raise RunError(f"no video could be indexed. The first error: {report.first_error}")
@@ -75,8 +79,12 @@ def run_indexing(
 
 
 def _units(bucket: Bucket, cameras: int) -> Iterator[WorkUnit]:
-    rows = bucket.read()
-    videos = pa.concat_tables(_distinct_videos(rows, camera) for camera in range(cameras))
+    found = [[_distinct_videos(rows, n) for n in range(cameras)] for rows, _ in bucket.batches()]
+    if not found:
+        return
+    videos = pa.concat_tables(
+        _distinct_videos(pa.concat_tables(tables), 0) for tables in zip(*found, strict=True)
+    )
     step = min(max(1, math.isqrt(len(videos) * bucket.count)), 256)
     for first in range(0, len(videos), step):
         some = videos.slice(first, step)
@@ -92,9 +100,12 @@ def _distinct_videos(rows: pa.Table, camera: int) -> pa.Table:
 
 
 class _IndexWorker:
-    def __init__(self, folder: Folder, options: IndexOptions, backend: BackendName) -> None:
+    def __init__(
+        self, folder: Folder, options: IndexOptions, backend: BackendName, witnesses: Sequence[str]
+    ) -> None:
         self._folder = folder
-        self._guard = CrashGuard(partial(_Indexer, folder, options, backend), options.hang_timeout)
+        make = partial(_Indexer, folder, options, backend, witnesses)
+        self._guard = CrashGuard(make, options.hang_timeout)
         self._core = threading.Lock()
 
     def __call__(
@@ -119,7 +130,10 @@ class _IndexWorker:
 
 
 class _Indexer:
-    def __init__(self, folder: Folder, options: IndexOptions, backend: BackendName) -> None:
+    def __init__(
+        self, folder: Folder, options: IndexOptions, backend: BackendName, witnesses: Sequence[str]
+    ) -> None:
+        self._hosts = Hosts(options.storage_options, witnesses)
         self.stats = Stats()  # Unused: threads share this, so each video brings its own.
         self._stored = StoredIndexes(folder)
         self._storage_options = options.storage_options
@@ -141,7 +155,8 @@ class _Indexer:
         if problem:
             raise VideoError("invalid_row", problem)
         stats, search = Stats(), self._stored.search(video)
-        with closing(open_source(video, stats, self._storage_options, size)) as source:
+        source = open_source(video, stats, self._storage_options, size, self._hosts)
+        with closing(source):
             entry, known = search.result(), None
             if entry and index_store.describes(entry, source):
                 known = index_store.index_in(entry)

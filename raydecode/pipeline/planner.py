@@ -7,91 +7,102 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raydecode.formats import compacted
+from raydecode import row_sizes
 from raydecode.manifest import LeRobotManifest, Manifest, Shard
 from raydecode.manifest import rows as names
+from raydecode.manifest.urls import cleaned_columns
 from raydecode.output.layout import unit_name
 from raydecode.pipeline.executor import Executor
-from raydecode.pipeline.split import split_videos
+from raydecode.pipeline.regroup import Source, regroup_here, regroup_on_ray
+from raydecode.pipeline.split import Split, split_videos
 from raydecode.reader import rng
 from raydecode.reader.samples import by_video, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.stats import Stats, add_counts
-from raydecode.storage import content_versions_of, sizes_of
+from raydecode.storage import VideoId, content_versions_of, sizes_of
+from raydecode.storage.urls import may_be_unreachable, unsigned
 from raydecode.video.index import Floats, Ints
 
 BUCKET_ROWS = 250_000
-# Regrouping makes an object for each pair of a task and a bucket.
+BUCKET_BYTES = 96 << 20
+BATCH_BYTES = 192 << 20
+"""The most of a bucket that is planned at once. One video's rows alone may be more."""
+# Regrouping makes up to an object for each pair of a task and a bucket.
 _MOST_BUCKETS = 1024
 _MOST_TASKS = 256
 
 UNIT_BYTES = 128 << 20
+UNIT_ROW_BYTES = 16 << 20
+"""About the most that a unit's manifest rows take."""
 _MIXED_VIDEOS = 16
 """A shuffled unit draws on about this many videos."""
 _VIDEOS_AT_ONCE = 4096
 _FEW_FRAMES = 64
 """A video that gives no more than this is never worth splitting."""
 _LEAST_ROWS_IN_A_RUN = 1024
+_REQUESTS = [names.ROW_ID, *names.REQUEST_SCHEMA.names]
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """A piece of a manifest that fits in memory and has all the rows of its videos."""
+    """A piece of a manifest that has all the rows of its videos, and usually fits in memory."""
 
     number: int
     count: int
     """How many buckets the manifest has."""
-    shards: Sequence[Shard] = ()
-    """The whole manifest, from which the bucket's rows are picked if it has no ``pieces``."""
-    pieces: Sequence[Any] = ()
-    """References to the bucket's tables in Ray's object store."""
+    sources: Sequence[Source]
 
-    def read(self) -> pa.Table:
-        if self.pieces:
-            from raydecode.pipeline.cluster import result_of
-
-            return pa.concat_tables(result_of(list(self.pieces)))
-        tables = (table for shard in self.shards for table in shard.read())
-        if self.count > 1:
-            tables = (t.filter(_bucket_numbers(t, self.count) == self.number) for t in tables)
-        return pa.concat_tables(tables)
+    def batches(self) -> Iterator[tuple[pa.Table, bool]]:
+        """Its rows in the manifest's order, each table with whether it is the only one."""
+        tables = (table for source in self.sources for table in source())
+        is_first = True
+        for rows, is_last in row_sizes.batches(tables, BATCH_BYTES):
+            yield rows, is_first and is_last
+            is_first = False
+            del rows  # Before the next are read.
 
 
-def buckets_of(manifest: Manifest, executor: Executor) -> list[Bucket]:
-    """On Ray, tasks regroup a large manifest now. Without Ray, each bucket reads it again."""
+def buckets_by_rows(manifest: Manifest) -> int:
+    """How many buckets a manifest of short rows has."""
     rows = BUCKET_ROWS
     if isinstance(manifest, LeRobotManifest):
         rows = min(rows, manifest.rows_in_memory)
-    count = min(math.ceil(manifest.num_rows / rows), _MOST_BUCKETS)
-    if count == 1 or not executor.uses_ray:
-        return [Bucket(number, count, manifest.shards) for number in range(count)]
-    from raydecode.pipeline.cluster import result_of, start_tasks
+    return min(math.ceil(manifest.num_rows / rows), _MOST_BUCKETS)
 
-    rows_per_task = max(rows, math.ceil(manifest.num_rows / _MOST_TASKS))
-    groups: dict[int, list[Shard]] = {}
-    for shard in manifest.shards:
-        groups.setdefault(shard.first_row_id // rows_per_task, []).append(shard)
-    pieces = []
-    for done, *tables in start_tasks(_scatter, ((g, count) for g in groups.values()), count + 1):
-        result_of(done)
-        pieces.append(tables)
-    return [
-        Bucket(number, count, (), each) for number, each in enumerate(zip(*pieces, strict=True))
-    ]
+
+def buckets_of(manifest: Manifest, executor: Executor, count: int | None = None) -> list[Bucket]:
+    """A large manifest is regrouped now. ``count`` is that of a plan that has been begun."""
+    if count is None:
+        by_bytes = math.ceil(sum(manifest.column_bytes().values()) / BUCKET_BYTES)
+        count = max(buckets_by_rows(manifest), min(by_bytes, _MOST_BUCKETS))
+    if count == 1:
+        return [Bucket(0, 1, [shard.read for shard in manifest.shards])]
+    key = partial(_bucket_numbers, count=count)
+    if executor.uses_ray:
+        rows_per_task = math.ceil(manifest.num_rows / min(count, _MOST_TASKS))
+        tasks: dict[int, list[Shard]] = {}
+        for shard in manifest.shards:
+            tasks.setdefault(shard.first_row_id // rows_per_task, []).append(shard)
+        sources = regroup_on_ray(list(tasks.values()), key)
+    else:
+        sources = regroup_here(manifest.shards, key)
+    return [Bucket(number, count, sources.get(number, ())) for number in range(count)]
 
 
 def video_hashes(rows: pa.Table, camera: int = 0) -> NDArray[np.uint64]:
     """For each row, a number that stands for its video in every process."""
     uris = pc.dictionary_encode(rows[names.of_camera(names.URI, camera)].combine_chunks(), "encode")
-    paths = uris.dictionary.cast(pa.binary()).to_pylist()
+    distinct = pa.table({"uri": uris.dictionary})  # Signing a URL again must not move its rows.
+    paths = cleaned_columns(distinct, unsigned).get("uri", uris.dictionary)
+    paths = paths.cast(pa.binary()).to_pylist()
     digests = b"".join(hashlib.blake2b(path or b"", digest_size=8).digest() for path in paths)
     hashes = np.frombuffer(digests, "<u8")[uris.indices.to_numpy()]
     return rng.mixed(hashes ^ rows[names.OFFSET].to_numpy().astype(np.uint64))
@@ -101,13 +112,21 @@ def _bucket_numbers(rows: pa.Table, count: int) -> NDArray[np.int16]:
     return (video_hashes(rows) % np.uint64(count)).astype(np.int16)
 
 
-def _scatter(shards: Sequence[Shard], count: int) -> list[pa.Table | None]:
-    """None, which the driver can fetch to learn of an error, and then each bucket's rows."""
-    rows = Bucket(0, 1, shards).read().combine_chunks()
-    bucket = _bucket_numbers(rows, count)
-    order = np.argsort(bucket, kind="stable")
-    bounds = np.searchsorted(bucket[order], np.arange(1, count))
-    return [None, *(compacted(rows.take(positions)) for positions in np.split(order, bounds))]
+@dataclass(frozen=True)
+class _Batch:
+    """Rows that are planned together."""
+
+    rows: pa.Table
+    nbytes: Ints
+    """Of each row."""
+    is_whole: bool
+    """Otherwise its videos may have rows in other batches."""
+    versions: dict[str, str] = field(repr=False)
+    """By URI, the content versions that its bucket's units must find."""
+
+
+_Draft = tuple[Ints, int, bytes | None, pa.Table | None]
+"""A unit's rows by position, its count of videos, and a segment's index entry and requests."""
 
 
 @dataclass(frozen=True)
@@ -127,18 +146,30 @@ class Planner:
         self, bucket: Bucket, epoch: int = 0, stats: Stats | None = None
     ) -> Iterator[WorkUnit]:
         """``stats`` counts the work of indexing large videos."""
-        rows = bucket.read().combine_chunks()
-        if self.streams:
-            rows = self.spec.without_unused_columns(rows)
-        if not len(rows):
-            return
-        videos = self._videos(rows, epoch)
-        numbers = itertools.count()
+        names_left = (unit_name(bucket.number, number) for number in itertools.count())
+        stats, versions, seen = stats or Stats(), dict[str, str](), set[VideoId]()
+        for rows, is_whole in bucket.batches():
+            if self.streams:
+                rows = self.spec.without_unused_columns(rows)
+            batch = _Batch(rows, row_sizes.row_bytes(rows), is_whole, versions)
+            for positions, count, entry, requests in self._drafts(batch, bucket, epoch, stats):
+                table = rows.take(positions)
+                if not is_whole:
+                    count = _count_new_videos(table, seen)
+                if requests is not None:
+                    for name in (names.SAMPLE_START, names.SAMPLE_STOP):
+                        if name in requests.schema.names:
+                            table = table.append_column(name, requests[name])
+                if entry is None or not is_whole:
+                    table = _with_versions(table, versions)
+                yield WorkUnit(table, epoch, next(names_left), count, entry)
+            del rows, batch  # Before the next are read.
+
+    def _drafts(self, batch: _Batch, bucket: Bucket, epoch: int, stats: Stats) -> Iterator[_Draft]:
+        videos = self._videos(batch.rows, epoch)
         for first in range(0, len(videos), _VIDEOS_AT_ONCE):
             some = videos[first : first + _VIDEOS_AT_ONCE]
-            scale = bucket.count * len(videos) / len(some)
-            for table, count, entry in self._cut(rows, some, scale, epoch, stats or Stats()):
-                yield WorkUnit(table, epoch, unit_name(bucket.number, next(numbers)), count, entry)
+            yield from self._cut(batch, some, bucket.count * len(videos) / len(some), epoch, stats)
 
     def _videos(self, rows: pa.Table, epoch: int) -> list[Ints]:
         """Each video's rows: in the order of their frames, or all at random."""
@@ -156,27 +187,25 @@ class Planner:
         return videos
 
     def _cut(
-        self, rows: pa.Table, videos: Sequence[Ints], scale: float, epoch: int, stats: Stats
-    ) -> Iterator[tuple[pa.Table, int, bytes | None]]:
+        self, batch: _Batch, videos: Sequence[Ints], scale: float, epoch: int, stats: Stats
+    ) -> Iterator[_Draft]:
         """``scale`` is about how many times larger the whole job is than these videos."""
+        # The user's columns stay behind, as a row is repeated in each of its segments.
+        rows = batch.rows.select(_REQUESTS)
         sizes, is_large = self._sizes(rows, videos, scale)
-        large = np.flatnonzero(is_large).tolist()
-        tables = [rows.take(videos[at]) for at in large]
+        large = list(itertools.compress(videos, is_large))
+        tables = [rows.take(video) for video in large]
         splits = split_videos(self.spec, self.executor, tables, epoch, cached=self.streams)
-        segments: list[tuple[pa.Table, int, bytes | None]] = []
-        for table, split in zip(tables, splits, strict=True):
-            if split is None:
-                segments.append((table, 1, None))
-            else:
+        segments: list[_Draft] = []
+        for video, split in zip(large, splits, strict=True):
+            if split:
                 add_counts(stats, split.stats)
-                segments += [(t, int(not n), split.entry) for n, t in enumerate(split.segments)]
+            segments += _segments(batch, video, split)
         whole = [video for video, is_split in zip(videos, is_large, strict=True) if not is_split]
-        versions = self._content_versions(rows, whole)
-        tapers = scale == 1 and not self.shuffle
-        packed = (
-            (_with_versions(rows.take(positions), versions), count, None)
-            for positions, count in self._pack(whole, sizes[~is_large], scale * len(videos), tapers)
-        )
+        self._find_content_versions(batch, whole if batch.is_whole else videos)
+        tapers = scale == 1 and batch.is_whole and not self.shuffle
+        packs = self._pack(whole, sizes[~is_large], batch.nbytes, scale * len(videos), tapers)
+        packed = ((positions, count, None, None) for positions, count in packs)
         if not (self.shuffle and segments):
             # Large videos go first, so that the job doesn't end on one.
             yield from itertools.chain(segments, packed)
@@ -195,23 +224,34 @@ class Planner:
         if spec.has_cameras or (self.shuffle and spec.wants_frames):
             is_dense[:] = False
         found = list(videos_at(rows, np.array([video[0] for video in videos])))
+        if self.streams:  # A task that is retried must plan the same units, whichever hosts answer.
+            is_dense &= [not may_be_unreachable(video.uri, spec.witnesses) for video, *_ in found]
         sizes = np.array([size for _, size, _ in found], np.float64)
         unknown = np.flatnonzero(is_dense & np.isnan(sizes) & [not bad for *_, bad in found])
         asked = [found[at][0] for at in unknown]
-        totals = sizes_of((video.uri for video in asked), spec.options.storage_options)
+        uris = (video.uri for video in asked)
+        totals = sizes_of(uris, spec.options.storage_options, spec.witnesses)
         sizes[unknown] = [totals.get(video.uri, math.nan) - video.offset for video in asked]
         total = np.nansum(sizes) * scale
         large = max(2 << 20, min(total / 16, max(128 << 20, total / 512)))
         return sizes, is_dense & (sizes > large)
 
-    def _content_versions(self, rows: pa.Table, videos: Sequence[Ints]) -> dict[str, str]:
-        """Those of the files that several units will read, which must all see one version."""
+    def _find_content_versions(self, batch: _Batch, videos: Sequence[Ints]) -> None:
+        """Those of the files that several units may read, which must all see one version."""
+        if batch.is_whole:
+            batch.versions.clear()
         if self.spec.has_cameras or self.shuffle:
-            return {}
-        most = self._run_rows
-        firsts = np.array([video[0] for video in videos if len(video) > most], np.int64)
-        uris = (video.uri for video, _, problem in videos_at(rows, firsts) if not problem)
-        return content_versions_of(uris, self.spec.options.storage_options)
+            return
+        most = self._run_rows if batch.is_whole else 0
+        firsts = [
+            video[0]
+            for video in videos
+            if len(video) > most or batch.nbytes[video].sum() > UNIT_ROW_BYTES
+        ]
+        found = videos_at(batch.rows, np.array(firsts, np.int64))
+        uris = {video.uri for video, _, problem in found if not problem} - batch.versions.keys()
+        storage = self.spec.options.storage_options
+        batch.versions.update(content_versions_of(uris, storage, self.spec.witnesses))
 
     @property
     def _full_rows(self) -> int:
@@ -224,17 +264,18 @@ class Planner:
         return max(self._full_rows, 1 if self.spec.has_cameras else _LEAST_ROWS_IN_A_RUN)
 
     def _pack(
-        self, videos: Sequence[Ints], sizes: Floats, job_videos: float, tapers: bool
+        self, videos: Sequence[Ints], sizes: Floats, nbytes: Ints, job_videos: float, tapers: bool
     ) -> Iterator[tuple[Ints, int]]:
         """Each unit's rows, and how many videos begin in it."""
         if not videos:
             return
         # Enough videos to hide a store's latency and fill a part, and enough units to share out.
         per_unit = min(max(min(math.sqrt(job_videos) / 1.5, 16), job_videos / 1024, 1), 256)
-        full_rows, run_rows = self._full_rows, self._run_rows
+        full_rows, run_rows, run_bytes = self._full_rows, self._run_rows, UNIT_ROW_BYTES
         if self.shuffle:
             per_unit = max(per_unit, min(_MIXED_VIDEOS, job_videos))
             run_rows = max(1, full_rows // int(min(_MIXED_VIDEOS, job_videos)))
+            run_bytes //= int(min(_MIXED_VIDEOS, job_videos))
         known = sizes[sizes > 0]
         relative_size = (
             np.nan_to_num(sizes / known.mean(), nan=1) if len(known) else np.ones(len(sizes))
@@ -243,13 +284,18 @@ class Planner:
         runs = []
         for number, video in enumerate(videos):
             pieces = math.ceil(len(video) / run_rows)
-            for at, run in enumerate(np.array_split(video, pieces) if pieces > 1 else [video]):
+            cut = np.array_split(video, pieces) if pieces > 1 else [video]
+            if nbytes[video].sum() > run_bytes:
+                cut = [run[part] for run in cut for part in row_sizes.runs(nbytes[run], run_bytes)]
+                pieces = len(cut)
+            for at, run in enumerate(cut):
                 cost = max(
                     (1 + relative_size[number] / pieces) / 2 / per_unit, len(run) / full_rows
                 )
                 # Shuffled, every video's runs are spread evenly over the epoch.
                 when = (at + (number + 0.5) / len(videos)) / pieces if self.shuffle else 0
-                runs.append((when, run, min(cost, 1 / 8) if self.shuffle else cost, not at))
+                cost = min(cost, 1 / 8) if self.shuffle else cost
+                runs.append((when, run, max(cost, nbytes[run].sum() / UNIT_ROW_BYTES), not at))
         runs.sort(key=lambda run: run[0])
 
         held: list[Ints] = []
@@ -263,6 +309,24 @@ class Planner:
             held.append(run)
             fullness, count = fullness + cost, count + is_first
         yield np.concatenate(held), count
+
+
+def _segments(batch: _Batch, video: Ints, split: Split | None) -> Iterator[_Draft]:
+    """A large video's units. It stays whole if it couldn't be indexed, unless its rows are long."""
+    row_ids, count = batch.rows[names.ROW_ID].to_numpy(), 1
+    for segment in split.segments if split else [None]:
+        positions = video if segment is None else np.searchsorted(row_ids, segment[names.ROW_ID])
+        for run in row_sizes.runs(batch.nbytes[positions], UNIT_ROW_BYTES):
+            requests = None if segment is None else segment[run]
+            yield positions[run], count, split.entry if split else None, requests
+            count = 0
+
+
+def _count_new_videos(rows: pa.Table, seen: set[VideoId]) -> int:
+    """Adds them to ``seen``."""
+    before, (order, bounds) = len(seen), by_video(rows)
+    seen.update(video for video, *_ in videos_at(rows, order[bounds[:-1]]))
+    return len(seen) - before
 
 
 def _with_versions(rows: pa.Table, versions: dict[str, str]) -> pa.Table:

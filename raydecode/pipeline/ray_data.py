@@ -57,6 +57,7 @@ class Actor:
         try:
             with self._counting_deaths(self._restarted, "start", DYING_AT_START):
                 os.environ.update(setup.environment)
+                cluster.choose_gpu(setup.options)
                 prepare_process(setup.options, setup.paths)
                 self._worker = setup.make_worker()
         except Exception as error:

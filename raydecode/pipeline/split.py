@@ -96,6 +96,7 @@ class _Splitter:
         self._epoch = epoch
         self._most = most_segments
         self._opener = Opener(spec.options.model_copy(update={"device": "cpu"}), spec.backend)
+        self._opener.hosts.add(spec.witnesses)
         self.stats, self.close = self._opener.stats, self._opener.close
 
     def __call__(self, videos: Sequence[_LargeVideo]) -> Iterator[Iterator[Split]]:

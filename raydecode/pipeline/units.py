@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raydecode import formats
+from raydecode.manifest import Manifest
 from raydecode.output import layout
+from raydecode.pipeline.planner import Bucket, Planner, buckets_by_rows
+from raydecode.pipeline.signed_urls import redacted
 from raydecode.reader.spec import WorkUnit
 from raydecode.stats import Stats, add_counts
 from raydecode.storage.folder import Folder
-
-if TYPE_CHECKING:
-    from raydecode.pipeline.planner import Bucket, Planner
 
 _PLAN_SCHEMA = pa.schema(
     [
@@ -30,6 +30,8 @@ _PLAN_SCHEMA = pa.schema(
 )
 _BLOCK_SCHEMA = _PLAN_SCHEMA.append(pa.field("attempt", pa.int64()))
 _GROUP_BYTES = 1 << 20
+_BUCKETS = b"raydecode.buckets"
+"""In a plan file's footer. A plan without it was cut into buckets by its rows alone."""
 _SAME_ENTRY = b""
 """Stands for the entry of the unit before: a video's segments follow one another."""
 
@@ -58,35 +60,61 @@ def save_plan(
     return {"buckets": len(buckets), "units": sum(unit_counts), "videos": sum(video_counts)}
 
 
+def saved_bucket_count(folder: Folder, run: str, manifest: Manifest) -> int | None:
+    """How many buckets a half-written plan has, or None if none of it is written."""
+    for name in folder.sizes(layout.PLAN):
+        if (match := layout.PLAN_FILE.fullmatch(name)) and match["run"] == run:
+            with _opened(folder, name) as file:
+                count = formats.key_values(file, f"{folder}/{name}").get(_BUCKETS)
+            return int(count) if count else buckets_by_rows(manifest)
+    return None
+
+
 def saved_units(folder: Folder, run: str, bucket: int) -> Iterator[WorkUnit]:
     name, entry = layout.plan_name(run, bucket), None
-    for table in formats.row_groups(folder.read(name), f"{folder}/{name}", _PLAN_SCHEMA.names):
-        for unit in from_block(table):
-            entry = entry if unit.entry == _SAME_ENTRY else unit.entry
-            yield replace(unit, entry=entry)
+    with _opened(folder, name) as file:
+        for table in formats.row_groups(file, f"{folder}/{name}", _PLAN_SCHEMA.names):
+            for unit in from_block(table):
+                entry = entry if unit.entry == _SAME_ENTRY else unit.entry
+                yield replace(unit, entry=entry)
+
+
+@contextmanager
+def _opened(folder: Folder, name: str) -> Iterator[IO[bytes]]:
+    try:
+        with folder.open(name) as file:
+            yield file
+    except FileNotFoundError:
+        raise formats.Damaged(f"{folder}/{name} is missing") from None
 
 
 def _save_bucket(
     folder: Folder, run: str, planner: Planner, bucket: Bucket
 ) -> tuple[int, int, Stats]:
     name, stats = layout.plan_name(run, bucket.number), Stats()
-    if (data := folder.read(name)) is None:
-        data = _to_parquet(planner.units(bucket, stats=stats))
-        if not folder.write(name, data, only_if_new=True):
-            data = folder.read(name)
-    videos = formats.from_parquet(data, f"{folder}/{name}", ["videos"])["videos"]
-    return len(videos), pc.sum(videos).as_py() or 0, stats
+    try:
+        with folder.open(name):
+            pass
+    except FileNotFoundError:
+        with folder.draft() as draft:
+            _write(draft.sink, map(redacted, planner.units(bucket, stats=stats)), bucket.count)
+            draft.publish(name, only_if_new=True)
+    with _opened(folder, name) as file:  # Another writer's, if that came first.
+        groups = formats.row_groups(file, f"{folder}/{name}", ["videos"])
+        videos = [count for table in groups for count in table["videos"].to_pylist()]
+    return len(videos), sum(videos), stats
 
 
 def _to_row(unit: WorkUnit) -> dict[str, Any]:
     return vars(unit) | {"rows": formats.to_stream(unit.rows)}
 
 
-def _to_parquet(units: Iterable[WorkUnit]) -> pa.Buffer:
-    sink, schema = pa.BufferOutputStream(), formats.stamped(_PLAN_SCHEMA, formats.RUN_FORMAT)
+def _write(sink: pa.NativeFile, units: Iterable[WorkUnit], buckets: int) -> None:
+    schema = formats.stamped(_PLAN_SCHEMA, formats.RUN_FORMAT)
+    settings = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
     rows: list[dict[str, Any]] = []
     nbytes, last = 0, None
-    with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=False) as writer:
+    with pq.ParquetWriter(sink, schema, **settings) as writer:
         for unit in units:
             entry = _SAME_ENTRY if last and unit.entry is last else unit.entry
             rows.append(_to_row(unit) | {"entry": entry})
@@ -96,4 +124,4 @@ def _to_parquet(units: Iterable[WorkUnit]) -> pa.Buffer:
                 writer.write_table(pa.Table.from_pylist(rows, _PLAN_SCHEMA))
                 rows, nbytes = [], 0
         writer.write_table(pa.Table.from_pylist(rows, _PLAN_SCHEMA))
-    return sink.getvalue()
+        writer.add_key_value_metadata({_BUCKETS: str(buckets)})

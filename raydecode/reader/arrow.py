@@ -1,6 +1,7 @@
 """Turns pixels into Arrow arrays, as tensors or as encoded images, and back."""
 
 import io
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from raydecode.errors import OptionError
 from raydecode.options.models import Encoding
+from raydecode.reader import budget
 
 _LARGEST_JPEG_SIDE = 65_500
 
@@ -51,7 +53,7 @@ def _copy(source: NDArray[Any], target: NDArray[Any]) -> None:
 
 def tensor_column(
     samples: Sequence[Any], usual_shape: tuple[int, ...] | None, *, allow_ragged: bool = True
-) -> pa.Array:
+) -> pa.Array | pa.ChunkedArray:
     """``usual_shape`` gives the type to a column in which every sample is None."""
     shapes = {shape_of(sample) for sample in samples if sample is not None}
     if len(shapes) > 1 and not allow_ragged:
@@ -59,15 +61,34 @@ def tensor_column(
     if not shapes:
         if usual_shape is None:
             return pa.nulls(len(samples))
-        kind = pa.fixed_shape_tensor(pa.uint8(), usual_shape)
-        return pa.ExtensionArray.from_storage(kind, pa.nulls(len(samples), kind.storage_type))
+        return _in_runs(samples, usual_shape, np.dtype(np.uint8))
     missing = np.array([sample is None for sample in samples])
     if len(shapes) > 1 or any(0 in shape for shape in shapes):
         return _ragged(samples, missing)
-    shape, mask = shapes.pop(), missing if missing.any() else None
-    flat = stack(samples).reshape(-1)
-    if not shape:
-        return pa.array(flat, mask=mask)
+    shape, first = shapes.pop(), samples[int(missing.argmin())]
+    dtype = np.dtype((first[0] if isinstance(first, list) else first).dtype)
+    if shape and missing.sum() * math.prod(shape) * dtype.itemsize > budget.BATCH_BYTES:
+        return _in_runs(samples, shape, dtype)
+    flat, mask = stack(samples).reshape(-1), missing if missing.any() else None
+    return _tensors(flat, shape, mask) if shape else pa.array(flat, mask=mask)
+
+
+def _in_runs(samples: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype) -> pa.ChunkedArray:
+    """A null tensor takes as much room as any other, so here all the nulls share a few."""
+    size = math.prod(shape)
+    count = min(max(budget.BATCH_BYTES // (size * dtype.itemsize), 1), len(samples))
+    nulls = _tensors(np.zeros(count * size, dtype), shape, np.ones(count, bool))
+    chunks = []
+    for are_null, group in itertools.groupby(samples, lambda sample: sample is None):
+        run = list(group)
+        if are_null:
+            chunks += [nulls[: len(run) - at] for at in range(0, len(run), count)]
+        else:
+            chunks.append(_tensors(stack(run).reshape(-1), shape, None))
+    return pa.chunked_array(chunks or [nulls])
+
+
+def _tensors(flat: NDArray[Any], shape: tuple[int, ...], mask: NDArray[Any] | None) -> pa.Array:
     values = pa.array(flat)
     storage = pa.FixedSizeListArray.from_arrays(
         values, math.prod(shape), mask=None if mask is None else pa.array(mask)

@@ -15,6 +15,7 @@ from raydecode.manifest import LeRobotManifest, Manifest
 from raydecode.manifest.rows import FRAME_INDEX, ROW_ID
 from raydecode.manifest.schema import FRAME_ROLES, pass_through_hint
 from raydecode.options.models import DatasetOptions, ExtractOptions, FrameOptions
+from raydecode.reader import budget
 from raydecode.reader.arrow import Encoder, size_columns, tensor_column
 from raydecode.reader.samples import Batch, Outcome, Samples
 from raydecode.sampling import BUILT_IN, Window, clip_length_of
@@ -71,8 +72,8 @@ class ManifestColumns(OutputColumn):
         return (*self.kept, ROW_ID)
 
     def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
-        taken = rows.unit.rows.select(self.names).take(rows.samples.row)
-        return dict(zip(self.names, taken.columns, strict=True))
+        taken = budget.taken(rows.unit.rows.select(self.names), rows.samples.row)
+        return dict(zip(self.names, taken, strict=True))
 
 
 class SampleIndex(OutputColumn):
@@ -189,6 +190,13 @@ class PixelColumn(OutputColumn):
     @property
     def frames(self) -> int:
         return self.clip_length or 1
+
+    @property
+    def null_bytes(self) -> int:
+        """The room that a failed sample takes, if the options decide it."""
+        is_tensor = not self.encoder or self.encoder.encoding == "tensor"
+        height, width = self.frame_shape or (0, 0)
+        return 3 * height * width * self.frames if is_tensor else 0
 
     @property
     def names(self) -> Sequence[str]:

@@ -1,6 +1,5 @@
 """`Engine`: decodes each video of a work unit once, in frame order, and prefetches the next."""
 
-import itertools
 import threading
 import time
 from collections import deque
@@ -8,25 +7,24 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from raydecode import index_store
+from raydecode import index_store, row_sizes
 from raydecode.errors import VideoError
 from raydecode.manifest.rows import user_columns
 from raydecode.options.models import FrameOptions
+from raydecode.reader import budget
 from raydecode.reader.assembly import Assembler
+from raydecode.reader.cameras import joined
 from raydecode.reader.columns import ManifestColumns, OutputRows, PixelColumn, fill
 from raydecode.reader.opener import Opener
 from raydecode.reader.samples import (
     Batch,
     Event,
-    Failure,
     Outcome,
     Requests,
-    Samples,
     Selection,
     outcomes_of,
     requests_of,
@@ -37,6 +35,7 @@ from raydecode.reader.transform import as_torch, on_host, transformed
 from raydecode.stats import Stats
 from raydecode.storage.urls import is_local
 from raydecode.video.backends import BackendName
+from raydecode.video.index import Ints
 from raydecode.video.open_video import Decoded, OpenVideo, Renumbered
 
 # Once for a replaced file, and twice for an index that decoding proves wrong.
@@ -54,6 +53,8 @@ class _Pass(NamedTuple):
     spec: JobSpec
     unit: WorkUnit
     column: PixelColumn
+    row_bytes: Ints | None
+    """Of each row's columns, if a transform is given them."""
 
 
 class _Started(NamedTuple):
@@ -90,7 +91,9 @@ class Engine:
 
         Remote videos start being fetched now, not at the first `next`.
         """
-        work = _Pass(spec, unit, column)
+        given = unit.rows.select(user_columns(unit.rows.schema)) if spec.options.transform else None
+        work = _Pass(spec, unit, column, None if given is None else row_sizes.row_bytes(given))
+        self.opener.hosts.add(spec.witnesses)
 
         def run() -> Iterator[Iterator[Event] | None]:
             waiting = deque(videos)
@@ -148,7 +151,7 @@ class Engine:
             self.stats.storage_seconds += time.perf_counter() - began
 
     def _start(self, work: _Pass, requests: Requests) -> _Started:
-        spec, unit, column = work
+        spec, unit, column, _ = work
         version = spec.content_versions.get(requests.video.uri, requests.content_version)
         entry = index_store.unpack(unit.entry)
         video = self.opener.take(requests.video, requests.size, version, required=entry)
@@ -161,15 +164,19 @@ class Engine:
             raise
 
     def _assemble(self, work: _Pass, requests: Requests, started: _Started) -> Generator[Event]:
-        (spec, unit, column), (video, selection, decoded) = work, started
+        (spec, unit, column, row_bytes), (video, selection, decoded) = work, started
         assembler = Assembler(spec, column, requests, selection.samples, unit.epoch, self.stats)
         try:
-            outcomes = assembler.outcomes(decoded, video.index.survey.stream)
+            outcomes = assembler.outcomes(video, decoded)
             # Yield nothing until an outcome is ready, so that the video can still start over.
             outcome = next(outcomes, None)
             yield selection
             while outcome is not None:
-                yield self._transformed(work, outcome) if isinstance(outcome, Batch) else outcome
+                if isinstance(outcome, Batch):
+                    batches = [outcome] if row_bytes is None else budget.pieces(outcome, row_bytes)
+                    yield from (self._transformed(work, requests, batch) for batch in batches)
+                else:
+                    yield outcome
                 outcome = next(outcomes, None)
         except (Renumbered, GeneratorExit):
             self.opener.put(requests.video, video)
@@ -179,8 +186,8 @@ class Engine:
             raise
         self.opener.put(requests.video, video)
 
-    def _transformed(self, work: _Pass, batch: Batch) -> Batch:
-        (spec, unit, column), (pixels,) = work, batch.pixels
+    def _transformed(self, work: _Pass, requests: Requests, batch: Batch) -> Batch:
+        (spec, unit, column, _), (pixels,) = work, batch.pixels
         if transform := spec.options.transform:
             began = time.perf_counter()
             everything = ManifestColumns(tuple(user_columns(unit.rows.schema)))
@@ -188,7 +195,7 @@ class Engine:
             rows = fill(columns, OutputRows(unit, batch.samples))
             if column.camera is not None and "camera" not in everything.names:
                 rows = rows.append_column("camera", pa.repeat(column.name, len(rows)))
-            pixels = transformed(transform, as_torch(pixels), rows)
+            pixels = transformed(transform, as_torch(pixels), rows, requests.video)
             batch = replace(batch, nbytes=sum(sample.nbytes for sample in pixels))
             self.stats.transform_seconds += time.perf_counter() - began
         return replace(batch, pixels=(pixels if spec.leave_on_device else on_host(pixels),))
@@ -211,17 +218,16 @@ def read_unit(
     Fetching starts now. ``videos`` are the unit's requests, if the caller has them already.
     """
 
-    def read(column: PixelColumn, videos: Sequence[Requests] | None = None) -> Iterator[Outcome]:
-        videos = videos or requests_of(unit.rows, column.camera or 0)
-        stats.videos += sum(not requests.problem for requests in videos)
+    def read(column: PixelColumn, videos: Sequence[Requests]) -> Iterator[Outcome]:
         pairs = zip(decode(videos, unit, column), videos, strict=True)
         return (outcome for pair in pairs for outcome in outcomes_of(*pair))
 
-    first, *others = spec.pixel_columns
-    outcomes = read(first, videos)
+    columns = spec.pixel_columns
+    cameras = [videos or requests_of(unit.rows, column.camera or 0) for column in columns]
+    stats.videos += sum(not requests.problem for each in cameras for requests in each)
+    outcomes = read(columns[0], cameras[0])
     if spec.has_cameras:
-        cameras = itertools.chain([outcomes], map(read, others))
-        outcomes = _joined(cameras, len(unit.rows), first.frames)
+        outcomes = joined(read, columns, cameras, outcomes, len(unit.rows))
     return _counted(outcomes, spec.frames_per_sample, stats)
 
 
@@ -233,23 +239,3 @@ def _counted(outcomes: Iterator[Outcome], frames: int, stats: Stats) -> Iterator
         else:
             stats.errors += outcome.count
         yield outcome
-
-
-def _joined(cameras: Iterator[Iterator[Outcome]], count: int, length: int) -> Iterator[Outcome]:
-    """One batch of those of ``count`` rows that every camera delivered."""
-    failures: dict[int, Failure] = {}
-    columns: list[dict[int, Any]] = []
-    nbytes = 0
-    for outcomes in cameras:
-        columns.append({})
-        for outcome in outcomes:
-            if isinstance(outcome, Batch):
-                rows = outcome.samples.row.tolist()
-                columns[-1].update(zip(rows, outcome.pixels[0], strict=True))
-                nbytes += outcome.nbytes
-            elif outcome.row not in failures:
-                failures[outcome.row] = Failure(outcome.row, None, None, outcome.error)
-                yield failures[outcome.row]
-    if rows := np.setdiff1d(np.arange(count), list(failures)).tolist():
-        samples = Samples.unknown(rows, [0] * len(rows), length)
-        yield Batch(samples, tuple([column[row] for row in rows] for column in columns), nbytes)

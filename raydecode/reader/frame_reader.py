@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
@@ -101,14 +102,14 @@ class FrameReader:
             VideoError: A sample failed, and ``on_error`` is ``"raise"``.
             StorageError: Storage is down, or refuses the credentials.
         """
-        if not hasattr(epoch, "__index__") or (epoch := operator.index(epoch)) < 0:
-            raise OptionError(f"epoch must be a whole number from 0 up, not {epoch!r}")
+        if not hasattr(epoch, "__index__") or not 0 <= (epoch := operator.index(epoch)) < 1 << 64:
+            raise OptionError(
+                f"epoch must be a whole number from 0 up, and below 2**64, not {epoch!r}"
+            )
         spec, table = _opened(rows, self._options)
         if row_ids is not None:
-            ids = np.asarray(row_ids, np.int64)
-            if ids.shape != (len(table),) or (ids < 0).any():
-                raise OptionError(f"row_ids must be {len(table)} numbers from 0 up")
-            table = table.set_column(table.schema.get_field_index(ROW_ID), ROW_ID, pa.array(ids))
+            ids = _row_ids(row_ids, len(table))
+            table = table.set_column(table.schema.get_field_index(ROW_ID), ROW_ID, ids)
         unit = WorkUnit(table, epoch)
         outcomes = apply_on_error(self._engine().read(spec, unit), self._options.on_error)
         return to_table(spec, unit, list(outcomes))
@@ -146,7 +147,7 @@ class FrameReader:
             wanted = np.array([operator.index(index) for index in indices], np.int64)
         except (TypeError, OverflowError):
             raise OptionError(
-                f"indices must be a list of whole numbers, not {indices!r:.80}"
+                f"indices must be a list of whole numbers below 2**63, not {indices!r:.80}"
             ) from None
         if not wanted.size:
             info = self.probe(uri, offset=offset, length=length)
@@ -235,12 +236,23 @@ class FrameReader:
             here, size = os.getcwd(), None if length is None else int(length)
             base = resolve_uri(self._options.root, here) if self._options.root else here
             return VideoId(resolve_uri(path.strip(), base), int(offset), size), size
+        for name, value in (("offset", offset), ("length", length)):
+            if is_whole(value) and abs(int(value or 0)) >= 1 << 63:
+                raise OptionError(f"{name} must be from 0 up, and below 2**63, not {value}")
         # Anything unusual goes through a manifest, which converts it or names the mistake.
         _, rows = _opened(_row(uri, offset, length, 1), self._by_index.options)
         video, size, problem = next(videos_at(rows, np.zeros(1, np.int64)))
         if problem:
             raise VideoError("invalid_row", problem, str(video) if video.uri else "")
         return video, size
+
+
+def _row_ids(given: Sequence[int], count: int) -> pa.Array:
+    with suppress(TypeError, ValueError, OverflowError):
+        ids = np.asarray(given, np.int64)
+        if ids.shape == (count,) and (ids >= 0).all():
+            return pa.array(ids)
+    raise OptionError(f"row_ids must be {count} numbers from 0 up, and below 2**63")
 
 
 def _row(uri: object, offset: int, length: int | None, count: int) -> dict[str, Any]:
@@ -251,9 +263,11 @@ def _row(uri: object, offset: int, length: int | None, count: int) -> dict[str, 
 
 def _opened(rows: object, options: FrameOptions) -> tuple[JobSpec, pa.Table]:
     manifest = manifest_of(rows, options, allow_empty=True)
+    spec = make_spec(options, manifest)
+    manifest = manifest.select(spec.input_columns)
     tables = [table for shard in manifest.shards for table in shard.read()]
     table = pa.concat_tables(tables) if tables else no_rows(manifest.schema)
-    return make_spec(options, manifest), table
+    return spec, table
 
 
 def _close(engine: Engine, pid: int) -> None:

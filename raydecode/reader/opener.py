@@ -1,7 +1,5 @@
 """Opens videos: from the cache, by a stored index or from their own bytes, on CPU or GPU."""
 
-from dataclasses import replace
-
 from raydecode import index_store
 from raydecode.errors import VideoError
 from raydecode.index_store import Entry, StoredIndexes
@@ -9,9 +7,10 @@ from raydecode.options.models import FrameOptions
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder
+from raydecode.storage.hosts import Hosts
+from raydecode.storage.source import same_version
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
-from raydecode.video.demux import SourceFile
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo, VideoCache
 
@@ -25,6 +24,7 @@ class Opener:
 
     def __init__(self, options: FrameOptions, backend: BackendName) -> None:
         self.stats = Stats()
+        self.hosts = Hosts(options.storage_options)
         self._options = options
         self._backend = backend
         self._cache = VideoCache(options.max_open_videos, options.max_cache_bytes)
@@ -46,7 +46,9 @@ class Opener:
         """
         content_version = required["file_version"] if required else content_version
         if (video := self._cache.take(key)) is not None:
-            if content_version is None or content_version == video.source.content_version:
+            if content_version is None or same_version(
+                content_version, video.source.content_version
+            ):
                 self.stats.cache_hits += 1
                 return video
             video.close()
@@ -54,12 +56,16 @@ class Opener:
         source = self._open(key, size, content_version)
         try:
             known = self._index_in(search.result() if search else hint, source)
+            if required and not index_store.omits_the_header(required, source):
+                known = index_store.index_in(required)
         except BaseException:
             source.close()
             raise
-        known = index_store.index_in(required) if required else known
-        video = OpenVideo(source, self._backend, self.stats, known)
-        return on_gpu(video, self.stats) if self._options.device == "cuda" else video
+        if self._options.device == "cpu":
+            return OpenVideo(source, self._backend, self.stats, known)
+        from raydecode.video.gpu_video import GpuVideo  # It imports torch.
+
+        return GpuVideo(key, source, self._options.device, self.stats, known)
 
     def put(self, key: VideoId, video: OpenVideo) -> None:
         self._cache.put(key, video)
@@ -69,7 +75,7 @@ class Opener:
 
     def _open(self, key: VideoId, size: int | None, version: str | None) -> ByteSource:
         try:
-            source = open_source(key, self.stats, self._options.storage_options, size)
+            source = open_source(key, self.stats, self._options.storage_options, size, self.hosts)
         except VideoError as error:
             # A byte range may lie outside the file only because the file has shrunk.
             if not (
@@ -77,16 +83,14 @@ class Opener:
             ):
                 raise
         else:
-            if version is None or version == source.content_version:
+            if version is None or same_version(version, source.content_version):
                 return source
             source.close()
         raise VideoError("changed", "the file was replaced after the job was planned")
 
     def _was_replaced(self, key: VideoId, version: str) -> bool:
-        return (
-            content_versions_of([key.uri], self._options.storage_options).get(key.uri, version)
-            != version
-        )
+        found = content_versions_of([key.uri], self._options.storage_options)
+        return not same_version(found.get(key.uri, version), version)
 
     def _index_in(self, entry: Entry | None, source: ByteSource) -> VideoIndex | None:
         if entry is None:
@@ -97,11 +101,6 @@ class Opener:
         return index
 
 
-_MOST_KINDS = 4096
-_pixel_formats: dict[object, str | None] = {}
-"""For each kind of stream that has been met: None if NVDEC can't take it."""
-
-
 def choose_backend(options: FrameOptions) -> BackendName:
     """Raises `BackendError` unless the decoder and the device work in this process."""
     if options.device == "cpu":
@@ -109,40 +108,5 @@ def choose_backend(options: FrameOptions) -> BackendName:
     backend = backends.choose("torchcodec")
     from raydecode.video.backends import nvdec_decoder
 
-    nvdec_decoder.self_test()
+    nvdec_decoder.self_test(options.device)
     return backend
-
-
-def on_gpu(video: OpenVideo, stats: Stats) -> OpenVideo:
-    """The same video decoded by NVDEC; or itself, counted, if only the CPU can."""
-    index, survey = video.index, video.index.survey
-    try:
-        # The sequential path proves each picture by a checksum from the CPU's decoder.
-        pixel_format = None if survey.sequential_reason else _pixel_format(video)
-    except BaseException:
-        video.close()
-        raise
-    if pixel_format is None:
-        stats.cpu_fallbacks += 1
-        return video
-    # Without these, TorchCodec would quietly fall back to the CPU.
-    height, width = survey.picture_size
-    codec = replace(survey.stream.codec, pixel_format=pixel_format, height=height, width=width)
-    survey = replace(survey, stream=replace(survey.stream, codec=codec))
-    return OpenVideo(video.source, "nvdec", stats, replace(index, survey=survey))
-
-
-def _pixel_format(video: OpenVideo) -> str | None:
-    from raydecode.video.backends import nvdec_decoder
-
-    survey = video.index.survey
-    # With no extradata, nothing here tells one profile from another.
-    kind = (survey.stream.codec, survey.picture_size) if survey.stream.codec.extradata else None
-    if kind in _pixel_formats:
-        return _pixel_formats[kind]
-    file = SourceFile(video.source)
-    found = nvdec_decoder.pixel_format_if_supported(file, survey.stream.number)
-    file.check()
-    if kind and len(_pixel_formats) < _MOST_KINDS:
-        _pixel_formats[kind] = found
-    return found

@@ -67,6 +67,13 @@ def videos_at(
         yield VideoId(path or "", offset, length), size, cause
 
 
+def rows_by_video(rows: pa.Table) -> Iterator[tuple[VideoId, Ints]]:
+    """Each video, and the positions of its rows in rising order."""
+    order, bounds = by_video(rows)
+    videos = (video for video, _, _ in videos_at(rows, order[bounds[:-1]]))
+    return zip(videos, np.split(order, bounds[1:-1]), strict=False)
+
+
 def requests_of(rows: pa.Table, camera: int = 0) -> list[Requests]:
     """A row table, grouped by video."""
     order, bounds = by_video(rows, camera)

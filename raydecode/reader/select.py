@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from raydecode.errors import OptionError, VideoError
+from raydecode.errors import OptionError, VideoError, call_user_code
 from raydecode.options.models import FrameOptions
 from raydecode.reader import rng
 from raydecode.reader.columns import PixelColumn
@@ -82,7 +82,8 @@ class _Selector:
         for at, row_id in enumerate(requests.row_id.tolist()):
             try:
                 span = self._span(at)
-                chosen = sampler(span, rng.generator(options.seed, epoch, row_id))
+                generator = rng.generator(options.seed, epoch, row_id)
+                chosen = call_user_code("sampler", requests.video, sampler, span, generator)
                 parts.append(self._samples(at, span, self._checked(chosen)))
             except VideoError as error:
                 self._fail(at, error)

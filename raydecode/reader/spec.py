@@ -11,6 +11,7 @@ import pyarrow as pa
 from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
 from raydecode.manifest.rows import ROW_ID, user_columns
+from raydecode.manifest.urls import witnesses_of
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader import columns
 from raydecode.reader.columns import ManifestColumns, OutputColumn, PixelColumn
@@ -60,6 +61,8 @@ class JobSpec:
     """The rows name their frames, so no sampler chooses them."""
     content_versions: Mapping[str, str] = field(default_factory=dict, repr=False)
     """By URI, the version of the file in which the manifest's byte ranges were found."""
+    witnesses: tuple[str, ...] = field(default=(), repr=False)
+    """URLs on some of the job's hosts, by which `storage.hosts` tells a dead one from an outage."""
     leave_on_device: bool = False
 
     @cached_property
@@ -98,10 +101,14 @@ class JobSpec:
         """Every worker must decode with the same one, as back ends can differ in their pixels."""
         return replace(self, options=self.options.model_copy(update={"backend": backend}))
 
+    @property
+    def input_columns(self) -> set[str] | None:
+        """The manifest's columns that workers need. None is all, which a transform is given."""
+        return None if self.options.transform else set(self.columns[0].names)
+
     def without_unused_columns(self, rows: pa.Table) -> pa.Table:
-        if self.options.transform:  # It is given every column.
+        if (kept := self.input_columns) is None:
             return rows
-        kept = self.columns[0].names
         return rows.drop_columns([name for name in user_columns(rows.schema) if name not in kept])
 
 
@@ -113,13 +120,14 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
     added = [column for kind in OUTPUT_COLUMNS for column in kind.for_job(options, manifest)]
     taken = {*reserved, *(name for column in added for name in column.names)}
     names = manifest.schema.names if options.keep_columns is None else options.keep_columns
+    present = set(manifest.schema.names)
     for name in names:
-        if name not in manifest.schema.names and name not in (*taken, ROW_ID):
+        if name not in present and name not in (*taken, ROW_ID):
             raise OptionError(
                 f"keep_columns names {name!r}, but the manifest has only "
                 f"{', '.join(manifest.schema.names)}"
             )
-        if name in taken and name in manifest.schema.names:
+        if name in taken and name in present:
             raise ManifestError(
                 f"the manifest has a column named {name!r}, which raydecode adds; rename it, or "
                 "leave it out with keep_columns"
@@ -129,9 +137,8 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
         wanted |= {f"{name}_is_pad" for name in (*names, *manifest.cameras)}
     kept = ManifestColumns(tuple(name for name in manifest.schema.names if name in wanted))
     converter = ExactRgb(options.size, options.device)
-    return JobSpec(
-        options, (kept, *added), converter, manifest.wants_frames, manifest.content_versions
-    )
+    versions, witnesses = manifest.content_versions, witnesses_of(manifest)
+    return JobSpec(options, (kept, *added), converter, manifest.wants_frames, versions, witnesses)
 
 
 def manifest_of(

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import OptionError
+from raydecode.errors import OptionError, call_user_code
+from raydecode.options.parsing import TORCHVISION
 from raydecode.reader.arrow import shape_of, stack
 
 if TYPE_CHECKING:
@@ -25,9 +26,15 @@ def as_torch(samples: Sequence[Any]) -> Tensor:
     return torch.stack([torch.stack(s) if isinstance(s, list) else s for s in samples])
 
 
-def transformed(transform: Callable[..., Any], frames: Tensor, rows: pa.Table) -> Sequence[Any]:
+def transformed(
+    transform: Callable[..., Any], frames: Tensor, rows: pa.Table, video: object
+) -> Sequence[Any]:
     """One result for each row, sharing no memory with what the transform may keep."""
-    result = transform(frames, rows)
+    result = call_user_code("transform", video, transform, frames, rows)
+    if isinstance(result, tuple) and any(item is rows for item in result):
+        raise OptionError(
+            f"the transform returned its rows too, as torchvision's do. {TORCHVISION}"
+        )
     try:
         count = len(result)
     except TypeError:

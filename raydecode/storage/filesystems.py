@@ -4,13 +4,23 @@ import math
 import os
 from collections.abc import Mapping
 from typing import Any
+from urllib.request import getproxies
 
 import fsspec
 
 from raydecode.errors import OptionError
 from raydecode.storage._fsspec_compat import options_in_url, path_in_store
 from raydecode.storage.retry import retry_deadline, stall_seconds
-from raydecode.storage.urls import S3, WEB, StorageOptions, absolute, is_local, protocol_of, redact
+from raydecode.storage.urls import (
+    S3,
+    WEB,
+    StorageOptions,
+    absolute,
+    chain_problem,
+    is_local,
+    protocol_of,
+    redact,
+)
 
 CONNECTIONS = 64
 
@@ -40,6 +50,7 @@ def filesystem(
     ``{"s3": {"anon": True}, "https": {"headers": {...}}}``. With ``own_retries`` the caller
     retries, so the client must not: nested retries would take minutes to notice an outage.
     """
+    refuse_chain(location)
     if is_local(location):
         return fsspec.filesystem("file"), absolute(location)
     protocol = protocol_of(location)
@@ -47,6 +58,9 @@ def filesystem(
     options = _options_for(protocol, storage_options or {})
     if protocol in (*S3, *WEB):
         _check_header_values(options, protocol)
+    # Not always on, as aiohttp then looks for a proxy and reads .netrc for every request.
+    if protocol in WEB and getproxies().keys() & WEB:
+        options["client_kwargs"] = {"trust_env": True, **(options.get("client_kwargs") or {})}
     try:
         kind = fsspec.get_filesystem_class(protocol)
         options = {**options_in_url(kind, location), **options}
@@ -56,6 +70,11 @@ def filesystem(
     if store.async_impl:
         _stores.setdefault(id(store), store)
     return store, path_in_store(store, location)
+
+
+def refuse_chain(location: str) -> None:
+    if problem := chain_problem(location):
+        raise OptionError(f"{redact(location)}: {problem}")
 
 
 def _check_header_values(options: StorageOptions, protocol: str) -> None:

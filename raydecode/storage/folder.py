@@ -18,9 +18,10 @@ from typing import IO, Any, TypeVar, cast
 import pyarrow as pa
 
 from raydecode.errors import OptionError, RunError, StorageError, VideoError
-from raydecode.storage.filesystems import filesystem
+from raydecode.storage.filesystems import filesystem, refuse_chain
 from raydecode.storage.remote import RemoteStream
-from raydecode.storage.retry import describe, with_retries
+from raydecode.storage.replies import retry_after
+from raydecode.storage.retry import Throttled, describe, is_retryable, with_retries
 from raydecode.storage.urls import S3, WEB, StorageOptions, absolute, is_local, protocol_of, redact
 
 T = TypeVar("T")
@@ -34,6 +35,8 @@ _MAX_S3_PUT = 5 << 30
 
 _Send = Callable[[Any, str, bool], None]
 """Uploads some content, given a file system, a path in it, and whether the file must be new."""
+_unconditional: set[Any] = set()
+"""The file systems that have rejected ``If-None-Match``."""
 
 
 class Forbidden(StorageError):
@@ -46,6 +49,7 @@ class Folder:
     def __init__(self, location: str | os.PathLike[str], storage_options: StorageOptions | None):
         if not isinstance(location, str | os.PathLike) or not os.fspath(location):
             raise OptionError(f"{location!r} is not a folder's path or URL")
+        refuse_chain(os.fspath(location))
         self.location = absolute(location).rstrip("/") or "/"
         self.is_local = is_local(self.location)
         self._options = storage_options
@@ -223,7 +227,9 @@ class Folder:
         with self._translating(verb, name):
             if self.is_local:
                 return request(store, path)
-            return with_retries(lambda: request(store, path), f"{self.location}/{name}")
+            return with_retries(
+                partial(_throttled, request, store, path), f"{self.location}/{name}"
+            )
 
     @contextmanager
     def _translating(self, verb: str, name: str) -> Iterator[None]:
@@ -249,13 +255,10 @@ class Folder:
         def put(store: Any, path: str) -> None:
             content.seek(0)  # On macOS, all who open a /dev/fd path share one position.
             if protocol_of(self.location) in _OBJECT_STORES:
-                try:
-                    send(store, path, only_if_new)
-                except OSError as error:
-                    # s3fs knows Amazon's way to say that it exists, but not MinIO's.
-                    if only_if_new and error.errno == errno.EINVAL and store.exists(path):
-                        raise FileExistsError(path) from None
-                    raise
+                if only_if_new:
+                    _create(send, store, path, content)
+                else:
+                    send(store, path, False)
                 return
             draft = f"{path.removesuffix(name)}{DRAFTS}/{uuid.uuid4().hex}.tmp"
             for file in (path, draft):
@@ -329,6 +332,35 @@ class _TranslatingFile(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+
+def _throttled(request: Callable[[Any, str], T], store: Any, path: str) -> T:
+    """s3fs's errors leave out ``Retry-After``, but botocore's, which cause them, have it."""
+    try:
+        return request(store, path)
+    except OSError as error:
+        reply = getattr(error.__cause__, "response", None)
+        facts = reply.get("ResponseMetadata", {}) if isinstance(reply, dict) else {}
+        if is_retryable(error) and (seconds := retry_after(facts.get("HTTPHeaders", {}))):
+            raise Throttled(describe(error), seconds) from None
+        raise
+
+
+def _create(send: _Send, store: Any, path: str, content: IO[bytes]) -> None:
+    """Where a store has no conditional writes, as on Backblaze B2, two writers can both succeed."""
+    if store not in _unconditional:
+        try:
+            return send(store, path, True)
+        except OSError as error:
+            # s3fs gives EINVAL for MinIO's "it exists", and for some stores' "not implemented".
+            if error.errno not in (errno.ENOSYS, errno.EINVAL):
+                raise
+            if error.errno == errno.ENOSYS:
+                _unconditional.add(store)
+    if store.exists(path):
+        raise FileExistsError(path)
+    content.seek(0)
+    return send(store, path, False)
 
 
 def _send_bytes(data: bytes, store: Any, path: str, only_if_new: bool) -> None:

@@ -8,13 +8,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 from raydecode.errors import StorageError
 from raydecode.stats import Stats
 from raydecode.storage.filesystems import CONNECTIONS
+from raydecode.storage.hosts import Hosts
+from raydecode.storage.replies import Reply, Transport, in_pieces
 from raydecode.storage.retry import describe, with_retries
-from raydecode.storage.source import ByteSource, Range, VideoId, replaced
-from raydecode.storage.transports import Reply, Transport, transport_for
+from raydecode.storage.source import ByteSource, Range, VideoId, replaced, same_version
+from raydecode.storage.transports import transport_for
 from raydecode.storage.urls import StorageOptions
 
 AHEAD_BYTES = 16 << 20
@@ -109,7 +112,7 @@ class RemoteSource(ByteSource):
     """Fetches ranges, checking each reply's length and version.
 
     A small video is fetched whole, once. Of a large one, both ends are kept. `open_source`
-    explains ``size_hint``.
+    explains ``size_hint`` and ``hosts``.
     """
 
     def __init__(
@@ -118,10 +121,12 @@ class RemoteSource(ByteSource):
         stats: Stats,
         storage_options: StorageOptions | None,
         size_hint: int | None = None,
+        hosts: Hosts | None = None,
     ) -> None:
         self._video = video
         self._stats = stats
         self._options = storage_options
+        self._hosts = hosts or Hosts(storage_options)
         self._connection = _Connection(transport_for(video.uri, storage_options))
         self._download: Reply | None = None
         self._head = self._tail = b""
@@ -186,7 +191,7 @@ class RemoteSource(ByteSource):
         return os.pread(reply.whole.fileno(), stop - start, self._video.offset + start)
 
     def _checked(self, reply: Reply) -> Reply:
-        if reply.version != self.version:
+        if not same_version(reply.version, self.version):
             self._changed = True
             raise replaced()
         return reply
@@ -197,14 +202,18 @@ class RemoteSource(ByteSource):
         return self._connection
 
     def _request(self, start: int, stop: int, abandoned: threading.Event | None = None) -> Reply:
+        offset = self._video.offset
+        return in_pieces(partial(self._retried, abandoned), start + offset, stop + offset)
+
+    def _retried(self, abandoned: threading.Event | None, start: int, stop: int) -> Reply:
         connection = self._connected()
-        start, stop = start + self._video.offset, stop + self._video.offset
 
         def attempt() -> Reply:
             with connection.counting:
                 self._stats.requests += 1
             reply = connection.get(start, stop)
             with connection.counting:
+                self._stats.requests += reply.lookups
                 self._stats.bytes_read += len(reply.data)
                 if reply.whole and self._download is None:
                     self._stats.bytes_read += reply.total
@@ -212,7 +221,7 @@ class RemoteSource(ByteSource):
             return reply.covering(start, stop)
 
         try:
-            return with_retries(attempt, self._video, abandoned=abandoned)
+            return self._hosts.request(self._video.uri, attempt, self._video, abandoned)
         except OSError as error:
             raise StorageError(f"{self._video}: can't be fetched: {describe(error)}") from None
 
@@ -278,9 +287,12 @@ class RemoteStream(io.RawIOBase):
         return reply.data
 
     def _request(self, start: int, stop: int) -> Reply:
-        reply = with_retries(lambda: self._get(start, stop).covering(start, stop), self._location)
-        if self._first and reply.version != self._first.version:
+        reply = in_pieces(self._retried, start, stop)
+        if self._first and not same_version(reply.version, self._first.version):
             raise replaced()
         if self._first is None or reply.whole:
             self._first = Reply(reply.total, reply.version, whole=reply.whole)
         return reply
+
+    def _retried(self, start: int, stop: int) -> Reply:
+        return with_retries(lambda: self._get(start, stop).covering(start, stop), self._location)

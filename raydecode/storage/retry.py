@@ -5,7 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
@@ -30,6 +30,18 @@ _PERMANENT_TYPES = (
     NotImplementedError,
     TypeError,
 )
+
+
+class Throttled(ConnectionError):
+    """The server asks us to slow down, perhaps for a number of seconds."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class ProxyDown(ConnectionError):
+    """Our own proxy can't be reached, which says nothing of the host behind it."""
 
 
 def retry_deadline() -> float:
@@ -57,20 +69,34 @@ def for_workers() -> dict[str, str]:
 
 
 def with_retries(
-    request: Callable[[], T], what: object, *, abandoned: threading.Event | None = None
+    request: Callable[[], T],
+    what: object,
+    *,
+    abandoned: threading.Event | None = None,
+    goes_on: Callable[[BaseException, bool], bool] = lambda _, is_late: not is_late,
 ) -> T:
     """Make a request until it succeeds, fails permanently, or the retry deadline passes.
 
     Permanent errors, our own included, are raised unchanged. Setting ``abandoned`` stops the
-    retries.
+    retries. ``goes_on`` is given each transient error and whether the deadline has passed, and
+    says whether to try again.
     """
-    deadline, abandoned = retry_deadline(), abandoned or threading.Event()
-    out_of_time = tenacity.stop_after_delay(deadline) & tenacity.stop_after_attempt(MIN_ATTEMPTS)
+    deadline, dropped = retry_deadline(), abandoned or threading.Event()
+    backoff = tenacity.wait_random_exponential(multiplier=0.05, max=deadline / 8)
+
+    def wait(state: Any) -> float:
+        asked = getattr(state.outcome.exception(), "retry_after", 0.0)
+        return float(backoff(state) + min(asked, max(0.0, deadline - state.seconds_since_start)))
+
+    def stop(state: Any) -> bool:
+        is_late = state.seconds_since_start >= deadline and state.attempt_number >= MIN_ATTEMPTS
+        return dropped.is_set() or not goes_on(state.outcome.exception(), is_late)
+
     attempts = tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_retryable),
-        wait=tenacity.wait_random_exponential(multiplier=0.05, max=deadline / 8),
-        stop=out_of_time | tenacity.stop_when_event_set(abandoned),
-        sleep=tenacity.sleep_using_event(abandoned),
+        wait=wait,
+        stop=stop,
+        sleep=tenacity.sleep_using_event(dropped),
     )
     try:
         with watchdog.excused():
@@ -84,6 +110,8 @@ def with_retries(
 
 
 def describe(error: BaseException | None) -> str:
+    if isinstance(error, TimeoutError) and not str(error):
+        return "the server stalled: it did not answer in time"
     return redact(str(error) or type(error).__name__)
 
 

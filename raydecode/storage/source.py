@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from raydecode.errors import RaydecodeError, StorageError, VideoError
 from raydecode.stats import Stats
+from raydecode.storage.file_names import local_path
 from raydecode.storage.urls import redact
 
 Range = tuple[int, int]
@@ -75,6 +76,16 @@ class ByteSource(ABC):
     def close(self) -> None: ...
 
 
+def same_version(one: str, other: str) -> bool:
+    """Whether two versions, each a size and a validator, can be of the same file.
+
+    One that was stored may have an ETag that is marked as weak, or no validator.
+    """
+    (size, _, first), (other_size, _, second) = one.partition("-"), other.partition("-")
+    is_same = first.removeprefix("W/") == second.removeprefix("W/")
+    return size == other_size and (is_same or not first or not second)
+
+
 def replaced() -> VideoError:
     return VideoError("changed", "the file was replaced while it was being read")
 
@@ -133,14 +144,15 @@ class LocalSource(ByteSource):
     def __init__(self, video: VideoId, stats: Stats) -> None:
         self._video = video
         self._stats = stats
+        self._path = local_path(video.uri)
         try:
-            status = os.stat(video.uri)
+            status = os.stat(self._path)
             # Opening a named pipe would block, and a device has no end.
             if not stat.S_ISREG(status.st_mode):
                 what = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
                 raise VideoError("unreadable", f"the path is {what}")
             self.size, self.version = video.size_within(status.st_size), _version(status)
-            self._file = open(video.uri, "rb", buffering=0)  # noqa: SIM115
+            self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise self._translate(error) from None
         except ValueError as error:
@@ -174,7 +186,7 @@ class LocalSource(ByteSource):
 
     def is_stale(self) -> bool:
         try:
-            status = os.stat(self._video.uri)
+            status = os.stat(self._path)
         except OSError:
             return True
         return not os.path.samestat(status, os.fstat(self._file.fileno())) or (
@@ -186,7 +198,8 @@ class LocalSource(ByteSource):
 
     def _translate(self, error: OSError) -> RaydecodeError:
         if error.errno in _MISSING:
-            return VideoError("not_found", "the file does not exist")
+            hint = "" if self._path == self._video.uri else ", under this name that isn't UTF-8"
+            return VideoError("not_found", f"the file does not exist{hint}")
         if error.errno in _UNREADABLE:
             return VideoError("unreadable", f"the file can't be read: {error.strerror}")
         return StorageError(f"{self._video}: the file system failed: {error.strerror}")

@@ -1,4 +1,4 @@
-"""Makes one request for one byte range, on S3, over HTTP or on any other store. No retries here.
+"""Makes one request for one byte range, on S3 or over HTTP. No retries here.
 
 fsspec's `cat_file` hides a reply's status, total size and version, so S3 and HTTP are read through
 their file systems' own clients. One request then also tells an object's size. botocore and aiohttp
@@ -8,141 +8,50 @@ are imported where they are used, because they are slow to import and local jobs
 from __future__ import annotations
 
 import asyncio
-import re
-import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass
+import os
+import socket
+from collections.abc import Mapping
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 import fsspec
 from fsspec.asyn import sync
 
 from raydecode.errors import OptionError, StorageError, VideoError
 from raydecode.storage.filesystems import filesystem
-from raydecode.storage.retry import stall_seconds
+from raydecode.storage.other_stores import other_transport
+from raydecode.storage.replies import (
+    CHUNK_BYTES,
+    BodyReader,
+    Reply,
+    Transport,
+    Unauthorized,
+    http_error,
+    is_transient,
+    retry_after,
+)
+from raydecode.storage.retry import ProxyDown, Throttled, describe, stall_seconds
 from raydecode.storage.urls import S3, WEB, StorageOptions, protocol_of, redact
 
-CHUNK_BYTES = 4 << 20
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
+def transport_for(
+    uri: str, storage_options: StorageOptions | None, *, downloads: bool = True
+) -> Transport:
+    """A function of a start and a stop. It works from any thread, but only in this process.
 
-@dataclass(frozen=True)
-class Reply:
-    """The result of one ranged request."""
-
-    total: int
-    """The size of the whole object."""
-    version: str
-    data: bytes = b""
-    whole: IO[bytes] | None = None
-    """The whole object in a temporary file, from a server that ignores ``Range``."""
-
-    def covering(self, start: int, stop: int) -> Reply:
-        """Return the reply, or raise a transient error if its length doesn't fit that range."""
-        expected = max(0, min(stop, self.total) - start)
-        if not self.whole and len(self.data) != expected:
-            raise ConnectionError(f"the reply has {len(self.data)} bytes, not {expected}")
-        return self
-
-
-class BodyReader:
-    """Reads the replies for one object, on the event loop.
-
-    If the server ignores ``Range``, the object is downloaded once, however many requests are in
-    flight.
+    `BodyReader` explains ``downloads``.
     """
-
-    def __init__(self) -> None:
-        self._downloading = asyncio.Lock()
-        self._download: Reply | None = None
-
-    async def read(
-        self, headers: Mapping[str, str], chunks: AsyncIterator[bytes], start: int
-    ) -> Reply:
-        validator = headers.get("etag") or headers.get("last-modified", "")
-        if span := _CONTENT_RANGE.match(headers.get("content-range", "")):
-            if int(span[1]) != start:
-                raise ConnectionError(f"asked for byte {start}, but the reply starts at {span[1]}")
-            data = b"".join([chunk async for chunk in chunks])
-            return Reply(int(span[2]), f"{span[2]}-{validator}", data)
-        if "content-range" in headers:
-            raise VideoError("unreadable", "the server does not tell the object's size")
-        async with self._downloading:
-            self._download = self._download or await _download(chunks, validator)
-            return self._download
-
-
-async def _download(chunks: AsyncIterator[bytes], validator: str) -> Reply:
-    whole = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        async for chunk in chunks:
-            whole.write(chunk)
-        whole.flush()
-    except BaseException:
-        whole.close()
-        raise
-    return Reply(whole.tell(), f"{whole.tell()}-{validator}", whole=whole)
-
-
-def _is_transient(status: int) -> bool:
-    return status in (408, 425, 429) or status >= 500
-
-
-def _http_error(status: int, reason: str) -> Exception:
-    answer = f"{status} {reason}".strip()
-    if status in (404, 410):
-        return VideoError("not_found", f"the object does not exist ({answer})")
-    if _is_transient(status):
-        return ConnectionError(f"the server answered {answer}")
-    return VideoError("unreadable", f"the server refuses the object ({answer})")
-
-
-Transport = Callable[[int, int], Reply]
-
-
-def transport_for(uri: str, storage_options: StorageOptions | None) -> Transport:
-    """A function of a start and a stop. It works from any thread, but only in this process."""
     protocol = protocol_of(uri)
     if protocol in S3:
         get = _get_s3
     elif protocol in WEB:
         get = _get_http
     elif protocol in fsspec.available_protocols() or protocol in fsspec.registry:
-        return partial(_get_other, uri, storage_options)
+        return other_transport(uri, storage_options, partial(transport_for, downloads=downloads))
     else:
         raise VideoError("unreadable", f"no store is known for {protocol}://")
     store, path = filesystem(uri, storage_options, own_retries=True)
-    return partial(sync, store.loop, get, store, path, BodyReader())
-
-
-def _get_other(uri: str, storage_options: StorageOptions | None, start: int, stop: int) -> Reply:
-    # fsspec keeps a blocking file system for each thread, as they can't all be shared.
-    store, path = filesystem(uri, storage_options)
-    try:
-        try:
-            data, failure = store.cat_file(path, start=start, end=stop), None
-        except Exception as error:
-            data, failure = b"", error
-        # Read after the bytes, so that new bytes are never labelled with an old version.
-        store.invalidate_cache(path)
-        info = store.info(path)
-        if info["type"] == "directory":
-            raise IsADirectoryError("the path is a folder")
-        if failure and start < info["size"]:
-            raise failure
-    except FileNotFoundError:
-        raise VideoError("not_found", "the file does not exist") from None
-    except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
-        raise VideoError("unreadable", redact(f"the file can't be read: {error}")) from None
-    return Reply(info["size"], version_of(info), data)
-
-
-def version_of(info: Mapping[str, Any]) -> str:
-    """An object's size, with the ETag or the nearest equivalent in its fsspec ``info``."""
-    keys = ("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified", "modify", "created")
-    validator = next((info[key] for key in keys if info.get(key)), "")
-    return f"{info['size']}-{validator}"
+    return partial(sync, store.loop, get, store, path, BodyReader(downloads))
 
 
 async def _get_http(store: Any, path: str, reader: BodyReader, start: int, stop: int) -> Reply:
@@ -154,25 +63,64 @@ async def _get_http(store: Any, path: str, reader: BodyReader, start: int, stop:
         "Range": f"bytes={start}-{stop - 1}",
         "Accept-Encoding": "identity",
     }
-    options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=stall, sock_read=stall))
+    # A limit on each read would let a server trickle its headers for ever.
+    seconds = None if "timeout" in options else stall
+    options.setdefault("timeout", aiohttp.ClientTimeout())
     session = await store.set_session()
     try:
-        async with session.get(_as_typed(path), **options) as reply:
-            if reply.status in (200, 206):
+        async with asyncio.timeout(seconds):
+            reply = await session.get(_as_typed(path), **options)
+        async with reply:
+            if reply.status == 200 or (reply.status == 206 and "content-range" in reply.headers):
                 chunks = reply.content.iter_chunked(CHUNK_BYTES)
-                return await reader.read(reply.headers, chunks, start)
+                return await reader.read(reply.headers, chunks, start, stop)
             if reply.status == 416:
                 total = reply.headers.get("Content-Range", "").rpartition("/")[2]
                 return Reply(int(total) if total.isdigit() else start, "")
-            if reply.status in (401, 407):
-                raise StorageError(
-                    f"{redact(path)}: the credentials are wrong or missing ({reply.status} "
-                    f'{reply.reason}); give them as storage_options={{"headers": {{...}}}}'
-                )
-            raise _http_error(reply.status, reply.reason or "")
+            raise _status_error(path, reply.status, reply.reason or "", reply.headers)
     except (aiohttp.InvalidURL, aiohttp.TooManyRedirects, aiohttp.RedirectClientError) as error:
         cause = f"the URL leads nowhere ({type(error).__name__})"
         raise VideoError("unreadable", cause) from None
+    except aiohttp.ClientHttpProxyError as error:
+        if error.status == 407:
+            raise _status_error(path, error.status, error.message, {}) from None
+        raise ConnectionError(f"the proxy answered {error.status} {error.message}") from None
+    except aiohttp.ClientProxyConnectionError as error:
+        raise ProxyDown(f"the proxy is down: {_connection_fault(error)}") from None
+    except aiohttp.ClientConnectorError as error:
+        raise ConnectionError(_connection_fault(error)) from None
+    except TimeoutError:
+        within = f"in {seconds:g} s" if seconds else "in time"
+        raise ConnectionError(f"the server stalled: it did not answer {within}") from None
+
+
+def _status_error(url: str, status: int, reason: str, headers: Mapping[str, str]) -> Exception:
+    if status == 407:
+        return StorageError(
+            f"{redact(url)}: the proxy wants other credentials ({status} {reason}); give them in "
+            "the URL in HTTPS_PROXY or HTTP_PROXY"
+        )
+    if status == 401:
+        return Unauthorized(
+            f"{redact(url)}: the credentials are wrong or missing ({status} {reason}); give them "
+            'as storage_options={"headers": {...}}'
+        )
+    return http_error(status, reason, headers)
+
+
+def _connection_fault(error: Any) -> str:
+    import aiohttp
+
+    cause = error.os_error
+    if isinstance(error, aiohttp.ClientConnectorDNSError) or isinstance(cause, socket.gaierror):
+        return f"the name {error.host} can't be resolved: {cause.strerror or describe(cause)}"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        why = getattr(cause, "verify_message", None) or describe(cause)
+        return f"the certificate of {error.host} is refused: {why}"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f"the TLS handshake with {error.host} failed: {cause.reason or describe(cause)}"
+    why = os.strerror(cause.errno) if cause.errno else describe(cause)
+    return f"can't connect to {error.host}:{error.port}: {why}"
 
 
 def _as_typed(url: str) -> Any:
@@ -201,6 +149,22 @@ _BAD_CREDENTIALS = {
     "SignatureDoesNotMatch",
     "TokenRefreshRequired",
 }
+# Transient, though their status may be 400 or 403.
+_THROTTLING = {
+    "BandwidthLimitExceeded",
+    "LimitExceededException",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "SlowDown",
+    "ThrottledException",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+}
 
 
 async def _get_s3(store: Any, path: str, reader: BodyReader, start: int, stop: int) -> Reply:
@@ -226,7 +190,7 @@ async def _get_s3(store: Any, path: str, reader: BodyReader, start: int, stop: i
         raise _s3_error(error, path) from None
     async with found["Body"]:
         headers = found["ResponseMetadata"]["HTTPHeaders"]
-        return await reader.read(headers, found["Body"].iter_chunks(CHUNK_BYTES), start)
+        return await reader.read(headers, found["Body"].iter_chunks(CHUNK_BYTES), start, stop)
 
 
 async def _s3_client(store: Any, bucket: str) -> Any:
@@ -264,7 +228,9 @@ def _s3_error(error: Any, path: str) -> Exception:
     # Renewing credentials is a request too, and no video is to blame when it is refused.
     is_read = error.operation_name in ("GetObject", "HeadObject")
     status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-    if code in _BAD_CREDENTIALS or status == 401 or not (is_read or _is_transient(status)):
+    headers = error.response["ResponseMetadata"].get("HTTPHeaders", {})
+    if code in _THROTTLING:
+        return Throttled(f"the server answered {status} {code}", retry_after(headers))
+    if code in _BAD_CREDENTIALS or status == 401 or not (is_read or is_transient(status)):
         return StorageError(f"s3://{path}: the credentials are refused ({code})")
-    reason = "Not Found" if code == "NoSuchKey" else code
-    return _http_error(503 if code == "RequestTimeout" else status, reason)
+    return http_error(status, "Not Found" if code == "NoSuchKey" else code, headers)

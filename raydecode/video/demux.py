@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import re
-import struct
 import threading
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from typing import Any
@@ -33,7 +31,7 @@ from raydecode.video.index import HIDDEN, KEY, NO_TIME, CodecParameters, Packets
 _FORMATS = (
     "mov,matroska,avi,flv,live_flv,mpegts,mpeg,asf,ogg,rm,mxf,gxf,nut,wtv,dv,dhav,swf,nsv,nuv,"
     "gif,apng,flic,bink,smk,yuv4mpegpipe,ivf,obu,av1,h261,h263,h264,hevc,vvc,m4v,mpegvideo,"
-    "mjpeg,mpjpeg,vc1,dirac,dnxhd,mp3,wav,flac,aac,ac3,aiff"
+    "mjpeg,mpjpeg,png_pipe,vc1,dirac,dnxhd,mp3,wav,flac,aac,ac3,aiff"
 )
 _OPTIONS = {
     "format_whitelist": _FORMATS,
@@ -43,7 +41,11 @@ _OPTIONS = {
     # PyAV asks FFmpeg to invent missing timestamps, which hides that they can't be trusted.
     "fflags": "-genpts",
 }
-_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"styp", b"pnot")
+_FIRST_BOXES = b"ftyp moov mdat free skip wide pnot styp sidx moof emsg prft".split()
+_MATROSKA_CLUSTER = b"\x1f\x43\xb6\x75"
+_JPEG = b"\xff\xd8\xff"
+# A photo's preview or gain map follows it in the file, and is listed in its first segments.
+_PHOTO_WITH_EXTRAS = re.compile(rb"MPF\0(II\*\0|MM\0\*)")
 _SELF_DESCRIBING = (b"\x1a\x45\xdf\xa3", b"RIFF", b"FLV")
 _PLAYLIST = re.compile(rb"\s*(#EXTM3U|ffconcat|file\s|v=0|<\?xml[^>]*>\s*<MPD|<MPD)")
 # The side data that changes what a decoder outputs.
@@ -143,10 +145,15 @@ class HeaderOnlyFile(SourceFile):
         return self._from_block(start, stop)
 
 
-def open_container(file: SourceFile) -> tuple[InputContainer, VideoStream]:
-    """Open a video and choose its stream. The caller closes the container."""
+def open_container(
+    file: SourceFile, number: int | None = None
+) -> tuple[InputContainer, VideoStream]:
+    """Open a video's main stream, or the one of that number. The caller closes the container."""
     options = dict(_OPTIONS)
     head = file.peek(0, 256)
+    is_jpeg = head.startswith(_JPEG)
+    if is_jpeg and _PHOTO_WITH_EXTRAS.search(file.peek(0, _FIRST_BLOCK)):
+        raise still_picture()
     if isinstance(file, HeaderOnlyFile):
         # A parser would take the zeros for the packets, and overrule the header's keyframes.
         options["fflags"] += "+noparse+nofillin"
@@ -159,14 +166,19 @@ def open_container(file: SourceFile) -> tuple[InputContainer, VideoStream]:
             container = av.open(
                 file,
                 "r",
+                # FFmpeg tells Motion JPEG from one picture by the file's name, and has none.
+                format="mjpeg" if is_jpeg else None,
                 container_options={**options, "probesize": str(probe_bytes)},
                 metadata_errors="replace",
             )
         except (av.FFmpegError, OSError, MemoryError):
             file.check()
             raise _open_error(head, is_container) from None
-        stream = _main_stream(container)
+        stream = next((s for s in ranked_streams(container) if number in (None, s.index)), None)
         if stream is not None:
+            if refusal := _refusal(stream):
+                container.close()
+                raise refusal
             return container, stream
         kinds = {each.type for each in container.streams}
         container.close()
@@ -177,7 +189,32 @@ def open_container(file: SourceFile) -> tuple[InputContainer, VideoStream]:
     raise VideoError("no_video_stream", f"the file has no video stream: it holds {holds}")
 
 
+def still_picture() -> VideoError:
+    return VideoError("not_a_video", "the file is not a video: it is a still picture")
+
+
+def lone_segment() -> VideoError:
+    return VideoError(
+        "not_a_video",
+        "the file is a media segment of a stream, with no header; "
+        "put the stream's initialization segment before it, in one file",
+    )
+
+
+def encrypted() -> VideoError:
+    return VideoError("unsupported_codec", "the video is encrypted (DRM), so it can't be decoded")
+
+
+def _refusal(stream: VideoStream) -> VideoError | None:
+    if "enc_key_id" in stream.metadata:  # Matroska. In MP4, the packets say so.
+        return encrypted()
+    is_tile = stream.frames == 1 and stream.disposition & Disposition.dependent
+    return still_picture() if is_tile else None
+
+
 def _open_error(head: bytes, is_container: bool) -> VideoError:
+    if head.startswith(_MATROSKA_CLUSTER):
+        return lone_segment()
     if is_container:
         return VideoError("damaged", "the container's header is damaged or missing")
     if _PLAYLIST.match(head.removeprefix(b"\xef\xbb\xbf")):
@@ -189,14 +226,17 @@ def _open_error(head: bytes, is_container: bool) -> VideoError:
     return VideoError("not_a_video", f"the file is not a video: it is {what}")
 
 
-def _main_stream(container: InputContainer) -> VideoStream | None:
-    def rank(stream: VideoStream) -> tuple[bool, bool, int]:
+def ranked_streams(container: InputContainer) -> list[VideoStream]:
+    """The video streams, best first. In AVIF and HEIF, the default one is the cover."""
+
+    def rank(stream: VideoStream) -> tuple[bool, bool, bool, int]:
         context = stream.codec_context
         pixels = context.width * context.height if context else 0
-        return context is not None, bool(stream.disposition & Disposition.default), pixels
+        is_default = bool(stream.disposition & Disposition.default)
+        return stream.frames != 1, context is not None, is_default, pixels
 
     moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-    return max(moving, key=rank, default=None)
+    return sorted(moving, key=rank, reverse=True)
 
 
 def ignore_other_streams(container: InputContainer, stream: VideoStream) -> None:
@@ -241,37 +281,6 @@ def describe(container: InputContainer, stream: VideoStream) -> Stream:
     )
 
 
-def has_display_matrix(container: InputContainer) -> bool:
-    """Call this inside `capture_log`. PyAV shows a stream's side data nowhere else."""
-    description: str = container.dumps_format()  # type: ignore[attr-defined]
-    return "displaymatrix" in description.lower().replace(" ", "")
-
-
-def orientation(stream: VideoStream, packets: Iterable[bytes]) -> tuple[int, bool]:
-    """Quarter turns and mirroring, from the display matrix on the first picture that decodes."""
-    context = stream.codec_context
-    context.thread_count = 1
-    context.options = {"skip_loop_filter": "all"}
-    for data in packets:
-        packet = av.Packet(len(data))
-        packet.update(data)
-        try:
-            frames = context.decode(packet) + context.decode(None)
-        except av.FFmpegError:
-            frames = []
-        context.flush_buffers()
-        for frame in frames:
-            matrix = frame.side_data.get("DISPLAYMATRIX")
-            if matrix is None:
-                return 0, False
-            a, b, _, c, d, *_ = struct.unpack("=9i", bytes(matrix))
-            mirrored = a * d < b * c
-            if mirrored:
-                a, b = -a, -b
-            return round(-math.atan2(b, a) / (math.pi / 2)) % 4, mirrored
-    return 0, False
-
-
 def is_mp4(head: bytes) -> bool:
     return head[4:8] in _FIRST_BOXES
 
@@ -295,6 +304,8 @@ class PacketTable:
         for extra in packet.iter_sidedata():
             if extra.data_type in _SIDE_DATA:
                 self._side_data.setdefault(len(self), {})[extra.data_type] = bytes(extra)
+            elif extra.data_type == "encryption_info":
+                raise encrypted()
         hidden = packet.is_discard
         if pts >= self._latest and not hidden:
             self._latest, self._last_duration = pts, packet.duration or 0

@@ -69,6 +69,7 @@ class DemuxingFetcher:
     def __init__(self, source: ByteSource, survey: Survey) -> None:
         self._source = source
         self._packets = survey.packets
+        self._number = survey.stream.number
         self._seeks = survey.stream.container in _SEEKS_BY_BYTE
         self._container: InputContainer | None = None
         self._stream: Iterator[av.Packet[Any]] = iter(())
@@ -94,7 +95,7 @@ class DemuxingFetcher:
     def _open(self) -> InputContainer:
         self.close()
         self._file = SourceFile(self._source)
-        self._container, self._video = open_container(self._file)
+        self._container, self._video = open_container(self._file, self._number)
         self._stream, self._next = video_packets(self._container, self._video), 0
         return self._container
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ Floats = NDArray[np.float64]
 SideData = Mapping[str, bytes]
 
 NO_TIME = int(np.iinfo(np.int64).min)
+MAX_REORDER = 16
+"""The most pictures that a decoder holds back."""
 
 # A packet's flags. Plain integers, because `enum.IntFlag` costs microseconds an operation.
 # Stored indexes hold these values, so they never change.
@@ -47,6 +50,18 @@ class CodecParameters:
     reorder_depth: int = 0
 
 
+class Crop(NamedTuple):
+    """The pixels to cut from each edge of a decoded picture, before it is turned."""
+
+    left: int
+    right: int
+    top: int
+    bottom: int
+
+
+NO_CROP = Crop(0, 0, 0, 0)
+
+
 @dataclass(frozen=True)
 class Stream:
     """The video stream of a container."""
@@ -60,6 +75,10 @@ class Stream:
     quarter_turns: int = 0
     """Counterclockwise turns that make a picture upright, after any mirroring."""
     mirrored: bool = False
+    crop: Crop = NO_CROP
+    """What the container asks for."""
+    left_crops: tuple[tuple[int, ...], ...] = ()
+    """The cropped height and width, and the columns cut, where the bitstream crops at the left."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +124,7 @@ class Survey:
     stream: Stream
     packets: Packets
     picture_size: tuple[int, int]
-    """The first picture's height and width as declared. Never used to size a buffer."""
+    """The first picture's height and width, cropped but not turned. Never sizes a buffer."""
     setup: bytes
     """Headers from the first packet, which every decoder must see before it starts elsewhere."""
     inspected: bool
@@ -168,7 +187,9 @@ def index_by_timestamp(survey: Survey) -> VideoIndex:
 def duration(survey: Survey, times: Floats) -> float:
     """The time at which the last frame ends, in seconds."""
     last = float(survey.packets.last_duration * survey.stream.time_base)
-    if len(times) > 1 and (last <= 0 or survey.sequential_reason):
+    # An animation gives each frame's duration, and often rests on the last.
+    is_guess = survey.sequential_reason and survey.stream.container not in ("apng", "gif", "webp")
+    if len(times) > 1 and (last <= 0 or is_guess):
         last = float(np.median(np.diff(times[-9:])))
     return float(times[-1]) + (last if last > 0 else survey.stream.frame_seconds)
 

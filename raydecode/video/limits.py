@@ -18,4 +18,5 @@ def check_pixels(height: int, width: int) -> None:
 
 def check_count(count: float, what: str) -> None:
     if count > MAX_PACKETS:
-        raise VideoError("too_large", f"{count:,.0f} {what} are over the limit of {MAX_PACKETS:,}")
+        shown = f"{count:,.0f}" if count < 1e15 else f"{count:.3g}"
+        raise VideoError("too_large", f"{shown} {what} are over the limit of {MAX_PACKETS:,}")

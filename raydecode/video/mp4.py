@@ -20,6 +20,7 @@ from raydecode.video.index import CUT_OFF, HIDDEN, KEY, Ints, Packets
 
 _MAX_BOXES = 24
 _LARGEST_HEADER = 1 << 30
+_LARGEST_DESCRIPTION = 1 << 20
 _ENDLESS = 1 << 62
 
 
@@ -29,6 +30,8 @@ def header_only(file: SourceFile) -> HeaderOnlyFile | None:
     header: tuple[int, bytes] | None = None
     media: list[Range] = []
     for kind, start, body, stop in _boxes(file.peek, 0, size):
+        if kind == b"moof" and header is None and file.peek(4, 8) != b"ftyp":
+            raise demux.lone_segment()
         if kind in (b"moov", b"mdat") and header is None and stop > size:
             raise VideoError(
                 "truncated", f"the file ends at byte {size}, before the end of its index (moov box)"
@@ -42,6 +45,22 @@ def header_only(file: SourceFile) -> HeaderOnlyFile | None:
         if header and media:
             return HeaderOnlyFile(file.source, header, media)
     return None
+
+
+def sample_descriptions(file: SourceFile) -> list[bytes]:
+    """Each track's stsd box, read without the large tables around it."""
+    spans = [(0, file.source.size)]
+    for name in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd"):
+        found = (
+            ((body, stop) for kind, _, body, stop in _boxes(file.peek, *span) if kind == name)
+            for span in spans
+        )
+        spans = [span for each in found for span in islice(each, None if name == b"trak" else 1)]
+    return [file.peek(start, min(stop, start + _LARGEST_DESCRIPTION)) for start, stop in spans]
+
+
+def is_encrypted(file: SourceFile) -> bool:
+    return any(box[12:16] == b"encv" for box in sample_descriptions(file))
 
 
 def sample_timing(moov: bytes, track_id: int, count: int) -> tuple[Ints, Ints] | None:

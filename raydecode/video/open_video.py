@@ -92,6 +92,15 @@ class OpenVideo:
         """The packets and bytes that `decode` would fetch. It fetches and decodes nothing."""
         return cost(self.index, frames)
 
+    def lost(self, frames: Ints) -> dict[int, VideoError]:
+        """Those of the frames that the index shows to be lost, and why. It decodes nothing."""
+        loss, checksums = self.index.survey.loss, self.index.frame_checksum
+        if checksums is None:
+            needs = plan(self.index, frames).lost
+            return {frame: self._lost(frame, packet) for frame, packet in needs.items()}
+        late = np.unique(frames[frames >= len(checksums)]).tolist()
+        return {frame: loss.error(frame) for frame in late} if loss else {}
+
     def _start(self, frames: Ints) -> tuple[Plan, Iterator[bytes]]:
         chosen = plan(self.index, with_lead_in(self.index, frames) if self._leads_in else frames)
         return chosen, self._fetch().read(chosen.packets)

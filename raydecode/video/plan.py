@@ -59,10 +59,14 @@ def plan(index: VideoIndex, frames: Ints) -> Plan:
     runs = []
     for begin, end in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
         start, stop = int(first[begin]), int(reach[end - 1]) + 1
+        if not index.survey.inspected and stop == start + 1 < len(packets):
+            # Only the next packet can show whether a keyframe is rightly stamped after it.
+            stop += int(packets.pts[stop] < packets.pts[start] and not broken[stop])
         chosen = needed[start:stop]
-        if is_hevc:
+        if is_hevc and index.survey.inspected:
             # No picture shown after an HEVC keyframe refers to one shown before it.
-            chosen = chosen & (packets.pts[start:stop] >= packets.pts[start])
+            is_own = np.cumsum(packets.flags[start:stop] & START) <= START
+            chosen = chosen & ~(is_own & (packets.pts[start:stop] < packets.pts[start]))
         runs.append(Run(start + np.flatnonzero(chosen), frames[begin:end]))
     return Plan(runs, lost)
 

@@ -1,14 +1,16 @@
 """Reads a video's headers, without decoding, and decides whether seeking in it is safe."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import numpy as np
+from av.container import InputContainer
 from av.video.stream import VideoStream
+from numpy.typing import NDArray
 
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource, read_ranges
-from raydecode.video import demux, limits, mp4
+from raydecode.video import demux, display, limits, mp4, webp
 from raydecode.video.bitstream import Inspection
 from raydecode.video.demux import HeaderOnlyFile, SourceFile
 from raydecode.video.fetch import fetcher_for
@@ -17,6 +19,7 @@ from raydecode.video.index import (
     DAMAGED,
     HIDDEN,
     KEY,
+    MAX_REORDER,
     NO_TIME,
     OPEN,
     START,
@@ -33,15 +36,43 @@ from raydecode.video.scan import scan
 # Enough packets to include a B-frame, if a stream has them.
 _OPENING_PACKETS = 18
 _KEYFRAMES_TO_TRY = 8
+_STREAMS_TO_TRY = 4
 
 
 def probe(source: ByteSource, *, inspect_all: bool = False) -> Survey:
     """Of a large MP4 or MOV only the header is read, unless it is suspect or ``inspect_all``."""
     file = SourceFile(source)
-    if demux.is_mp4(file.peek(0, 8)):
+    head = file.peek(0, 12)
+    if webp.is_webp(head):
+        return webp.survey(file)
+    if demux.is_mp4(head):
         file = mp4.header_only(file) or file
+    try:
+        survey, others = _probe_stream(file, None, inspect_all)
+    except VideoError as error:
+        if error.kind == "damaged" and demux.is_mp4(head) and mp4.is_encrypted(SourceFile(source)):
+            raise demux.encrypted() from None
+        raise
+    if len(survey.packets) > 1:
+        return survey
+    if survey.stream.container in ("mjpeg", "png_pipe"):
+        raise demux.still_picture()
+    # Only reading a track shows that it is a cover, where the header doesn't count its frames.
+    for number in others:
+        with suppress(VideoError):
+            if len((other := _probe_stream(file, number, inspect_all)[0]).packets) > 1:
+                return other
+        file.check()
+    return survey
+
+
+def _probe_stream(
+    file: SourceFile, number: int | None, inspect_all: bool
+) -> tuple[Survey, list[int]]:
+    """A stream's survey, and the numbers of the next best streams that may be moving."""
+    source = file.source
     with demux.capture_log() as log:
-        container, video = demux.open_container(file)
+        container, video = demux.open_container(file, number)
         with container:
             stream = demux.describe(container, video)
             inspection = Inspection(stream.codec, file.peek)
@@ -51,10 +82,10 @@ def probe(source: ByteSource, *, inspect_all: bool = False) -> Survey:
                 _inspect_header_packets(packets, inspection, source, inspect_all or source.is_small)
             else:
                 packets, loss = scan(container, video, file, log, inspection.add)
-            result = _build_survey(stream, packets, inspection, loss)
-            if demux.has_display_matrix(container):
-                result = _with_orientation(result, video, source)
-    return result
+            survey = _build_survey(stream, packets, inspection, loss)
+            others = demux.ranked_streams(container)[1:_STREAMS_TO_TRY]
+            numbers = [each.index for each in others if each.frames != 1]
+            return _as_displayed(survey, container, video, source), numbers
 
 
 def _inspect_header_packets(
@@ -123,13 +154,13 @@ def _build_survey(
     if packets.having(HIDDEN).all():
         if loss:
             raise VideoError(loss.kind, loss.cause)
-        raise VideoError("no_video_stream", "the video stream has no frames")
+        like = "" if len(packets) else ": the file is only a header, like an initialization segment"
+        raise VideoError("no_video_stream", f"the video stream has no frames{like}")
     packets = _with_flags(packets, inspection)
     loss = _mark_zero_tails(packets, loss)
-    if stream.container == "avi" and (np.diff(inspection.order) > 0).all():
-        # AVI has no presentation times, and a stream that reorders nothing needs none.
-        packets = replace(packets, pts=np.where(packets.pts == NO_TIME, packets.dts, packets.pts))
     inspector, codec = inspection.inspector, stream.codec
+    if stream.container == "avi" and _needs_no_pts(packets, inspection):
+        packets = replace(packets, pts=np.where(packets.pts == NO_TIME, packets.dts, packets.pts))
     if inspector.picture_size:
         limits.check_pixels(*inspector.picture_size)
     if codec.width * codec.height > limits.MAX_PIXELS:
@@ -141,7 +172,7 @@ def _build_survey(
         order = np.array(inspection.order, np.int64) if sequential_reason else packets.pts
         codec = replace(codec, reorder_depth=reorder_depth(order))
     return Survey(
-        stream=replace(stream, codec=codec),
+        stream=replace(stream, codec=codec, left_crops=tuple(sorted(inspector.left_crops))),
         packets=packets,
         picture_size=inspector.picture_size or (codec.height, codec.width),
         setup=inspector.setup,
@@ -149,6 +180,15 @@ def _build_survey(
         sequential_reason=sequential_reason,
         loss=loss,
     )
+
+
+def _needs_no_pts(packets: Packets, inspection: Inspection) -> bool:
+    """AVI has no presentation times, and a stream that reorders nothing needs none.
+
+    But if it may reorder, the decoder's delay says which frame a gap in time follows.
+    """
+    has_gaps = inspection.inspector.may_reorder and np.diff(packets.dts, 2).any()
+    return bool((np.diff(inspection.order) > 0).all() and not has_gaps)
 
 
 def _mark_zero_tails(packets: Packets, loss: Loss | None) -> Loss | None:
@@ -159,19 +199,32 @@ def _mark_zero_tails(packets: Packets, loss: Loss | None) -> Loss | None:
     return loss
 
 
-def _with_orientation(result: Survey, video: VideoStream, source: ByteSource) -> Survey:
-    packets = result.packets
-    starts = np.flatnonzero(packets.having(START | KEY) & ~packets.having(CUT_OFF))
-    with closing(fetcher_for(source, result)) as fetcher:
-        keyframes = (
-            result.setup + next(fetcher.read(starts[at : at + 1]))
-            for at in range(min(len(starts), _KEYFRAMES_TO_TRY))
-        )
-        turns, mirrored = demux.orientation(video, keyframes)
-    return replace(result, stream=replace(result.stream, quarter_turns=turns, mirrored=mirrored))
-
-
-MAX_REORDER = 16
+def _as_displayed(
+    survey: Survey, container: InputContainer, video: VideoStream, source: ByteSource
+) -> Survey:
+    """Add the crop and the orientation. A keyframe is decoded for what no header has told."""
+    crop, has_matrix = display.requested(container, video)
+    stream, size = replace(survey.stream, crop=crop), survey.picture_size
+    if has_matrix or not (all(size) or survey.sequential_reason):
+        packets = survey.packets
+        starts = np.flatnonzero(packets.having(START | KEY) & ~packets.having(CUT_OFF))
+        with closing(fetcher_for(source, survey)) as fetcher:
+            keyframes = (
+                survey.setup + next(fetcher.read(starts[at : at + 1]))
+                for at in range(min(len(starts), _KEYFRAMES_TO_TRY))
+            )
+            frame = display.first_picture(video, keyframes)
+        if frame is not None:
+            turns, mirrored = display.orientation(frame)
+            stream = replace(stream, quarter_turns=turns, mirrored=mirrored)
+            size = size if all(size) else (frame.height, frame.width)
+            limits.check_pixels(*size)
+    rows, columns = display.visible(size, stream)
+    # Counting finds the size, or else why no picture decodes.
+    reason = survey.sequential_reason or (None if all(size) else "no header gives the size")
+    return replace(
+        survey, stream=stream, picture_size=(len(rows), len(columns)), sequential_reason=reason
+    )
 
 
 def _timestamp_problem(packets: Packets, order: Ints, extradata: bytes) -> str | None:
@@ -197,15 +250,32 @@ def _timestamp_problem(packets: Packets, order: Ints, extradata: bytes) -> str |
     for number, extra in packets.side_data.items():
         if extra != {"new_extradata": extradata}:
             return f"new codec parameters arrive at packet {number}"
-    known = np.flatnonzero((shown & ~packets.having(DAMAGED | CUT_OFF))[: len(order)])
+    intact = ~packets.having(DAMAGED | CUT_OFF)[: len(order)]
+    known = np.flatnonzero(shown[: len(order)] & intact)
     # Damage may hide a reset of the count, so only compare within each undamaged stretch.
-    stretch = np.cumsum(packets.having(DAMAGED))[known]
+    damage = np.cumsum(packets.having(DAMAGED))[: len(order)]
+    stretch = damage[known]
     by_time = np.lexsort((packets.pts[known], stretch))
     if ((np.diff(order[known][by_time]) <= 0) & (np.diff(stretch[by_time]) == 0)).any():
         return "timestamps are not in the order that the pictures are shown"
+    # A hidden picture has no frame's time, but its timestamp tells plans whether it is leading.
+    start = _own_starts(packets)[: len(order)]
+    disagrees = stamped_before_their_start(packets)[: len(order)] != (order < order[start])
+    if (disagrees & intact & intact[start] & (damage == damage[start])).any():
+        return "the timestamps of hidden pictures are not in the bitstream's order"
     if has_inner_edits(packets) and packets.having(OPEN).any():
         return "an edit list joins parts at open keyframes"
     return None
+
+
+def _own_starts(packets: Packets) -> Ints:
+    """For each packet, the last start up to it in the file."""
+    return np.maximum.accumulate(np.where(packets.having(START), np.arange(len(packets)), 0))
+
+
+def stamped_before_their_start(packets: Packets) -> NDArray[np.bool_]:
+    """Which packets plans take for leading pictures."""
+    return packets.pts < packets.pts[_own_starts(packets)]
 
 
 def has_inner_edits(packets: Packets) -> bool:

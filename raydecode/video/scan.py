@@ -153,6 +153,9 @@ def _with_user_message(
 ) -> Loss:
     """Add the message for users, and the number of frames that the header declares missing."""
     declared = stream.frames
+    if container.format.name == "avi" and len(packets) > 1:
+        # Its header counts the empty chunks between frames too.
+        declared = round(declared / max(1, float(np.diff(packets.dts).mean())))
     if not declared and container.duration and container.format.name != "mpegts":
         rate = stream.average_rate or stream.guessed_rate or 0
         declared = round(container.duration / av.time_base * rate)

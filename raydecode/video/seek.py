@@ -131,6 +131,7 @@ def _inspected(
 ) -> Iterator[NumberedPacket]:
     """Make the checks on one run's packets that a survey of the header alone had to skip."""
     packets, inspector = index.packets, inspection.inspector
+    is_hevc, last = index.survey.stream.codec.name == "hevc", max(wanted)
     previous: tuple[int, int] | None = None
     for place, (number, data) in enumerate(fetched):
         assumed = int(packets.flags[number])
@@ -142,10 +143,16 @@ def _inspected(
             raise IndexMismatch(
                 number, inspector.sequential_reason or "it is not what the header says"
             )
+        pts, order = int(packets.pts[number]), inspector.order
+        if not place:
+            start = pts, order
+        is_leading = order < start[1]
+        if is_leading != (pts < start[0]):
+            raise IndexMismatch(number, "its timestamp is out of order")
         if not assumed & HIDDEN:
-            pts, order = int(packets.pts[number]), inspector.order
             if previous and (pts > previous[0]) != (order > previous[1]):
                 raise IndexMismatch(number, "its timestamp is out of order")
             previous = pts, order
-        if not found & DISPOSABLE or number in wanted or not place:
+        is_needless = found & DISPOSABLE or (is_leading and is_hevc) or number > last
+        if not is_needless or number in wanted or not place:
             yield number, data

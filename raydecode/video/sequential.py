@@ -19,20 +19,17 @@ from raydecode.video.index import (
     DAMAGED,
     HIDDEN,
     KEY,
-    NO_TIME,
+    MAX_REORDER,
     RESTARTS,
     SHOWN,
     START,
-    Floats,
-    Ints,
     Loss,
     Survey,
     VideoIndex,
     duration,
-    to_seconds,
 )
 from raydecode.video.plan import checkpoints, starts_to_try
-from raydecode.video.probe import MAX_REORDER
+from raydecode.video.timing import decoder_delay, times_as_counted
 
 
 def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) -> VideoIndex:
@@ -42,11 +39,14 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
     origins, checksums, sent_by_then = array("q"), array("I"), array("q")
 
     rejected: list[int] = []
+    size = survey.picture_size
 
     def count(pictures: list[Picture], sent: int) -> None:
+        nonlocal size
         for picture in pictures:
             origin = origin_of(picture, survey)
             if origin is not None:
+                size = size if origins else picture.shape
                 origins.append(origin)
                 checksums.append(picture.checksum())
                 sent_by_then.append(sent)
@@ -59,7 +59,10 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
             count(decoder.send(number, data), number)
         except DecodeError as error:
             # A recording that was joined late starts with packets that no decoder can use.
-            if packets.flags[number] & SHOWN or (origins and _must_decode(survey, number)):
+            must_decode = packets.flags[number] & SHOWN or (
+                origins and _must_decode(survey, number)
+            )
+            if must_decode and not _is_sent_again(survey, number):
                 loss = Loss(number, "damaged", f"the decoder rejected packet {number}: {error}")
             rejected.append(number)
             count(error.pictures, number)
@@ -98,8 +101,9 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
         if loss:
             raise VideoError(loss.kind, f"no frame can be decoded: {loss.cause}")
         raise VideoError("damaged", f"none of the {len(packets)} packets decodes to a picture")
-    survey = replace(survey, loss=loss)
-    times = times_as_counted(survey, frame_packet[:good], num_frames)
+    survey = replace(survey, loss=loss, picture_size=size)
+    delay = decoder_delay(frame_packet[:good], np.array(sent_by_then[:good], np.int64))
+    times = times_as_counted(survey, frame_packet[:good], num_frames, delay)
     return VideoIndex(
         survey,
         np.pad(frame_packet[:good], (0, num_frames - good), constant_values=-1),
@@ -116,6 +120,13 @@ def origin_of(picture: Picture, survey: Survey) -> int | None:
     if number is None or not 0 <= number < len(survey.packets):
         return -1
     return None if survey.packets.flags[number] & HIDDEN else number
+
+
+def _is_sent_again(survey: Survey, number: int) -> bool:
+    """Where an edit list jumps, a hidden packet may come twice, and HEVC's decoder refuses it."""
+    offsets = survey.packets.offset
+    is_repeat = offsets[number] >= 0 and offsets[number] in offsets[:number]
+    return bool(survey.packets.flags[number] & HIDDEN and is_repeat)
 
 
 def _must_decode(survey: Survey, number: int) -> bool:
@@ -137,37 +148,6 @@ def _known_loss(survey: Survey) -> Loss | None:
     if packets.flags[number] & CUT_OFF:
         return Loss(number, "truncated", f"the file ends before packet {number}", missing)
     return Loss(number, "damaged", f"packet {number} is damaged", missing)
-
-
-def times_as_counted(survey: Survey, frame_packet: Ints, num_frames: int) -> Floats:
-    """Times for frames in the order that a decoder gave them, and for lost ones after those.
-
-    Where stamps are missing or jump back, time goes on by the usual length of a frame.
-    """
-    packets = survey.packets
-    in_file_order = np.sort(frame_packet)
-    candidates = [
-        np.where(numbers >= 0, stamps[numbers], NO_TIME)
-        for stamps, numbers in (
-            (packets.pts, frame_packet),
-            (packets.pts, in_file_order),
-            (packets.dts, in_file_order),
-        )
-    ]
-    steps = min(map(_steps, candidates), key=lambda each: int(np.isnan(each).sum()))
-    rising = steps[steps > 0]
-    nominal = survey.stream.frame_seconds / float(survey.stream.time_base)
-    usual = float(np.median(rising)) if len(rising) else nominal
-    all_steps = np.full(num_frames, usual)
-    all_steps[1 : len(steps) + 1] = np.nan_to_num(steps, nan=usual)
-    all_steps[0] = 0
-    return to_seconds(survey, np.cumsum(all_steps))
-
-
-def _steps(stamps: Ints) -> Floats:
-    """The ticks between stamps; NaN where one is missing or they go backwards."""
-    steps = np.diff(np.where(stamps == NO_TIME, np.nan, stamps))
-    return np.where(steps >= 0, steps, np.nan)
 
 
 _FIRST_FETCH = 64

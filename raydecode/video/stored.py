@@ -19,7 +19,9 @@ from numpy.typing import NDArray
 
 from raydecode.video import limits
 from raydecode.video.index import (
+    NO_CROP,
     CodecParameters,
+    Crop,
     Ints,
     Loss,
     Packets,
@@ -28,6 +30,9 @@ from raydecode.video.index import (
     VideoIndex,
     index_by_timestamp,
 )
+
+REVISION = 1
+"""Raised when `probe` reads some videos differently. `raydecode.video.outdated` says which."""
 
 _CODEC = pa.struct(
     [
@@ -81,6 +86,10 @@ INDEX_FIELDS = pa.schema(
         ("frame_packet", pa.binary()),
         ("frame_time", pa.binary()),  # The bits of float64 seconds.
         ("frame_checksum", pa.binary()),
+        # The first release's rows lack these.
+        ("revision", pa.int64()),
+        ("crop", pa.list_(pa.int64())),
+        ("left_crops", pa.list_(pa.list_(pa.int64()))),
     ]
 )
 
@@ -123,6 +132,9 @@ def to_record(index: VideoIndex) -> dict[str, Any]:
         "frame_packet": _pack(index.frame_packet if counted else None),
         "frame_time": _pack(index.times.view(np.int64) if counted else None),
         "frame_checksum": _pack(index.frame_checksum),
+        "revision": REVISION,
+        "crop": list(stream.crop),
+        "left_crops": [list(each) for each in stream.left_crops],
     }
 
 
@@ -143,6 +155,8 @@ def _index(record: Mapping[str, Any]) -> VideoIndex:
         frame_seconds=record["frame_seconds"],
         quarter_turns=record["quarter_turns"],
         mirrored=record["mirrored"],
+        crop=Crop(*record.get("crop") or NO_CROP),
+        left_crops=tuple(map(tuple, record.get("left_crops") or ())),
     )
     survey = Survey(
         stream=stream,

@@ -51,7 +51,9 @@ class Timeline:
     def covers(self, seconds: ArrayLike) -> NDArray[np.bool_]:
         """Whether each time lies in the span, with the same tolerance as `frames_at`."""
         late = np.asarray(seconds, np.float64) + self._slack
-        return (late >= self.start) & (late < self.end)
+        # Some muxers give the last frame a length of one tick, which is less than the slack.
+        last = float(self.times[-1]) + self._slack
+        return (late >= self.start) & ((late < self.end) | (late <= last))
 
     @cached_property
     def _slack(self) -> float:

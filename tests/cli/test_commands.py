@@ -8,29 +8,19 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from click.testing import CliRunner
 from PIL import Image
 from torchvision.transforms.v2 import functional
 
-from raydecode import cli
 from raydecode.cli import doctor
 from raydecode.cli.doctor import Check
 from raydecode.cli.flags import settings
 from raydecode.options.models import ExtractOptions, IndexOptions
 from tests.support import oracle
 from tests.support.awkward import read_number
-from tests.support.command import command, run
+from tests.support.command import command, invoke, run
 from tests.support.tables import pixels
 
 pytestmark = pytest.mark.slow
-
-
-def invoke(*arguments):
-    """In this process, for commands that never start Ray."""
-    context = cli.main.make_context("raydecode", [*map(str, arguments)])
-    with CliRunner().isolation() as (out, *_), context:
-        cli.main.invoke(context)
-        return out.getvalue().decode()
 
 
 @pytest.fixture
@@ -115,6 +105,28 @@ def test_probe_and_plan_speak_text_and_json(awkward_videos, plain):
     assert "sequential, because some packets have no timestamp" in text
     assert json.loads(invoke("probe", plain, "--json"))["num_frames"] == 100
     assert "Gives:  4 frames in 4 rows" in invoke("plan", plain, "--sample", "fps:1")
+
+
+def test_probe_takes_several_files_and_goes_on_after_a_bad_one(awkward_videos, plain):
+    videos = [awkward_videos / "broken_empty.mp4", plain]
+    result = run("probe", *videos, "--backend", "pyav", "--json")
+    bad, good = json.loads(result.stdout)
+    assert (result.returncode, bad["error_kind"], good["num_frames"]) == (1, "empty_file", 100)
+    assert f"the file is empty\n\n{plain}\nframes    100" in invoke("probe", *videos)
+
+
+def test_preview_says_when_it_draws_only_some_frames(plain, tmp_path):
+    def says_so(source, *flags):
+        return "only some of the frames" in invoke("preview", source, tmp_path / "s.png", *flags)
+
+    assert (says_so(plain), says_so(plain, "--sample", "uniform:3")) == (True, False)
+    invoke("extract", plain, out := tmp_path / "out", "--sample", "uniform:5", "--num-actors", 0)
+    assert (says_so(out, "--count", 4), says_so(out)) == (True, False)
+
+
+def test_plan_says_that_it_leaves_a_transform_out(plain):
+    assert "before the transform" in invoke("plan", plain, "--transform", "numpy:add")
+    assert "transform" not in invoke("plan", plain)
 
 
 def test_preview_draws_what_a_sampler_would_give(plain, tmp_path):

@@ -146,7 +146,8 @@ def record_of(folder):
     """``_run.json``, without what varies from run to run."""
     record = json.loads((folder / "_run.json").read_bytes())
     del record["run"], record["raydecode"], record["totals"]["bytes_written"]
-    record.pop("functions", None)  # An optional field that the release doesn't write.
+    for optional in ("functions", "invocation", "video_counts", "replaced"):
+        record.pop(optional, None)  # The release doesn't write it.
     return record
 
 

@@ -104,7 +104,7 @@ def test_an_empty_table_keeps_its_schema():
         ([("a.mp4", 3)], "row 1: .* only paths or only dicts"),
         ([{"uri": "a.mp4", "x": 1}, {"uri": "b.mp4", "x": "y"}], "'x' have no one type"),
         ({"uri": [1, 2]}, "'uri' is int64, but must hold paths"),
-        (["caf\udce9.mp4"], "'uri' .* surrogates"),
+        ([{"uri": "a.mp4", "x": "\ud800"}], "'x' .* surrogates"),
     ],
 )
 def test_what_is_no_manifest_is_refused_with_the_cause(source, message):

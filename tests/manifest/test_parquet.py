@@ -79,7 +79,7 @@ def test_shards_are_of_similar_size_whatever_the_row_groups(tmp_path, small_shar
 
 
 def test_wide_rows_are_read_a_few_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_TABLE_BYTES", 50_000)
+    monkeypatch.setattr(parquet, "TABLE_BYTES", 50_000)
     embeddings = list(np.random.default_rng(0).random((100, 1000)))
     manifest = open_manifest(save(tmp_path / "m.parquet", {**frames(100), "x": embeddings}))
     assert max(len(table) for shard in manifest.shards for table in shard.read()) <= 7

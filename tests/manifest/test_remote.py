@@ -102,6 +102,7 @@ def test_a_video_s_url_is_a_manifest_and_costs_no_request(web):
 def test_the_fingerprint_of_a_table_on_s3_follows_its_etag(s3):
     def fingerprint(content):
         manifest = open_manifest(s3.put("m.csv", content), storage_options=s3.options)
+        assert not manifest.sample_urls[1:]  # A job reads these in any case.
         s3.proxy.clear()
         return manifest.fingerprint()
 

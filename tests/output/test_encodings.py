@@ -1,5 +1,9 @@
 """What is written to a part comes back."""
 
+import datetime
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,14 +13,13 @@ import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.options import validated
 from raydecode.options.models import ExtractOptions
-from raydecode.output import commit
 from raydecode.output.commit import UnitWriter
 from raydecode.output.read import Part
 from raydecode.output.receipts import Receipt
 from raydecode.output.run import RunRecord, recorded_options
 from raydecode.output.writers.parquet import ParquetWriter
 from raydecode.pipeline.extract import extraction_spec
-from raydecode.reader import assembly
+from raydecode.reader import budget
 from raydecode.reader.engine import Engine
 from raydecode.reader.spec import WorkUnit
 from raydecode.storage.folder import Folder
@@ -68,9 +71,9 @@ def test_raw_is_the_default_for_mixed_sizes_and_keeps_them(awkward_videos, tmp_p
 
 
 def test_a_long_unit_rolls_over_into_further_parts(plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(assembly, "BATCH_BYTES", 1 << 18)
-    monkeypatch.setattr(commit, "GROUP_BYTES", 1 << 18)
-    monkeypatch.setattr(commit, "PART_BYTES", 1 << 20)
+    monkeypatch.setattr(budget, "BATCH_BYTES", 1 << 18)
+    monkeypatch.setattr("raydecode.output.parts.GROUP_BYTES", 1 << 18)
+    monkeypatch.setattr("raydecode.output.parts.PART_BYTES", 1 << 20)
     assert len(write([plain], tmp_path)) == 5
     assert sorted(pq.read_table(tmp_path)["frame_index"].to_pylist()) == list(range(100))
 
@@ -85,3 +88,16 @@ def test_a_transforms_embeddings_are_stored_as_tensors_but_not_as_images(plain, 
     assert table == rd.FrameReader(**options).read([plain])
     with pytest.raises(rd.OptionError, match=r"stores RGB uint8 images.*float32 of shape \[3\]"):
         write([plain], tmp_path, encoding="jpeg", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoding", ["tensor", "jpeg"])
+def test_hugging_face_datasets_loads_the_folder(copies, tmp_path, monkeypatch, encoding):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    script = "import datasets; print(datasets.load_dataset('./out')['train']['frame_index'][:])"
+    options = {"sample": "uniform:2", "size": (8, 8), "backend": "pyav", "num_actors": 0}
+    own = {"tags": [{"name": "a", "score": 0.5}], "day": datetime.date(2024, 1, 1), "none": None}
+    rows = [{"uri": uri, **own} for uri in (*copies(1), "gone.mp4")]
+    rd.extract(rows, tmp_path / "out", encoding=encoding, **options)
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert done.stdout.split() == [b"[25,", b"75]"], done.stderr

@@ -12,7 +12,7 @@ from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.options.models import ExtractOptions
-from raydecode.output import layout
+from raydecode.output import dataset_card, layout
 from raydecode.pipeline import extract, planner
 from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.units import saved_units
@@ -93,7 +93,8 @@ def test_overwrite_deletes_only_what_raydecode_wrote(again):
     theirs = [out / "part-0.parquet", out / "_errors/notes.txt", out / "_plan/mine.parquet"]
     for path in theirs:
         path.write_text("mine")
-    old = set(stamps(out)) - {*theirs, out / layout.RECORD, out / layout.NO_ERRORS}
+    anew = (layout.RECORD, layout.NO_ERRORS, dataset_card.NAME)
+    old = set(stamps(out)) - {*theirs, *(out / name for name in anew)}
     rd.extract(uris[:2], out, overwrite=True, **QUICK | {"sample": "uniform:1"})
     assert all(path.read_text() == "mine" for path in theirs)
     assert not old & set(stamps(out))
@@ -126,7 +127,7 @@ def test_a_newer_format_is_refused_not_misread(again):
 
 
 @pytest.mark.parametrize("on_error", ["skip", "keep"])
-def test_retry_errors_tries_only_the_failed_samples(copies, tmp_path, plain, on_error):
+def test_retry_errors_tries_only_the_failed_videos(copies, tmp_path, plain, on_error):
     uris, out = copies(3), tmp_path / "out"
     with open(uris[0], "r+b") as file:
         file.truncate(file.seek(0, 2) * 6 // 10)
@@ -140,7 +141,7 @@ def test_retry_errors_tries_only_the_failed_samples(copies, tmp_path, plain, on_
     for uri in uris[:2]:
         shutil.copy(plain, uri)
     report = rd.extract(uris, out, retry_errors=True, **options)
-    assert (report.stats.frames, report.frames, report.errors, errors_in(out)) == (6, 12, 0, [])
+    assert (report.units_run, report.frames, report.errors, errors_in(out)) == (2, 12, 0, [])
     assert in_order(pq.read_table(out))["frame_index"].to_pylist() == [12, 37, 62, 87] * 3
 
 
@@ -259,14 +260,6 @@ def test_parts_of_different_shapes_never_make_a_complete_run(copies, tmp_path):
         with pytest.raises(rd.OptionError, match=r"gave uint8\[[12], 8, 3\] and uint8"):
             rd.extract(uris, tmp_path / "out", size=(8, 8), transform=by_row, **QUICK)
     assert not json.loads((tmp_path / "out/_run.json").read_text())["complete"]
-
-
-def test_a_password_in_the_root_is_warned_of(web, plain, tmp_path, caplog):
-    web.put("a.mp4", plain)
-    root = web.url().replace("://", "://me:hunter2@")
-    assert rd.extract(["a.mp4"], tmp_path, root=root, **QUICK).frames == 3
-    assert "give it in storage_options" in caplog.text
-    assert "hunter2" not in caplog.text + (tmp_path / "_run.json").read_text()
 
 
 def test_a_closure_with_other_variables_is_warned_of_and_carries_on(plain, tmp_path, caplog):

@@ -25,7 +25,7 @@ def contents(out):
         return re.sub(r"\b[0-9a-f]{8}\b|\b[0-9a-f]{12}\b", "", text)
 
     def read(path):
-        if path.suffix == ".json":
+        if path.suffix != ".parquet":
             return plain(path.read_text())
         table = pq.read_table(path)
         if path.parent.name != "_plan":

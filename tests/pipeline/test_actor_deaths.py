@@ -76,5 +76,5 @@ def test_a_job_that_stops_early_leaves_no_actor_behind(copies, tmp_path):
 
     with pytest.raises(KeyError, match="mine") as caught:
         rd.extract(copies(2), tmp_path / "out", transform=stuck_unless_first, backend="pyav")
-    assert "in stuck_unless_first" in caught.value.__notes__[0]
+    assert "in stuck_unless_first" in caught.value.__notes__[-1]
     wait_until(lambda: ray.available_resources().get("CPU") == 2, 30)

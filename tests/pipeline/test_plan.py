@@ -30,3 +30,14 @@ def test_the_bytes_that_it_foretells_are_those_read_from_s3(long_video, s3):
     rd.FrameReader(storage_options=s3.options).read(rows)
     assert estimate.bytes_read == pytest.approx(s3.proxy.traffic().bytes, rel=0.1)
     assert estimate.bytes_read < estimate.video_bytes / 4
+
+
+@pytest.mark.parametrize("name", ["h264_moov_first.mp4", "h264_b_frames.avi"])
+def test_frames_that_a_truncated_file_has_lost_are_foretold(name, awkward_videos, tmp_path):
+    data = (awkward_videos / name).read_bytes()
+    (video := tmp_path / name).write_bytes(data[: len(data) * 6 // 10])
+    rows = [{"uri": str(video), "frame_index": n} for n in range(0, 100, 10)]
+    estimate = rd.plan(rows, num_actors=0)
+    report = rd.extract(rows, tmp_path / "out", num_actors=0, backend="pyav")
+    assert 0 < estimate.frames == report.frames == 10 - estimate.errors < 10
+    assert estimate.first_error.startswith(str(video))

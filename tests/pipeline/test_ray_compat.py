@@ -35,6 +35,10 @@ def test_a_counter_counts_until_it_is_forgotten(ray_cluster):
     assert _ray_compat.increment("a") == 1
 
 
+def test_a_keys_first_value_stays(ray_cluster):
+    assert [_ray_compat.first_value("b", value) for value in "xy"] == ["x", "x"]
+
+
 def test_every_node_has_one_of_a_per_node_resource(ray_cluster):
     def task(amount):
         resources = {_ray_compat.per_node_resource("test"): amount}

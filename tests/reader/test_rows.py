@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import raydecode as rd
-from raydecode.reader import assembly
+from raydecode.reader import budget
 from tests.support import oracle
 from tests.support.awkward import read_number
 from tests.support.tables import assert_true_frames, numbers, pixels
@@ -97,7 +97,7 @@ def test_a_clip_longer_than_its_video_is_padded(plain):
 
 
 def test_overlapping_clips_share_one_decode_across_batches(plain, monkeypatch):
-    monkeypatch.setattr(assembly, "BATCH_BYTES", 1)
+    monkeypatch.setattr(budget, "BATCH_BYTES", 1)
     reader = rd.FrameReader(sample=rd.Clips(16, stride=2, count=20, random=True))
     table = reader.read([plain, plain])
     assert numbers(table, "clip") == table["clip_frame_index"].to_pylist()

@@ -1,3 +1,5 @@
+import socket
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,21 @@ def opened(request, stats):
     yield open_one
     for source in sources:
         source.close()
+
+
+@pytest.fixture
+def closed_port():
+    """Gives ports that are ours and refuse connections."""
+    held = []
+
+    def reserve():
+        held.append(socket.socket())
+        held[-1].bind(("127.0.0.1", 0))
+        return held[-1].getsockname()[1]
+
+    yield reserve
+    for each in held:
+        each.close()
 
 
 @pytest.fixture

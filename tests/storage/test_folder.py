@@ -67,6 +67,16 @@ def test_a_draft_reaches_other_stores(monkeypatch, large, is_object_store):
     assert (folder.read("a"), folder.sizes("_tmp")) == (large, {})
 
 
+def test_a_store_without_conditional_writes_is_written_to(bucket, s3, large, monkeypatch):
+    monkeypatch.setattr(folder_module, "_unconditional", set())
+    s3.proxy.fail("unconditional")
+    assert publish(bucket, "a", large, only_if_new=True)
+    assert not publish(bucket, "a", b"second", only_if_new=True)
+    assert bucket.write("b", b"first", only_if_new=True)
+    assert not bucket.write("b", b"second", only_if_new=True)
+    assert (s3.get("out/a"), s3.get("out/b"), s3.proxy.traffic().faults) == (large, b"first", 1)
+
+
 def test_a_draft_too_large_for_one_put_is_uploaded(bucket, s3, monkeypatch):
     monkeypatch.setattr(folder_module, "_MAX_S3_PUT", 3)
     assert publish(bucket, "a", b"first", only_if_new=True)

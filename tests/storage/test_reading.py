@@ -7,8 +7,8 @@ import pytest
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.storage.filesystems import filesystem
+from raydecode.storage.other_stores import _version_of
 from raydecode.storage.source import read_ranges
-from raydecode.storage.transports import version_of
 
 KB = 1 << 10
 SCATTERED = [(at, at + 5 * KB) for at in range(200 * KB, 5000 * KB, 400 * KB)]
@@ -98,7 +98,7 @@ def test_names_with_awkward_characters_are_found(server, opened):
 def test_a_listing_and_a_read_agree_on_the_version(s3, opened):
     url = s3.put("a.bin", b"content")
     store, path = filesystem(s3.url(), s3.options)
-    assert version_of(store.ls(path, detail=True)[0]) == opened(url).version
+    assert _version_of(store.ls(path, detail=True)[0]) == opened(url).version
 
 
 def test_s3_is_found_by_the_environment_even_if_that_changes(s3, opened, monkeypatch):

@@ -1,9 +1,15 @@
-"""Runs the ``raydecode`` command in a process of its own."""
+"""Runs the ``raydecode`` command."""
 
 import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
+
+import click
+from click.testing import CliRunner
+
+from raydecode import cli
 
 
 def command(*arguments):
@@ -15,6 +21,15 @@ def run(*arguments, env=None, **settings):
     return subprocess.run(
         command(*arguments), capture_output=True, text=True, env=environment, **settings
     )
+
+
+def invoke(*arguments):
+    """The standard output of a command that never starts Ray, run in this process."""
+    context = cli.main.make_context("raydecode", [*map(str, arguments)])
+    with CliRunner().isolation() as (out, *_), context:
+        with suppress(click.exceptions.Exit):
+            cli.main.invoke(context)
+        return out.getvalue().decode()
 
 
 def wait_until(condition, seconds=120):

@@ -5,7 +5,7 @@ To add a format, subclass `Format` in a new file here, and list it in `discover.
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +15,7 @@ from raydecode.manifest.inputs import InputFile, TextPosition, TextRange
 from raydecode.manifest.schema import ColumnRoles
 
 MAX_TABLE_ROWS = 65_536
+TABLE_BYTES = 16 << 20
 SHARD_TABLES = 4
 _SHARD_BLOCKS = 32
 _VIDEO_SUFFIXES = (
@@ -32,8 +33,13 @@ class Piece:
     first_row: int  # Counted within that file or table.
     num_rows: int
     # Yields the rows under their output names. It is pickled and called in workers, with the
-    # names of the columns that are needed, or None for all. It may always yield more columns.
-    tables: Callable[[Sequence[str] | None], Iterator[pa.Table]]
+    # names of the columns that are needed. It may yield more columns. A table should take no more
+    # than about `TABLE_BYTES`.
+    tables: Callable[[Collection[str]], Iterator[pa.Table]]
+
+    def select(self, names: Collection[str]) -> "Piece":
+        """The piece, for a job that needs only these columns. One that holds rows drops others."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class Scan:
     listed: bool = False  # The URIs come from a listing, so they are not trimmed or resolved.
     # By URI, the content version of each file in which the scan found byte ranges.
     content_versions: Mapping[str, str] = field(default_factory=dict)
+    # Estimates the bytes that each column's values take in memory, over all the rows.
+    column_bytes: Callable[[], Mapping[str, int]] = dict
 
 
 class Rank(enum.IntEnum):
@@ -70,6 +78,10 @@ class Format(ABC):
     @abstractmethod
     def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
         """Finds the schema, with names passed through ``columns.rename``, and cuts the pieces."""
+
+
+def bytes_by_column(table: pa.Table) -> dict[str, int]:
+    return dict(zip(table.schema.names, (column.nbytes for column in table.columns), strict=True))
 
 
 def text_pieces(

@@ -5,7 +5,8 @@ import csv
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,18 +18,22 @@ import pyarrow.csv
 
 from raydecode.errors import ManifestError
 from raydecode.manifest import inputs
-from raydecode.manifest.formats import VIDEO_EXTENSIONS, Format, Piece, Scan, text_pieces
+from raydecode.manifest.formats import (
+    VIDEO_EXTENSIONS,
+    Format,
+    Piece,
+    Scan,
+    bytes_by_column,
+    text_pieces,
+)
+from raydecode.manifest.inference import ANY_TYPE, cast_text, choose_type, narrow_types
 from raydecode.manifest.inputs import MAX_ROW_CHARS, InputFile, TextPosition, TextRange, text_blocks
 from raydecode.manifest.schema import (
-    ANY_TYPE,
     ColumnRoles,
     Roles,
-    cast_text,
-    choose_type,
     normalised,
     observed_schema,
     plain,
-    possible_types,
     unify,
     with_default_types,
 )
@@ -49,10 +54,12 @@ class Csv(Format):
     def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
         scans = inputs.map_files(lambda file: _scan_file(file, columns), files)
         possible: dict[str, frozenset[str]] = {}
+        sizes: Counter[str] = Counter()
         for scan in scans:
+            sizes.update(scan.sizes)
             for name, candidates in scan.possible.items():
                 possible[name] = possible.get(name, ANY_TYPE) & candidates
-        types = {name: choose_type(candidates) for name, candidates in possible.items()}
+        types = {name: choose_type(each, rounds=columns.legacy) for name, each in possible.items()}
         schema = unify((file, scan.schema) for file, scan in zip(files, scans, strict=True))
         schema = pa.schema((field.name, types.get(field.name, field.type)) for field in schema)
         roles = columns.present(schema.names)
@@ -60,7 +67,9 @@ class Csv(Format):
         for file, scan in zip(files, scans, strict=True):
             read = functools.partial(_read, scan.header, roles, types)
             pieces += text_pieces(file, scan.blocks, read)
-        return Scan(with_default_types(schema, roles), pieces, unchecked_pieces=0)
+        return Scan(
+            with_default_types(schema, roles), pieces, unchecked_pieces=0, column_bytes=sizes.copy
+        )
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,8 @@ class _Header:
     delimiter: str = _NO_DELIMITER
     cells: tuple[str, ...] = ()  # As typed. Empty for a list of paths, which has no header.
     padded: bool = True  # Written as `uri, label`, so spaces around cells mean nothing.
+    has_raw_names: bool = False  # As in `TextRange`.
+    legacy: bool = False  # As in `ColumnRoles`.
 
 
 @dataclass(frozen=True)
@@ -78,29 +89,55 @@ class _FileScan:
     blocks: Sequence[tuple[int, TextPosition]]
     schema: pa.Schema
     possible: Mapping[str, frozenset[str]]  # The types that each column without a role could have.
+    sizes: Mapping[str, int]  # Each column's bytes.
 
 
 class _SpaceBeforeQuote(ManifestError):
     """A row such as ``a.mp4, "dog,cat"`` shows that a file is padded, though its header isn't."""
 
 
-def _scan_file(file: InputFile, columns: ColumnRoles, padded: bool = False) -> _FileScan:
-    blocks = text_blocks(part := TextRange(file))
+def _scan_file(file: InputFile, columns: ColumnRoles) -> _FileScan:
+    try:
+        return _scan_text(TextRange(file), columns)
+    except ManifestError as error:
+        if not isinstance(error.__cause__, UnicodeDecodeError):
+            raise
+        # A table has an encoding, but a list such as `find` writes has each name's own bytes.
+        part = TextRange(file, has_raw_names=True)
+        try:
+            header = _find_header(file, next(text_blocks(part))[0], columns)
+        except ManifestError:
+            raise error from None
+        is_named_table = file.path.lower().endswith(Csv.extensions)
+        if len(header.names) > 1 or (header.cells and is_named_table):
+            raise
+        return _scan_text(part, columns)
+
+
+def _scan_text(part: TextRange, columns: ColumnRoles, padded: bool = False) -> _FileScan:
+    file, blocks = part.file, text_blocks(part)
     first = next(blocks, ("", part.start))
     header = _find_header(file, first[0], columns)
-    header = replace(header, padded=padded or header.padded)
+    header = replace(
+        header,
+        padded=padded or header.padded,
+        has_raw_names=part.has_raw_names,
+        legacy=columns.legacy,
+    )
     roles = columns.present(header.names)
     candidates = ANY_TYPE if header.delimiter == ";" else ANY_TYPE - {"decimal comma"}
     possible = {name: candidates for name in header.names if name not in roles.values()}
     schema, counts = pa.schema((name, pa.null()) for name in header.names), []
+    sizes: Counter[str] = Counter()
     try:
         for table, end in _tables(part, itertools.chain([first], blocks), header, roles):
             counts.append((len(table), end))
             schema = unify([(file, schema), (file, observed_schema(table))])
-            for name in possible:
-                possible[name] = possible_types(plain(table[name]), possible[name])
+            sizes.update(bytes_by_column(table))
+            types = narrow_types([plain(table[name]) for name in possible], [*possible.values()])
+            possible = dict(zip(possible, types, strict=True))
     except _SpaceBeforeQuote:
-        return _scan_file(file, columns, padded=True)
+        return _scan_text(part, columns, padded=True)
     # A delimiter at the end of every line makes a column with no name and no values.
     unnamed = (header.names[at] for at, cell in enumerate(header.cells) if not cell.strip())
     dropped = {name for name in unnamed if "null" in possible.get(name, ())}
@@ -110,20 +147,36 @@ def _scan_file(file: InputFile, columns: ColumnRoles, padded: bool = False) -> _
         if name not in dropped
     }
     schema = pa.schema(field for field in schema if field.name not in dropped)
-    return _FileScan(header, counts, schema, possible)
+    return _FileScan(header, counts, schema, possible, sizes)
 
 
 def _read(
-    header: _Header, roles: Roles, types: Mapping[str, pa.DataType], part: TextRange, _: object
+    header: _Header,
+    roles: Roles,
+    types: Mapping[str, pa.DataType],
+    part: TextRange,
+    needed: Collection[str],
 ) -> Iterator[pa.Table]:
+    part = replace(part, has_raw_names=header.has_raw_names)
     for table, _ in _tables(part, text_blocks(part), header, roles):
-        cells = dict(zip(header.names, table.columns, strict=True))
-        try:
-            for name in cells.keys() & types.keys():
-                cells[name] = cast_text(cells[name], types[name])
-        except pa.ArrowInvalid:
-            raise inputs.file_changed(part.file) from None
-        yield pa.table(cells)
+        # Columns of a type are cast together. It copies them, so the others' memory is freed.
+        alike: dict[tuple[pa.DataType, pa.DataType | None], list[str]] = defaultdict(list)
+        for name in filter(needed.__contains__, header.names):
+            alike[table[name].type, types.get(name)].append(name)
+        columns: dict[str, pa.Array] = {}
+        for (_, kind), names in alike.items():
+            cells = pa.concat_arrays([plain(table[name]) for name in names])
+            try:
+                cells = cells if kind is None else cast_text(cells, kind)
+            except pa.ArrowInvalid:
+                raise inputs.file_changed(part.file) from None
+            columns.update(zip(names, _in_columns(cells, len(names)), strict=True))
+        yield pa.table(columns) if columns else table
+
+
+def _in_columns(cells: pa.Array, count: int) -> list[pa.Array]:
+    rows = len(cells) // count
+    return [cells.slice(at * rows, rows) for at in range(count)]
 
 
 def _tables(
@@ -207,6 +260,8 @@ def _parse(file: InputFile, text: str, before: int, header: _Header) -> tuple[_R
     )
     last = before + len(table) + len(misfits)
     numbers = np.delete(np.arange(before + 1, last + 1), [row.number - 1 for row in misfits])
+    if header.cells and not header.legacy and ' "' in text:
+        _check_spaced_quotes(file, (table, numbers), header)
     spaced = {}
     for row in misfits:
         if row.text.strip(f' \t"{header.delimiter}'):
@@ -229,22 +284,38 @@ def _parse(file: InputFile, text: str, before: int, header: _Header) -> tuple[_R
     return (table, numbers), last
 
 
+def _check_spaced_quotes(file: InputFile, rows: _Rows, header: _Header) -> None:
+    """Of rows that Arrow found the right number of cells in, taking such a quote for text."""
+    table, numbers = rows
+    cells = pa.concat_arrays(list(map(plain, table.columns)))
+    if len(unclosed := pc.indices_nonzero(pc.match_substring_regex(cells, '^ +"[^"]*$'))):
+        raise ManifestError(
+            f"{file}, row {numbers[unclosed[0].as_py() % len(table)]}: the header has "
+            f"{table.num_columns} cells, but this row has fewer, or a quote that is never closed"
+        )
+    if not header.padded and pc.match_substring_regex(cells, '^ +".*" *$').true_count:
+        raise _SpaceBeforeQuote(f"{file}: there is a space before a quote")
+
+
 def _drop_blanks(rows: _Rows, header: _Header) -> _Rows:
     """Makes blank cells null, and drops blank rows and the headers that joined files repeat."""
-    (table, numbers), columns = rows, []
-    for column in map(plain, table.columns):
-        if header.padded:
-            column = pc.utf8_trim_whitespace(column)
-            if pc.starts_with(column, '"').true_count:
-                column = pc.replace_substring_regex(column, '^"(.*)"$', r"\1")
-        blank = pc.or_(pc.utf8_is_space(column), pc.equal(column, ""))
-        columns.append(pc.if_else(blank, None, column) if blank.true_count else column)
-    keep = functools.reduce(pc.or_, (column.is_valid() for column in columns))
+    table, numbers = rows
+    shape = table.num_columns, len(table)
+    cells = typed = pa.concat_arrays(list(map(plain, table.columns)))  # There may be thousands.
+    if header.padded:
+        cells = pc.utf8_trim_whitespace(cells)
+        if pc.starts_with(cells, '"').true_count:
+            inner = pc.replace_substring_regex(cells, '^"(.*)"$', r"\1")
+            undoubled = inner if header.legacy else pc.replace_substring(inner, '""', '"')
+            cells = pc.if_else(pc.equal(inner, cells), cells, undoubled)
+    blank = pc.or_(pc.utf8_is_space(cells), pc.equal(cells, ""))
+    keep = ~np.asarray(blank).reshape(shape).all(axis=0)
     if header.cells and pc.any(pc.equal(table[0], header.cells[0])).as_py():
-        repeats = functools.reduce(pc.and_, map(pc.equal, table.columns, header.cells))
-        keep = pc.and_not(keep, plain(repeats))
-    table = pa.Table.from_arrays(columns, header.names)
-    return (table.filter(keep), numbers[np.asarray(keep)]) if keep.false_count else (table, numbers)
+        titles = pa.array(header.cells).take(np.repeat(np.arange(shape[0]), shape[1]))
+        keep &= ~np.asarray(pc.equal(typed, titles)).reshape(shape).all(axis=0)
+    cells = pc.if_else(blank, None, cells) if blank.true_count else cells
+    table = pa.Table.from_arrays(_in_columns(cells, shape[0]), header.names)
+    return (table, numbers) if keep.all() else (table.filter(keep), numbers[keep])
 
 
 def _find_header(file: InputFile, text: str, columns: ColumnRoles) -> _Header:
@@ -262,7 +333,9 @@ def _find_header(file: InputFile, text: str, columns: ColumnRoles) -> _Header:
     if candidates:
         (_, number, _), delimiter, cells = min(candidates, key=lambda candidate: candidate[0])
         names = [cell.strip().strip('"') or f"column_{at}" for at, cell in enumerate(cells, 1)]
-        padded = len(cells) > 1 and all(cell != cell.strip() for cell in cells[1:])
+        # A delimiter at the end of the line has no space after it.
+        later = cells[1:] if columns.legacy else list(filter(None, cells[1:]))
+        padded = bool(later) and all(cell != cell.strip() for cell in later)
         delimiter = delimiter if len(cells) > 1 else _NO_DELIMITER
         return _Header(tuple(columns.rename(names, file)), number, delimiter, tuple(cells), padded)
 

@@ -2,7 +2,11 @@
 
 import contextlib
 import json
+import math
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,10 +14,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from raydecode.manifest.formats import Format, Piece, Scan, text_pieces
+from raydecode.manifest.formats import Format, Piece, Scan, bytes_by_column, text_pieces
+from raydecode.manifest.inference import is_rounded, rounded
 from raydecode.manifest.inputs import InputFile, TextPosition, TextRange, map_files, text_blocks
-from raydecode.manifest.schema import ColumnRoles, observed_schema, unify, with_default_types
+from raydecode.manifest.schema import (
+    ColumnRoles,
+    check_keys,
+    normalised,
+    observed_schema,
+    unify,
+    with_default_types,
+)
 from raydecode.manifest.values import BadCell, parse_roles, shown
+
+_MAX_CELLS = 4 << 20
+"""Objects times keys, in text that is parsed at once: every object gets every key."""
+_KEY = re.compile(r'"[^"]*+"(?=\s*+:)')
+_ROW_START = re.compile(r"^\{", re.MULTILINE)
+_SPACE = re.compile(r"\s*")
+# Numbers that a float may not hold. This is quick to look for, and `_FLOAT` finds them whole.
+_LONG_FLOAT = r"[:,\[]\s*-?(?:[0-9.]{16}|[0-9.]+[eE][+-]?[0-9]{3})"
+_FLOAT = re.compile(r"[:,\[]\s*+(-?[0-9]++(?:\.[0-9]++(?:[eE][+-]?[0-9]++)?|[eE][+-]?[0-9]++))")
 
 
 class JsonLines(Format):
@@ -25,42 +46,144 @@ class JsonLines(Format):
 
     def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
         inexact: set[str] = set()  # Columns with an integer that float64 would round.
+        reader = _Reader(columns)
 
-        def scan_file(file: InputFile) -> tuple[pa.Schema, Iterator[Piece]]:
-            schema, counts = pa.schema([]), []
-            for table, end in _tables(columns, TextRange(file)):
-                schema = unify([(file, schema), (file, observed_schema(table))], or_text=True)
-                inexact.update(n for n in table.schema.names if _is_long(table[n], pa.int64()))
-                counts.append((len(table), end))
-            return schema, text_pieces(file, counts, partial(_read, columns))
+        def scan_file(file: InputFile) -> tuple[pa.Schema, Iterator[Piece], Counter[str]]:
+            schema, counts, sizes = pa.schema([]), [], Counter[str]()
+            for block, start, end in _blocks(TextRange(file)):
+                rows = 0
+                for table in reader.learn(file, block, start):
+                    both = (_with_text(schema, reader.verbatim), observed_schema(table))
+                    schema = unify(((file, each) for each in both), or_text=True)
+                    reader.check_keys(schema, file)
+                    named = zip(table.schema.names, table.columns, strict=True)
+                    inexact.update(name for name, each in named if _is_long(each, pa.int64()))
+                    sizes.update(bytes_by_column(table))
+                    rows += len(table)
+                counts.append((rows, end))
+            return schema, text_pieces(file, counts, reader.read), sizes
 
-        schemas, pieces = zip(*map_files(scan_file, files), strict=True)
+        schemas, pieces, sizes = zip(*map_files(scan_file, files), strict=True)
+        # The blocks that came before a column's first long number gave it another type.
+        schemas = tuple(_with_text(schema, reader.verbatim) for schema in schemas)
         schema = unify(zip(files, schemas, strict=True), or_text=True)
+        reader.check_keys(schema, "the manifest, over all its files,")
         roles = columns.present(schema.names)
-        for name in inexact.difference(roles.values()):
-            if schema.field(name).type == pa.float64():
-                schema = schema.set(schema.get_field_index(name), pa.field(name, pa.string()))
-        schema = with_default_types(schema, roles)
-        return Scan(schema, [piece for some in pieces for piece in some], unchecked_pieces=0)
+        floats = {field.name for field in schema if field.type == pa.float64()}
+        schema = _with_text(schema, inexact.difference(roles.values()) & floats)
+        return Scan(
+            with_default_types(schema, roles),
+            [piece for some in pieces for piece in some],
+            unchecked_pieces=0,
+            column_bytes=sum(sizes, Counter[str]()).copy,
+        )
 
 
-def _read(columns: ColumnRoles, part: TextRange, _needed: object) -> Iterator[pa.Table]:
-    return (table for table, _ in _tables(columns, part))
+def _with_text(schema: pa.Schema, names: set[str]) -> pa.Schema:
+    return pa.schema(each.with_type(pa.string()) if each.name in names else each for each in schema)
 
 
-def _tables(columns: ColumnRoles, part: TextRange) -> Iterator[tuple[pa.Table, TextPosition]]:
-    file, start = part.file, part.start
+def _count_keys(kind: pa.DataType) -> int:
+    return sum(_count_keys(kind.field(at).type) for at in range(kind.num_fields)) or 1
+
+
+def _blocks(part: TextRange) -> Iterator[tuple[str, int, TextPosition]]:
+    """Each block, how many lines come before it, and the position after it."""
+    before = part.start.lines
     for block, end in text_blocks(part):
-        try:
-            if (table := _parse_with_arrow(block)) is None:
-                table = _parse_mixed_types(block)
-            table = table.rename_columns(columns.rename(table.schema.names, file))
-            table = parse_roles(table, columns.present(table.schema.names))
-        except BadCell as bad:
-            filled = [number for number, line in enumerate(block.split("\n"), 1) if line.strip()]
-            raise bad.at(file, start.lines + filled[min(bad.index, len(filled) - 1)]) from None
-        yield table, end
-        start = end
+        yield block, before, end
+        before = end.lines
+
+
+@dataclass
+class _Reader:
+    """Parses blocks. The scan learns which slow steps are needed, and shards take only those."""
+
+    columns: ColumnRoles
+    verbatim: set[str] = field(default_factory=set)  # Columns with a number too long for a float.
+    is_sparse: bool = False  # Some block has too many keys to be parsed at once.
+    keys_per_row: float = 0  # On average, in the block that has the most.
+
+    def check_keys(self, schema: pa.Schema, source: object) -> None:
+        if not self.columns.legacy:
+            check_keys(sum(map(_count_keys, schema.types)), self.keys_per_row, source)
+
+    def learn(self, file: InputFile, block: str, before: int) -> Iterator[pa.Table]:
+        self.keys_per_row = max(self.keys_per_row, block.count(":") / block.count("\n"))
+        if self.columns.legacy:
+            return self._tables(file, [block], before)
+        parts = _in_parts(file, block)
+        self.is_sparse |= len(parts) > 1
+        if _may_be_rounded(block):
+            roles = set(map(normalised, self.columns.expected.values()))
+            with contextlib.suppress(BadCell):  # It is raised again below, with its row.
+                found = {n for row in _objects(block) for n in row if _has_rounded(row[n])}
+                self.verbatim.update(name for name in found if normalised(name) not in roles)
+        return self._tables(file, parts, before)
+
+    def read(self, part: TextRange, _needed: object) -> Iterator[pa.Table]:
+        for block, before, _ in _blocks(part):
+            parts = _in_parts(part.file, block) if self.is_sparse else [block]
+            yield from self._tables(part.file, parts, before)
+
+    def _tables(self, file: InputFile, parts: list[str], before: int) -> Iterator[pa.Table]:
+        columns = self.columns
+        for text in parts:
+            try:
+                if self.verbatim or (table := _parse_with_arrow(text)) is None:
+                    table = _parse_mixed_types(text, self.verbatim)
+                table = table.rename_columns(columns.rename(table.schema.names, file))
+                table = parse_roles(table, columns.present(table.schema.names))
+            except BadCell as bad:
+                filled = [number for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+                raise bad.at(file, before + filled[min(bad.index, len(filled) - 1)]) from None
+            yield table
+            before += text.count("\n")
+
+
+def _in_parts(file: InputFile, block: str) -> list[str]:
+    """Cuts a block between rows, so that no part has much over `_MAX_CELLS`."""
+    objects = block.count("{")
+    if objects * block.count(":") <= _MAX_CELLS:
+        return [block]
+    keys = _KEY.findall(block)
+    distinct = len(set(keys))
+    check_keys(distinct, len(keys) / objects, file)
+    if (count := math.ceil(objects * distinct / _MAX_CELLS)) <= 1:
+        return [block]
+    starts = [match.start() for match in _ROW_START.finditer(block)]
+    cuts = starts[:: max(1, len(starts) // count)][1:]
+    return [block[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+def _may_be_rounded(block: str) -> bool:
+    """Whether it has a number that a float would change, or a string that looks like one."""
+    if not pc.match_substring_regex(block, _LONG_FLOAT).as_py():
+        return False
+    return bool(rounded(pa.array(_FLOAT.findall(block), pa.string())).any())
+
+
+class _Float(float):
+    """A number that remembers how it was written."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _has_rounded(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_rounded, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _Float) and is_rounded(value.text)
+
+
+def _as_written(value: Any) -> str:
+    if isinstance(value, dict):
+        return (
+            "{" + ", ".join(f"{_as_written(k)}: {_as_written(v)}" for k, v in value.items()) + "}"
+        )
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_written, value)) + "]"
+    return value.text if isinstance(value, _Float) else json.dumps(value, ensure_ascii=False)
 
 
 def _parse_with_arrow(block: str) -> pa.Table | None:
@@ -104,32 +227,40 @@ def _without_dates(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _parse_mixed_types(block: str) -> pa.Table:
+def _parse_mixed_types(block: str, verbatim: set[str]) -> pa.Table:
     """Reads what Arrow can't, such as a column of both 7 and "007", or finds the bad line.
 
     It is about three times slower than Arrow, so it doesn't get every block.
     """
-    rows = []
-    for index, line in enumerate(line for line in block.split("\n") if line.strip()):
+    rows = list(_objects(block))
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pa.table({n: _to_array([row.get(n) for row in rows], n in verbatim) for n in names})
+
+
+def _objects(block: str) -> Iterator[dict[str, Any]]:
+    decoder, start = json.JSONDecoder(parse_float=_Float), 0
+    while (start := _SPACE.match(block, start).end()) < len(block):  # type: ignore[union-attr]
         try:
-            row = json.loads(line)
+            row, stop = decoder.raw_decode(block, start)
             json.dumps(row, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
         except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict) or not row:
-            hint = "JSON Lines has a whole one on each line"
-            raise BadCell(index, f"{shown(line)} is not a JSON object; {hint}")
-        rows.append(row)
-    names = dict.fromkeys(name for row in rows for name in row)
-    return pa.table({name: _to_array([row.get(name) for row in rows]) for name in names})
+            *earlier, head = block[:start].split("\n")
+            line = head + block[start : block.index("\n", start)]
+            cause = f"{shown(line)} is not a JSON object; JSON Lines has a whole one on each line"
+            raise BadCell(sum(bool(each.strip()) for each in earlier), cause)
+        yield row
+        start = stop
 
 
-def _to_array(values: list[Any]) -> pa.Array:
+def _to_array(values: list[Any], verbatim: bool) -> pa.Array:
     """The values in their one type, or else as text."""
     # Arrow would read `true` among floats as 1.0.
-    if not {bool, float} <= set(map(type, values)):
+    kinds = set(map(type, values))
+    if not verbatim and not (bool in kinds and kinds & {float, _Float}):
         with contextlib.suppress(pa.ArrowException, OverflowError):
             return pa.array(values)
-    as_text = partial(json.dumps, ensure_ascii=False)
+    as_text = _as_written if verbatim else partial(json.dumps, ensure_ascii=False)
     texts = [value if isinstance(value, str | None) else as_text(value) for value in values]
     return pa.array(texts, pa.string())

@@ -309,7 +309,9 @@ class _LeRobotShard(Shard):
     """Its piece gives the request columns itself, so there are no roles to parse."""
 
     def read(self) -> Iterator[pa.Table]:
-        for table in self.piece.tables(None):
+        kept = set(self.layout.schema.names)
+        for table in self.piece.tables(kept):
+            table = table.drop_columns([n for n in user_columns(table.schema) if n not in kept])
             count = len(table)
             row_ids = np.arange(self.first_row_id, self.first_row_id + count)
             table = table.append_column(names.ROW_ID, pa.array(row_ids))

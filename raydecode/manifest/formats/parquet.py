@@ -2,22 +2,40 @@
 
 import itertools
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import IO, Any
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydecode.manifest.formats import MAX_TABLE_ROWS, SHARD_TABLES, Format, Piece, Scan
+from raydecode.manifest.formats import (
+    MAX_TABLE_ROWS,
+    SHARD_TABLES,
+    TABLE_BYTES,
+    Format,
+    Piece,
+    Scan,
+)
+from raydecode.manifest.inference import choose_type, possible_types
 from raydecode.manifest.inputs import InputFile, file_changed, map_files
-from raydecode.manifest.schema import ColumnRoles, choose_type, possible_types, unify
+from raydecode.manifest.schema import ColumnRoles, unify
+from raydecode.row_sizes import row_bytes
+from raydecode.storage.file_names import escaped
 
 # Limited, because a shard that starts inside a row group must decode the rows before it.
 _SHARDS_PER_GROUP = 8
-_TABLE_BYTES = 32 << 20
+_SHARD_BYTES = 128 << 20
 _BUFFER_BYTES = 4 << 20
+_GROUPS_SAMPLED = 8
+_ROWS_SAMPLED = 16
+_VALUE_BYTES = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8, "INT96": 8, "FIXED_LEN_BYTE_ARRAY": 16}
+# In these encodings a string that repeats takes next to no room, whatever its length.
+_COMPACT = frozenset({"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"})
 
 
 class Parquet(Format):
@@ -28,8 +46,9 @@ class Parquet(Format):
 
     def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
         schemas, pieces = [], []
+        groups_of_all: list[tuple[_ParquetReader, int]] = []
         footers = map_files(_read_footer, files)
-        for file, footer, folders in zip(files, footers, _partitions(files), strict=True):
+        for file, footer, folders in zip(files, footers, _partitions(files, columns), strict=True):
             schema, group_rows, num_bytes = footer
             stored = schema.names
             folders = {name: value for name, value in folders.items() if name not in stored}
@@ -38,39 +57,43 @@ class Parquet(Format):
             schemas.append((file, pa.schema(zip(names, types, strict=True))))
             stored_names = dict(zip(names, stored, strict=False))
             partition = dict(zip(names[len(stored) :], folders.values(), strict=True))
-            # Fewer rows at a time where they are wide, as with embeddings.
-            fitting = _TABLE_BYTES * sum(group_rows) // max(num_bytes, 1)
-            batch_rows = min(max(fitting, 1), MAX_TABLE_ROWS)
-            reader = _ParquetReader(file, sum(group_rows), batch_rows, stored_names, partition)
-            first_row = 0
-            for count, groups, skip in _cut(group_rows, SHARD_TABLES * batch_rows):
+            reader = _ParquetReader(file, sum(group_rows), stored_names, partition)
+            groups_of_all += [(reader, number) for number, rows in enumerate(group_rows) if rows]
+            # Fewer rows where they are wide, as with embeddings.
+            fitting = _SHARD_BYTES * sum(group_rows) // max(num_bytes, 1)
+            shard_rows, first_row = min(max(fitting, 1), SHARD_TABLES * MAX_TABLE_ROWS), 0
+            for count, groups, skip in _cut(group_rows, shard_rows):
                 read = partial(reader.read, groups, skip, skip + count)
                 pieces.append(Piece(file, first_row, count, read))
                 first_row += count
-        return Scan(unify(schemas), pieces)
+        total = sum(piece.num_rows for piece in pieces)
+        return Scan(unify(schemas), pieces, column_bytes=partial(_estimate, groups_of_all, total))
 
 
 @dataclass(frozen=True)
 class _ParquetReader:
     file: InputFile
     file_rows: int
-    batch_rows: int
     stored_names: Mapping[str, str]  # By output name.
     partition: Mapping[str, pa.Scalar]
 
     def read(
-        self, groups: range, start: int, stop: int, needed: Sequence[str] | None
+        self, groups: range, start: int, stop: int, needed: Collection[str]
     ) -> Iterator[pa.Table]:
         """The rows from ``start`` to ``stop``, counted from the first of these row groups."""
-        names = [name for name in self.stored_names if needed is None or name in needed]
+        names = [name for name in self.stored_names if name in needed]
         stored = [self.stored_names[name] for name in names]
         with self.file.open() as stream:
-            reader = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            missing = set(stored).difference(reader.schema_arrow.names)
-            if missing or reader.metadata.num_rows != self.file_rows:
-                raise file_changed(self.file)
-            selection = needed and stored
-            for batch in reader.iter_batches(self.batch_rows, groups, selection, use_threads=False):
+            reader = self._opened(stream, stored)
+            selection = None if len(stored) == len(self.stored_names) else stored
+            # Neighbouring row groups are read as one where they allow as many rows at a time.
+            batch_rows = partial(_batch_rows, stream, reader, stored)
+            batches = (
+                batch
+                for rows, alike in itertools.groupby(groups, batch_rows)
+                for batch in reader.iter_batches(rows, list(alike), selection, use_threads=False)
+            )
+            for batch in batches:
                 if start < len(batch):
                     rows = batch[max(start, 0) : stop]
                     constants = [pa.repeat(value, len(rows)) for value in self.partition.values()]
@@ -79,6 +102,77 @@ class _ParquetReader:
                 start, stop = start - len(batch), stop - len(batch)
                 if stop <= 0:
                     return
+
+    def measure(self, group: int) -> tuple[int, dict[str, float]]:
+        """A row group's number of rows, and about what each column takes in memory."""
+        stored = list(self.stored_names.values())
+        with self.file.open() as stream:
+            reader = self._opened(stream, stored)
+            sizes = _column_bytes(stream, reader, stored, group, np.mean)
+            rows = reader.metadata.row_group(group).num_rows
+        return rows, {name: sizes[each] for name, each in self.stored_names.items()}
+
+    def _opened(self, stream: IO[bytes], stored: Sequence[str]) -> pq.ParquetFile:
+        reader = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        missing = set(stored).difference(reader.schema_arrow.names)
+        if missing or reader.metadata.num_rows != self.file_rows:
+            raise file_changed(self.file)
+        return reader
+
+
+def _estimate(groups: Sequence[tuple[_ParquetReader, int]], num_rows: int) -> dict[str, int]:
+    """Each column's bytes, going by a few row groups from all over the manifest."""
+    total: Counter[str] = Counter()
+    sampled = 0
+    for reader, group in groups[:: -(-len(groups) // _GROUPS_SAMPLED)]:
+        rows, sizes = reader.measure(group)
+        total.update(sizes)
+        sampled += rows
+    return {name: int(size * num_rows / sampled) for name, size in total.items()}
+
+
+def _batch_rows(stream: IO[bytes], reader: pq.ParquetFile, stored: list[str], group: int) -> int:
+    """How many of a row group's rows to read at a time: a power of two."""
+    most = sum(_column_bytes(stream, reader, stored, group, np.max).values())
+    fitting = TABLE_BYTES * reader.metadata.row_group(group).num_rows // max(most, 1)
+    return min(1 << max(int(fitting).bit_length() - 1, 0), MAX_TABLE_ROWS)
+
+
+def _column_bytes(
+    stream: IO[bytes], reader: pq.ParquetFile, stored: Sequence[str], group: int, typical: Any
+) -> dict[str, float]:
+    """What these columns of a row group take in memory, where strings have a ``typical`` length.
+
+    The footer has only the encoded size, by which a transcript that fills a million rows is one.
+    """
+    chunks, sizes = reader.metadata.row_group(group), dict.fromkeys(stored, 0.0)
+    for number, (name, *_) in enumerate(reader.reader.column_paths):
+        if name not in sizes:
+            continue
+        chunk = chunks.column(number)
+        encoded, width = chunk.total_uncompressed_size, _VALUE_BYTES.get(chunk.physical_type, 4)
+        if chunk.physical_type == "BYTE_ARRAY" and _COMPACT.intersection(chunk.encodings):
+            if encoded * chunk.num_values <= TABLE_BYTES // len(sizes) and typical is np.max:
+                width = encoded  # No string can be longer, and that is small enough.
+            elif chunk.num_values:
+                width = typical(_string_lengths(stream, reader, group, number))
+        sizes[name] += max(encoded, chunk.num_values * width)
+    return sizes
+
+
+def _string_lengths(stream: IO[bytes], reader: pq.ParquetFile, group: int, column: int) -> Any:
+    """Those in a column chunk's dictionary, or without one those of its first rows."""
+    chunk = reader.metadata.row_group(group).column(column)
+    coded = None if "DELTA_BYTE_ARRAY" in chunk.encodings else [column]
+    settings = {"buffer_size": 1 << 16, "pre_buffer": False, "read_dictionary": coded}
+    sampler = pq.ParquetFile(stream, metadata=reader.metadata, **settings).reader
+    values = next(sampler.iter_batches(_ROWS_SAMPLED, [group], [column], use_threads=False))[0]
+    while pa.types.is_struct((values := getattr(values, "storage", values)).type) or hasattr(
+        values, "values"
+    ):
+        values = values.field(0) if pa.types.is_struct(values.type) else values.values
+    values = getattr(values, "dictionary", values)
+    return row_bytes(pa.table([values], ["strings"])) if len(values) else [4]
 
 
 def _cut(group_rows: Sequence[int], shard_rows: int) -> Iterator[tuple[int, range, int]]:
@@ -108,7 +202,7 @@ def _read_footer(file: InputFile) -> tuple[pa.Schema, list[int], int]:
         return reader.schema_arrow, [group.num_rows for group in groups], num_bytes
 
 
-def _partitions(files: Sequence[InputFile]) -> list[dict[str, pa.Scalar]]:
+def _partitions(files: Sequence[InputFile], columns: ColumnRoles) -> list[dict[str, pa.Scalar]]:
     """The columns that a partitioned table keeps in its folders' names: ``label=cat/``.
 
     Only the innermost run of such folders counts, and only where the files' folders differ.
@@ -117,7 +211,7 @@ def _partitions(files: Sequence[InputFile]) -> list[dict[str, pa.Scalar]]:
         return [{} for _ in files]
     found: list[dict[str, str | None]] = []
     for file in files:
-        folder = file.folder
+        folder = escaped(file.folder)
         values: dict[str, str | None] = {}
         while "=" in (name := posixpath.basename(folder)):
             key, _, value = name.partition("=")
@@ -128,5 +222,5 @@ def _partitions(files: Sequence[InputFile]) -> list[dict[str, pa.Scalar]]:
     typed = {}
     for key in dict.fromkeys(key for values in found for key in values):
         cells = pa.array([values.get(key) for values in found], pa.string())
-        typed[key] = cells.cast(choose_type(possible_types(cells)))
+        typed[key] = cells.cast(choose_type(possible_types(cells), rounds=columns.legacy))
     return [{key: cells[number] for key, cells in typed.items()} for number in range(len(files))]

@@ -2,18 +2,24 @@
 
 import posixpath
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.formats import VIDEO_EXTENSIONS, Format, Piece, Rank, Scan
+from raydecode.manifest.formats import TABLE_BYTES, VIDEO_EXTENSIONS, Format, Piece, Rank, Scan
+from raydecode.manifest.inference import cast_text, choose_type, possible_types
 from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream_version
-from raydecode.manifest.schema import ColumnRoles, cast_text, choose_type, possible_types
+from raydecode.manifest.schema import ColumnRoles
+from raydecode.row_sizes import Sizes, runs
+from raydecode.storage.file_names import escaped
 
 _SIDECARS = ("json", "txt", "cls")  # Members that describe the video of the same name.
+_TEXTS = ("json", "txt")
 # Enough for the small members and headers between two videos, and little of the next video.
 _READ_AHEAD = 4096
 _TABLE_ROWS = 1024
@@ -45,8 +51,15 @@ class Tar(Format):
             Piece(file, 0, len(videos), partial(_read, file, version, videos, class_type))
             for file, (version, videos) in scans
         ]
-        versions = {file.location: version for file, (version, _) in scans}
-        return Scan(pa.schema(fields), pieces, listed=True, content_versions=versions)
+        versions = {escaped(file.location): version for file, (version, _) in scans}
+        sizes = {name: int(_lengths(everything, name).sum()) for name in _TEXTS}
+        return Scan(
+            pa.schema(fields),
+            pieces,
+            listed=True,
+            content_versions=versions,
+            column_bytes=sizes.copy,
+        )
 
 
 class CompressedArchive(Format):
@@ -71,16 +84,22 @@ def _compressed(file: InputFile) -> ManifestError:
 
 
 def _read(
-    file: InputFile, version: str, videos: pa.Table, class_type: pa.DataType, needed: object
+    file: InputFile,
+    version: str,
+    videos: pa.Table,
+    class_type: pa.DataType,
+    needed: Collection[str],
 ) -> Iterator[pa.Table]:
-    for start in range(0, len(videos), _TABLE_ROWS):
-        members = videos.slice(start, _TABLE_ROWS)
+    kinds = [name for name in _TEXTS if name in needed]
+    least = np.full(len(videos), TABLE_BYTES // _TABLE_ROWS)
+    for run in runs(sum((_lengths(videos, name) for name in kinds), least), TABLE_BYTES):
+        members = videos[run]
         table = {name: members[name] for name in _MEMBER}
-        table["uri"] = pa.repeat(file.location, len(members))
+        table["uri"] = pa.repeat(escaped(file.location), len(members))
         table["cls"] = cast_text(members["cls"], class_type)
-        ranges = {name: members[name].to_pylist() for name in ("json", "txt")}
+        ranges = {name: members[name].to_pylist() for name in kinds}
         distinct = sorted({tuple(span) for spans in ranges.values() for span in spans if span})
-        if distinct and needed is None:
+        if distinct:
             with file.open(_READ_AHEAD) as stream:
                 texts = {span: _read_text(stream, *span) for span in distinct}
                 if stream_version(stream) != version:
@@ -88,6 +107,10 @@ def _read(
             for name, spans in ranges.items():
                 table[name] = pa.array([span and texts[tuple(span)] for span in spans], pa.string())
         yield pa.table(table)
+
+
+def _lengths(videos: pa.Table, sidecar: str) -> Sizes:
+    return np.asarray(pc.list_element(videos[sidecar], 1).fill_null(0))
 
 
 def _scan_file(file: InputFile) -> tuple[str, pa.Table]:

@@ -12,6 +12,9 @@ from raydecode.output.writers import Writer
 
 _PAGE_BYTES = 1 << 20
 _CHUNK_BYTES = 256 << 10
+_HUGE_ROW = 16 << 20
+_DICTIONARY_BYTES = 64 << 20
+"""Room for a large value, such as a transcript, to be stored once in a row group."""
 
 
 class ParquetWriter(Writer):
@@ -70,7 +73,9 @@ def _settings(schema: pa.Schema, pixel_columns: Sequence[str]) -> dict[str, Any]
         # Parquet widens a byte to 32 bits. Split by byte, the zeros vanish at once.
         compression[path] = "lz4" if is_tensor else "none"
         if is_tensor and kind.value_type != pa.bool_():
-            encodings[path] = "BYTE_STREAM_SPLIT"
+            # A row is encoded whole, in 20 bytes a value, or in 15 by the slower deltas.
+            is_huge = kind.storage_type.list_size > _HUGE_ROW and kind.value_type == pa.uint8()
+            encodings[path] = "DELTA_BINARY_PACKED" if is_huge else "BYTE_STREAM_SPLIT"
         # A page can end only between two batches of values, and must stay under 2 GB.
         values_at_once = 1 << 16 if is_tensor else 1
     return {
@@ -79,6 +84,7 @@ def _settings(schema: pa.Schema, pixel_columns: Sequence[str]) -> dict[str, Any]
         "compression": compression,
         "column_encoding": encodings or None,
         "data_page_size": _PAGE_BYTES,
+        "dictionary_pagesize_limit": _DICTIONARY_BYTES,
         "write_batch_size": values_at_once,
     }
 

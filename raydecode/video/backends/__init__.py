@@ -1,4 +1,4 @@
-"""The decoder interface, and the choice of a back end: TorchCodec, PyAV or NVDEC."""
+"""The decoder interface, and the choice of a back end: TorchCodec or PyAV."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from raydecode import watchdog
 from raydecode.errors import BackendError
 from raydecode.stats import Stats
 from raydecode.video import limits
-from raydecode.video.index import KEY, SideData, Stream, Survey
+from raydecode.video.display import CroppedPicture
+from raydecode.video.index import KEY, NO_CROP, SideData, Stream, Survey
 
-BackendName = Literal["torchcodec", "pyav", "nvdec"]
-"""A job has one of the first two. With device cuda, ``nvdec`` takes the videos that it can."""
+BackendName = Literal["torchcodec", "pyav"]
 
 _log = logging.getLogger("raydecode")
 
@@ -40,6 +40,10 @@ def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
 
 
 def open_decoder(backend: BackendName, stream: Stream) -> Decoder:
+    if stream.container == "webp":
+        from raydecode.video.webp import WebpDecoder
+
+        return WebpDecoder(stream)
     decoder: Decoder = _module(backend).open_decoder(stream)
     return decoder
 
@@ -145,12 +149,15 @@ def raise_if_damaged(pictures: list[Picture], messages: Iterable[str]) -> list[P
 class StreamDecoder:
     """Wraps a back end's `Decoder` so that it can start at any keyframe, and keeps statistics."""
 
-    def __init__(self, backend: BackendName, survey: Survey, stats: Stats) -> None:
-        self._decoder = open_decoder(backend, survey.stream)
+    def __init__(
+        self, backend: BackendName, survey: Survey, stats: Stats, decoder: Decoder | None = None
+    ) -> None:
+        self._decoder = decoder or open_decoder(backend, survey.stream)
         self._backend = backend
         self._survey = survey
         self._stats = stats
         self._is_new = True
+        self._crops = survey.stream.crop != NO_CROP or survey.stream.left_crops
         self.is_idle = True
         """Whether the decoder holds no packet of an unfinished run."""
 
@@ -171,18 +178,23 @@ class StreamDecoder:
         self._stats.packets += 1
         began = time.perf_counter()
         try:
-            return self._check_size(self._decoder.decode(data, number, side_data, is_key))
+            return self._visible(self._decoder.decode(data, number, side_data, is_key))
+        except DecodeError as error:
+            error.pictures = self._visible(error.pictures)
+            raise
         finally:
             self._stats.decode_seconds += time.perf_counter() - began
 
     def finish(self) -> list[Picture]:
         self.is_idle = True
-        return self._check_size(self._decoder.finish())
+        return self._visible(self._decoder.finish())
 
-    def _check_size(self, pictures: list[Picture]) -> list[Picture]:
+    def _visible(self, pictures: list[Picture]) -> list[Picture]:
         if pictures and self._is_new:
             limits.check_pixels(*pictures[0].shape)
             self._is_new = False
+        if self._crops:
+            return [CroppedPicture(picture, self._survey.stream) for picture in pictures]
         return pictures
 
     def _side_data_up_to(self, number: int) -> SideData:

@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.video.codeccontext import VideoCodecContext
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from raydecode.errors import VideoError
 from raydecode.video import demux
@@ -17,6 +17,11 @@ from raydecode.video.index import SideData, Stream
 
 # A reformatter keeps its scaler from one video to the next, but only one thread may use it.
 _thread = threading.local()
+
+# swscale refuses other matrix tags than these. The ffmpeg 5 command reads them as BT.601, or as
+# BT.2020 for that standard's constant luminance.
+_MATRICES = (1, 2, 4, 5, 6, 7, 9)
+_CONSTANT_LUMINANCE = 10
 
 
 def ffmpeg_version() -> str:
@@ -47,10 +52,18 @@ class _Picture:
     def to_rgb(self) -> Pixels:
         if not hasattr(_thread, "reformatter"):
             _thread.reformatter = VideoReformatter()
+        tag, matrix = self._frame.colorspace, None
+        if tag not in _MATRICES and not self._frame.format.is_rgb:
+            matrix = Colorspace.BT2020 if tag == _CONSTANT_LUMINANCE else Colorspace.ITU601
         try:
             # Bicubic is what TorchCodec uses for the chroma of odd sizes.
             frame = _thread.reformatter.reformat(
-                self._frame, format="rgb24", interpolation=Interpolation.BICUBIC, threads=1
+                self._frame,
+                format="rgb24",
+                src_colorspace=matrix,
+                dst_colorspace=matrix,
+                interpolation=Interpolation.BICUBIC,
+                threads=1,
             )
         except av.FFmpegError as error:
             raise VideoError("unsupported_codec", f"can't convert to RGB: {error}") from None

@@ -80,11 +80,30 @@ class _Picture:
             _thread.converter = ColorConverter("cpu")
             _converters.add(_thread.converter)
         try:
-            pixels: Pixels = _thread.converter.convert(self._frame).data.numpy()
+            pixels: Pixels = _thread.converter.convert(_with_a_matrix(self._frame)).data.numpy()
         except RuntimeError as error:
             del _thread.converter
             raise VideoError("unsupported_codec", f"can't convert to RGB: {error}") from None
         return pixels.transpose(1, 2, 0)
+
+
+def _with_a_matrix(frame: RawFrame) -> RawFrame:
+    """Drop an RGB tag from YUV planes, which TorchCodec would read as BT.709 at some widths.
+
+    The ffmpeg command reads them as untagged. A frame's tag is fixed, so this makes a new frame.
+    """
+    if frame.color_space != "gbr" or not frame.pixel_format.startswith("yuv"):
+        return frame
+    parameters = VideoCodecParameters(
+        "rawvideo",
+        time_base=Fraction(1),
+        width=frame.width,
+        height=frame.height,
+        pixel_format=frame.pixel_format,
+        color_range=frame.color_range if frame.color_range in _RANGES.values() else None,
+    )
+    planes = b"".join(plane.numpy().tobytes() for plane in frame.planes)
+    return VideoPacketDecoder(parameters, "cpu").decode(Packet.from_bytes(planes, pts=0))[0]
 
 
 class _Decoder:

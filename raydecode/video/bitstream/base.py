@@ -4,10 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 
-from raydecode.video.index import DAMAGED, HIDDEN, OPEN, SHOWN, START, CodecParameters
+from raydecode.video.index import (
+    DAMAGED,
+    HIDDEN,
+    NO_CROP,
+    OPEN,
+    SHOWN,
+    START,
+    CodecParameters,
+    Crop,
+)
 
 ZERO_RUN = bytes(24)
 """Enough zeros to be no accident, and to be quick to search for."""
+_MOST_SIZES = 64
 
 
 class Malformed(Exception):
@@ -66,6 +76,7 @@ class Inspector(ABC):
         self.sequential_reason: str | None = None
         self.setup = b""
         self.picture_size: tuple[int, int] | None = None
+        self.left_crops: set[tuple[int, ...]] = set()
         self.may_reorder = False
         self.needs_first_packet = False
         self._is_first = True
@@ -90,6 +101,14 @@ class Inspector(ABC):
 
     def _rule_out_seeking(self, reason: str) -> None:
         self.sequential_reason = self.sequential_reason or reason
+
+    def _note_size(self, height: int, width: int, left_crop: int = 0) -> None:
+        if min(height, width) <= 0:
+            return
+        if self._is_first or self.picture_size is None:
+            self.picture_size = height, width
+        if left_crop and len(self.left_crops) < _MOST_SIZES:
+            self.left_crops.add((height, width, left_crop))
 
     def _count(self, pictures: int) -> int:
         """`SHOWN` for a packet of one picture. Any other number rules out seeking."""
@@ -116,14 +135,19 @@ def bits_at(data: bytes, start: int, stop: int) -> Bits:
 
 
 def split_start_codes(data: bytes) -> list[Span]:
-    spans = []
     at = data.find(_START_CODE)
-    while at >= 0:
-        start = at + 3
-        at = data.find(_START_CODE, start)
-        stop = len(data) if at < 0 else at
+    return [] if at < 0 else _split_from(data, at + 3, len(data))
+
+
+def _split_from(data: bytes, start: int, end: int) -> list[Span]:
+    """The unit at ``start``, and those that start codes lead to before ``end``."""
+    spans = []
+    while start < end:
+        at = data.find(_START_CODE, start, end)
+        stop = end if at < 0 else at
         if stop > start:
             spans.append((start, stop))
+        start = stop + 3
     return spans
 
 
@@ -161,6 +185,10 @@ def sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
 class NalInspector(Inspector):
     """What H.264 and HEVC share: NAL units, parameter sets, SEI messages and picture order."""
 
+    _slice_bytes: frozenset[int]
+    _sei_bytes: frozenset[int]
+    """The values that the first byte of such a unit may have."""
+
     def __init__(self, codec: CodecParameters) -> None:
         super().__init__(codec)
         self.may_reorder = self.needs_first_packet = True
@@ -194,12 +222,28 @@ class NalInspector(Inspector):
         if not self._length_size:
             return split_start_codes(data)
         try:
-            return split_lengths(data, self._length_size)
+            return self._with_inner_units(data, split_lengths(data, self._length_size))
         except Malformed:
             if not data.startswith(b"\0" + _START_CODE):
                 raise
         self._rule_out_seeking("packets have start codes where the container promises lengths")
         return split_start_codes(data)
+
+    def _with_inner_units(self, data: bytes, spans: list[Span]) -> list[Span]:
+        """One length may cover several units with start codes between them, which FFmpeg finds.
+
+        Slices are not searched, which would be slow: what follows one belongs to its picture. Nor
+        is an SEI beside a slice, because some encoders don't escape theirs.
+        """
+        slices = self._slice_bytes
+        if len(spans) == 1 and data[spans[0][0]] in slices:
+            return spans
+        has_slice = any(data[start] in slices for start, _ in spans)
+        units = []
+        for start, stop in spans:
+            is_whole = data[start] in slices or (has_slice and data[start] in self._sei_bytes)
+            units += [(start, stop)] if is_whole else _split_from(data, start, stop)
+        return units
 
     def _in_band(self, unit: bytes) -> None:
         try:
@@ -254,6 +298,14 @@ class NalInspector(Inspector):
         """Find a zeroed block. Where units have lengths, some encoders don't escape their SEI."""
         if first_slice or not self._length_size:
             check_zero_runs(data, first_slice if self._length_size else 0)
+
+
+def read_crop(bits: Bits, chroma_format: int) -> Crop:
+    """A sequence parameter set's optional crop, which it gives in chroma samples."""
+    if not bits.read(1):
+        return NO_CROP
+    across, down = 2 if chroma_format in (1, 2) else 1, 2 if chroma_format == 1 else 1
+    return Crop(*(bits.golomb() * unit for unit in (across, across, down, down)))
 
 
 def read_units(record: bytes, at: int, count: int, units: list[bytes]) -> int:

@@ -9,6 +9,7 @@ from raydecode.video.bitstream.base import (
     Malformed,
     NalInspector,
     bits_at,
+    read_crop,
     read_units,
     sei_messages,
 )
@@ -32,6 +33,9 @@ class _Sps:
 
 
 class H264Inspector(NalInspector):
+    _slice_bytes = frozenset(byte for byte in range(128) if byte & 31 in (_SLICE, _IDR))
+    _sei_bytes = frozenset(range(_SEI, 128, 32))
+
     def __init__(self, codec: CodecParameters) -> None:
         self._sps: dict[int, _Sps] = {}
         self._pps: dict[int, int] = {}
@@ -158,13 +162,15 @@ class H264Inspector(NalInspector):
         width, height = 16 * (bits.golomb() + 1), 16 * (bits.golomb() + 1)
         frames_only = bool(bits.read(1))
         bits.read(1 if frames_only else 2)
-        if bits.read(1):
-            width -= (bits.golomb() + bits.golomb()) * (2 if chroma in (1, 2) else 1)
-            height -= (bits.golomb() + bits.golomb()) * (2 if chroma == 1 else 1)
+        left, right, top, bottom = read_crop(bits, chroma)
+        height, width = (height - top - bottom) * (1 if frames_only else 2), width - left - right
         if max(frame_number_bits, order_bits) > 16:
             raise Malformed
-        if self._is_first or self.picture_size is None:
-            self.picture_size = (height if frames_only else 2 * height, width)
+        # FFmpeg takes the container's size if that only cuts into the last macroblocks.
+        sides = (self.codec.height, height), (self.codec.width, width)
+        if not (left or top) and all((ours - 1) // 16 * 16 < its <= ours for its, ours in sides):
+            height, width = self.codec.height, self.codec.width
+        self._note_size(height, width, left)
         self.may_reorder = order_type != 2
         self._sps[number] = _Sps(2 * planes + frame_number_bits, order_bits, frames_only)
         return number

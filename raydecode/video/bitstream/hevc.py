@@ -8,6 +8,7 @@ from raydecode.video.bitstream.base import (
     Malformed,
     NalInspector,
     bits_at,
+    read_crop,
     read_units,
     sei_messages,
 )
@@ -36,6 +37,9 @@ class _Pps:
 
 
 class HevcInspector(NalInspector):
+    _slice_bytes = frozenset(range(2 * _VPS))
+    _sei_bytes = frozenset(range(2 * _PREFIX_SEI, 2 * _PREFIX_SEI + 4))
+
     def __init__(self, codec: CodecParameters) -> None:
         self._sps: dict[int, _Sps] = {}
         self._pps: dict[int, _Pps] = {}
@@ -146,14 +150,11 @@ class HevcInspector(NalInspector):
         number, chroma = bits.golomb(), bits.golomb()
         planes = bits.read(1) if chroma == 3 else 0
         width, height = bits.golomb(), bits.golomb()
-        if bits.read(1):
-            width -= (bits.golomb() + bits.golomb()) * (2 if chroma in (1, 2) else 1)
-            height -= (bits.golomb() + bits.golomb()) * (2 if chroma == 1 else 1)
+        left, right, top, bottom = read_crop(bits, chroma)
         bits.golomb(), bits.golomb()
         order_bits = bits.golomb() + 4
         if order_bits > 16:
             raise Malformed
-        if self._is_first or self.picture_size is None:
-            self.picture_size = (height, width)
+        self._note_size(height - top - bottom, width - left - right, left)
         self._sps[number] = _Sps(top_layer, 2 * planes, order_bits)
         return number

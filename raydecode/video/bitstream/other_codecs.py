@@ -1,6 +1,7 @@
 """Parses MPEG-1, MPEG-2, MPEG-4 part 2, VP8 and VP9 packets, with fallbacks for other codecs."""
 
 import re
+from contextlib import suppress
 
 from raydecode.video.bitstream.base import Bits, Inspector, Malformed, check_zero_runs
 from raydecode.video.index import DISPOSABLE, OPEN, RESTARTS, SHOWN, START, CodecParameters
@@ -10,6 +11,7 @@ _VOP = b"\0\0\1\xb6"
 _VOP_OR_GROUP = re.compile(rb"\x00\x00\x01[\xb3\xb6]")
 _VIDEO_LAYER = re.compile(rb"\x00\x00\x01[\x20-\x2f]")
 _PLACEHOLDER_BYTES = 12
+_STUDIO_TYPES = (14, 15)
 
 
 class _AnchoredInspector(Inspector):
@@ -65,6 +67,25 @@ class Mpeg4Inspector(_AnchoredInspector):
     def __init__(self, codec: CodecParameters) -> None:
         super().__init__(codec)
         self.needs_first_packet = True
+        self._read_layer(codec.extradata)
+
+    def _read_layer(self, headers: bytes) -> None:
+        """Take the size from a video object layer (ISO 14496-2, 6.2.3), if it is a plain one."""
+        if not (layer := _VIDEO_LAYER.search(headers)):
+            return
+        bits = Bits(headers[layer.end() : layer.end() + 32])
+        with suppress(Malformed):
+            if bits.read(9) & 0xFF in _STUDIO_TYPES:
+                return
+            bits.read(7 * bits.read(1))  # A version and a priority.
+            bits.read(16 if bits.read(4) == 15 else 0)  # The pixels' aspect ratio.
+            if bits.read(1):
+                bits.read(79 * (bits.read(4) & 1))  # The buffer's parameters.
+            if bits.read(3) == 1:  # A rectangle, and a marker bit.
+                ticks = bits.read(17) >> 1
+                bits.read(max(1, (ticks - 1).bit_length()) * bits.read(1))  # A fixed rate.
+                width, height = bits.read(14) & 0x1FFF, bits.read(14) & 0x1FFF
+                self._note_size(height, width)
 
     def _inspect(self, data: bytes, is_key: bool) -> int:
         first = _VOP_OR_GROUP.search(data)
@@ -79,6 +100,7 @@ class Mpeg4Inspector(_AnchoredInspector):
         if self._is_first:
             # These name the encoder, whose bugs FFmpeg works around.
             self.setup = headers
+            self._read_layer(headers)
         elif headers and headers not in self.setup and headers not in self.codec.extradata:
             self._rule_out_seeking("new codec parameters arrive mid-stream")
         coding_type = data[at + 4] >> 6
@@ -114,6 +136,7 @@ class OpaqueInspector(Inspector):
 
 _VP8_START_CODE = b"\x9d\x01\x2a"
 _VP9_SYNC_CODE = 0x498342
+_VP9_RGB = 7
 
 
 class Vp8Inspector(Inspector):
@@ -124,6 +147,9 @@ class Vp8Inspector(Inspector):
             raise Malformed
         if keyframe and data[3:6] != _VP8_START_CODE:
             raise Malformed
+        if keyframe:
+            width, height = (int.from_bytes(data[at : at + 2], "little") & 0x3FFF for at in (6, 8))
+            self._note_size(height, width)
         return self._count(data[0] >> 4 & 1) | (START if keyframe else 0)
 
 
@@ -131,6 +157,8 @@ class Vp9Inspector(Inspector):
     def _inspect(self, data: bytes, is_key: bool) -> int:
         self.order += 1
         headers = [_vp9_header(data[at : at + 8]) for at in _frame_offsets(data)]
+        if headers[0][0] and self.picture_size is None:
+            self._note_size(*_vp9_size(data[:16]))
         return self._count(sum(shown for _, shown in headers)) | (START if headers[0][0] else 0)
 
 
@@ -147,6 +175,15 @@ def _frame_offsets(data: bytes) -> list[int]:
     if offsets.pop() > index:
         raise Malformed
     return offsets
+
+
+def _vp9_size(keyframe: bytes) -> tuple[int, int]:
+    bits = Bits(keyframe)
+    _, is_odd, is_deep = bits.read(2), bits.read(1), bits.read(1)  # The profile's two bits.
+    bits.read((is_odd & is_deep) + 28 + is_deep)
+    bits.read(is_odd if bits.read(3) == _VP9_RGB else 1 + 3 * is_odd)
+    width, height = bits.read(16) + 1, bits.read(16) + 1
+    return height, width
 
 
 def _vp9_header(head: bytes) -> tuple[bool, int]:

@@ -1,0 +1,125 @@
+"""Peak memory of jobs that would hold far more than their frames, and of ten times as much."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.case import Case, Contender
+from benchmarks.contenders.budget import count_rows
+from benchmarks.default_footage import numbered_square
+from benchmarks.errors import BenchmarkError
+from benchmarks.launch import launch, scratch_folder
+from benchmarks.memory import PeakMemory
+from benchmarks.results import Figures
+from benchmarks.settings import Settings
+
+_TRANSCRIPT_BYTES = 1_500_000
+
+
+@dataclass(frozen=True)
+class _Job:
+    """``samples`` is how many rows it must give."""
+
+    manifest: dict[str, list[Any]]
+    options: dict[str, Any]
+    samples: int
+    reads: int = 1
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    column = "A 1.5 MB column, and every frame of 1 minute"
+    nulls = "Null rows of `clips:64` at 448x448, for 300 missing videos"
+    jobs: list[tuple[str, str, str, Callable[[int], _Job]]] = [
+        ("column-extract", "extract", column, _transcript),
+        ("column-dataset", "read_frames", column, _transcript),
+        ("column-reader", "FrameReader", column, _transcript),
+        ("nulls", "extract", nulls, _missing),
+        ("clips", "read_frames", "2,000 random clips of 16 at stride 60, from 1080p", _clips),
+        ("spans", "extract", "16 frames from each of 40 overlapping spans of 1080p", _spans),
+        ("crop-4k", "extract", "A clip of 64 frames of 4K, cropped to 224", _cropped),
+        ("reader-4k", "FrameReader", "A read of a clip of 96 frames of 4K, at size 256", _resized),
+    ]
+    for name, way, what, make in jobs:
+        yield Case(
+            f"memory-budget-{name}",
+            f"Peak resident memory of `{way}`",
+            partial(nullcontext, what),
+            (
+                Contender("raydecode", partial(_run, way, partial(make, 1))),
+                Contender("raydecode_ten_times", partial(_run, way, partial(make, 10))),
+            ),
+        )
+
+
+def _transcript(times: int) -> _Job:
+    video = numbered_square(64, 64, 60 * times)
+    text = np.random.default_rng(0).bytes(_TRANSCRIPT_BYTES // 2).hex()
+    return _Job(
+        {"uri": [str(video.path)], "transcript": [text]}, {"size": "16x16"}, video.num_frames
+    )
+
+
+def _missing(times: int) -> _Job:
+    """One video is there, because a job in which all fail is an error."""
+    uris = [str(numbered_square(64, 64, 3).path), *(f"missing/{n}.mp4" for n in range(300 * times))]
+    options = {"sample": "clips:64", "size": "448x448", "on_error": "keep"}
+    return _Job({"uri": uris}, options, len(uris))
+
+
+def _clips(times: int) -> _Job:
+    options = {"sample": f"clips:16,stride=60,count={2000 * times},random", "crop": 224}
+    return _Job({"uri": [str(numbered_square(1920, 1080, 120).path)]}, options, 2000 * times)
+
+
+def _spans(times: int) -> _Job:
+    starts = np.random.default_rng(0).uniform(0, 20, 40 * times)
+    uris = [str(numbered_square(1920, 1080, 120).path)] * len(starts)
+    manifest = {"uri": uris, "start": starts.tolist(), "end": (starts + 100).tolist()}
+    return _Job(manifest, {"sample": "uniform:16,stack", "crop": 224}, len(starts))
+
+
+def _cropped(times: int) -> _Job:
+    options = {"sample": f"clips:64,count={times}", "crop": 224}
+    return _Job({"uri": [str(numbered_square(3840, 2160, 22).path)]}, options, times)
+
+
+def _resized(times: int) -> _Job:
+    """Ten reads, as a reader holds all that one read gives."""
+    job = replace(_cropped(1), options={"sample": "clips:96", "size": 256})
+    return replace(job, samples=times, reads=times)
+
+
+def _run(way: str, make: Callable[[], _Job], _: object) -> Figures:
+    job, memory = make(), PeakMemory()
+    with scratch_folder() as scratch:
+        manifest, output = str(scratch / "manifest.parquet"), scratch / "output"
+        pq.write_table(pa.table(job.manifest), manifest)
+        if way == "extract":
+            flags = [f"--{name.replace('_', '-')}={value}" for name, value in job.options.items()]
+            launch(["raydecode", "extract", manifest, str(output), *flags], memory=memory)
+            count = _extracted_rows(output)
+        else:
+            order = json.dumps([way, manifest, job.reads, job.options])
+            finished = launch(["benchmarks.contenders.budget", order], memory=memory)
+            count = int(finished.output.split()[-1])
+    if count != job.samples:
+        raise BenchmarkError(f"the job gave {count:,} rows, not {job.samples:,}")
+    figures = {"driver MB": memory.driver, "largest worker MB": memory.worker}
+    return {name: value for name, value in figures.items() if value}
+
+
+def _extracted_rows(output: Path) -> int:
+    """Also checks the last row group of some parts. Reading all would take as long as the job."""
+    parts = sorted(output.glob("*.parquet"))
+    for part in parts[:4]:
+        with pq.ParquetFile(part) as file:
+            count_rows([file.read_row_group(file.num_row_groups - 1)])
+    return sum(pq.read_metadata(part).num_rows for part in parts)

@@ -1,0 +1,137 @@
+"""Buffers a work unit's samples into row groups, and writes those to parts."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from raydecode.errors import OptionError
+from raydecode.manifest import rows as names
+from raydecode.output import layout
+from raydecode.reader.budget import OutcomeBuffer
+from raydecode.reader.columns import to_table
+from raydecode.reader.samples import Outcome
+from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.stats import Stats
+from raydecode.storage.folder import Folder
+
+GROUP_BYTES = 8 << 20
+PART_BYTES = 256 << 20
+
+
+@dataclass
+class PartSeries:
+    """Parts that are written one after the other: of good samples, or of failed ones as nulls."""
+
+    folder: Folder
+    run: str
+    spec: JobSpec
+    unit: WorkUnit
+    stats: Stats
+    pixel_types: str | None
+    holds_nulls: bool = False
+
+    def __post_init__(self) -> None:
+        self.published: dict[str, int] = {}
+        self._buffer = OutcomeBuffer(self.spec, self.unit, GROUP_BYTES)
+        self._part: _OpenPart | None = None
+
+    def add(self, outcome: Outcome) -> None:
+        for group in self._buffer.add(outcome):
+            self._write(group)
+            if self._part and self._part.nbytes >= PART_BYTES:
+                began = time.perf_counter()
+                self.publish()
+                self.stats.write_seconds += time.perf_counter() - began
+
+    def flush(self) -> None:
+        """Encodes what is buffered, which leaves `publish` little to do but wait for storage."""
+        if group := self._buffer.take():
+            self._write(group)
+
+    def _write(self, group: list[Outcome]) -> None:
+        began, columns = time.perf_counter(), self.spec.pixel_columns
+        table = to_table(self.spec, self.unit, group)
+        if columns[0].encoder and columns[0].encoder.encoding == "tensor":
+            types = ", ".join(_tensor_type(table[column.name].type) for column in columns)
+            self.pixel_types = same_types(self.pixel_types, types)
+        self.write(table)
+        self.stats.write_seconds += time.perf_counter() - began
+
+    def write(self, table: pa.Table) -> None:
+        self._part = self._part or _OpenPart(self.folder, self.spec, table.schema)
+        self._part.write(table)
+
+    def publish(self) -> None:
+        """Completes the open part, if there is one."""
+        if part := self._part:
+            unit, content = self.unit, f"{self.holds_nulls} {part.content.hexdigest()}"
+            name = layout.part_name(self.run, unit.name, unit.attempt, content, part.suffix)
+            self.published[name] = part.publish(name)
+            self._part = None
+
+    def discard(self) -> None:
+        if self._part:
+            self._part.discard()
+
+
+class _OpenPart:
+    """A part that is being written. Nobody sees it until it is published."""
+
+    def __init__(self, folder: Folder, spec: JobSpec, schema: pa.Schema) -> None:
+        kind = layout.writer_for(dict(spec.options))
+        self.suffix = kind.suffix
+        self.content = hashlib.sha256()
+        """A digest of which samples it holds."""
+        self._folder = folder
+        self._drafting, self._writing = ExitStack(), ExitStack()
+        self._draft = self._drafting.enter_context(folder.draft())
+        with folder.writing():
+            writer = kind(self._draft.sink, schema, [column.name for column in spec.pixel_columns])
+        self._writer = self._writing.enter_context(closing(writer))
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._draft.sink.tell())
+
+    def write(self, table: pa.Table) -> None:
+        for name in (names.ROW_ID, "sample_index"):
+            self.content.update(table[name].to_numpy().tobytes())
+        with self._folder.writing():
+            self._writer.write(table)
+
+    def publish(self, name: str) -> int:
+        """Gives the part's size."""
+        with self._drafting:
+            with self._folder.writing():
+                self._writing.close()
+            size = self.nbytes
+            self._draft.publish(name)
+        return size
+
+    def discard(self) -> None:
+        with self._drafting, suppress(OSError):
+            self._writing.close()
+
+
+def _tensor_type(kind: pa.DataType) -> str:
+    """Receipts store this, so it doesn't go by Arrow's spelling."""
+    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+    values, shape = (kind.value_type, kind.shape) if is_tensor else (kind, [])
+    if not pa.types.is_primitive(values):
+        return "ragged"
+    return f"{np.dtype(values.to_pandas_dtype())}{shape}"
+
+
+def same_types(known: str | None, found: str | None) -> str | None:
+    if known and found and known != found:
+        raise OptionError(
+            f"encoding tensor needs the transform's results to have one shape and type, but it "
+            f"gave {known} and {found}; mend it, and start over with --overwrite"
+        )
+    return known or found

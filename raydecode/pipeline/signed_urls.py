@@ -1,0 +1,126 @@
+"""Keeps passwords and signatures out of a stored plan, and puts the manifest's own back in.
+
+So a resumed job reads with the signatures that it was given, not those of the run that planned it.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydecode import formats
+from raydecode.manifest import Manifest, Shard
+from raydecode.manifest.fingerprint import Fingerprint, Identity
+from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, URI, user_columns
+from raydecode.manifest.urls import cleaned_columns, with_columns
+from raydecode.reader.spec import WorkUnit
+from raydecode.storage.urls import redact, unsigned
+
+Units = Callable[[], Iterator[WorkUnit]]
+
+_REDACTED = b"raydecode.redacted"
+"""In the metadata of a stored unit's rows: the columns to take from the manifest."""
+
+
+def redacted(unit: WorkUnit) -> WorkUnit:
+    """The unit as it may be stored."""
+    rows = formats.compacted(unit.rows)
+    columns = cleaned_columns(rows, _without_secrets)
+    for field, column in zip(rows.schema, rows.columns, strict=True):
+        if pa.types.is_dictionary(field.type):  # It may hold other units' URLs too.
+            whole = column.combine_chunks()
+            for entries in cleaned_columns(pa.table({"_": whole.dictionary}), redact).values():
+                columns[field.name] = pa.DictionaryArray.from_arrays(
+                    whole.indices, entries, ordered=field.type.ordered
+                )
+        # A Paimon descriptor has its URL inside.
+        may_describe = URI in columns and field.type in (pa.binary(), pa.large_binary())
+        if may_describe and pc.any(pc.match_substring(column, "://")).as_py():
+            columns[field.name] = pa.nulls(len(rows), field.type)
+    if not columns:
+        return unit
+    metadata = {**(rows.schema.metadata or {}), _REDACTED: json.dumps(list(columns))}
+    return replace(unit, rows=with_columns(rows, columns).replace_schema_metadata(metadata))
+
+
+def _without_secrets(url: str) -> str:
+    """A digest stands for the query, so that videos which differ only in it stay distinct."""
+    if "?" not in url or (bare := redact(url)) == url:
+        return redact(url)
+    return f"{bare}?{hashlib.sha256(unsigned(url).encode()).hexdigest()[:16]}"
+
+
+def with_secrets(units: Units, identity: Identity) -> Iterator[WorkUnit]:
+    """Stored units, with their URLs as the manifest has them."""
+    current = None
+    for unit in units():
+        if not (identity.shards and (names := _secret_columns(unit.rows, identity))):
+            yield unit
+            continue
+        if current is None:
+            current = _current_rows(units, identity)
+        row_ids, known = unit.rows[ROW_ID].to_numpy(), current[ROW_ID].to_numpy()
+        found = current.take(np.searchsorted(known, row_ids))
+        columns = {name: found[name].combine_chunks() for name in names}
+        if identity.shards[0].layout.listed and "uri" in columns:
+            # We made this column, not the user, and it goes into the output.
+            columns |= cleaned_columns(found.select(["uri"]), unsigned)
+        metadata = {k: v for k, v in (unit.rows.schema.metadata or {}).items() if k != _REDACTED}
+        rows = with_columns(unit.rows, columns).replace_schema_metadata(metadata or None)
+        yield replace(unit, rows=rows)
+
+
+def _secret_columns(rows: pa.Table, identity: Identity) -> set[str]:
+    """Those that had secrets when they were planned, or have them in the manifest."""
+    planned = json.loads((rows.schema.metadata or {}).get(_REDACTED, "[]"))
+    # Each further camera's column has the first's name, and a number.
+    signed = identity.signed_columns
+    given = (n for n in rows.schema.names if n in signed or (URI in signed and n.startswith(URI)))
+    return {*planned, *given}
+
+
+def _current_rows(units: Units, identity: Identity) -> pa.Table:
+    names, row_ids = {ROW_ID}, []
+    for unit in units():
+        if columns := _secret_columns(unit.rows, identity):
+            names.update(columns)
+            row_ids.append(unit.rows[ROW_ID].to_numpy())
+    return _rows_of(identity.shards, np.unique(np.concatenate(row_ids)), sorted(names))
+
+
+def _rows_of(shards: Sequence[Shard], row_ids: np.ndarray, names: Sequence[str]) -> pa.Table:
+    """Some columns of the rows with these IDs, which are sorted."""
+    tables = []
+    for shard in shards:
+        bounds = [shard.first_row_id, shard.first_row_id + shard.num_rows]
+        if len(wanted := row_ids[slice(*np.searchsorted(row_ids, bounds))]):
+            tables += [t.select(names).filter(np.isin(t[ROW_ID], wanted)) for t in shard.read()]
+    return pa.concat_tables(tables).combine_chunks()
+
+
+def has_rows_of(manifest: Manifest, plan: Iterable[Iterator[WorkUnit]]) -> bool:
+    """Whether an older plan differs from the manifest in nothing but secrets."""
+    names = [*manifest.schema.names, ROW_ID, *REQUEST_SCHEMA.names]
+    for bucket in plan:
+        tables = []
+        for rows in (unit.rows for unit in bucket):
+            is_newer = _REDACTED in (rows.schema.metadata or {})
+            if is_newer or user_columns(rows.schema) != manifest.schema.names:
+                return False
+            tables.append(rows.select(names))
+        if tables:
+            planned = pa.concat_tables(tables)
+            row_ids, firsts = np.unique(planned[ROW_ID].to_numpy(), return_index=True)
+            if _digest(planned.take(firsts)) != _digest(_rows_of(manifest.shards, row_ids, names)):
+                return False
+    return True
+
+
+def _digest(rows: pa.Table) -> str:
+    digest = Fingerprint(rows.schema, {})
+    digest.add_rows(with_columns(rows, cleaned_columns(rows, unsigned)))
+    return digest.hexdigest()

@@ -1,0 +1,141 @@
+"""A worker's memory budget, and how samples are counted against it.
+
+A sample costs its pixels, its copy of the manifest's columns, and its Python objects. A failed
+one that is kept costs the same, because a null tensor takes as much room as any other.
+
+Every count is a function of the rows and the videos, never of measured memory, so that a retried
+unit gives the same blocks.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from raydecode.reader.samples import Batch, Failure, Outcome
+from raydecode.row_sizes import row_bytes
+from raydecode.video.index import Ints
+
+if TYPE_CHECKING:
+    from raydecode.reader.spec import JobSpec, WorkUnit
+
+WAITING_BYTES = 160 << 20
+"""Frames that wait for the rest of their clip, or for their row's other cameras."""
+BATCH_BYTES = 32 << 20
+"""Finished samples that are passed on together, to a transform or to the output."""
+BLOCK_BYTES = 132 << 20
+"""A little over Ray's own, so that it passes a full block on without joining it to the next."""
+OBJECT_BYTES = 512
+"""What even the smallest frame costs in Python objects."""
+_CHUNK_BYTES = 256 << 10
+
+
+class OutcomeBuffer:
+    """Gathers a unit's outcomes into groups whose tables take about ``limit`` bytes."""
+
+    def __init__(self, spec: JobSpec, unit: WorkUnit, limit: int) -> None:
+        self._limit = limit
+        self._row_bytes = row_bytes(unit.rows.select(spec.columns[0].names))
+        self._row_bytes += OBJECT_BYTES * spec.frames_per_sample
+        self._usual_null_bytes = sum(column.null_bytes for column in spec.pixel_columns)
+        self._outcomes: list[Outcome] = []
+        self._nbytes = self._nulls = 0
+        self._null_bytes = self._usual_null_bytes
+
+    def add(self, outcome: Outcome) -> Iterator[list[Outcome]]:
+        """Yields each group that fills up."""
+        if isinstance(outcome, Failure):
+            for failure in _ranges(outcome, self._row_bytes[outcome.row] + self._null_bytes):
+                self._nulls += failure.count
+                yield from self._append(failure, failure.count * self._row_bytes[failure.row])
+            return
+        for batch in pieces(outcome, self._row_bytes):
+            # Where the options leave the shape open, nulls take that of the samples beside them.
+            sample_bytes = batch.nbytes // len(batch.samples)
+            if self._is_full(sample_bytes):
+                yield self.take()
+            self._null_bytes = max(self._null_bytes, sample_bytes)
+            yield from self._append(batch, batch.nbytes + self._row_bytes[batch.samples.row].sum())
+
+    def take(self) -> list[Outcome]:
+        """Removes what is buffered, however little."""
+        outcomes, self._outcomes = self._outcomes, []
+        self._nbytes = self._nulls = 0
+        self._null_bytes = self._usual_null_bytes
+        return outcomes
+
+    def _append(self, outcome: Outcome, nbytes: int) -> Iterator[list[Outcome]]:
+        self._outcomes.append(outcome)
+        self._nbytes += int(nbytes)
+        if self._is_full(self._null_bytes):
+            yield self.take()
+
+    def _is_full(self, null_bytes: int) -> bool:
+        return self._nbytes + self._nulls * null_bytes >= self._limit
+
+
+def pieces(batch: Batch, by_row: Ints) -> Iterator[Batch]:
+    """The batch, cut up if the columns that go with it make it far larger than a batch should be.
+
+    ``by_row`` has the bytes of each of the unit's rows.
+    """
+    count = len(batch.samples)
+    sizes = by_row[batch.samples.row] + batch.nbytes // count
+    if sizes.sum() <= 2 * BATCH_BYTES:
+        yield batch
+        return
+    for part in _slices(sizes, BATCH_BYTES):
+        samples, pixels = batch.samples[part], tuple(each[part] for each in batch.pixels)
+        nbytes = batch.nbytes * len(samples) // count
+        yield replace(batch, samples=samples, pixels=pixels, nbytes=nbytes)
+
+
+def _ranges(failure: Failure, sample_bytes: int) -> Iterator[Failure]:
+    """A failure of many samples as several, each of about a batch's bytes."""
+    step = math.ceil(BATCH_BYTES / sample_bytes)
+    if failure.stop is None or failure.count <= step:
+        yield failure
+        return
+    for start in range(failure.start or 0, failure.stop, step):
+        yield replace(failure, start=start, stop=min(start + step, failure.stop))
+
+
+def _slices(sizes: Ints, limit: int) -> Iterator[slice]:
+    """Runs that exceed the limit by less than one of their items."""
+    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // limit, prepend=-1))
+    return itertools.starmap(slice, itertools.pairwise([*starts.tolist(), len(sizes)]))
+
+
+def taken(table: pa.Table, positions: Ints) -> Sequence[pa.ChunkedArray]:
+    """The columns of ``table.take(positions)``, without a copy of a large value for each repeat.
+
+    A large column comes in small chunks, and a chunk that repeats is held once. That also keeps
+    it within the 2 GB that an Arrow array's offsets can span.
+    """
+    distinct, places, repeats = np.unique(positions, return_inverse=True, return_counts=True)
+    if table.get_total_buffer_size() * int(repeats.max(initial=0)) <= BATCH_BYTES:
+        return list(table.take(positions).columns)
+    if len(distinct) < len(table):
+        table = table.filter(np.isin(np.arange(len(table)), distinct))
+    return [_repeated(column, places) for column in table.columns]
+
+
+def _repeated(column: pa.ChunkedArray, places: Ints) -> pa.ChunkedArray:
+    sizes = row_bytes(pa.table([column], ["values"]))[places]
+    if sizes.sum() <= BATCH_BYTES:
+        return column.take(places)
+    made: dict[bytes, list[pa.Array]] = {}
+    chunks = []
+    for part in (places[each] for each in _slices(sizes, _CHUNK_BYTES)):
+        if (key := part.tobytes()) not in made:
+            # `take` joins all the chunks that it is given.
+            low, high = int(part.min()), int(part.max())
+            made[key] = column[low : high + 1].take(part - low).chunks
+        chunks += made[key]
+    return pa.chunked_array(chunks, column.type)

@@ -1,0 +1,35 @@
+"""Returns to the system the holes that full-size frames leave in glibc's heap.
+
+TorchCodec and torch allocate each converted frame anew, aligned, and take no buffer to fill. glibc
+asks for a little more than an aligned block needs, so once a small object lands beside a freed
+frame, the next frame no longer fits its hole and takes fresh pages: 25 MB for each frame of 4K.
+`malloc_trim` frees those pages and changes no setting, so it may run in a user's own process.
+"""
+
+import ctypes
+import math
+from contextlib import suppress
+
+import psutil
+
+_LOOK_EVERY_BYTES = 32 << 20
+_GROWTH_BYTES = 64 << 20
+
+_unseen = 0
+_lowest = math.inf
+"""The least resident memory since the last trim."""
+
+
+def frame_freed(nbytes: int) -> None:
+    """Trims the heap if the process has grown. While holes are reused, that would only be slow."""
+    global _unseen, _lowest
+    _unseen += nbytes
+    if _unseen < _LOOK_EVERY_BYTES:
+        return
+    _unseen, process = 0, psutil.Process()
+    resident = process.memory_info().rss
+    _lowest = min(_lowest, resident)
+    if resident - _lowest > _GROWTH_BYTES:
+        with suppress(AttributeError):  # Other C libraries have neither the call nor the holes.
+            ctypes.CDLL(None).malloc_trim(0)
+        _lowest = process.memory_info().rss

@@ -1,0 +1,112 @@
+"""Very wide manifests, numbers that a float would change, and file names that aren't UTF-8."""
+
+import json
+import os
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+
+import raydecode as rd
+from raydecode.manifest import open_manifest
+from raydecode.pipeline import extract
+from tests.manifest.reading import columns_of, write
+from tests.support.tables import in_order, numbers
+
+LONG = "20240101.123456789012"
+HERE = {"sample": "uniform:1", "backend": "pyav", "num_actors": 0}
+
+
+def wide(count):
+    names = [f"c{number}" for number in range(count)]
+    return f"uri,{','.join(names)}\na.mp4,{','.join(map(str, range(count)))}\n"
+
+
+def test_20000_columns_are_read_and_many_more_are_refused(tmp_path):
+    columns = columns_of(write(tmp_path / "m.csv", wide(20_000)))
+    assert (len(columns), columns["c19999"]) == (20_001, [19_999])
+    with pytest.raises(rd.ManifestError, match="60,001 columns, and the limit is 50,000"):
+        open_manifest(write(tmp_path / "m.csv", wide(60_000)))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_keys_that_differ_by_row_are_refused_past_the_limit(tmp_path, nested, in_memory):
+    def manifest(count):
+        extras = [{f"id{number}": number} for number in range(count)]
+        rows = [{"uri": "a.mp4", **({"meta": each} if nested else each)} for each in extras]
+        return rows if in_memory else write(tmp_path / "m.jsonl", "\n".join(map(json.dumps, rows)))
+
+    columns = columns_of(manifest(300))
+    assert (columns["meta"][7]["id7"] if nested else columns["id7"][7]) == 7
+    with pytest.raises(rd.ManifestError, match="different keys"):
+        open_manifest(manifest(20_000))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        ([LONG, "1.5"], [LONG, "1.5"]),
+        (["0.1234567890123456789", "2"], ["0.1234567890123456789", "2"]),
+        (["0.30000000000000004", "1.10"], [0.1 + 0.2, 1.1]),
+        (["0.10000000000000001", "1.0000000000000000000"], [0.1, 1.0]),
+    ],
+)
+def test_a_number_that_a_float_would_round_stays_text(tmp_path, cells, values):
+    csv = "uri,x\n" + "".join(f"a.mp4,{cell}\n" for cell in cells)
+    lines = "".join(f'{{"uri": "a.mp4", "x": {cell}}}\n' for cell in cells)
+    assert columns_of(write(tmp_path / "m.csv", csv))["x"] == values
+    assert columns_of(write(tmp_path / "m.jsonl", lines))["x"] == values
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'uri,label\na.mp4, "dog,cat"\n',
+        'uri, label\na.mp4, "dog,cat"\n',
+        'uri, label,\na.mp4, "dog,cat",\n',
+    ],
+)
+def test_a_space_before_a_quoted_cell_is_padding(tmp_path, text):
+    assert columns_of(write(tmp_path / "m.csv", text)) == {"uri": ["a.mp4"], "label": ["dog,cat"]}
+
+
+def test_a_run_whose_plan_has_rounded_cells_resumes_with_a_warning(
+    copies, tmp_path, monkeypatch, caplog
+):
+    rows = "".join(f"{uri},{LONG}\n" for uri in copies(4))
+    manifest, out = write(tmp_path / "m.csv", f"uri,id\n{rows}"), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(extract, "manifest_of", lambda path, _: open_manifest(path, legacy=True))
+        patch.setattr(extract, "invocation_of", lambda *_: None)
+        rd.extract(manifest, out, **HERE)
+    for _ in range(2):
+        max((out / "_done").iterdir()).unlink()
+        max(out.glob("part-*")).unlink()
+        assert rd.extract(manifest, out, **HERE).units_run == 1
+    assert pq.read_table(out)["id"].to_pylist() == [float(LONG)] * 4
+    assert "rounded" in caplog.text
+
+
+@pytest.mark.parametrize("given", ["folder", "file", "list", "python"])
+@pytest.mark.parametrize("folder", [b"videos", b"vid\xe9os"])
+def test_a_name_that_is_not_utf8_is_read(plain, tmp_path, given, folder):
+    (videos := tmp_path / os.fsdecode(folder)).mkdir()
+    paths = [videos / os.fsdecode(name) for name in (b"a.mp4", b"caf\xe9.mp4")]
+    for path in paths:
+        shutil.copy(plain, path)
+    listing = write(tmp_path / "list.txt", b"".join(os.fsencode(path) + b"\n" for path in paths))
+    manifest = {"folder": videos, "file": paths[1], "list": listing, "python": [*map(str, paths)]}
+    report = rd.extract(manifest[given], tmp_path / "out", size=(96, 160), **HERE)
+    table = in_order(pq.read_table(tmp_path / "out"))
+    assert (report.errors, numbers(table)) == (0, [50] * (1 if given == "file" else 2))
+    assert table["uri"][-1].as_py().endswith("caf\\xe9.mp4")
+    assert rd.FrameReader(backend="pyav").probe(paths[1]).num_frames == 100
+
+
+def test_a_quote_after_a_space_is_read_alike_in_every_row(tmp_path):
+    assert columns_of(write(tmp_path / "m.csv", 'uri,label\na.mp4, "dog"\n'))["label"] == ["dog"]
+    with pytest.raises(
+        rd.ManifestError, match="row 3: the header has 3 cells, but this row has fe"
+    ):
+        open_manifest(write(tmp_path / "m.csv", 'uri,label,n\na.mp4,x,1\na.mp4, "dog,cat"\n'))

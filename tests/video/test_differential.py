@@ -1,0 +1,114 @@
+"""Random access to seeded random videos gives what a start-to-end decode gives.
+
+``RAYDECODE_TEST_FILES=2000`` tries that many. `tests.support.random_videos` writes a seed's file.
+"""
+
+import os
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import raydecode as rd
+from raydecode import index_store
+from raydecode.storage import VideoId
+from tests.support.awkward import read_number
+from tests.support.oracle import decode_all, frame_times
+from tests.support.random_videos import random_video
+from tests.support.tables import pixels
+from tests.video.engine import BACKENDS, assert_right, errors, opened, read, wrong
+
+FILES = int(os.environ.get("RAYDECODE_TEST_FILES", "48"))
+
+
+@pytest.fixture(scope="module")
+def readers():
+    with rd.FrameReader(backend="pyav") as pyav, rd.FrameReader(backend="torchcodec") as torchcodec:
+        yield {"pyav": pyav, "torchcodec": torchcodec}
+
+
+@pytest.mark.parametrize("seed", range(FILES))
+def test_any_frames_and_times_are_those_of_a_start_to_end_decode(seed, readers, tmp_path_factory):
+    made, rng = random_video(seed), random.Random(seed)
+    print(made.about)
+    path = tmp_path_factory.getbasetemp() / f"random-{seed}.{made.suffix}"
+    path.write_bytes(made.data)
+    for backend in BACKENDS:
+        if all(trait in made.about for trait in ("hevc", "open-gop=1", "two parts")):
+            check_none_is_wrong(path, backend, rng)
+            continue
+        truth = truth_of(path, backend)
+        large = made.suffix == "mp4" and not made.lies and rng.random() < 0.5
+        check_frames(path, backend, large, truth, rng)
+        check_times(path, readers[backend], made, truth, rng)
+    path.unlink()
+
+
+def truth_of(path, backend):
+    """Both back ends get their packets from PyAV, so its FFmpeg says which frames there are.
+
+    An older one knows no HEVC in FLV, and shows some pictures that an edit list hides.
+    """
+    newer = decode_all(path, "pyav")
+    with suppress(RuntimeError, ValueError):
+        own = decode_all(path, backend)
+        if [*map(read_number, own)] == [*map(read_number, newer)]:
+            return own
+    return newer
+
+
+def check_none_is_wrong(path, backend, rng):
+    """FFmpeg itself rejects packets where an edit joins open GOPs of HEVC, so frames may fail."""
+    with opened(path, backend) as video:
+        results = read(video, [rng.randrange(video.index.num_frames)]), read(video)
+    truths = [decode_all(path, each) for each in (backend, "pyav")]
+    assert any(not wrong(results[0], t) and not wrong(results[1], t) for t in truths)
+    assert 0 not in errors(results[1])
+
+
+def check_frames(path, backend, large, truth, rng):
+    def some():
+        return rng.choices(range(len(truth)), k=rng.choice([1, 1, 2, 5]))
+
+    with opened(path, backend, large=large) as reused:
+        stored = index_store.pack(index_store.entry_of(VideoId(str(path)), reused))
+        for _ in range(5):
+            assert_right(reused, some(), truth)
+        assert_right(reused, None, truth)
+        assert reused.index.num_frames == len(truth)
+        assert reused.index.survey.picture_size == truth[0].shape[:2]
+    known = index_store.index_in(index_store.unpack(stored))
+    assert known is not None
+    for index in (None, known, known):
+        with opened(path, backend, large=large, known=index) as fresh:
+            assert_right(fresh, some(), truth)
+
+
+def check_times(path, reader, made, truth, rng):
+    """Ask, in any order, for times at which frames appear and times between them."""
+    meant = made.times
+    times = frame_times(path) if meant is None else np.array([meant[read_number(f)] for f in truth])
+    times -= times[0]
+    # Decoding stamps alone don't say when the last pictures, which a decoder holds, are shown.
+    is_guessed = meant and not np.allclose(frame_times(path), times, atol=0.002)
+    with opened(path) as video:
+        ours = video.index.times
+    if meant is None and (np.diff(times) < 0.002).any():
+        return  # The parts of the edit list overlap, so no one frame is on screen.
+    may_be_off = made.lies or path.suffix in (".vob", ".ts")
+    if may_be_off and (abs(frame_times(path) - times) > 0.002).any():
+        # Its stamps are of decoding, or tiny pictures share a PES packet and one stamp.
+        np.testing.assert_allclose(ours, times, atol=0.5)
+        times = ours
+    sure = max(1, len(times) - 3 * bool(is_guessed))
+    asked = [
+        (times[n] + rng.choice([0, 0.5]) * np.diff(times, append=times[-1])[n]) for n in range(sure)
+    ]
+    asked = rng.sample(asked, min(sure, 6))
+    frames = np.searchsorted(times, np.array(asked) + 1e-6, side="right") - 1
+    np.testing.assert_allclose(ours[:sure], times[:sure], atol=1e-4)
+    table = reader.read({"uri": [str(path)] * len(asked), "timestamp": asked}).sort_by("row_id")
+    assert table["frame_index"].to_pylist() == frames.tolist()
+    np.testing.assert_allclose(table["frame_time"], times[frames], atol=1e-4)
+    np.testing.assert_array_equal(pixels(table), [truth[frame] for frame in frames])
