@@ -1,8 +1,10 @@
 """Run a training contender over a large and a small pass, and check the frames of both."""
 
 import json
+import os
+import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,20 +17,29 @@ from benchmarks.launch import launch, scratch_folder
 from benchmarks.reference import checksums
 from benchmarks.workload import steady_seconds
 
+LEROBOT_PYTHON = "RAYDECODE_BENCHMARK_LEROBOT"
+"""Names a Python that has Ray and `lerobot[dataset]`, whose versions clash with ours."""
+
+Checksums = Callable[[Video], Any]
+
 
 def milliseconds_an_item(
-    training: Training, videos: Sequence[Video], environment: Mapping[str, str] | None = None
+    training: Training,
+    videos: Sequence[Video],
+    environment: Mapping[str, str] | None = None,
+    reference: Checksums = checksums,
 ) -> float:
     """``training`` has a large pass and a small one. ``videos[k]`` is the ``k``-th of each."""
     # A process's first pass also pays for imports, so it is one more, and isn't timed.
     training = replace(training, passes=[training.passes[-1], *training.passes])
     with scratch_folder() as scratch:
         path = training.save(scratch / "training.json")
-        launch(["benchmarks.contenders.training", str(path)], environment)
+        python = os.environ[LEROBOT_PYTHON] if training.loader == "read_lerobot" else sys.executable
+        launch(["benchmarks.contenders.training", str(path)], environment, python=python)
         results = json.loads(path.with_suffix(".results").read_text())
     for work, result in zip(training.passes, results, strict=True):
         chosen = videos[: len(work.videos)]
-        check_checksums(result["frames"], chosen)
+        check_checksums(result["frames"], chosen, reference)
         if training.clips:
             check_clips(result["frames"], chosen, training.clips)
         else:
@@ -37,9 +48,11 @@ def milliseconds_an_item(
     return 1000 * steady_seconds(large, small)
 
 
-def check_checksums(frames: list[Any], videos: Sequence[Video]) -> None:
+def check_checksums(
+    frames: list[Any], videos: Sequence[Video], reference: Checksums = checksums
+) -> None:
     for video, index, checksum in frames:
-        if checksums(videos[video])[index] != checksum:
+        if reference(videos[video])[index] != checksum:
             raise FramesDiffer(f"video {video}: frame {index} differs from a start-to-end decode")
 
 

@@ -42,12 +42,13 @@ def launch(
     memory: PeakMemory | None = None,
     checkout: Path | None = None,
     until: Callable[[], bool] = lambda: False,
+    python: str = sys.executable,
 ) -> Finished:
     """Run ``python -m ARGUMENTS`` in this checkout or another, timed from start to exit.
 
     While its ``memory`` is watched, it is stopped as soon as ``until`` holds.
     """
-    command = [sys.executable, "-m", *arguments]
+    command = [python, "-m", *arguments]
     with scratch_folder() as scratch:
         output, log = scratch / "output", scratch / "log"
         with output.open("w") as stdout, log.open("w") as stderr:

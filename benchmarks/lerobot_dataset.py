@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -27,7 +28,8 @@ def write_dataset(root: Path, video: Video, episodes: int) -> list[Path]:
         ),
     }
     _write(root / "data/chunk-000/file-000.parquet", steps)
-    _write(root / "meta/tasks.parquet", {"task_index": [0], "__index_level_0__": ["ride"]})
+    (root / "meta").mkdir()
+    pd.DataFrame({"task_index": [0]}, index=["ride"]).to_parquet(root / "meta/tasks.parquet")
     zeros = numbers * 0
     _write(
         root / "meta/episodes/chunk-000/file-000.parquet",

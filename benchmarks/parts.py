@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from benchmarks.errors import FramesDiffer
-from benchmarks.same_frames import Expected, Pixels, Row, check_same_frames
+from benchmarks.same_frames import Expected, Pixels, Row, check_near_frames, check_same_frames
 
 JPEG_TOLERANCE = 5.0
 """How far a JPEG may be from its frame: the mean, in levels of 255."""
@@ -20,9 +20,14 @@ MOST_COMPARED = 2000
 """Reading every frame of a large output would take as long as making it."""
 
 
-def check_parts(folder: Path, encoding: str, expected: Mapping[str, Expected]) -> None:
+def check_parts(
+    folder: Path, encoding: str, expected: Mapping[str, Expected], *, exact: bool = True
+) -> None:
     """Every row must name a wanted frame. Pixels are compared in row groups taken at random."""
     shape = next(iter(expected.values())).frames.shape[1:]
+    if not exact:
+        check_near_frames(_rows(folder, encoding, shape), expected)
+        return
     tolerance = JPEG_TOLERANCE if encoding == "jpeg" else 0
     check_same_frames(_rows(folder, encoding, shape), expected, tolerance=tolerance)
 

@@ -1,8 +1,9 @@
 """Hold a contender's frames to the expected ones: all of them, each once, and no others."""
 
+import math
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,10 @@ from benchmarks.errors import FramesDiffer
 Pixels = NDArray[np.uint8]
 Row = tuple[str, int, Pixels | None]
 """A video's file name, a frame's index, and the frame as ``[H, W, 3]`` if it was read."""
+
+NEAR_TOLERANCE = 5.0
+"""How far an inexact frame may be from the exact one: the mean, in levels of 255."""
+_CLEARLY_NEARER = 0.7
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,29 @@ def check_same_frames(
     if missing := list(owed.elements()):
         name, index = missing[0]
         raise FramesDiffer(f"{name}: frame {index} is missing ({len(missing)} missing in all)")
+
+
+def check_near_frames(rows: Iterable[Row], expected: Mapping[str, Expected]) -> list[float]:
+    """For pixels that aren't exact. Gives each frame's PSNR, which it counts up to 60 dB.
+
+    Neighbouring frames may be within any tolerance, so none of them may be clearly nearer.
+    """
+    scores = []
+
+    def compared() -> Iterator[Row]:
+        for name, index, frame in rows:
+            if frame is not None and name in expected:
+                frames = expected[name].frames
+                near = frames[(index + np.array([0, -1, 1])) % len(frames)].astype(np.float32)
+                spreads = (near - frame).reshape(3, -1).var(axis=1)
+                if spreads.min() < _CLEARLY_NEARER * spreads[0] - 1:
+                    raise FramesDiffer(f"{name}: a neighbour came in place of frame {index}")
+                error = float(np.square(near[0] - frame).mean())
+                scores.append(min(60, 10 * math.log10(255**2 / max(error, 1e-6))))
+            yield name, index, frame
+
+    check_same_frames(compared(), expected, tolerance=NEAR_TOLERANCE)
+    return scores
 
 
 def checksum(frame: Pixels) -> int:

@@ -42,6 +42,7 @@ class Workload:
         *,
         decord: bool = False,
         checkout: Path | None = None,
+        exact: bool = True,
     ) -> float:
         """Run ``command``, check its frames, and return its seconds."""
         with scratch_folder() as scratch:
@@ -57,7 +58,7 @@ class Workload:
                 cores=len(usable_cores()),
             )
             seconds = launch(command(job), checkout=checkout).seconds
-            check_parts(scratch / "output", encoding, wanted)
+            check_parts(scratch / "output", encoding, wanted, exact=exact)
             return seconds
 
 

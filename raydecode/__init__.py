@@ -18,7 +18,15 @@ from raydecode.errors import (
 )
 
 if TYPE_CHECKING:
-    from raydecode.api import build_index, extract, plan, read_extracted, read_frames, read_lerobot
+    from raydecode.api import (
+        build_index,
+        build_proxies,
+        extract,
+        plan,
+        read_extracted,
+        read_frames,
+        read_lerobot,
+    )
     from raydecode.collating import collate
     from raydecode.pipeline.estimate import Estimate
     from raydecode.reader.frame_reader import FrameReader, VideoInfo
@@ -49,6 +57,7 @@ __all__ = [
     "VideoInfo",
     "Window",
     "build_index",
+    "build_proxies",
     "collate",
     "extract",
     "plan",
@@ -59,7 +68,15 @@ __all__ = [
 
 # Each name is imported when it is first used, so that a process loads only what it needs.
 _MODULES = {
-    "api": ["build_index", "extract", "plan", "read_extracted", "read_frames", "read_lerobot"],
+    "api": [
+        "build_index",
+        "build_proxies",
+        "extract",
+        "plan",
+        "read_extracted",
+        "read_frames",
+        "read_lerobot",
+    ],
     "collating": ["collate"],
     "pipeline.estimate": ["Estimate"],
     "reader.frame_reader": ["FrameReader", "VideoInfo"],

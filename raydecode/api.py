@@ -19,11 +19,14 @@ from raydecode.options.models import (
     IndexKeywords,
     IndexOptions,
     LeRobotKeywords,
+    ProxyKeywords,
+    ProxyOptions,
 )
 from raydecode.pipeline.dataset import extracted_dataset, frames_dataset
 from raydecode.pipeline.estimate import Estimate, run_plan
 from raydecode.pipeline.extract import run_extraction
 from raydecode.pipeline.index import run_indexing
+from raydecode.pipeline.proxy import run_proxy_build
 from raydecode.reader.spec import manifest_of
 from raydecode.stats import Report
 from raydecode.storage.folder import Folder
@@ -184,3 +187,30 @@ def build_index(
         RaydecodeError: The others, as in `read_frames`.
     """
     return run_indexing(manifest, index, validated(IndexOptions, options))
+
+
+def build_proxies(
+    manifest: object, proxies: str | os.PathLike[str], **options: Unpack[ProxyKeywords]
+) -> Report:
+    """Stores a small copy of each of a manifest's videos, to be passed on as ``proxies=``.
+
+    >>> build_proxies("s3://bucket/manifest/", "s3://bucket/proxies/", size=256)
+
+    A job then gives the same rows, frame numbers and times, several times as fast, with pixels
+    that are a little off. The same call resumes a build, or adds new and changed videos.
+
+    Args:
+        manifest: The videos, as in `extract`.
+        proxies: A local folder or a bucket's URL.
+        **options: ``size``, the copies' shorter side, which is 256 by default; and those of
+            `build_index`.
+
+    Returns:
+        This manifest's videos, frames and errors, and the folder's shards and bytes.
+
+    Raises:
+        RunError: No video could be read, the folder is in use or holds another size, or the
+            cluster can't run the job.
+        RaydecodeError: The others, as in `read_frames`.
+    """
+    return run_proxy_build(manifest, proxies, validated(ProxyOptions, options))

@@ -12,8 +12,8 @@ from raydecode.errors import RunError
 
 T = TypeVar("T")
 
-RUN_FORMAT, INDEX_FORMAT = "raydecode-run", "raydecode-index"
-VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1}
+RUN_FORMAT, INDEX_FORMAT, PROXY_FORMAT = "raydecode-run", "raydecode-index", "raydecode-proxies"
+VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1, PROXY_FORMAT: 1}
 _SMALL_DICTIONARY = 256
 _SMALL_BYTES = 256 << 10
 

@@ -28,6 +28,8 @@ class Stats:
     convert_seconds: float = 0.0
     transform_seconds: float = 0.0
     write_seconds: float = 0.0
+    proxy_hits: int = 0
+    proxy_misses: int = 0
 
 
 _NAMES = tuple(field.name for field in fields(Stats))
@@ -48,7 +50,7 @@ def take_counts(stats: Stats) -> Stats:
 
 @dataclass
 class Report:
-    """The result of `extract` or `build_index`.
+    """The result of `extract`, `build_index` or `build_proxies`.
 
     The counts are of the whole folder, whichever command did the work. ``units_run``,
     ``units_by_node``, ``seconds`` and ``stats`` are of this call alone. ``errors`` counts failed

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode import index_store
+from raydecode import index_store, key_directory
 from raydecode.index_store import StoredIndexes
 from raydecode.storage import VideoId
 from raydecode.storage.folder import Folder
@@ -48,7 +48,7 @@ def test_on_s3_a_stale_entry_is_never_used_and_a_rebuild_does_only_what_is_new(
 def many(tmp_path, monkeypatch):
     """An index of 300 made-up entries, in many parts and shards."""
     monkeypatch.setattr(index_store, "PART_BYTES", 2000)
-    monkeypatch.setattr(index_store, "KEYS_PER_SHARD", 50)
+    monkeypatch.setattr(key_directory, "KEYS_PER_SHARD", 50)
     videos = [VideoId("pack", 10 * number, 10) for number in range(300)]
     folder = Folder(tmp_path / "index", None)
     index_store.write_parts(

@@ -13,6 +13,10 @@ def raydecode_extract(job: Job) -> list[str]:
     return extract(job.folder, job.output, job.encoding, *sample)
 
 
+def raydecode_fast(job: Job) -> list[str]:
+    return [*raydecode_extract(job), "--precision", "fast"]
+
+
 def extract(manifest: str, output: str, encoding: str, *more: str, size: Size = SIZE) -> list[str]:
     options = ["--size", f"{size[1]}x{size[0]}", "--encoding", encoding, "--json"]
     return ["raydecode", "extract", manifest, output, *options, *more]

@@ -18,7 +18,7 @@ Timed = tuple[dict[str, float], list[tuple[list[int], Pixels]]]
 
 
 def raydecode(paths: list[str], tolerance: float | None = None) -> Timed:
-    return _time(_engine(**{"tolerance": tolerance} if tolerance else {}), paths)
+    return time_reads(_engine(**{"tolerance": tolerance} if tolerance else {}), paths)
 
 
 def _engine(**options: object) -> Callable[[], Read]:
@@ -36,7 +36,7 @@ def floor(paths: list[str]) -> Timed:
     from torchcodec.decoders import VideoPacketDecoder
 
     with _stopwatch(VideoPacketDecoder, "decode", "drain") as laps:
-        figures, frames = _time(_engine(backend="torchcodec"), paths, warmed=laps.clear)
+        figures, frames = time_reads(_engine(backend="torchcodec"), paths, warmed=laps.clear)
     if not laps:
         raise RuntimeError("raydecode no longer decodes through VideoPacketDecoder")
     # Both times are of one run, so the machine's noise leaves their ratio alone.
@@ -49,7 +49,7 @@ def floor(paths: list[str]) -> Timed:
 def torchcodec(paths: list[str], seek_mode: str) -> Timed:
     from benchmarks.contenders.video_decoder import read_frames
 
-    return _time(lambda: lambda path: read_frames(path, SAMPLES, seek_mode), paths)
+    return time_reads(lambda: lambda path: read_frames(path, SAMPLES, seek_mode), paths)
 
 
 def decord(paths: list[str]) -> Timed:
@@ -60,10 +60,10 @@ def decord(paths: list[str]) -> Timed:
         indices = wanted_indices(len(reader), SAMPLES)
         return indices, reader.get_batch(indices).asnumpy()
 
-    return _time(lambda: read, paths)
+    return time_reads(lambda: read, paths)
 
 
-def _time(
+def time_reads(
     start: Callable[[], Read], paths: list[str], warmed: Callable[[], None] = lambda: None
 ) -> Timed:
     # The first call pays for lazy imports. Its reader is dropped, and any index with it.

@@ -4,6 +4,7 @@ Reads a `Training` from the file that is its argument, and saves what came out b
 """
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterable
@@ -48,7 +49,7 @@ class Training:
         block_size: For s3fs.
     """
 
-    loader: Literal["raydecode", "dataloader", "dataloader_grouped"]
+    loader: Literal["raydecode", "dataloader", "dataloader_grouped", "read_lerobot"]
     passes: list[Pass]
     cores: int
     clips: int = 0
@@ -56,6 +57,7 @@ class Training:
     file_frames: int = 0
     file_bytes: int = 0
     block_size: int = 0
+    proxies: str | None = None
 
     def save(self, path: Path) -> Path:
         path.write_text(json.dumps(asdict(self)))
@@ -79,14 +81,37 @@ def _raydecode(training: Training, work: Pass) -> Iterable[Batch]:
             size=SIZE,
             keep_columns=["video"],
             shuffle=True,
+            proxies=training.proxies,
         )
         for batch in clips.iter_torch_batches(batch_size=CLIP_BATCH):
             yield batch["video"], batch["clip_frame_index"], batch["clip"]
         return
-    rows = rd.read_lerobot(work.root, size=SIZE, shuffle=True, max_open_videos=OPEN_VIDEOS)
+    rows = rd.read_lerobot(
+        work.root, size=SIZE, shuffle=True, max_open_videos=OPEN_VIDEOS, proxies=training.proxies
+    )
     rows = rows.select_columns(["episode_index", "frame_index", "action", CAMERA])
     for batch in rows.iter_torch_batches(batch_size=ROW_BATCH):
         yield batch["episode_index"], batch["frame_index"], batch[CAMERA]
+
+
+def _read_lerobot(training: Training, work: Pass) -> Iterable[Batch]:
+    """Ray's own reader, at its quickest: in order, though a trainer would need them shuffled."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    import ray
+
+    rows = ray.data.read_lerobot(work.root).map_batches(_resized, batch_size=ROW_BATCH)
+    for batch in rows.iter_torch_batches(batch_size=ROW_BATCH):
+        yield batch["episode_index"], batch["frame_index"], batch[CAMERA]
+
+
+def _resized(batch: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    torch.set_num_threads(1)
+    frames = torch.from_numpy(np.stack(batch[CAMERA])).permute(0, 3, 1, 2)
+    frames = torch.nn.functional.interpolate(frames, SIZE, mode="bilinear", antialias=True)
+    kept = {name: batch[name] for name in ("episode_index", "frame_index", "action")}
+    return kept | {CAMERA: frames.permute(0, 2, 3, 1).numpy()}
 
 
 def _consume(batches: Iterable[Batch]) -> dict[str, Any]:
@@ -105,11 +130,11 @@ def _consume(batches: Iterable[Batch]) -> dict[str, Any]:
 
 def main(path: Path) -> None:
     training = Training.load(path)
-    if training.loader == "raydecode":
+    if training.loader in ("raydecode", "read_lerobot"):
         from benchmarks.contenders.local_ray import start_ray
 
         start_ray(training.cores)
-        batches = _raydecode
+        batches = _raydecode if training.loader == "raydecode" else _read_lerobot
     else:
         from benchmarks.contenders.data_loaders import batches
     results = [_consume(batches(training, work)) for work in training.passes]

@@ -3,6 +3,7 @@
 from benchmarks.suites import (
     budget,
     clips,
+    decode_less,
     lerobot,
     manifests,
     one_core,
@@ -17,6 +18,7 @@ SUITES = tuple(
     suite.cases
     for suite in (
         one_core,
+        decode_less,
         whole_job,
         scattered,
         short_videos,

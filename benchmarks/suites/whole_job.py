@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.case import Case, Contender
-from benchmarks.contenders.commands import DECORD_LACKS, raydecode_extract, script
+from benchmarks.contenders.commands import DECORD_LACKS, raydecode_extract, raydecode_fast, script
 from benchmarks.footage import Video
 from benchmarks.job import Job
 from benchmarks.results import Figures
@@ -39,6 +39,15 @@ def cases(settings: Settings) -> Iterator[Case]:
                 partial(set_up, None),
                 (*_common(settings, "raw", not suffix), _encoded("tensor"), _encoded("jpeg")),
             )
+            yield Case(
+                f"fast-dense{suffix}",
+                "Every frame at 224x224 to Parquet as `raw`, fast, the whole command",
+                partial(set_up, None),
+                (
+                    Contender("raydecode", partial(_whole, raydecode_fast, "raw", exact=False)),
+                    *_on_ray("raw", not suffix),
+                ),
+            )
 
 
 @contextmanager
@@ -55,6 +64,10 @@ def _common(settings: Settings, encoding: str, has_decord: bool) -> Iterator[Con
             checkout.name, partial(_whole, raydecode_extract, encoding, checkout=checkout)
         )
     yield Contender("raydecode_engine", partial(_whole_and_steady, script("engine_pool"), encoding))
+    yield from _on_ray(encoding, has_decord)
+
+
+def _on_ray(encoding: str, has_decord: bool) -> Iterator[Contender]:
     yield _plain("actor_pool", encoding)
     if has_decord:
         # It decodes and scales every frame, however few are kept.

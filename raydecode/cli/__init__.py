@@ -19,7 +19,13 @@ from raydecode.cli import display
 from raydecode.cli.flags import Function, flags_for, given_values, settings
 from raydecode.errors import RaydecodeError, VideoError, blame_of
 from raydecode.options import validated
-from raydecode.options.models import ExtractOptions, IndexOptions, JobOptions, SourceOptions
+from raydecode.options.models import (
+    ExtractOptions,
+    IndexOptions,
+    JobOptions,
+    ProxyOptions,
+    SourceOptions,
+)
 from raydecode.storage.urls import redact
 
 if TYPE_CHECKING:
@@ -173,7 +179,7 @@ def status(output: str, storage_options: str | None, as_json: bool, verbose: boo
 def errors(
     output: str, as_csv: bool, storage_options: str | None, as_json: bool, verbose: bool
 ) -> None:
-    """List an extraction's bad videos, one a line."""
+    """List the bad videos of an extraction, or of a folder of proxies, one a line."""
     if as_csv and as_json:
         raise click.UsageError("Give either --csv or --json.")
     from raydecode.pipeline.status import ERROR_FIELDS, error_rows
@@ -218,6 +224,25 @@ def index(as_json: bool, verbose: bool, **flags: Any) -> None:
     with display.showing_progress() as watch:
         report = run_indexing(manifest, folder, options, watch, quiet=not verbose)
     show(as_json, report.to_dict(), display.index_summary(report))
+
+
+@main.command()
+@click.argument("manifest", required=False)
+@click.argument("proxies", required=False)
+@flags_for(ProxyOptions)
+@output_flags
+def proxy(as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Store small copies of the videos, for use with --proxies.
+
+    They give the same frames several times as fast, with pixels a little off. Only new and changed
+    videos are encoded.
+    """
+    options, (manifest, folder) = settings(ProxyOptions, flags, ("manifest", "proxies"))
+    from raydecode.pipeline.proxy import run_proxy_build
+
+    with display.showing_progress() as watch:
+        report = run_proxy_build(manifest, folder, options, watch, quiet=not verbose)
+    show(as_json, report.to_dict(), display.proxy_summary(report))
 
 
 @main.command()

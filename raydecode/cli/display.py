@@ -64,6 +64,10 @@ def extraction_summary(report: Report) -> list[str]:
             f"To list them: raydecode errors {output}",
             f"To try them again: raydecode resume {output} --retry-errors",
         ]
+    if misses := report.stats.proxy_misses:
+        lines.append(
+            f"{counted(misses, 'video')} had no proxy that would do, and came from the source."
+        )
     return [*map(printable, lines), *_work(report)]
 
 
@@ -140,6 +144,23 @@ def index_summary(report: Report) -> list[str]:
     ]
 
 
+def proxy_summary(report: Report) -> list[str]:
+    stats, videos = report.stats, counted(report.videos - report.videos_failed, "video")
+    lines = [
+        f"{report.output} holds proxies of {videos} of this manifest: {stats.proxy_hits:,} were "
+        f"there already. It has {counted(report.parts, 'shard')}, {amount(report.bytes_written)}.",
+        *_errors(report),
+    ]
+    if report.errors:
+        lines.append(f"To list them: raydecode errors {shlex.quote(report.output)}")
+    if stats.proxy_misses:
+        lines.append(
+            f"{counted(stats.proxy_misses, 'segment')} would have lost too much detail, and will "
+            "be read from the source."
+        )
+    return [*map(printable, lines), *_work(report)]
+
+
 def estimate_summary(estimate: Estimate) -> list[str]:
     about = "" if estimate.videos_examined == estimate.videos else "about "
     lines = [
@@ -153,6 +174,13 @@ def estimate_summary(estimate: Estimate) -> list[str]:
     if estimate.errors:
         failed = counted(estimate.errors, "sample")
         lines.append(f"Fails:  {about}{failed}, such as {estimate.first_error}")
+    if estimate.proxy_bytes is not None and estimate.proxy_seconds is not None:
+        epochs = estimate.proxy_epochs
+        gain = f"pay after about {counted(epochs, 'epoch')}" if epochs else "save this job nothing"
+        lines.append(
+            f"Proxies would take roughly {amount(estimate.proxy_bytes)} and "
+            f"{duration(estimate.proxy_seconds)} of one core, and {gain}."
+        )
     if about:
         lines.append(f"This is scaled up from {counted(estimate.videos_examined, 'video')}.")
     return lines

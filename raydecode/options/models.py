@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 Backend = Literal["auto", "torchcodec", "pyav"]
+Precision = Literal["exact", "fast"]
 OnError = Literal["raise", "skip", "keep"]
 Encoding = Literal["tensor", "raw", "jpeg", "png"]
 Location = Annotated[str | None, PlainValidator(parsing.location)]
@@ -26,6 +27,7 @@ _Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
 _QUALITY = 95
 _MOST_EPOCHS = 1_000_000
 _MOST_ACTORS = 1_000_000
+_MOST_THREADS = 256
 _ON_ERROR = "What a failed sample does: stop the job, be left out, or stay as a null."
 
 
@@ -41,6 +43,11 @@ def option(default: Any, text: str, *, recorded: bool, metavar: str = "N", **lim
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """An option that is newer than a pickle has its default."""
+        defaults = {name: field.default for name, field in type(self).model_fields.items()}
+        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
 
     @classmethod
     def declared(cls, name: str) -> Mapping[str, Any]:
@@ -128,6 +135,19 @@ class FrameOptions(SourceOptions):
     )
     on_error: OnError = option("raise", _ON_ERROR, recorded=True)
     index: Location = option(None, "A folder of stored indexes.", recorded=False, metavar="FOLDER")
+    proxies: Location = option(
+        None, "A folder of proxies to read in the videos' place.", recorded=True, metavar="FOLDER"
+    )
+    precision: Precision = option(
+        "exact", "fast gives the same frames sooner, with pixels a little off.", recorded=True
+    )
+    num_threads: int | None = option(
+        None,
+        "The threads that decode one video. Default: 1, or an actor's CPUs.",
+        recorded=False,
+        ge=1,
+        le=_MOST_THREADS,
+    )
     device: Annotated[str, PlainValidator(parsing.device)] = option(
         "cpu", "cuda or cuda:N decodes with NVDEC.", recorded=True, metavar="DEVICE"
     )
@@ -145,8 +165,25 @@ class FrameOptions(SourceOptions):
         """Every frame's height and width before any transform, if the options decide them."""
         return self.crop or (self.size if isinstance(self.size, tuple) else None)
 
+    @property
+    def threads(self) -> int:
+        cpus = getattr(self, "cpus_per_actor", None) or 1
+        return self.num_threads or min(max(1, int(cpus)), _MOST_THREADS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fast_is_pyav(cls, given: Any) -> Any:
+        """TorchCodec has no setting for the loop filter, and needs torch."""
+        if given.get("precision") == "fast" and given.get("backend", "auto") == "auto":
+            return {**given, "backend": "pyav"}
+        return given
+
     @model_validator(mode="after")
     def _frames_can_be_made(self) -> Self:
+        if self.device != "cpu" and (self.proxies or self.precision == "fast" or self.num_threads):
+            raise ValueError("proxies, precision fast and num_threads are for the CPU, not cuda")
+        if self.precision == "fast" and self.backend == "torchcodec":
+            raise ValueError("precision fast needs the pyav back end; leave out backend")
         if self.random_crop and not self.crop:
             raise ValueError("random_crop needs crop, the size to cut out")
         if self.crop and isinstance(self.size, tuple | int):
@@ -176,6 +213,9 @@ class FrameKeywords(SourceKeywords, total=False):
     keep_columns: Sequence[str] | None
     on_error: OnError
     index: str | os.PathLike[str] | None
+    proxies: str | os.PathLike[str] | None
+    precision: Precision
+    num_threads: int | None
     device: "str | torch.device"
     max_open_videos: int
     max_cache_bytes: int | str
@@ -339,3 +379,15 @@ class IndexOptions(ClusterOptions, SourceOptions):
 
 class IndexKeywords(ClusterKeywords, SourceKeywords, RootKeyword):
     pass
+
+
+class ProxyOptions(IndexOptions):
+    """The options of `build_proxies`."""
+
+    size: Annotated[int, BeforeValidator(parsing.proxy_size)] = option(
+        256, "The proxies' shorter side.", recorded=True, ge=16, le=2160
+    )
+
+
+class ProxyKeywords(IndexKeywords, total=False):
+    size: int

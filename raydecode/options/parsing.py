@@ -52,6 +52,12 @@ def size(value: object) -> Size | None:
     return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
 
 
+def proxy_size(value: object) -> int | None:
+    """A job's own ``size``, as in a YAML file that serves both, gives proxies that suit it."""
+    sides = size(value)
+    return max(sides) if isinstance(sides, tuple) else sides
+
+
 def crop(value: object) -> tuple[int, int] | None:
     sides = size(value)
     return (sides, sides) if isinstance(sides, int) else sides

@@ -37,6 +37,7 @@ def invocation_of(source: object, options: ExtractOptions) -> dict[str, Any]:
         "manifest": values["manifest"],
         "root": options.root or "",
         "index": options.index or "",
+        "proxies": options.proxies or "",
     }
     withheld = [name for name, place in places.items() if not _is_open(place)]
     values = {name: value for name, value in values.items() if name not in withheld}

@@ -127,6 +127,7 @@ def recorded_options(options: ExtractOptions) -> dict[str, Any]:
     values["quality"] = options.quality if options.chosen_encoding == "jpeg" else None
     values["device"] = options.device.partition(":")[0]  # Any GPU may carry on.
     values["root"] = options.root and redact(options.root)
+    values["proxies"] = options.proxies and redact(options.proxies)
     recorded: dict[str, Any] = json.loads(json.dumps(values, default=name_of))
     return recorded
 

@@ -22,7 +22,7 @@ from raydecode.pipeline.replay import block_check
 from raydecode.pipeline.worker import DecodeWorker
 from raydecode.reader import budget, rng
 from raydecode.reader.columns import in_row_order, to_table
-from raydecode.reader.opener import stored_indexes
+from raydecode.reader.opener import check_folders
 from raydecode.reader.samples import Outcome, Samples, apply_on_error
 from raydecode.reader.spec import WorkUnit, make_spec
 from raydecode.stats import take_counts
@@ -35,11 +35,11 @@ if TYPE_CHECKING:
 
 
 def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
-    stored_indexes(options)  # Raises here, not in every worker, if there are none.
+    check_folders(options)
     spec = make_spec(options, manifest)
     backend = backends.choose(options.backend if options.device == "cpu" else "torchcodec")
     spec = spec.with_backend(backend)
-    executor = executor_for(options, manifest, options.index)
+    executor = executor_for(options, manifest, options.index, options.proxies)
     assert isinstance(executor, RayExecutor)
     reservation = executor.reserve(shares_cluster=True)
     from raydecode.pipeline import ray_data

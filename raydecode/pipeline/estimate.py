@@ -1,5 +1,6 @@
 """The `plan` job: estimates what `extract` would give, read and write, from a sample of videos."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,9 +19,10 @@ from raydecode.options.models import ExtractOptions
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.pipeline.planner import video_hashes
+from raydecode.proxies.forecast import DEFAULT_SIZE, forecast
 from raydecode.reader.arrow import Encoder
 from raydecode.reader.columns import PixelColumn
-from raydecode.reader.opener import Opener
+from raydecode.reader.opener import Opener, Video
 from raydecode.reader.samples import Requests, requests_of
 from raydecode.reader.select import select
 from raydecode.reader.spec import JobSpec, manifest_of
@@ -57,6 +59,11 @@ class Estimate:
     bytes_written: int
     before_transform: bool = False
     """There is a transform, which `plan` doesn't run: ``bytes_written`` is of its input."""
+    proxy_bytes: int | None = None
+    proxy_seconds: float | None = None
+    """Roughly what proxies would take, in bytes and on one core. None if the job can't use any."""
+    proxy_epochs: int | None = None
+    """After how many epochs of this job they would have paid for that. None if never."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -81,7 +88,16 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
     if spec.has_cameras:
         sums["samples"] //= len(spec.pixel_columns)
     examined = len(set(_hashes(rows, spec).tolist()))
+    proxies: dict[str, Any] = {}
+    if sums["proxy_bytes"]:
+        built, saved = sums["proxy_seconds"], sums["source_seconds"] - sums["by_proxy_seconds"]
+        proxies = {
+            "proxy_bytes": round(sums["proxy_bytes"] * videos / examined),
+            "proxy_seconds": built * videos / examined,
+            "proxy_epochs": math.ceil(built / saved) if saved > 0 else None,
+        }
     return Estimate(
+        **proxies,
         rows=manifest.num_rows,
         videos=videos,
         videos_examined=examined,
@@ -154,8 +170,9 @@ class _Examiner:
             is_lost = np.isin(chosen.samples.frames, list(lost)).any(axis=1)
             samples = chosen.samples[np.flatnonzero(~is_lost)]
             frames, source = samples.frames.ravel(), video.source
+            is_read_whole = source.is_small and isinstance(video, OpenVideo)
             cost, opening = video.cost(frames), self.stats.bytes_read
-            counts = {
+            counts: dict[str, float] = {
                 "samples": len(samples),
                 "frames": len(frames),
                 "errors": sum(failure.count for failure in chosen.failures)
@@ -163,13 +180,17 @@ class _Examiner:
                 - len(samples),
                 "packets": cost.packets,
                 "video_bytes": source.size,
-                "bytes_read": source.size if source.is_small else opening + cost.bytes,
+                "bytes_read": source.size if is_read_whole else opening + cost.bytes,
                 "bytes_written": len(frames) and round(len(frames) * self._bytes(video, frames)),
             }
+            options = self._options
+            if options.size and not options.proxies:
+                side = min(options.size) if isinstance(options.size, tuple) else options.size
+                counts |= forecast(video.index, frames, max(side, DEFAULT_SIZE))._asdict()
         errors = [*(failure.error for failure in chosen.failures), *lost.values()]
         yield counts, str(errors[0].of(requests.video)) if errors else None
 
-    def _bytes(self, video: OpenVideo, frames: Ints) -> float:
+    def _bytes(self, video: Video, frames: Ints) -> float:
         """Of one stored frame. For an image format, a keyframe stands for all."""
         options, survey = self._options, video.index.survey
         shape = self._spec.converter.output_shape(survey.picture_size, survey.stream)

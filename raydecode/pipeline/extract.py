@@ -32,7 +32,7 @@ from raydecode.pipeline.run_manifest import RunManifest
 from raydecode.pipeline.signed_urls import with_secrets
 from raydecode.pipeline.units import save_plan, saved_bucket_count, saved_units
 from raydecode.pipeline.worker import DecodeWorker
-from raydecode.reader.opener import stored_indexes
+from raydecode.reader.opener import check_folders
 from raydecode.reader.samples import Failure
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, take_counts
@@ -63,7 +63,8 @@ def run_extraction(
         pixel_columns=[column.name for column in spec.pixel_columns],
         backend=None if options.backend == "auto" else backends.choose(options.backend),
     )
-    executor = executor_for(options, whole, folder.location, options.index, quiet=quiet)
+    folders = folder.location, options.index, options.proxies
+    executor = executor_for(options, whole, *folders, quiet=quiet)
     report = Report(str(folder))
     with folder.claimed():
         if options.overwrite and layout.RECORD in folder.sizes():
@@ -91,7 +92,7 @@ def run_extraction(
 
 def extraction_spec(options: ExtractOptions, manifest: Manifest) -> JobSpec:
     layout.writer_for(dict(options)).check(manifest.schema)
-    stored_indexes(options)  # Raises here, not in every worker, if there are none.
+    check_folders(options)
     return make_spec(options, manifest, reserved=commit.ERROR_FILE_COLUMNS)
 
 

@@ -15,11 +15,11 @@ import pyarrow as pa
 from raydecode import index_store
 from raydecode.errors import RunError, VideoError
 from raydecode.index_store import Entry, StoredIndexes
-from raydecode.manifest import LeRobotManifest
+from raydecode.manifest import LeRobotManifest, Manifest
 from raydecode.manifest import rows as names
 from raydecode.manifest.urls import witnesses_of
 from raydecode.options.models import IndexOptions, JobOptions
-from raydecode.pipeline.executor import executor_for
+from raydecode.pipeline.executor import Executor, UnitSource, executor_for
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.pipeline.planner import Bucket, buckets_of
 from raydecode.reader.samples import by_video, videos_at
@@ -46,7 +46,6 @@ def run_indexing(
 ) -> Report:
     began, folder = time.perf_counter(), Folder(index, options.storage_options)
     manifest = manifest_of(source, options).select(())
-    cameras = len(manifest.cameras) if isinstance(manifest, LeRobotManifest) else 1
     job_options = JobOptions.model_construct(**dict(options))
     executor = executor_for(job_options, manifest, folder.location, quiet=quiet)
     report = Report(str(folder))
@@ -54,7 +53,7 @@ def run_indexing(
     with folder.claimed():
         index_store.update_directory(folder)  # An interrupted build's parts count too.
         report.backend = backend = executor.start()
-        sources = [partial(_units, bucket, cameras) for bucket in buckets_of(manifest, executor)]
+        sources = video_units(manifest, executor)
         counts = [unit.videos for units in sources for unit in units()]
         report.units, report.videos = len(counts), sum(counts)
         progress = ProgressTracker(report, watch)
@@ -76,6 +75,12 @@ def run_indexing(
     if report.errors == report.videos:
         raise RunError(f"no video could be indexed. The first error: {report.first_error}")
     return report
+
+
+def video_units(manifest: Manifest, executor: Executor) -> list[UnitSource]:
+    """Units that have a row for each of the manifest's videos, whatever its rows ask of them."""
+    cameras = len(manifest.cameras) if isinstance(manifest, LeRobotManifest) else 1
+    return [partial(_units, bucket, cameras) for bucket in buckets_of(manifest, executor)]
 
 
 def _units(bucket: Bucket, cameras: int) -> Iterator[WorkUnit]:
@@ -165,5 +170,6 @@ class _Indexer:
                 return None, stats
             stats.stale_indexes = int(entry is not None)
             with closing(OpenVideo(source, self._backend, stats)) as opened:
+                opened.prove_keyframes()
                 stats.frames = opened.index.num_frames
                 return index_store.entry_of(video, opened), stats

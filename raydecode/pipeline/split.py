@@ -22,11 +22,10 @@ from raydecode.reader.select import select
 from raydecode.reader.spec import JobSpec
 from raydecode.stats import Stats, take_counts
 from raydecode.video.index import Ints, VideoIndex
+from raydecode.video.plan import decoding_seconds
 
 SEGMENT_SECONDS = 1.0
-"""About how long a segment should take, by the rough costs below."""
-_SECONDS_PER_PICTURE = 2e-4
-_SECONDS_PER_PIXEL = 1.5e-9
+"""About how long a segment should take, by `decoding_seconds`."""
 _MOST_SEGMENTS = 256
 _SEGMENTS_IN_ALL = 4096
 _VIDEOS_PER_TASK = 8
@@ -121,8 +120,7 @@ def cuts_for(index: VideoIndex, frames: Ints, most: int) -> Ints:
         return wanted
     own_key = keys[np.searchsorted(keys, wanted, side="right") - 1]
     packets = np.minimum(np.diff(wanted, prepend=-1), wanted - own_key + 1)
-    height, width = index.survey.picture_size
-    seconds = np.cumsum(packets + 1) * (_SECONDS_PER_PICTURE + _SECONDS_PER_PIXEL * height * width)
+    seconds = np.cumsum(packets + 1) * decoding_seconds(index.survey.picture_size)
     count = min(math.ceil(seconds[-1] / SEGMENT_SECONDS), most)
     cuts = np.unique(own_key[np.searchsorted(seconds, seconds[-1] * np.arange(1, count) / count)])
     later: Ints = cuts[cuts > own_key[0]]

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode import index_store
-from raydecode.errors import VideoError
+from raydecode import formats, index_store
+from raydecode.errors import RunError, VideoError
 from raydecode.manifest import rows as names
 from raydecode.output import layout, receipts, run
 from raydecode.output.commit import errors_of
@@ -19,6 +19,8 @@ from raydecode.output.receipts import Receipt
 from raydecode.output.resume import built_in_sampler
 from raydecode.output.run import RunRecord
 from raydecode.pipeline.units import saved_units
+from raydecode.proxies.store import ERRORS as PROXY_ERRORS
+from raydecode.proxies.store import LAYOUT as PROXIES
 from raydecode.reader import rng
 from raydecode.reader.samples import Requests, requests_of, rows_by_video
 from raydecode.reader.spec import WorkUnit
@@ -64,7 +66,7 @@ class Status:
 @dataclass
 class BadVideo:
     video: VideoId
-    row_id: int
+    row_id: int | None
     kind: str
     message: str
     """These three are of its first error."""
@@ -116,18 +118,24 @@ def count_videos(
 
 
 def error_rows(folder: Folder) -> Iterator[dict[str, Any]]:
-    """The `ERROR_FIELDS` of each bad video."""
+    """The `ERROR_FIELDS` of each bad video of an extraction, or of the last build of proxies."""
+    if PROXIES.read_record(folder):
+        listed = folder.read(PROXY_ERRORS)
+        if listed is None:
+            raise RunError(f"no build of the proxies in {folder} has ended yet")
+        table = formats.from_parquet(listed, f"{folder}/{PROXY_ERRORS}")
+        return (row for row in table.to_pylist())
     record = run.existing(folder)
     done = run.finished_units(folder, record)
     frames = _frames_per_sample(record, receipts.totals(done.values()))
+    return (error_row(bad, frames) for bad in bad_videos(folder, record, done))
 
-    def row_of(bad: BadVideo) -> dict[str, Any]:
-        video, outcome = bad.video, "partial" if bad.is_partial else "failed"
-        missing = bad.samples_missing * frames if bad.is_counted else None
-        values = redact(video.uri), video.offset, video.length, bad.row_id, outcome, missing
-        return dict(zip(ERROR_FIELDS, (*values, bad.kind, bad.message), strict=True))
 
-    return map(row_of, bad_videos(folder, record, done))
+def error_row(bad: BadVideo, frames_per_sample: int) -> dict[str, Any]:
+    video, outcome = bad.video, "partial" if bad.is_partial else "failed"
+    missing = bad.samples_missing * frames_per_sample if bad.is_counted else None
+    values = redact(video.uri), video.offset, video.length, bad.row_id, outcome, missing
+    return dict(zip(ERROR_FIELDS, (*values, bad.kind, bad.message), strict=True))
 
 
 def _frames_per_sample(record: RunRecord, totals: Mapping[str, Any]) -> int:
@@ -156,7 +164,7 @@ def bad_videos(
             if unit.name in done and not done[unit.name].errors:
                 rows = unit.rows.filter(pc.is_in(unit.rows[names.URI], uris))
                 tally.with_samples.update((video, None) for video, _ in rows_by_video(rows))
-        for key, bad in sorted(tally.bad.items(), key=lambda item: item[1].row_id):
+        for key, bad in sorted(tally.bad.items(), key=lambda item: item[1].row_id or 0):
             yield replace(bad, is_partial=bad.is_partial or key in tally.with_samples)
 
 

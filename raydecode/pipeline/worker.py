@@ -62,7 +62,8 @@ def prepare_process(options: JobOptions, paths: Sequence[str] = ()) -> BackendNa
     os.environ["OMP_NUM_THREADS"] = str(threads)
     with _frozen_gc():
         backend = choose_backend(options)
-        if options.size or options.transform or backend != "pyav":
+        resizes = options.size and options.precision == "exact"
+        if resizes or options.transform or backend != "pyav":
             import torch
 
             torch.set_num_threads(threads)

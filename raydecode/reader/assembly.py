@@ -10,12 +10,13 @@ import numpy as np
 from raydecode.errors import VideoError
 from raydecode.reader import budget, heap, rng
 from raydecode.reader.columns import PixelColumn
+from raydecode.reader.opener import Video
 from raydecode.reader.samples import Batch, Outcome, Requests, Samples, sample_failed
 from raydecode.reader.spec import JobSpec
 from raydecode.stats import Stats
 from raydecode.video import convert, limits
 from raydecode.video.backends import Picture
-from raydecode.video.open_video import Decoded, OpenVideo
+from raydecode.video.open_video import Decoded
 
 _SHARED = -1
 """In place of a sample's position: the image serves every sample that has its frame."""
@@ -44,6 +45,7 @@ class Assembler:
         self._samples = samples
         self._stats = stats
         self._crop_bytes = options.crop and _cost(options.crop)
+        self._frees_frames = options.crop or (options.size and options.precision == "exact")
         self._frame_bytes = 0
         """Of the largest frame so far, before its crop."""
         if options.random_crop or options.random_flip:
@@ -53,7 +55,7 @@ class Assembler:
                 for purpose in (rng.CROP_TOP, rng.CROP_LEFT, rng.FLIP)
             )
 
-    def outcomes(self, video: OpenVideo, decoded: Iterator[Decoded]) -> Iterator[Outcome]:
+    def outcomes(self, video: Video, decoded: Iterator[Decoded]) -> Iterator[Outcome]:
         """The samples' outcomes in order. A batch's frames are all of one shape.
 
         ``decoded`` is the video's decoding of all the samples' frames.
@@ -100,7 +102,7 @@ class Assembler:
                 continue
             began = time.perf_counter()
             self._hold(frame, self._converted(picture))
-            if self._options.size or self._options.crop:
+            if self._frees_frames and not isinstance(picture, convert.Converted):
                 heap.frame_freed(_cost(picture.shape))
             self._stats.convert_seconds += time.perf_counter() - began
             if self._pass.nbytes > self._limit:
@@ -141,6 +143,8 @@ class Assembler:
                 f"{self._column.frames} frames of {width}x{height} are over the limit of "
                 f"{limits.MAX_ROW_BYTES:,} bytes a row; give a smaller size",
             )
+        if isinstance(picture, convert.Converted):
+            return picture.image
         return self._converter.convert(picture, stream)
 
     def _hold(self, frame: int, image: Any) -> None:

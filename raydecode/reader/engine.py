@@ -19,7 +19,7 @@ from raydecode.reader import budget
 from raydecode.reader.assembly import Assembler
 from raydecode.reader.cameras import joined
 from raydecode.reader.columns import ManifestColumns, OutputRows, PixelColumn, fill
-from raydecode.reader.opener import Opener
+from raydecode.reader.opener import Opener, Video
 from raydecode.reader.samples import (
     Batch,
     Event,
@@ -33,10 +33,9 @@ from raydecode.reader.select import select
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.reader.transform import as_torch, on_host, transformed
 from raydecode.stats import Stats
-from raydecode.storage.urls import is_local
 from raydecode.video.backends import BackendName
 from raydecode.video.index import Ints
-from raydecode.video.open_video import Decoded, OpenVideo, Renumbered
+from raydecode.video.open_video import Decoded, Renumbered
 
 # Once for a replaced file, and twice for an index that decoding proves wrong.
 _RESTARTS = 3
@@ -60,7 +59,7 @@ class _Pass(NamedTuple):
 class _Started(NamedTuple):
     """A video that is open, with its samples chosen and its packets being fetched."""
 
-    video: OpenVideo
+    video: Video
     selection: Selection
     decoded: Iterator[Decoded]
 
@@ -102,7 +101,7 @@ class Engine:
             def prefetch() -> None:
                 while len(prefetched) < min(self._ahead, len(waiting)):
                     requests = waiting[len(prefetched)]
-                    remote = not (requests.problem or is_local(requests.video.uri))
+                    remote = not requests.problem and self.opener.is_remote(requests.video)
                     start = partial(self._start, work, requests)
                     prefetched.append(self._threads.submit(start) if remote else None)
 

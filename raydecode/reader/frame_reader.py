@@ -25,7 +25,7 @@ from raydecode.reader.arrow import shape_of
 from raydecode.reader.assembly import mixed_sizes
 from raydecode.reader.columns import to_table
 from raydecode.reader.engine import Engine
-from raydecode.reader.opener import choose_backend
+from raydecode.reader.opener import Video, choose_backend
 from raydecode.reader.samples import OPEN_END, Batch, Requests, apply_on_error, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.reader.transform import as_torch
@@ -34,7 +34,6 @@ from raydecode.stats import Stats
 from raydecode.storage import VideoId
 from raydecode.video.convert import resized_shape, upright_shape
 from raydecode.video.index import CUT_OFF, DAMAGED
-from raydecode.video.open_video import OpenVideo
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,13 +56,14 @@ class FrameReader:
     Args:
         **options: Which frames (``sample``, ``tolerance``, ``seed``), in what form (``size``,
             ``crop``, ``random_crop``, ``random_flip``, ``transform``), from where (``columns``,
-            ``root``, ``storage_options``, ``index``), and how (``keep_columns``, ``on_error``,
-            ``backend``, ``device``, ``max_open_videos``, ``max_cache_bytes``). See docs/api.md.
+            ``root``, ``storage_options``, ``index``, ``proxies``), and how (``keep_columns``,
+            ``on_error``, ``precision``, ``num_threads``, ``backend``, ``device``,
+            ``max_open_videos``, ``max_cache_bytes``). See docs/api.md.
 
     Raises:
         OptionError: An option is unknown, or can't work.
         BackendError: The back end or the device that was asked for doesn't work here.
-        RunError: ``index`` holds no index.
+        RunError: ``index`` holds no index, or ``proxies`` no proxies.
     """
 
     def __init__(self, **options: Unpack[ReaderKeywords]) -> None:
@@ -302,7 +302,7 @@ class VideoInfo:
     """Damage that shows without decoding."""
 
 
-def describe(video: OpenVideo) -> VideoInfo:
+def describe(video: Video) -> VideoInfo:
     index = video.index
     survey = index.survey
     height, width = upright_shape(survey.picture_size, survey.stream)

@@ -1,22 +1,57 @@
-"""Opens videos: from the cache, by a stored index or from their own bytes, on CPU or GPU."""
+"""Opens videos: from the cache, by a proxy or a stored index, or from their own bytes."""
+
+from contextlib import ExitStack, closing
+from functools import partial
 
 from raydecode import index_store
-from raydecode.errors import VideoError
+from raydecode.errors import OptionError, VideoError
 from raydecode.index_store import Entry, StoredIndexes
 from raydecode.options.models import FrameOptions
+from raydecode.proxies.store import ProxyStore
+from raydecode.proxies.video import ProxyVideo, note_miss
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder
 from raydecode.storage.hosts import Hosts
 from raydecode.storage.source import same_version
+from raydecode.storage.urls import is_local
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
+from raydecode.video.convert import Converter, ExactRgb, FastRgb
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo, VideoCache
+
+Video = OpenVideo | ProxyVideo
 
 
 def stored_indexes(options: FrameOptions) -> StoredIndexes | None:
     return StoredIndexes(Folder(options.index, options.storage_options)) if options.index else None
+
+
+def stored_proxies(options: FrameOptions) -> ProxyStore | None:
+    if not options.proxies:
+        return None
+    store = ProxyStore(options.proxies, options.storage_options)
+    side = min(options.size) if isinstance(options.size, tuple) else options.size
+    if side is None or side > store.size:
+        what = f"a shorter side of {side}" if side else "full-size frames"
+        raise OptionError(
+            f"{store.folder} holds proxies of size {store.size}, which {what} would enlarge; give "
+            f"a size up to {store.size}, or leave out proxies"
+        )
+    return store
+
+
+def check_folders(options: FrameOptions) -> None:
+    """Raises in the driver, not in every worker, if the index or the proxies won't do."""
+    stored_indexes(options)
+    stored_proxies(options)
+
+
+def converter_for(options: FrameOptions) -> Converter:
+    if options.precision == "fast":
+        return FastRgb(options.size)
+    return ExactRgb(options.size, options.device)
 
 
 class Opener:
@@ -27,8 +62,13 @@ class Opener:
         self.hosts = Hosts(options.storage_options)
         self._options = options
         self._backend = backend
-        self._cache = VideoCache(options.max_open_videos, options.max_cache_bytes)
+        self._converter = converter_for(options)
+        self._proxies = stored_proxies(options)
+        self._cache = VideoCache[Video](options.max_open_videos, options.max_cache_bytes)
         self._stored = stored_indexes(options)
+
+    def is_remote(self, key: VideoId) -> bool:
+        return not (is_local(key.uri) and is_local(self._options.proxies or key.uri))
 
     def take(
         self,
@@ -38,7 +78,7 @@ class Opener:
         *,
         required: Entry | None = None,
         hint: Entry | None = None,
-    ) -> OpenVideo:
+    ) -> Video:
         """Given a ``content_version``, any other version of the file is a ``changed`` error.
 
         A ``required`` index entry is used, and sets the content version. A ``hint`` is used if it
@@ -52,6 +92,41 @@ class Opener:
                 self.stats.cache_hits += 1
                 return video
             video.close()
+        if self._proxies and (video := self._by_proxy(self._proxies, key, size, content_version)):
+            if not required or video.index.num_frames == required["num_frames"]:
+                return video
+            video.close()
+        return self._open_video(key, size, content_version, required, hint)
+
+    def _by_proxy(
+        self, store: ProxyStore, key: VideoId, size: int | None, content_version: str | None
+    ) -> ProxyVideo | None:
+        fetch = partial(store.fetch, index_store.key_of(key), self.stats, whole=True)
+        wait = fetch if store.folder.is_local else store.threads.submit(fetch).result
+        with ExitStack() as undo:
+            source = undo.enter_context(closing(self._open(key, size, content_version, 1)))
+            if not ((head := wait()) and (entry := head.source)):
+                note_miss(key, "has no proxy", self.stats)
+                return None
+            undo.callback(head.data.close)
+            if not (
+                index_store.describes(entry, source) and (index := index_store.index_in(entry))
+            ):
+                note_miss(key, "has changed since its proxy was built", self.stats)
+                return None
+            undo.pop_all()
+        self.stats.proxy_hits += 1
+        fall_back = partial(self._open_video, key, size, content_version, None, entry)
+        return ProxyVideo(key, source, index, head, store, fall_back, self._converter, self.stats)
+
+    def _open_video(
+        self,
+        key: VideoId,
+        size: int | None,
+        content_version: str | None,
+        required: Entry | None,
+        hint: Entry | None,
+    ) -> OpenVideo:
         search = self._stored.search(key) if self._stored and not (required or hint) else None
         source = self._open(key, size, content_version)
         try:
@@ -62,20 +137,24 @@ class Opener:
             source.close()
             raise
         if self._options.device == "cpu":
-            return OpenVideo(source, self._backend, self.stats, known)
+            threads = self._options.threads
+            return OpenVideo(source, self._backend, self.stats, known, self._converter, threads)
         from raydecode.video.gpu_video import GpuVideo  # It imports torch.
 
         return GpuVideo(key, source, self._options.device, self.stats, known)
 
-    def put(self, key: VideoId, video: OpenVideo) -> None:
+    def put(self, key: VideoId, video: Video) -> None:
         self._cache.put(key, video)
 
     def close(self) -> None:
         self._cache.clear()
 
-    def _open(self, key: VideoId, size: int | None, version: str | None) -> ByteSource:
+    def _open(
+        self, key: VideoId, size: int | None, version: str | None, head_bytes: int | None = None
+    ) -> ByteSource:
+        storage = self._options.storage_options
         try:
-            source = open_source(key, self.stats, self._options.storage_options, size, self.hosts)
+            source = open_source(key, self.stats, storage, size, self.hosts, head_bytes)
         except VideoError as error:
             # A byte range may lie outside the file only because the file has shrunk.
             if not (

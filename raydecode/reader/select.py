@@ -9,6 +9,7 @@ from raydecode.errors import OptionError, VideoError, call_user_code
 from raydecode.options.models import FrameOptions
 from raydecode.reader import rng
 from raydecode.reader.columns import PixelColumn
+from raydecode.reader.opener import Video
 from raydecode.reader.samples import (
     OPEN_END,
     Failure,
@@ -22,12 +23,11 @@ from raydecode.reader.spec import JobSpec
 from raydecode.sampling import Every, Window
 from raydecode.video import limits
 from raydecode.video.index import Ints, Loss
-from raydecode.video.open_video import OpenVideo
 from raydecode.video.timeline import Timeline, between
 
 
 def select(
-    spec: JobSpec, column: PixelColumn, requests: Requests, video: OpenVideo, epoch: int
+    spec: JobSpec, column: PixelColumn, requests: Requests, video: Video, epoch: int
 ) -> Selection:
     selector = _Selector(spec.options, column, requests, video.timeline, video.index.survey.loss)
     parts = selector.named() if spec.wants_frames else selector.sampled(epoch)

@@ -15,9 +15,10 @@ from raydecode.manifest.urls import witnesses_of
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader import columns
 from raydecode.reader.columns import ManifestColumns, OutputColumn, PixelColumn
+from raydecode.reader.opener import converter_for
 from raydecode.sampling import samples_per_row
 from raydecode.video.backends import BackendName
-from raydecode.video.convert import Converter, ExactRgb
+from raydecode.video.convert import Converter
 
 OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
     columns.SampleIndex,
@@ -136,7 +137,7 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
     if isinstance(manifest, LeRobotManifest):
         wanted |= {f"{name}_is_pad" for name in (*names, *manifest.cameras)}
     kept = ManifestColumns(tuple(name for name in manifest.schema.names if name in wanted))
-    converter = ExactRgb(options.size, options.device)
+    converter = converter_for(options)
     versions, witnesses = manifest.content_versions, witnesses_of(manifest)
     return JobSpec(options, (kept, *added), converter, manifest.wants_frames, versions, witnesses)
 

@@ -112,7 +112,7 @@ class RemoteSource(ByteSource):
     """Fetches ranges, checking each reply's length and version.
 
     A small video is fetched whole, once. Of a large one, both ends are kept. `open_source`
-    explains ``size_hint`` and ``hosts``.
+    explains the last three arguments.
     """
 
     def __init__(
@@ -122,6 +122,7 @@ class RemoteSource(ByteSource):
         storage_options: StorageOptions | None,
         size_hint: int | None = None,
         hosts: Hosts | None = None,
+        head_bytes: int | None = None,
     ) -> None:
         self._video = video
         self._stats = stats
@@ -131,6 +132,11 @@ class RemoteSource(ByteSource):
         self._download: Reply | None = None
         self._head = self._tail = b""
         self._changed = False
+        self._keeps_tail = head_bytes is None
+        if head_bytes is not None:
+            self._keep_head(self._request(0, head_bytes))
+            self.is_small = len(self._head) == self.size
+            return
         self._open(video.length or size_hint or 0)
         self.is_small = self.size <= SMALL_BYTES
         if self.is_small and len(self._head) < self.size:
@@ -138,7 +144,7 @@ class RemoteSource(ByteSource):
 
     def read(self, start: int, stop: int) -> bytes:
         stop, tail_at = min(stop, self.size), self.size - _edge_bytes(self.size)
-        if self.is_small or self._tail or stop <= max(start, tail_at):
+        if self.is_small or self._tail or not self._keeps_tail or stop <= max(start, tail_at):
             return self._read(start, stop)
         # A read near the end is for the container's index, so fetch and keep all of the tail.
         first = min(start, tail_at)
@@ -168,13 +174,16 @@ class RemoteSource(ByteSource):
         is_large = expected > SMALL_BYTES
         end = is_large and pool().submit(self._request, expected - edge, expected, abandoned)
         try:
-            head = self._request(0, max(edge, HEAD_BYTES) if is_large else expected or HEAD_BYTES)
-            self.size, self.version = self._video.size_within(head.total), head.version
-            self._head = head.data
+            count = max(edge, HEAD_BYTES) if is_large else expected or HEAD_BYTES
+            self._keep_head(self._request(0, count))
             if end and self.size == expected:
                 self._tail = self._checked(end.result()).data
         finally:
             abandoned.set()
+
+    def _keep_head(self, head: Reply) -> None:
+        self.size, self.version = self._video.size_within(head.total), head.version
+        self._head = head.data
 
     def _read(self, start: int, stop: int, abandoned: threading.Event | None = None) -> bytes:
         stop = min(stop, self.size)

@@ -1,4 +1,4 @@
-"""`ByteSource`, random access to one video's bytes, and its implementation for local files."""
+"""`ByteSource`, random access to one video's bytes, in memory or in a local file."""
 
 import errno
 import hashlib
@@ -74,6 +74,18 @@ class ByteSource(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+class MemorySource(ByteSource):
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.size, self.version, self.is_small = len(data), f"{len(data)}-", True
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self._data[start:stop]
+
+    def close(self) -> None:
+        pass
 
 
 def same_version(one: str, other: str) -> bool:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import platform
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import VideoError
-from raydecode.video import limits
+from raydecode.video import limits, scale
 from raydecode.video.backends import Picture, Pixels
-from raydecode.video.index import Stream
+from raydecode.video.index import START, Stream, VideoIndex
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,13 +25,40 @@ Size = int | tuple[int, int] | None
 Image: TypeAlias = "Pixels | Tensor"
 """uint8 ``[H, W, 3]``: an array on the host, or a tensor on a GPU."""
 
+_LEAST_REDUCTION = 2.8
+_MOST_DRIFT = 2500
+"""A GOP's length over its bits a pixel. Some footage falls below 32 dB from about 4,000."""
 
+
+@dataclass(frozen=True)
+class Converted:
+    """A picture that has been converted already: by another thread, or from a proxy."""
+
+    shape: tuple[int, int]
+    """That of the source's picture."""
+    image: Any
+    packet = None
+
+    def checksum(self) -> int:
+        return zlib.crc32(np.ascontiguousarray(self.image).data)
+
+    def to_rgb(self) -> Pixels:
+        return np.asarray(self.image)
+
+
+@dataclass(frozen=True)
 class Converter(ABC):
-    """Turns a decoded picture into pixels. `raydecode.reader.spec.make_spec` picks a job's."""
+    """Turns a decoded picture into pixels. `raydecode.reader.opener.converter_for` picks one."""
 
-    @abstractmethod
+    size: Size
+
     def output_shape(self, shape: tuple[int, int], stream: Stream) -> tuple[int, int]:
         """The height and width that a picture of this shape will have."""
+        return resized_shape(upright_shape(shape, stream), self.size)
+
+    def skips_loop_filter(self, index: VideoIndex) -> bool:
+        """Whether the decoder may leave out the codec's deblocking, which changes pixels."""
+        return False
 
     @abstractmethod
     def convert(self, picture: Picture, stream: Stream) -> Image:
@@ -41,18 +69,10 @@ class Converter(ABC):
 class ExactRgb(Converter):
     """Converts to RGB at full size, then resizes as `torchvision.transforms.v2` would."""
 
-    size: Size
     device: str
 
-    def output_shape(self, shape: tuple[int, int], stream: Stream) -> tuple[int, int]:
-        return resized_shape(upright_shape(shape, stream), self.size)
-
     def convert(self, picture: Picture, stream: Stream) -> Image:
-        image = on_device(picture.to_rgb(), self.device)
-        if stream.mirrored:
-            image = mirrored(image)
-        if turns := stream.quarter_turns:
-            image = np.rot90(image, turns) if isinstance(image, np.ndarray) else image.rot90(turns)
+        image = upright(on_device(picture.to_rgb(), self.device), stream)
         height, width, _ = image.shape
         shape = resized_shape((height, width), self.size)
         if shape == (height, width):
@@ -62,6 +82,36 @@ class ExactRgb(Converter):
         import torch
 
         return copied(resize(torch.from_numpy(np.ascontiguousarray(image)), shape).numpy())
+
+
+class FastRgb(Converter):
+    """Resizes in YUV, so that colour is converted only at the output's size. It needs no torch."""
+
+    def convert(self, picture: Picture, stream: Stream) -> Pixels:
+        shape = upright_shape(self.output_shape(picture.shape, stream), stream)
+        return np.asarray(upright(scale.resized(picture, shape), stream))
+
+    def skips_loop_filter(self, index: VideoIndex) -> bool:
+        """Unfiltered pictures drift: the further from the keyframe, and the fewer their bits.
+
+        So it is the same for all of a video, and only for H.264: HEVC gains little and loses more.
+        """
+        stream, shape = index.survey.stream, index.survey.picture_size
+        wanted = upright_shape(self.output_shape(shape, stream), stream)
+        if stream.codec.name != "h264" or (np.divide(shape, wanted) < _LEAST_REDUCTION).any():
+            return False
+        starts = np.union1d(0, np.flatnonzero(index.packets.having(START)))
+        lengths = np.diff(starts, append=len(index.packets))
+        bits_per_pixel = 8 * np.add.reduceat(index.packets.size, starts) / lengths / np.prod(shape)
+        return bool((lengths <= _MOST_DRIFT * bits_per_pixel).all())
+
+
+def upright(image: Image, stream: Stream) -> Image:
+    if stream.mirrored:
+        image = mirrored(image)
+    if turns := stream.quarter_turns:
+        image = np.rot90(image, turns) if isinstance(image, np.ndarray) else image.rot90(turns)
+    return image
 
 
 def upright_shape(shape: tuple[int, int], stream: Stream) -> tuple[int, int]:

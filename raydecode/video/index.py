@@ -31,6 +31,7 @@ CUT_OFF = 64  # Its bytes lie past the end of the file.
 SHOWN = 128  # Its bitstream says that it gives exactly one picture.
 ZERO_TAIL = 256  # It ends in zeros, which is padding or the start of a zeroed block of the file.
 RESTARTS = 512  # Its new parameters restart the decoder, which drops the pictures that it holds.
+PROVEN = 1024  # On the sequential path: a decoder that starts here gave the counted pictures.
 
 
 @dataclass(frozen=True)

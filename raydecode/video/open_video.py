@@ -5,14 +5,17 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource, VideoId
-from raydecode.video.backends import BackendName, Picture, StreamDecoder, build_of
+from raydecode.video import threads
+from raydecode.video.backends import BackendName, Picture, StreamDecoder, build_of, pyav_decoder
 from raydecode.video.bitstream import Inspection
+from raydecode.video.convert import Converter
 from raydecode.video.fetch import Fetcher, fetcher_for
 from raydecode.video.index import CUT_OFF, DAMAGED, Ints, Survey, VideoIndex, index_by_timestamp
 from raydecode.video.plan import Cost, Plan, cost, plan, with_lead_in
@@ -25,6 +28,7 @@ Decoded = tuple[int, Picture | VideoError]
 
 # About what a decoder keeps: six reference pictures of 1.5 bytes a pixel, and their motion data.
 _DECODER_BYTES_PER_PIXEL = 12
+_KEPT_BYTES_PER_PIXEL = 2
 
 
 class Renumbered(VideoError):
@@ -35,7 +39,7 @@ class OpenVideo:
     """Decodes any frames of one video. It is not thread-safe, and it owns ``source``.
 
     ``known`` is an earlier index of the same bytes. It is ignored if another decoder build made
-    its checksums.
+    its checksums. Given a ``converter``, runs may be decoded and converted on several ``threads``.
     """
 
     index: VideoIndex
@@ -52,7 +56,13 @@ class OpenVideo:
         backend: BackendName,
         stats: Stats,
         known: VideoIndex | None = None,
+        converter: Converter | None = None,
+        threads: int = 1,
     ) -> None:
+        self._converter = converter
+        self._threads = threads
+        self._counted: list[Picture] = []
+        """The first pictures, kept from counting for the next `decode`."""
         self.source = source
         self._backend = backend
         self._stats = stats
@@ -73,10 +83,12 @@ class OpenVideo:
     def nbytes(self) -> int:
         height, width = self.index.survey.picture_size
         decoder = _DECODER_BYTES_PER_PIXEL * height * width
-        return self.index.nbytes + self.source.held_bytes + decoder
+        counted = _KEPT_BYTES_PER_PIXEL * height * width * len(self._counted)
+        return self.index.nbytes + self.source.held_bytes + decoder + counted
 
     def close(self) -> None:
         self._decoder = self._sequential = None
+        self._counted = []
         if self._fetcher is not None:
             self._fetcher.close()
         self.source.close()
@@ -87,6 +99,11 @@ class OpenVideo:
         if self._sequential is not None:
             return self._read_in_sequence(self._sequential, frames)
         return self._seek(frames, *self._start(frames))
+
+    def prove_keyframes(self) -> None:
+        """For an index that will be stored: later reads then try no keyframe that fails."""
+        if self._sequential is not None:
+            self._use_index(self._sequential.proven_index())
 
     def cost(self, frames: Ints) -> Cost:
         """The packets and bytes that `decode` would fetch. It fetches and decodes nothing."""
@@ -102,14 +119,18 @@ class OpenVideo:
         return {frame: loss.error(frame) for frame in late} if loss else {}
 
     def _start(self, frames: Ints) -> tuple[Plan, Iterator[bytes]]:
-        chosen = plan(self.index, with_lead_in(self.index, frames) if self._leads_in else frames)
+        frames = with_lead_in(self.index, frames) if self._leads_in else frames
+        chosen = plan(self.index, frames, joins=self._threads == 1)
         return chosen, self._fetch().read(chosen.packets)
 
     def _read_in_sequence(self, reader: SequentialReader, frames: Ints) -> Iterator[Decoded]:
         loss, checksums = self.index.survey.loss, self.index.frame_checksum
+        counted, self._counted = self._counted, []
         for frame in map(int, frames):
             if loss and checksums is not None and frame >= len(checksums):
                 yield frame, loss.error(frame)
+            elif frame < len(counted):
+                yield frame, counted[frame]
             else:
                 yield frame, reader.picture(frame)
 
@@ -131,10 +152,21 @@ class OpenVideo:
 
     def _decode_plan(self, frames: Ints, chosen: Plan, data: Iterator[bytes]) -> Iterator[Decoded]:
         def pictures() -> Iterator[tuple[int, Picture]]:
+            index, runs, converter = self.index, chosen.runs, self._converter
+            has_work_to_share = self._threads > 1 and len(runs) > 1
+            if (
+                converter
+                and has_work_to_share
+                and max(threads.bytes_held(index, runs, converter)) <= threads.AHEAD_BYTES
+            ):
+                yield from threads.decode_runs(
+                    index, runs, data, self._new_seeker, converter, self._threads, self._stats
+                )
+                return
             if self._decoder is None or not self._decoder.is_idle:
-                self._decoder = self._new_decoder(self.index.survey)
-            for run in chosen.runs:
-                yield from decode_run(self.index, run, data, self._decoder, self._inspection)
+                self._decoder, self._inspection = self._new_seeker(self._stats)
+            for run in runs:
+                yield from decode_run(index, run, data, self._decoder, self._inspection)
 
         decoded = pictures()
         for frame in map(int, frames):
@@ -187,7 +219,10 @@ class OpenVideo:
             if error.kind not in ("damaged", "truncated"):
                 raise
             return None
-        return None if counted.survey.loss else counted
+        if counted.survey.loss:
+            self._counted = []
+            return None
+        return counted
 
     def _build_index(self, survey: Survey) -> VideoIndex:
         if self._fetcher is not None:
@@ -195,13 +230,13 @@ class OpenVideo:
         self._fetcher = fetcher_for(self.source, survey)
         if survey.sequential_reason is None:
             return index_by_timestamp(survey)
-        return index_by_counting(survey, self._fetcher, self._new_decoder(survey))
+        decoder = StreamDecoder(self._backend, survey, self._stats)
+        index, self._counted = index_by_counting(survey, self._fetcher, decoder)
+        return index
 
     def _use_index(self, index: VideoIndex) -> None:
         self.index = index
-        for array in (index.times, index.keyframes):
-            array.flags.writeable = False  # Users' samplers see them.
-        self.timeline = Timeline(index.times, index.keyframes, 0.0, index.duration)
+        self.timeline = timeline_of(index)
         self._decoder = self._sequential = self._inspection = None
         self._rejected = {}
         survey = index.survey
@@ -210,20 +245,48 @@ class OpenVideo:
             self._sequential = SequentialReader(
                 index, self._fetch(), lambda: StreamDecoder(backend, survey, stats)
             )
-        elif not survey.inspected:
-            self._inspection = Inspection(survey.stream.codec, self.source.read)
-            self._inspection.inspector.prime(survey.setup)
+        else:
+            self._inspection = self._new_inspection()
 
     def _fetch(self) -> Fetcher:
         if self._fetcher is None:
             self._fetcher = fetcher_for(self.source, self.index.survey)
         return self._fetcher
 
-    def _new_decoder(self, survey: Survey) -> StreamDecoder:
-        return StreamDecoder(self._backend, survey, self._stats)
+    def _new_inspection(self) -> Inspection | None:
+        survey = self.index.survey
+        if survey.inspected:
+            return None
+        inspection = Inspection(survey.stream.codec, self.source.read)
+        inspection.inspector.prime(survey.setup)
+        return inspection
+
+    def _new_seeker(self, stats: Stats) -> tuple[StreamDecoder, Inspection | None]:
+        survey, decoder = self.index.survey, None
+        if self._converter and self._converter.skips_loop_filter(self.index):
+            decoder = pyav_decoder.open_decoder(survey.stream, skip_loop_filter=True)
+        return StreamDecoder(self._backend, survey, stats, decoder), self._new_inspection()
 
 
-class VideoCache:
+def timeline_of(index: VideoIndex) -> Timeline:
+    for array in (index.times, index.keyframes):
+        array.flags.writeable = False  # Users' samplers see them.
+    return Timeline(index.times, index.keyframes, 0.0, index.duration)
+
+
+class _Cached(Protocol):
+    source: ByteSource
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+V = TypeVar("V", bound=_Cached)
+
+
+class VideoCache(Generic[V]):
     """An LRU cache, bounded in count and in bytes. It closes what it evicts.
 
     A video is taken out while in use and put back after, so threads never share a decoder.
@@ -232,11 +295,11 @@ class VideoCache:
     def __init__(self, max_videos: int, max_bytes: int) -> None:
         self._max_videos = max_videos
         self._max_bytes = max_bytes
-        self._videos: OrderedDict[VideoId, tuple[OpenVideo, int]] = OrderedDict()
+        self._videos: OrderedDict[VideoId, tuple[V, int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def take(self, key: VideoId) -> OpenVideo | None:
+    def take(self, key: VideoId) -> V | None:
         """Remove and return the open video, if cached. Either way, a slot is freed for it."""
         with self._lock:
             video = self._remove(key)
@@ -246,7 +309,7 @@ class VideoCache:
             self._shrink(self._max_videos - 1)
             return video
 
-    def put(self, key: VideoId, video: OpenVideo) -> None:
+    def put(self, key: VideoId, video: V) -> None:
         with self._lock:
             if (other := self._remove(key)) is not None:
                 other.close()
@@ -261,7 +324,7 @@ class VideoCache:
         with self._lock:
             self._shrink(0)
 
-    def _remove(self, key: VideoId) -> OpenVideo | None:
+    def _remove(self, key: VideoId) -> V | None:
         video, size = self._videos.pop(key, (None, 0))
         self._bytes -= size
         return video

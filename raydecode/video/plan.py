@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydecode.storage.source import merge
-from raydecode.video.index import CUT_OFF, DAMAGED, DISPOSABLE, KEY, START, Ints, VideoIndex
+from raydecode.video.index import CUT_OFF, DAMAGED, DISPOSABLE, KEY, PROVEN, START, Ints, VideoIndex
 
 _USUAL_REORDER = 2
 _LONGEST_LEAD_IN = 128
@@ -31,8 +31,11 @@ class Plan:
         return np.concatenate([np.empty(0, np.int64), *(run.packets for run in self.runs)])
 
 
-def plan(index: VideoIndex, frames: Ints) -> Plan:
-    """Plan frames in any order, with repeats. The runs are sorted and share no packet."""
+def plan(index: VideoIndex, frames: Ints, *, joins: bool = True) -> Plan:
+    """Plan frames in any order, with repeats. The runs are sorted and share no packet.
+
+    ``joins`` makes one of runs that touch, which saves a flush but leaves threads less to share.
+    """
     packets = index.packets
     frames = np.unique(frames)
     last = index.frame_packet[frames]
@@ -51,8 +54,8 @@ def plan(index: VideoIndex, frames: Ints) -> Plan:
     # Sorted frames have sorted starts, so a run ends where the next start lies past its packets.
     reach = np.maximum.accumulate(last)
     is_hevc = index.survey.stream.codec.name == "hevc"
-    # Runs that touch are joined, which saves a flush. In HEVC it would cost leading pictures.
-    apart = first[1:] > reach[:-1] + (not is_hevc)
+    # In HEVC, joining would cost leading pictures.
+    apart = first[1:] > reach[:-1] + (joins and not is_hevc)
     bounds = [0, *(np.flatnonzero(apart) + 1).tolist(), len(frames)]
     needed = ~packets.having(DISPOSABLE)
     needed[last] = needed[first] = True
@@ -109,7 +112,10 @@ def checkpoints(index: VideoIndex) -> Ints:
     counted = 0 if index.frame_checksum is None else len(index.frame_checksum)
     origins = index.frame_packet[:counted]
     traceable = (origins >= 0).all() and len(np.unique(origins)) == len(origins)
-    keys = np.flatnonzero(index.packets.having(KEY) & (index.packet_frame > 0))
+    kind = PROVEN if index.packets.having(PROVEN).any() else KEY
+    if kind == KEY and index.survey.stream.codec.name == "mpeg4":
+        kind = START  # AVI calls the empty packets behind packed B-frames keyframes too.
+    keys = np.flatnonzero(index.packets.having(kind) & (index.packet_frame > 0))
     return keys if traceable else keys[:0]
 
 
@@ -117,6 +123,11 @@ def starts_to_try(index: VideoIndex, keys: Ints, frame: int) -> list[int]:
     """The two nearest of ``keys`` before a frame, and then the first packet."""
     recent = keys[: np.searchsorted(keys, index.frame_packet[frame], side="right")][-3:]
     return [*recent[index.packet_frame[recent] <= frame][::-1][:2].tolist(), 0]
+
+
+def decoding_seconds(shape: tuple[int, int]) -> float:
+    """Roughly what one core takes to decode, or to convert, a picture of this shape."""
+    return 2e-4 + 1.5e-9 * shape[0] * shape[1]
 
 
 class Cost(NamedTuple):

@@ -4,6 +4,7 @@ The video is decoded once to count its frames and checksum each. Later reads are
 those checksums, so they are right whatever the timestamps say.
 """
 
+import math
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from raydecode.video.index import (
     HIDDEN,
     KEY,
     MAX_REORDER,
+    PROVEN,
     RESTARTS,
     SHOWN,
     START,
@@ -31,9 +33,20 @@ from raydecode.video.index import (
 from raydecode.video.plan import checkpoints, starts_to_try
 from raydecode.video.timing import decoder_delay, times_as_counted
 
+KEPT_PIXELS = 32 << 20
+"""The most that counting keeps: 17 seconds of 320x240."""
+_LEAST_PIXELS = 128 * 128
 
-def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) -> VideoIndex:
-    """Count pictures up to the first loss, keeping a checksum of each. ``decoder`` must be new."""
+
+def index_by_counting(
+    survey: Survey, fetcher: Fetcher, decoder: StreamDecoder
+) -> tuple[VideoIndex, list[Picture]]:
+    """Count pictures up to the first loss, keeping a checksum of each. ``decoder`` must be new.
+
+    Also gives the first pictures, so that a short video is decoded only once.
+    """
+    kept: list[Picture] = []
+    room = KEPT_PIXELS
     packets = survey.packets
     loss = _known_loss(survey)
     origins, checksums, sent_by_then = array("q"), array("I"), array("q")
@@ -42,7 +55,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
     size = survey.picture_size
 
     def count(pictures: list[Picture], sent: int) -> None:
-        nonlocal size
+        nonlocal size, room
         for picture in pictures:
             origin = origin_of(picture, survey)
             if origin is not None:
@@ -50,6 +63,8 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
                 origins.append(origin)
                 checksums.append(picture.checksum())
                 sent_by_then.append(sent)
+                if (room := room - max(math.prod(picture.shape), _LEAST_PIXELS)) >= 0:
+                    kept.append(picture)
 
     starts = np.flatnonzero(packets.having(START))
     first_start = int(starts[0]) if len(starts) else len(packets)
@@ -104,7 +119,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
     survey = replace(survey, loss=loss, picture_size=size)
     delay = decoder_delay(frame_packet[:good], np.array(sent_by_then[:good], np.int64))
     times = times_as_counted(survey, frame_packet[:good], num_frames, delay)
-    return VideoIndex(
+    index = VideoIndex(
         survey,
         np.pad(frame_packet[:good], (0, num_frames - good), constant_values=-1),
         times,
@@ -112,6 +127,7 @@ def index_by_counting(survey: Survey, fetcher: Fetcher, decoder: StreamDecoder) 
         np.array(checksums[:good], np.uint32),
         decoder.build,
     )
+    return index, kept[:good]
 
 
 def origin_of(picture: Picture, survey: Survey) -> int | None:
@@ -151,6 +167,7 @@ def _known_loss(survey: Survey) -> Loss | None:
 
 
 _FIRST_FETCH = 64
+_FRAMES_TO_PROVE = 3
 
 
 class SequentialReader:
@@ -185,6 +202,19 @@ class SequentialReader:
             if picture := self._read_to(frame):
                 return picture
         raise VideoError("damaged", f"frame {frame} decodes to a different picture each time")
+
+    def proven_index(self) -> VideoIndex:
+        """The index, with a mark on each keyframe from which the next frames come out right."""
+        index, flags = self._index, self._index.packets.flags.copy()
+        for key in self._keys.tolist():
+            first = int(index.packet_frame[key])
+            wanted = range(first, min(first + _FRAMES_TO_PROVE, len(self._checksums)))
+            self._pictures = self._decode_from(key)
+            if wanted and all(map(self._read_to, wanted)):
+                flags[key] |= PROVEN
+        self._pictures = None
+        survey = replace(index.survey, packets=replace(index.packets, flags=flags))
+        return replace(index, survey=survey)
 
     def _read_to(self, wanted: int) -> Picture | None:
         pictures, self._pictures = self._pictures, None

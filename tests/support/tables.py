@@ -44,3 +44,20 @@ def assert_true_frames(table, backend):
     rows = zip(table["uri"].to_pylist(), table["frame_index"].to_pylist(), strict=True)
     for (uri, index), frame in zip(rows, pixels(table), strict=True):
         np.testing.assert_array_equal(frame, oracle.decode_all(uri, backend)[index])
+
+
+def assert_same_but_pixels(found, right):
+    """Rows, shapes, times, frame numbers and errors."""
+    assert found.schema == right.schema
+    for name in found.schema.names:
+        if isinstance(found[name].type, pa.ExtensionType | pa.FixedShapeTensorType):
+            shapes = [[*map(np.shape, pixels(table, name))] for table in (found, right)]
+            assert shapes[0] == shapes[1]
+        else:
+            assert found[name].equals(right[name]), name
+
+
+def psnrs(found, right, column="frame"):
+    pairs = zip(pixels(found, column), pixels(right, column), strict=True)
+    errors = [np.square(a.astype(float) - b).mean() for a, b in pairs if a is not None]
+    return [10 * np.log10(255**2 / max(error, 1)) for error in errors]

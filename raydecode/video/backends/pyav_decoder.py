@@ -2,6 +2,7 @@
 
 import threading
 import zlib
+from collections import defaultdict
 from typing import Any, cast
 
 import av
@@ -28,19 +29,19 @@ def ffmpeg_version() -> str:
     return str(av.ffmpeg_version_info)
 
 
-class _Picture:
-    __slots__ = ("_frame", "packet")
+class PyavPicture:
+    __slots__ = ("frame", "packet")
 
     def __init__(self, frame: av.VideoFrame) -> None:
-        self._frame = frame
+        self.frame = frame
         self.packet = frame.pts
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._frame.height, self._frame.width
+        return self.frame.height, self.frame.width
 
     def checksum(self) -> int:
-        frame = self._frame
+        frame = self.frame
         total = zlib.crc32(f"{self.shape} {frame.colorspace} {frame.color_range}".encode())
         if frame.format.name not in ("yuv420p", "yuvj420p"):
             return zlib.crc32(np.ascontiguousarray(self.to_rgb()).data, total)
@@ -50,25 +51,37 @@ class _Picture:
         return total
 
     def to_rgb(self) -> Pixels:
-        if not hasattr(_thread, "reformatter"):
-            _thread.reformatter = VideoReformatter()
-        tag, matrix = self._frame.colorspace, None
-        if tag not in _MATRICES and not self._frame.format.is_rgb:
-            matrix = Colorspace.BT2020 if tag == _CONSTANT_LUMINANCE else Colorspace.ITU601
-        try:
-            # Bicubic is what TorchCodec uses for the chroma of odd sizes.
-            frame = _thread.reformatter.reformat(
-                self._frame,
-                format="rgb24",
-                src_colorspace=matrix,
-                dst_colorspace=matrix,
-                interpolation=Interpolation.BICUBIC,
-                threads=1,
-            )
-        except av.FFmpegError as error:
-            raise VideoError("unsupported_codec", f"can't convert to RGB: {error}") from None
-        pixels: Pixels = frame.to_ndarray()
-        return pixels.copy() if frame is self._frame else pixels
+        return rgb_of(self.frame)
+
+
+def rgb_of(frame: av.VideoFrame) -> Pixels:
+    # Bicubic is what TorchCodec uses for the chroma of odd sizes.
+    converted = reformatted(frame, (frame.height, frame.width), "rgb24", Interpolation.BICUBIC)
+    pixels = cast(Pixels, converted.to_ndarray())
+    return pixels.copy() if converted is frame else pixels
+
+
+def reformatted(
+    frame: av.VideoFrame, shape: tuple[int, int], pixel_format: str, flags: int
+) -> av.VideoFrame:
+    tag, matrix = frame.colorspace, None
+    if tag not in _MATRICES and not frame.format.is_rgb:
+        matrix = Colorspace.BT2020 if tag == _CONSTANT_LUMINANCE else Colorspace.ITU601
+    if not hasattr(_thread, "reformatters"):
+        _thread.reformatters = defaultdict(VideoReformatter)
+    try:
+        converted: av.VideoFrame = _thread.reformatters[pixel_format, flags].reformat(
+            frame,
+            *shape[::-1],
+            format=pixel_format,
+            src_colorspace=matrix,
+            dst_colorspace=matrix,
+            interpolation=flags,
+            threads=1,
+        )
+    except av.FFmpegError as error:
+        raise VideoError("unsupported_codec", f"can't convert to RGB: {error}") from None
+    return converted
 
 
 class _Decoder:
@@ -91,18 +104,20 @@ class _Decoder:
                 frames = self._context.decode(packet)
         except av.FFmpegError as error:
             raise DecodeError(str(error.strerror)) from None
-        return raise_if_damaged([_Picture(frame) for frame in frames], (text for _, _, text in log))
+        return raise_if_damaged(
+            [PyavPicture(frame) for frame in frames], (text for _, _, text in log)
+        )
 
     def finish(self) -> list[Picture]:
         try:
-            return [_Picture(frame) for frame in self._context.decode(None)]
+            return [PyavPicture(frame) for frame in self._context.decode(None)]
         except av.FFmpegError:
             return []  # The engine notices the pictures that are missing.
         finally:
             self._context.flush_buffers()
 
 
-def open_decoder(stream: Stream) -> _Decoder:
+def open_decoder(stream: Stream, *, skip_loop_filter: bool = False) -> _Decoder:
     codec = stream.codec
     try:
         context = cast(VideoCodecContext, av.CodecContext.create(codec.decoder, "r"))
@@ -115,6 +130,7 @@ def open_decoder(stream: Stream) -> _Decoder:
             context.pix_fmt = codec.pixel_format
         context.color_range, context.colorspace = codec.color_range, codec.color_space
         context.reorder_depth = codec.reorder_depth
+        context.options = {"skip_loop_filter": "all"} if skip_loop_filter else {}
         context.open()
     except (av.FFmpegError, ValueError) as error:
         raise VideoError(
