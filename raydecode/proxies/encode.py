@@ -21,7 +21,7 @@ from raydecode.stats import Stats
 from raydecode.storage.source import MemorySource
 from raydecode.video import convert, scale
 from raydecode.video.backends import Picture, Pixels
-from raydecode.video.index import VideoIndex
+from raydecode.video.index import KEY, VideoIndex
 from raydecode.video.open_video import OpenVideo
 
 LEAST_PSNR = 35.2
@@ -30,10 +30,12 @@ GOP, B_FRAMES = 16, 3
 """No picture refers to a B-frame, so a frame costs about four packets."""
 _CHECKED_FRAMES = 10
 _PIECE_BYTES = 128 << 20
-_SETTINGS = (("yuv420p", 19), ("yuv420p", 15), ("yuv444p", 17), ("yuv444p", 10))
-"""Chroma formats and CRFs, to try in turn. Text and saturated edges need the later ones."""
-_GAIN_BY_CRF = 1.5
-"""The most dB that the second setting adds to the first."""
+_CRF, _LEAST_CRF = 19, 10
+_DB_A_CRF = 0.3, 0.6
+"""About the least and the most that one step of CRF changes. It also changes bytes by a tenth."""
+_SHARE_OF_BYTES = 0.45
+"""What a proxy should take of a source that has at least `_REDUCTION` times its pixels."""
+_REDUCTION = 6
 _TO_YUV = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
 _SMPTE170M = 6
 
@@ -51,6 +53,29 @@ class Piece:
     @property
     def stop(self) -> int:
         return self.first + self.index.num_frames
+
+
+class _Settings(NamedTuple):
+    chroma: str
+    crf: int
+    gop: int
+
+    def better(self, shortfall: float) -> "_Settings | None":
+        """Text and saturated edges fall so far short that only full chroma can help."""
+        steps = 1 + math.ceil(shortfall / _DB_A_CRF[0])
+        if self.chroma == "yuv420p" and self.crf - steps < _CRF - 5:
+            return self._replace(chroma="yuv444p", crf=_CRF - 2)
+        crf = max(self.crf - steps, _LEAST_CRF)
+        return self._replace(crf=crf) if crf < self.crf else None
+
+    def smaller(self, piece: Piece, spare_db: float, excess: float) -> "_Settings":
+        """``excess`` is how many times too large the piece is."""
+        packets, gop = piece.index.packets, self.gop
+        keyframes = packets.size[packets.having(KEY)].sum() / len(piece.data)
+        if keyframes > 0.6 and gop == GOP:  # Little moves, so more packets cost little to decode.
+            gop, excess = 4 * GOP, excess * (1 - 0.75 * keyframes)
+        steps = min(math.ceil(math.log(excess, 1.1)), int(spare_db / _DB_A_CRF[1]))
+        return self._replace(crf=self.crf + max(steps, 0), gop=gop)
 
 
 class Encoded(NamedTuple):
@@ -129,24 +154,38 @@ class _Draft:
 
     def encoded(self) -> Piece | None:
         """It gives up the frames."""
-        began, index, images = time.perf_counter(), self._video.index, self._images
-        # A source that was made for random access gets a proxy that is too.
-        gop = int(np.clip(2 * index.num_frames // max(1, len(index.keyframes)), 4, GOP))
-        is_even, score = not (images[0].shape[0] % 2 or images[0].shape[1] % 2), math.inf
+        began = time.perf_counter()
         try:
-            for chroma, crf in _SETTINGS:
-                if chroma == "yuv420p" and (not is_even or score < LEAST_PSNR - _GAIN_BY_CRF):
-                    continue
-                data = _mp4(images, self._video.timeline.fps, chroma, crf, gop)
-                with closing(OpenVideo(MemorySource(data), "pyav", Stats())) as proxy:
-                    if (score := self._score(proxy)) >= LEAST_PSNR:
-                        return Piece(self._first, self._source_shape, proxy.index, data)
+            return self._best()
         except av.FFmpegError:  # Such as a side longer than x264 takes.
-            pass
+            return None
         finally:
             self._images = []
             self._stats.write_seconds += time.perf_counter() - began
-        return None
+
+    def _best(self) -> Piece | None:
+        index, (height, width, _) = self._video.index, self._images[0].shape
+        # A source that was made for random access gets a proxy that is too.
+        gop = int(np.clip(2 * index.num_frames // max(1, len(index.keyframes)), 4, GOP))
+        settings = _Settings("yuv444p" if height % 2 or width % 2 else "yuv420p", _CRF, gop)
+        piece, spare_db = self._tried(settings)
+        while spare_db < 0:
+            if not (better := settings.better(-spare_db)):
+                return None
+            piece, spare_db = self._tried(settings := better)
+        share = _SHARE_OF_BYTES * index.packets.size.mean() * len(self._images)
+        if len(piece.data) > share and math.prod(self._source_shape) >= _REDUCTION * height * width:
+            smaller = settings.smaller(piece, spare_db, len(piece.data) / share)
+            if smaller != settings and (other := self._tried(smaller))[1] >= 0:
+                return other[0]
+        return piece
+
+    def _tried(self, settings: _Settings) -> tuple[Piece, float]:
+        """With how many dB it has over the bound."""
+        data = _mp4(self._images, self._video.timeline.fps, *settings)
+        with closing(OpenVideo(MemorySource(data), "pyav", Stats())) as proxy:
+            piece = Piece(self._first, self._source_shape, proxy.index, data)
+            return piece, self._score(proxy) - LEAST_PSNR
 
     def _score(self, proxy: OpenVideo) -> float:
         if proxy.index.num_frames != len(self._images):

@@ -56,9 +56,9 @@ class Converter(ABC):
         """The height and width that a picture of this shape will have."""
         return resized_shape(upright_shape(shape, stream), self.size)
 
-    def skips_loop_filter(self, index: VideoIndex) -> bool:
-        """Whether the decoder may leave out the codec's deblocking, which changes pixels."""
-        return False
+    def skips_loop_filter(self, index: VideoIndex) -> str | None:
+        """The pictures, in FFmpeg's words, whose deblocking the decoder may leave out."""
+        return None
 
     @abstractmethod
     def convert(self, picture: Picture, stream: Stream) -> Image:
@@ -91,19 +91,21 @@ class FastRgb(Converter):
         shape = upright_shape(self.output_shape(picture.shape, stream), stream)
         return np.asarray(upright(scale.resized(picture, shape), stream))
 
-    def skips_loop_filter(self, index: VideoIndex) -> bool:
-        """Unfiltered pictures drift: the further from the keyframe, and the fewer their bits.
+    def skips_loop_filter(self, index: VideoIndex) -> str | None:
+        """Pictures drift from unfiltered references: more in long GOPs, with few bits, and in HEVC.
 
-        So it is the same for all of a video, and only for H.264: HEVC gains little and loses more.
+        The choice is for all of a video, so that a frame is the same whatever else is asked.
         """
         stream, shape = index.survey.stream, index.survey.picture_size
         wanted = upright_shape(self.output_shape(shape, stream), stream)
-        if stream.codec.name != "h264" or (np.divide(shape, wanted) < _LEAST_REDUCTION).any():
-            return False
+        is_reduced = (np.divide(shape, wanted) >= _LEAST_REDUCTION).all()
+        if stream.codec.name not in ("h264", "hevc") or not is_reduced:
+            return None
         starts = np.union1d(0, np.flatnonzero(index.packets.having(START)))
         lengths = np.diff(starts, append=len(index.packets))
         bits_per_pixel = 8 * np.add.reduceat(index.packets.size, starts) / lengths / np.prod(shape)
-        return bool((lengths <= _MOST_DRIFT * bits_per_pixel).all())
+        drifts = stream.codec.name == "hevc" or (lengths > _MOST_DRIFT * bits_per_pixel).any()
+        return "noref" if drifts else "all"
 
 
 def upright(image: Image, stream: Stream) -> Image:

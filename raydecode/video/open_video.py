@@ -263,8 +263,8 @@ class OpenVideo:
 
     def _new_seeker(self, stats: Stats) -> tuple[StreamDecoder, Inspection | None]:
         survey, decoder = self.index.survey, None
-        if self._converter and self._converter.skips_loop_filter(self.index):
-            decoder = pyav_decoder.open_decoder(survey.stream, skip_loop_filter=True)
+        if self._converter and (skips := self._converter.skips_loop_filter(self.index)):
+            decoder = pyav_decoder.open_decoder(survey.stream, skip_loop_filter=skips)
         return StreamDecoder(self._backend, survey, stats, decoder), self._new_inspection()
 
 

@@ -11,7 +11,7 @@ import raydecode as rd
 from raydecode.pipeline import proxy
 from raydecode.proxies import encode, store
 from raydecode.storage.folder import Draft, Folder
-from tests.support import oracle
+from tests.support import awkward, oracle
 from tests.support.awkward import read_number
 from tests.support.command import invoke
 from tests.support.tables import numbers
@@ -142,3 +142,12 @@ def test_actors_share_a_long_video_and_write_to_s3(s3, plain, long_video):
     reader = rd.FrameReader(proxies=s3.url("p"), size=28, sample="every:300", **options)
     assert reader.read([long_video])["frame_index"].to_pylist() == list(range(0, 3000, 300))
     assert (reader.stats.proxy_hits, reader.stats.proxy_misses) == (1, 0)
+
+
+def test_quality_to_spare_is_traded_for_half_of_a_large_sources_bytes(tmp_path):
+    still = "-f lavfi -i mandelbrot=640x360:maxiter=100 -vf hue=s=0.2,trim=end_frame=1,loop=299:1"
+    awkward.ffmpeg(f"{still} -pix_fmt yuv420p -crf 12 -g 100", source := tmp_path / "a.mp4")
+    rd.build_proxies([source], tmp_path / "p", size=128, num_actors=0)
+    keyframes = rd.FrameReader(sample="keyframes").read(next((tmp_path / "p").glob("*.tar")))
+    assert next((tmp_path / "p").glob("*.tar")).stat().st_size < source.stat().st_size / 2
+    assert len(keyframes) < 300 / encode.GOP

@@ -60,7 +60,12 @@ def test_sharp_edges_of_colour_or_brightness_keep_the_bound(tmp_path, source):
 
 @pytest.mark.parametrize(
     ("options", "size", "skips"),
-    [("-g 20", 112, True), ("-g 20", 224, False), ("-crf 51 -sc_threshold 0", 112, False)],
+    [
+        ("-g 20", 112, "all"),
+        ("-g 20", 224, None),
+        ("-crf 51 -sc_threshold 0", 112, "noref"),
+        ("-c:v libx265 -x265-params log-level=none -crf 40", 112, "noref"),
+    ],
 )
 def test_the_loop_filter_is_skipped_only_where_it_cant_show(tmp_path, options, size, skips):
     with opened(path := scene(tmp_path / "a.mp4", options)) as video:

@@ -117,7 +117,7 @@ class _Decoder:
             self._context.flush_buffers()
 
 
-def open_decoder(stream: Stream, *, skip_loop_filter: bool = False) -> _Decoder:
+def open_decoder(stream: Stream, *, skip_loop_filter: str = "") -> _Decoder:
     codec = stream.codec
     try:
         context = cast(VideoCodecContext, av.CodecContext.create(codec.decoder, "r"))
@@ -130,7 +130,7 @@ def open_decoder(stream: Stream, *, skip_loop_filter: bool = False) -> _Decoder:
             context.pix_fmt = codec.pixel_format
         context.color_range, context.colorspace = codec.color_range, codec.color_space
         context.reorder_depth = codec.reorder_depth
-        context.options = {"skip_loop_filter": "all"} if skip_loop_filter else {}
+        context.options = {"skip_loop_filter": skip_loop_filter} if skip_loop_filter else {}
         context.open()
     except (av.FFmpegError, ValueError) as error:
         raise VideoError(
