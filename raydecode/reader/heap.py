@@ -14,6 +14,8 @@ import psutil
 
 _LOOK_EVERY_BYTES = 32 << 20
 _GROWTH_BYTES = 64 << 20
+_ORDINARY_BYTES = 560 << 20
+"""What a process with torch has of its own in any job, as batches come and go."""
 
 _unseen = 0
 _lowest = math.inf
@@ -27,9 +29,10 @@ def frame_freed(nbytes: int) -> None:
     if _unseen < _LOOK_EVERY_BYTES:
         return
     _unseen, process = 0, psutil.Process()
-    resident = process.memory_info().rss
+    memory = process.memory_info()
+    resident, own = memory.rss, memory.rss - getattr(memory, "shared", 0)
     _lowest = min(_lowest, resident)
-    if resident - _lowest > _GROWTH_BYTES:
+    if resident - _lowest > _GROWTH_BYTES and own > _ORDINARY_BYTES:
         with suppress(AttributeError):  # Other C libraries have neither the call nor the holes.
             ctypes.CDLL(None).malloc_trim(0)
         _lowest = process.memory_info().rss
