@@ -22,6 +22,7 @@ from raydecode.storage.filesystems import filesystem, refuse_chain
 from raydecode.storage.remote import RemoteStream
 from raydecode.storage.replies import retry_after
 from raydecode.storage.retry import Throttled, describe, is_retryable, with_retries
+from raydecode.storage.uploads import Send, create, send_bytes, send_file, send_file_to_s3
 from raydecode.storage.urls import S3, WEB, StorageOptions, absolute, is_local, protocol_of, redact
 
 T = TypeVar("T")
@@ -31,12 +32,6 @@ _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "memory")
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _THREADS = 32
 _READ_AHEAD = 64 << 10
-_MAX_S3_PUT = 5 << 30
-
-_Send = Callable[[Any, str, bool], None]
-"""Uploads some content, given a file system, a path in it, and whether the file must be new."""
-_unconditional: set[Any] = set()
-"""The file systems that have rejected ``If-None-Match``."""
 
 
 class Forbidden(StorageError):
@@ -119,7 +114,7 @@ class Folder:
         if not self.is_local:
             content = bytes(data)
             return self._upload(
-                name, partial(_send_bytes, content), only_if_new, io.BytesIO(content)
+                name, partial(send_bytes, content), only_if_new, io.BytesIO(content)
             )
         with self.draft() as draft:
             draft.sink.write(data)
@@ -249,14 +244,14 @@ class Folder:
                 raise FileNotFoundError(where) from None
             raise StorageError(f"{where}: can't {verb} it: {error.cause}") from None
 
-    def _upload(self, name: str, send: _Send, only_if_new: bool, content: IO[bytes]) -> bool:
+    def _upload(self, name: str, send: Send, only_if_new: bool, content: IO[bytes]) -> bool:
         """``content`` is a file of what ``send`` uploads."""
 
         def put(store: Any, path: str) -> None:
             content.seek(0)  # On macOS, all who open a /dev/fd path share one position.
             if protocol_of(self.location) in _OBJECT_STORES:
                 if only_if_new:
-                    _create(send, store, path, content)
+                    create(send, store, path, content)
                 else:
                     send(store, path, False)
                 return
@@ -297,7 +292,7 @@ class Draft:
     def publish(self, name: str, *, only_if_new: bool = False) -> bool:
         """False if ``only_if_new`` and another writer came first."""
         if not self._folder.is_local:
-            send = _send_file_to_s3 if protocol_of(self._folder.location) in S3 else _send_file
+            send = send_file_to_s3 if protocol_of(self._folder.location) in S3 else send_file
             with open(self._path, "rb", buffering=0) as content:
                 return self._folder._upload(name, partial(send, self._path), only_if_new, content)
         target = f"{self._folder.location}/{name}"
@@ -344,47 +339,6 @@ def _throttled(request: Callable[[Any, str], T], store: Any, path: str) -> T:
         if is_retryable(error) and (seconds := retry_after(facts.get("HTTPHeaders", {}))):
             raise Throttled(describe(error), seconds) from None
         raise
-
-
-def _create(send: _Send, store: Any, path: str, content: IO[bytes]) -> None:
-    """Where a store has no conditional writes, as on Backblaze B2, two writers can both succeed."""
-    if store not in _unconditional:
-        try:
-            return send(store, path, True)
-        except OSError as error:
-            # s3fs gives EINVAL for MinIO's "it exists", and for some stores' "not implemented".
-            if error.errno not in (errno.ENOSYS, errno.EINVAL):
-                raise
-            if error.errno == errno.ENOSYS:
-                _unconditional.add(store)
-    if store.exists(path):
-        raise FileExistsError(path)
-    content.seek(0)
-    return send(store, path, False)
-
-
-def _send_bytes(data: bytes, store: Any, path: str, only_if_new: bool) -> None:
-    store.pipe_file(path, data, **({"mode": "create"} if only_if_new else {}))
-
-
-def _send_file(local_path: str, store: Any, path: str, only_if_new: bool) -> None:
-    store.put_file(local_path, path, **({"mode": "create"} if only_if_new else {}))
-
-
-def _send_file_to_s3(local_path: str, store: Any, path: str, only_if_new: bool) -> None:
-    """Streams the file in one PUT.
-
-    s3fs's `put_file` holds up to 500 MiB in memory, and a multipart upload that is cut off leaves
-    invisible parts, which are billed.
-    """
-    if os.path.getsize(local_path) >= _MAX_S3_PUT:
-        _send_file(local_path, store, path, only_if_new)
-        return
-    bucket, key, _ = store.split_path(path)
-    condition = {"IfNoneMatch": "*"} if only_if_new else {}
-    with open(local_path, "rb") as body:
-        store.call_s3("put_object", Bucket=bucket, Key=key, Body=body, **condition)
-    store.invalidate_cache(path)
 
 
 def _link(source: str, target: str) -> bool:
