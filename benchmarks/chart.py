@@ -23,8 +23,10 @@ def bars_of(report: Report, only: list[str]) -> list[Bar]:
         figure = next(iter(result.runs[result.ours]))
         for name, figures in result.runs.items():
             is_peer = not name.startswith(("raydecode", "floor")) and figure in figures
+            is_peer &= result.ours == "raydecode"
             if is_peer and matches(result.case, only) and (ratio := result.ratio(name, figure)):
-                bars.append(Bar(f"{result.case}: {name}", ratio))
+                pixels = "not exact" if result.case.startswith(("proxy-", "fast-")) else "exact"
+                bars.append(Bar(f"{result.case} ({pixels}): {name}", ratio))
     return bars
 
 

@@ -13,6 +13,8 @@ from raydecode.video.index import Ints, VideoIndex
 from raydecode.video.plan import cost, decoding_seconds
 
 DEFAULT_SIZE = 256
+_SHARED_CORE = 2.5
+"""How many times longer than `decoding_seconds` a cloud machine's core takes."""
 _ENCODING = 6
 """How many times longer a proxy's picture takes to encode than to decode."""
 _BYTES_PER_PIXEL = 0.025
@@ -30,7 +32,7 @@ class Forecast(NamedTuple):
 def forecast(index: VideoIndex, frames: Ints, size: int) -> Forecast:
     frames, shape = np.unique(frames), index.survey.picture_size
     small = proxy_shape(shape, size)
-    large_picture, small_picture = decoding_seconds(shape), decoding_seconds(small)
+    large_picture, small_picture = (_SHARED_CORE * decoding_seconds(s) for s in (shape, small))
     return Forecast(
         index.num_frames * math.prod(small) * _BYTES_PER_PIXEL,
         index.num_frames * (2 * large_picture + _ENCODING * small_picture),

@@ -44,4 +44,4 @@ def test_saved_runs_make_one_table_in_which_the_latest_counts(tmp_path):
 
 def test_the_chart_shows_peers_and_not_raydecodes_other_forms():
     bars = bars_of(report("sparse", peer=PEER, floor=PEER, raydecode_jpeg=PEER), only=[])
-    assert [(bar.label, bar.ratio.median) for bar in bars] == [("sparse: peer", 1.5)]
+    assert [(bar.label, bar.ratio.median) for bar in bars] == [("sparse (exact): peer", 1.5)]
