@@ -24,6 +24,8 @@ _REQUIRED = (
     *("deleting", "raydecode"),
 )
 FUNCTIONS = ("sample", "transform")
+_UNRECORDED_DEFAULTS = {"proxies": None, "precision": "exact"}
+"""Version 0.1 lacks these options, and can resume a run that doesn't record them."""
 
 _log = logging.getLogger("raydecode")
 
@@ -80,11 +82,12 @@ class RunRecord:
     def changes_in(self, new_record: RunRecord) -> list[str]:
         """What makes ``new_record`` a different run."""
         # An option that is newer than the record had its default.
-        options = recorded_options(ExtractOptions()) | self.options
+        defaults = recorded_options(ExtractOptions()) | _UNRECORDED_DEFAULTS
+        options, new_options = defaults | self.options, defaults | new_record.options
         changes = [
             f"{name} was {_shown(old)} and is now {_shown(new)}"
             for name, old in options.items()
-            if old != (new := new_record.options.get(name))
+            if old != (new := new_options.get(name))
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
             and not (name in FUNCTIONS and without_state(old) == without_state(new))
@@ -129,7 +132,7 @@ def recorded_options(options: ExtractOptions) -> dict[str, Any]:
     values["root"] = options.root and redact(options.root)
     values["proxies"] = options.proxies and redact(options.proxies)
     recorded: dict[str, Any] = json.loads(json.dumps(values, default=name_of))
-    return recorded
+    return {k: v for k, v in recorded.items() if (k, v) not in _UNRECORDED_DEFAULTS.items()}
 
 
 def _shown(value: object) -> str:
@@ -182,14 +185,14 @@ def existing(folder: Folder) -> RunRecord:
 
 def refuse_changes(folder: Folder, old_record: RunRecord, new_record: RunRecord) -> None:
     if changes := old_record.changes_in(new_record):
-        is_other = old_record.manifest["fingerprint"] != new_record.manifest["fingerprint"]
-        undo = (
-            ". To carry on, give it the same rows again: in a folder of videos, a file may be "
-            "replaced, or emptied in place of deleting it, but every name must stay"
-        )
+        if old_record.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
+            _log.warning(
+                "To carry on, give the run the same rows again. In a folder of videos, a file may "
+                "be replaced, or emptied in place of deleting it, but every name must stay"
+            )
         raise RunError(
             f"{folder} holds a different run: {'; '.join(changes)}. Use another folder, or "
-            f"--overwrite to replace it{undo * is_other}"
+            "--overwrite to replace it"
         )
 
 

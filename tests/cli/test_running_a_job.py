@@ -252,10 +252,11 @@ def test_missing_frames_are_counted_by_the_clip_though_none_came(tmp_path):
     assert status_of(tmp_path)["frames_missing"] == 32
 
 
-def test_a_folder_that_lost_a_video_is_told_how_to_carry_on(twelve, tmp_path):
+def test_a_folder_that_lost_a_video_is_told_how_to_carry_on(twelve, tmp_path, caplog):
     invoke("extract", twelve, out := tmp_path / "out", "--sample", "uniform:1", *HERE)
     (twelve / "010.mp4").unlink()
-    with pytest.raises(rd.RunError, match="emptied in place of deleting it"):
+    with pytest.raises(rd.RunError, match="the manifest changed"):
         invoke("resume", out, "--retry-errors")
+    assert "emptied in place of deleting it" in caplog.text
     (twelve / "010.mp4").touch()
     assert "12 videos" in invoke("resume", out, "--retry-errors")

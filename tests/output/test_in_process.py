@@ -19,10 +19,10 @@ OPTIONS = {"sample": rd.Every(2), "crop": 16, "backend": "pyav", "on_error": "ke
 
 
 def contents(out):
-    """All that a folder holds, but for the run's random ID and the digests that include it."""
+    """All that a folder holds, but for the run's random ID, its digests and its actors."""
 
     def plain(text):
-        return re.sub(r"\b[0-9a-f]{8}\b|\b[0-9a-f]{12}\b", "", text)
+        return re.sub(r"\b[0-9a-f]{8}\b|\b[0-9a-f]{12}\b|.num_actors.: \d", "", text)
 
     def read(path):
         if path.suffix != ".parquet":

@@ -134,8 +134,10 @@ def test_a_shard_that_was_deleted_is_built_again(plain, tmp_path):
 
 
 @pytest.mark.usefixtures("ray_cluster")
-def test_actors_share_a_long_video_and_write_to_s3(s3, plain, long_video):
-    uris, options = [s3.put("a.mp4", plain), long_video], {"storage_options": s3.options}
+def test_actors_share_a_long_video_and_write_to_s3(s3, plain, tmp_path):
+    source = "-f lavfi -i gradients=160x96:d=120:c0=black:c1=white:seed=1 -pix_fmt yuv420p"
+    awkward.ffmpeg(f"{source} -preset ultrafast", long_video := tmp_path / "long.mp4")
+    uris, options = [s3.put("a.mp4", plain), str(long_video)], {"storage_options": s3.options}
     report = rd.build_proxies(uris, s3.url("p"), size=32, **options)
     assert (report.videos_whole, report.frames, report.units_run) == (2, 3100, 4)
     assert not Folder(s3.url("p"), s3.options).sizes("_tmp")
