@@ -40,6 +40,15 @@ def pytest_collection_modifyitems(items):
             return 2
         return 1 if item.get_closest_marker("own_cluster") else 0
 
+    def is_broad(item):
+        """One of many files of a corpus or of seeds, or a test with a server."""
+        names = getattr(item, "callspec", None) and item.callspec.params.keys()
+        has_server = {"s3", "web", "server", "bucket"} & set(item.fixturenames)
+        is_of_videos = {"awkward_videos", "made", "readers"} & set(item.fixturenames)
+        return has_server or (is_of_videos and names)
+
+    for item in filter(is_broad, items):
+        item.add_marker(pytest.mark.slow)
     items.sort(key=stage)
     for item in filter(stage, items):
         item.add_marker(pytest.mark.slow)

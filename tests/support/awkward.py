@@ -376,11 +376,13 @@ VIDEOS = (
 def build(entry: Video, folder: Path) -> Path:
     """Write one video into the folder and return its path."""
     target = folder / entry.name
+    is_new = not target.exists()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         path = Path(scratch, entry.name)
         for step in entry.steps:
             step(path)
-        return path.replace(target)
+        # Another test process may have made it meanwhile, and be reading it.
+        return target if is_new and target.exists() else path.replace(target)
 
 
 def main() -> None:
