@@ -24,6 +24,7 @@ Location = Annotated[str | None, PlainValidator(parsing.location)]
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(parsing.names)]
 _Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
 
+DEFAULT_PROXY_SIZE = 256
 _QUALITY = 95
 _MOST_EPOCHS = 1_000_000
 _MOST_ACTORS = 1_000_000
@@ -164,6 +165,10 @@ class FrameOptions(SourceOptions):
     def fixed_shape(self) -> tuple[int, int] | None:
         """Every frame's height and width before any transform, if the options decide them."""
         return self.crop or (self.size if isinstance(self.size, tuple) else None)
+
+    @property
+    def shorter_side(self) -> int | None:
+        return min(self.size) if isinstance(self.size, tuple) else self.size
 
     @property
     def threads(self) -> int:
@@ -385,7 +390,7 @@ class ProxyOptions(IndexOptions):
     """The options of `build_proxies`."""
 
     size: Annotated[int, BeforeValidator(parsing.proxy_size)] = option(
-        256, "The proxies' shorter side.", recorded=True, ge=16, le=2160
+        DEFAULT_PROXY_SIZE, "The proxies' shorter side.", recorded=True, ge=16, le=2160
     )
 
 

@@ -15,11 +15,11 @@ import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.manifest import Manifest
-from raydecode.options.models import ExtractOptions
+from raydecode.options.models import DEFAULT_PROXY_SIZE, ExtractOptions
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.pipeline.planner import video_hashes
-from raydecode.proxies.forecast import DEFAULT_SIZE, forecast
+from raydecode.proxies.forecast import forecast
 from raydecode.reader.arrow import Encoder
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.opener import Opener, Video
@@ -183,10 +183,8 @@ class _Examiner:
                 "bytes_read": source.size if is_read_whole else opening + cost.bytes,
                 "bytes_written": len(frames) and round(len(frames) * self._bytes(video, frames)),
             }
-            options = self._options
-            if options.size and not options.proxies:
-                side = min(options.size) if isinstance(options.size, tuple) else options.size
-                counts |= forecast(video.index, frames, max(side, DEFAULT_SIZE))._asdict()
+            if (side := self._options.shorter_side) and not self._options.proxies:
+                counts |= forecast(video.index, frames, max(side, DEFAULT_PROXY_SIZE))._asdict()
         errors = [*(failure.error for failure in chosen.failures), *lost.values()]
         yield counts, str(errors[0].of(requests.video)) if errors else None
 

@@ -1,6 +1,6 @@
 """Forecasts from a video's index what its proxy would cost and save. It decodes nothing.
 
-The constants are fitted to the benchmarks' footage. Another video may be off by a factor of two.
+The constants are rough. Footage in which little moves takes far fewer bytes.
 """
 
 import math
@@ -12,7 +12,6 @@ from raydecode.proxies.encode import B_FRAMES, GOP, proxy_shape
 from raydecode.video.index import Ints, VideoIndex
 from raydecode.video.plan import cost, decoding_seconds
 
-DEFAULT_SIZE = 256
 _SHARED_CORE = 2.5
 """How many times longer than `decoding_seconds` a cloud machine's core takes."""
 _ENCODING = 6

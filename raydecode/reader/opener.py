@@ -32,7 +32,7 @@ def stored_proxies(options: FrameOptions) -> ProxyStore | None:
     if not options.proxies:
         return None
     store = ProxyStore(options.proxies, options.storage_options)
-    side = min(options.size) if isinstance(options.size, tuple) else options.size
+    side = options.shorter_side
     if side is None or side > store.size:
         what = f"a shorter side of {side}" if side else "full-size frames"
         raise OptionError(
