@@ -44,6 +44,8 @@ class Layout:
     """What to say of a folder that has no record."""
     numbers: tuple[str, ...] = ()
     """Integer columns of the parts that the directory repeats, which saves reading the part."""
+    count: str = "videos"
+    """The record's name for its number of keys."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -158,7 +160,7 @@ def update(folder: Folder, layout: Layout, **settings: object) -> int:
     parts = set(filter(layout.is_part, folder.sizes()))
     known = pa.concat_tables([layout.schema.empty_table(), *folder.each(pointers, old)])
     listed = set(known["part"].unique().to_pylist())
-    if record and parts == listed and len(known) == record["videos"]:
+    if record and parts == listed and len(known) == record[layout.count]:
         return len(known)
     new = folder.each(pointers, sorted(parts - listed))
     known = known.filter(pc.is_in(known["part"], pa.array(parts, pa.string())))
@@ -173,7 +175,7 @@ def update(folder: Folder, layout: Layout, **settings: object) -> int:
     shards = [f"{KEYS}/{build}-{number:05d}.parquet" for number in range(count)]
     for name, first, stop in zip(shards, bounds[:-1], bounds[1:], strict=True):
         folder.write(name, formats.to_parquet(table.slice(first, stop - first), layout.format))
-    contents = {"videos": len(table), "directory": shards}
+    contents = {layout.count: len(table), "directory": shards}
     folder.write_json(layout.record, {**formats.header(layout.format), **settings, **contents})
     folder.delete([*old, *parts.difference(table["part"].unique().to_pylist())])
     return len(table)

@@ -34,6 +34,7 @@ LAYOUT = Layout(
     "proxies",
     "holds no proxies; build them with `raydecode proxy`",
     ("offset", "length", "entry_length", "frames_lost", "stamp"),
+    "records",
 )
 ERRORS = "_errors.parquet"
 SEGMENT_FRAMES = 320
