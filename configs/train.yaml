@@ -14,3 +14,4 @@ training:
   classes: 2
   batch_size: 8
   learning_rate: 0.02
+  checkpoint_steps: 25

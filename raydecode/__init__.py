@@ -28,10 +28,16 @@ if TYPE_CHECKING:
         read_lerobot,
     )
     from raydecode.collating import collate
+    from raydecode.metadata import video_metadata
     from raydecode.pipeline.estimate import Estimate
-    from raydecode.reader.frame_reader import FrameReader, VideoInfo
-    from raydecode.sampling import Clips, Every, Fps, Keyframes, Uniform, Window
+    from raydecode.reader.frame_reader import FrameReader
+    from raydecode.reader.video_info import VideoInfo
+    from raydecode.resuming import ResumeState
+    from raydecode.sampling import Clips, Every, Fps, Keyframes, Linspace, Scenes, Uniform, Window
+    from raydecode.sizing import PixelBudget
     from raydecode.stats import Report, Stats
+    from raydecode.torch_dataset import FrameDataset
+    from raydecode.video.appearance import StreamInfo
     from raydecode.video.timeline import Timeline
 
 __version__ = "0.1.0"
@@ -42,15 +48,21 @@ __all__ = [
     "Estimate",
     "Every",
     "Fps",
+    "FrameDataset",
     "FrameReader",
     "Keyframes",
+    "Linspace",
     "ManifestError",
     "OptionError",
+    "PixelBudget",
     "RaydecodeError",
     "Report",
+    "ResumeState",
     "RunError",
+    "Scenes",
     "Stats",
     "StorageError",
+    "StreamInfo",
     "Timeline",
     "Uniform",
     "VideoError",
@@ -64,6 +76,7 @@ __all__ = [
     "read_extracted",
     "read_frames",
     "read_lerobot",
+    "video_metadata",
 ]
 
 # Each name is imported when it is first used, so that a process loads only what it needs.
@@ -79,8 +92,14 @@ _MODULES = {
     ],
     "collating": ["collate"],
     "pipeline.estimate": ["Estimate"],
-    "reader.frame_reader": ["FrameReader", "VideoInfo"],
-    "sampling": ["Clips", "Every", "Fps", "Keyframes", "Uniform", "Window"],
+    "reader.frame_reader": ["FrameReader"],
+    "reader.video_info": ["VideoInfo"],
+    "metadata": ["video_metadata"],
+    "resuming": ["ResumeState"],
+    "sizing": ["PixelBudget"],
+    "torch_dataset": ["FrameDataset"],
+    "video.appearance": ["StreamInfo"],
+    "sampling": ["Clips", "Every", "Fps", "Keyframes", "Linspace", "Scenes", "Uniform", "Window"],
     "stats": ["Report", "Stats"],
     "video.timeline": ["Timeline"],
 }

@@ -1,6 +1,6 @@
 """The public functions: their signatures and documentation. `pipeline` does the work.
 
-Their ``**options`` are listed, with types, in `raydecode.options.models`, and explained in
+Their ``**options`` are listed, with types, in `raydecode.options.keywords`, and explained in
 docs/api.md.
 """
 
@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Unpack
 
 from raydecode.errors import OptionError
 from raydecode.options import validated
-from raydecode.options.models import (
+from raydecode.options.keywords import (
     DatasetKeywords,
-    DatasetOptions,
     ExtractKeywords,
-    ExtractOptions,
     IndexKeywords,
-    IndexOptions,
     LeRobotKeywords,
     ProxyKeywords,
+)
+from raydecode.options.models import (
+    DatasetOptions,
+    ExtractOptions,
+    IndexOptions,
     ProxyOptions,
 )
 from raydecode.pipeline.dataset import extracted_dataset, frames_dataset

@@ -13,7 +13,8 @@ from raydecode.errors import RunError
 T = TypeVar("T")
 
 RUN_FORMAT, INDEX_FORMAT, PROXY_FORMAT = "raydecode-run", "raydecode-index", "raydecode-proxies"
-VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1, PROXY_FORMAT: 1}
+RESUME_FORMAT = "raydecode-resume"
+VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1, PROXY_FORMAT: 1, RESUME_FORMAT: 1}
 _SMALL_DICTIONARY = 256
 _SMALL_BYTES = 256 << 10
 
@@ -51,15 +52,25 @@ def restored(kind: type[T], found: Mapping[str, Any], required: Collection[str],
 
 def stamped(schema: pa.Schema, name: str) -> pa.Schema:
     return schema.with_metadata(
-        {"raydecode.format": name, "raydecode.version": str(VERSIONS[name])}
+        {
+            **(schema.metadata or {}),
+            b"raydecode.format": name,
+            b"raydecode.version": str(VERSIONS[name]),
+        }
     )
+
+
+def check_stamp(stamp: Mapping[bytes, bytes], where: object) -> None:
+    name, version = stamp.get(b"raydecode.format", b""), stamp.get(b"raydecode.version", b"")
+    if version.isdigit() and (known := name.decode("latin-1")) in VERSIONS:
+        check_header({"format": known, "version": int(version)}, known, where)
 
 
 def to_parquet(table: pa.Table, name: str) -> pa.Buffer:
     import pyarrow.parquet as pq
 
     sink = pa.BufferOutputStream()
-    metadata = stamped(table.schema, name).metadata
+    metadata = stamped(pa.schema([]), name).metadata
     pq.write_table(table.replace_schema_metadata(metadata), sink, compression="zstd")
     return sink.getvalue()
 
@@ -98,10 +109,7 @@ def _opened(data: bytes | IO[bytes] | None, where: object) -> Iterator[Any]:
         file = pq.ParquetFile(
             pa.BufferReader(data) if isinstance(data, bytes | pa.Buffer) else data
         )
-        stamp = file.metadata.metadata or {}
-        name, version = stamp.get(b"raydecode.format", b""), stamp.get(b"raydecode.version", b"")
-        if version.isdigit() and (known := name.decode("latin-1")) in VERSIONS:
-            check_header({"format": known, "version": int(version)}, known, where)
+        check_stamp(file.metadata.metadata or {}, where)
         yield file
     except (pa.ArrowException, OSError) as error:
         raise Damaged(f"{where} is damaged: {error}") from None

@@ -1,7 +1,8 @@
 """Samplers: pure functions from a video's timeline to frame indices.
 
 A sampler that gives clips has a ``clip_length`` and returns ``[clips, clip_length]``. An index
-outside the timeline then stands for padding.
+outside the timeline then stands for padding. If ``clip_length`` is `VARIABLE`, each clip has a
+length of its own.
 """
 
 import math
@@ -9,17 +10,21 @@ import numbers
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.video import limits
-from raydecode.video.index import Ints
+from raydecode.video.index import Floats, Ints
 from raydecode.video.timeline import Timeline
 
 Sampler = Callable[[Timeline, np.random.Generator], ArrayLike]
 
+Rule = Literal["round", "floor", "middle"]
+
+VARIABLE = "variable"
 _LEAST_RATE, _MOST_RATE = 1e-300, 1e300
 """Beyond these, the times of frames overflow."""
 
@@ -50,36 +55,78 @@ class Keyframes:
 
 @dataclass(frozen=True)
 class Fps:
-    """The frame on screen at ``start + k / rate``. A rate above the video's repeats frames."""
+    """The frame on screen at ``start + k / rate``. A rate above the video's repeats frames.
+
+    >>> Fps(2, stack=True, max_frames=32)
+
+    With ``stack=True`` they come as one clip, whose length depends on the video. With a bound or
+    ``multiple_of``, the rate only decides how many frames there are, as in Qwen-VL: they are
+    spread as by `Linspace`, and a short video gives no more than it has.
+    """
 
     rate: float
+    _: KW_ONLY
+    stack: bool = False
+    min_frames: int | None = None
+    max_frames: int | None = None
+    multiple_of: int = 1
 
     def __post_init__(self) -> None:
         _set_rate(self, "rate")
+        _set_switch(self, "stack")
+        bounds = (name for name in ("min_frames", "max_frames") if getattr(self, name) is not None)
+        _set_counts(self, "multiple_of", *bounds)
+        if self.max_frames and self._fewest > self.max_frames:
+            raise OptionError(
+                f"Fps's max_frames is {self.max_frames}, but min_frames and multiple_of ask for "
+                f"at least {self._fewest}"
+            )
+
+    @property
+    def clip_length(self) -> str | None:
+        return VARIABLE if self.stack else None
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.min_frames or self.max_frames or self.multiple_of > 1)
+
+    @property
+    def _fewest(self) -> int:
+        return math.ceil((self.min_frames or 1) / self.multiple_of) * self.multiple_of
 
     def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
         count = (timeline.end - timeline.start) * self.rate
-        limits.check_count(count, "frames")
-        times = timeline.start + np.arange(math.ceil(count)) / self.rate
-        times = times[: max(1, int(timeline.covers(times).sum()))]
-        # A span that starts between two frames doesn't hold the one on screen at its start.
-        return np.maximum(timeline.frames_at(times), 0)
+        if self.is_bounded:
+            total, step = timeline.num_frames, self.multiple_of
+            # 20.0 must not become 19 for a rounding error in the duration.
+            count = min(max(count + 1e-6, self._fewest), self.max_frames or total, total)
+            frames = _rounded_linspace(total, max(int(count // step), 1) * step)
+        else:
+            limits.check_count(count, "frames")
+            times = timeline.start + np.arange(math.ceil(count)) / self.rate
+            times = times[: max(1, int(timeline.covers(times).sum()))]
+            # A span that starts between two frames doesn't hold the one on screen at its start.
+            frames = np.maximum(timeline.frames_at(times), 0)
+        return frames[None] if self.stack else frames
 
 
 @dataclass(frozen=True)
 class Uniform:
     """The middles of ``n`` equal parts: index ``floor((k + 0.5) * frames / n)``.
 
-    With ``stack=True`` they come as one clip.
+    With ``random=True``, any frame of each part, as in TSN. With ``stack=True`` they come as one
+    clip.
     """
 
     n: int
     _: KW_ONLY
     stack: bool = False
+    random: bool = False
 
     def __post_init__(self) -> None:
         _set_counts(self, "n")
         _set_switch(self, "stack")
+        _set_switch(self, "random")
 
     @property
     def clip_length(self) -> int | None:
@@ -87,6 +134,45 @@ class Uniform:
 
     def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
         frames = _middles(timeline.num_frames, self.n)
+        if self.random:
+            bounds = np.arange(self.n + 1) * timeline.num_frames // self.n
+            frames = bounds[:-1] + (rng.random(self.n) * np.diff(bounds)).astype(np.int64)
+        return frames[None] if self.stack else frames
+
+
+@dataclass(frozen=True)
+class Linspace:
+    """``n`` frames, evenly spread from the first to the last, as video LLMs take them.
+
+    ``rule`` turns ``linspace(0, frames - 1, n)`` into indices: ``"round"`` as Qwen-VL does, or
+    ``"floor"`` as LLaVA-Video does. ``"middle"`` is InternVL's: the middles of ``n`` equal parts
+    of that range. With ``stack=True`` they come as one clip.
+    """
+
+    n: int
+    _: KW_ONLY
+    stack: bool = False
+    rule: Rule = "round"
+
+    def __post_init__(self) -> None:
+        _set_counts(self, "n")
+        _set_switch(self, "stack")
+        if self.rule not in get_args(Rule):
+            raise OptionError(f"Linspace's rule must be round, floor or middle, not {self.rule!r}")
+
+    @property
+    def clip_length(self) -> int | None:
+        return self.n if self.stack else None
+
+    def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
+        last = timeline.num_frames - 1
+        if self.rule == "round":
+            frames = _rounded_linspace(timeline.num_frames, self.n)
+        elif self.rule == "floor":
+            frames = np.linspace(0, last, self.n, dtype=np.int64)
+        else:
+            part = last / self.n
+            frames = (part / 2 + np.round(part * np.arange(self.n))).astype(np.int64)
         return frames[None] if self.stack else frames
 
 
@@ -178,21 +264,107 @@ class Window:
         raise OptionError("Window needs a frame_index or timestamp to surround")
 
 
-BUILT_IN = (Every, Keyframes, Fps, Uniform, Clips, Window)
+@dataclass(frozen=True)
+class Scenes:
+    """Finds the cuts while it decodes, and gives ``frames`` frames of each scene, or all as a clip.
+
+    >>> Scenes(frames=1, max_seconds=10)
+
+    A cut is passed over if it would leave a scene under ``min_seconds``, and a scene is divided at
+    ``max_seconds``. A higher ``threshold`` finds fewer cuts, and None finds none. With
+    ``stack=True`` a scene's ``frames`` come as one clip.
+    """
+
+    frames: int | None = None
+    _: KW_ONLY
+    stack: bool = False
+    min_seconds: float = 0.4
+    max_seconds: float | None = None
+    threshold: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        _set_switch(self, "stack")
+        if self.frames is not None:
+            _set_counts(self, "frames")
+            if self.frames > _MOST_SCENE_FRAMES:
+                raise OptionError(f"Scenes gives up to {_MOST_SCENE_FRAMES} frames each, or all")
+        for name in ("max_seconds", "threshold"):
+            if getattr(self, name) is not None:
+                _set_rate(self, name)
+        if self.min_seconds != 0:
+            _set_rate(self, "min_seconds")
+        if self.max_seconds and self.max_seconds < 2 * self.min_seconds:
+            raise OptionError(
+                "Scenes' max_seconds must be at least twice min_seconds, or a long scene can't "
+                "be divided within both"
+            )
+
+    @property
+    def clip_length(self) -> int | str | None:
+        return VARIABLE if self.frames is None else self.frames if self.stack else None
+
+    def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
+        """A timeline shows no cuts. `raydecode.reader.scenes` does the work."""
+        raise OptionError("Scenes needs the video's pictures, so give it as sample")
+
+
+_MOST_SCENE_FRAMES = 64
+BUILT_IN = (Every, Keyframes, Fps, Uniform, Linspace, Clips, Window, Scenes)
+
+
+def has_variable_length(sampler: Sampler | None) -> bool:
+    return str(getattr(sampler, "clip_length", None)) == VARIABLE
 
 
 def clip_length_of(sampler: Sampler | None) -> int | None:
-    length = getattr(sampler, "clip_length", None)
+    """None if it gives no clips. Clips of variable length count as the shortest: 1."""
+    length = 1 if has_variable_length(sampler) else getattr(sampler, "clip_length", None)
     return None if length is None else int(length)
 
 
 def samples_per_row(sampler: Sampler | None) -> int | None:
     """How many samples a row gives, or None if that depends on its video."""
-    if isinstance(sampler, Uniform):
+    if isinstance(sampler, Uniform | Linspace):
         return 1 if sampler.stack else sampler.n
     if isinstance(sampler, Clips):
         return sampler.count
-    return 1 if isinstance(sampler, Window) else None
+    is_one = isinstance(sampler, Window) or (isinstance(sampler, Fps) and sampler.stack)
+    return 1 if is_one else None
+
+
+def spans_of(sampler: Sampler | None, timeline: Timeline, times: Floats, lengths: Ints) -> Floats:
+    """The start and end of the time that each sample stands for, given its frames' ``times``."""
+    # Rounded, so that videos of one rate agree though their timestamps are coarse.
+    frame_seconds = 1 / (round(timeline.fps, 2) or timeline.fps)
+    starts, extent = times.min(axis=1), np.ptp(times, axis=1)
+    if isinstance(sampler, Fps) and not (sampler.stack or sampler.is_bounded):
+        seconds = 1 / sampler.rate
+    elif isinstance(sampler, Fps | Uniform | Linspace):
+        seconds = (timeline.end - timeline.start) / len(times)
+        starts = timeline.start + seconds * np.arange(len(times))
+    elif isinstance(sampler, Clips):
+        seconds = sampler.length * (
+            1 / sampler.fps if sampler.fps else sampler.stride * frame_seconds
+        )
+    elif isinstance(sampler, Every):
+        seconds = sampler.n * frame_seconds
+    elif isinstance(sampler, Window):
+        seconds = (max(sampler.offsets) - min(sampler.offsets) + 1) * frame_seconds
+    else:
+        step = np.where(lengths > 1, extent / np.maximum(lengths - 1, 1), frame_seconds)
+        return np.column_stack([starts, starts + extent + step])
+    # At a variable frame rate, a clip may last longer than usual.
+    return np.column_stack(
+        [starts, starts + np.where(extent < seconds, seconds, extent + frame_seconds)]
+    )
+
+
+def _rounded_linspace(total: int, count: int) -> Ints:
+    """As `torch.linspace(0, total - 1, count).round()`, whose float32 decides some near ties."""
+    step, steps = float(np.float32(total - 1) / np.float32(max(count - 1, 1))), np.arange(count)
+    is_early = steps < max(count // 2, 1)
+    places = np.where(is_early, step * steps, total - 1 - step * steps[::-1]).astype(np.float32)
+    return np.minimum(places.round().astype(np.int64), total - 1)
 
 
 def _middles(total: int, parts: int) -> Ints:

@@ -1,5 +1,6 @@
 """Counters of the work done (`Stats`), a job's result (`Report`) and its progress."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
@@ -30,6 +31,37 @@ class Stats:
     write_seconds: float = 0.0
     proxy_hits: int = 0
     proxy_misses: int = 0
+    dropped: int = 0
+    hdr_videos: int = 0
+    deep_videos: int = 0
+    """These two count HDR videos, and those of over 10 bits, that became plain 8-bit RGB."""
+
+
+_ADVICE = {
+    "hdr_videos": "Some videos are HDR, and will look washed out. tone_map=True (--tone-map) "
+    "shows them as a player does",
+    "deep_videos": "Some videos have 12 or 16 bits, and are cut to 8. pixel_format gray16 or rgb48 "
+    "(--pixel-format) keeps them all",
+}
+
+
+def advise(stats: Stats, is_first: Callable[[str], bool]) -> None:
+    """Warns of videos that need an option, if ``is_first`` says that the job hasn't yet."""
+    for name, advice in _ADVICE.items():
+        if getattr(stats, name) and is_first(name):
+            logging.getLogger("raydecode").warning(advice)
+
+
+class Once:
+    """True the first time that it is called with a name."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def __call__(self, name: str) -> bool:
+        is_new = name not in self._seen
+        self._seen.add(name)
+        return is_new
 
 
 _NAMES = tuple(field.name for field in fields(Stats))
@@ -80,6 +112,12 @@ class Report:
     frames_missing: int = 0
     videos_uncounted: int = 0
     """Videos that lack frames which ``frames_missing`` leaves out: their length is unknown."""
+    dropped: dict[str, int] = field(default_factory=dict)
+    """The samples that were left out, by filter or ``"transform"``."""
+    rows_added: int = 0
+    rows_removed: int = 0
+    rows_changed: int = 0
+    """These three compare the manifest with the folder, as the last ``append`` found them."""
 
     @property
     def stage_seconds(self) -> dict[str, float]:
@@ -116,6 +154,7 @@ class ProgressTracker:
     def __init__(self, report: Report, watch: Watch) -> None:
         self._report = report
         self._watch = watch
+        self._once = Once()
 
     def start(self, units_left: int, videos_left: int, errors: int = 0) -> None:
         self._units_left, self._videos_left, self.errors = units_left, videos_left, errors
@@ -126,6 +165,7 @@ class ProgressTracker:
         report.units_run += 1
         report.units_by_node[node] = report.units_by_node.get(node, 0) + 1
         add_counts(report.stats, stats)
+        advise(stats, self._once)
         self._units_left -= 1
         self._videos_left -= videos
         self.errors += errors

@@ -26,6 +26,7 @@ def pytest_configure(config):
     os.environ.update(
         environment,
         PYTHONPATH=os.pathsep.join([str(GUARD), str(ROOT)]),
+        HF_HUB_OFFLINE="1",
         LOOPBACK_REFUSALS=str(home / "refusals.txt"),
     )
     runpy.run_path(str(GUARD / "sitecustomize.py"))

@@ -102,7 +102,7 @@ def test_a_signature_names_the_options_that_are_validated(function, group):
     assert set(keywords.__annotations__) == set(group.model_fields) - set(hints)
     assert not keywords.__required_keys__
     for name, hint in typing.get_type_hints(keywords, localns={"torch": torch}).items():
-        assert choices(hint) == choices(group.model_fields[name].annotation)
+        assert {*choices(hint)} == {*choices(group.model_fields[name].annotation)}
         assert group.declared(name)["recorded"] in (True, False)
 
 

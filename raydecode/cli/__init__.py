@@ -113,7 +113,7 @@ _STORAGE = click.option(
 def main() -> None:
     """Exact video frames from a manifest, on Ray.
 
-    A MANIFEST is a folder, glob or list of videos, a table (Parquet, CSV, TSV, JSON Lines), tar
+    A MANIFEST is a folder, glob or list of videos, a table (Parquet, Arrow, CSV, TSV, JSON), tar
     shards or a LeRobot dataset, on a local disk or any fsspec store.
     """
 
@@ -124,7 +124,7 @@ def main() -> None:
 @flags_for(ExtractOptions)
 @output_flags
 def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
-    """Write frames to a folder of Parquet parts.
+    """Write frames or clips to a folder, as Parquet, image files or WebDataset shards.
 
     After any interruption, the same command does what is left, and so does resume.
     """
@@ -270,12 +270,15 @@ def plan(max_videos: int, as_json: bool, verbose: bool, **flags: Any) -> None:
 @click.option("--offset", type=int, default=0, metavar="N", help="The video's first byte.")
 @click.option("--length", type=int, metavar="N", help="Its bytes. Default: to the end.")
 @click.option("--backend", default="auto", metavar="auto|torchcodec|pyav", help="The decoder.")
+@click.option("--stream-index", type=int, metavar="N", help="The stream. Default: the main video.")
+@click.option("--times", is_flag=True, help="Give every frame's time too.")
 @_STORAGE
 @output_flags
 def probe(
     videos: Sequence[str],
     offset: int,
     length: int | None,
+    times: bool,
     as_json: bool,
     verbose: bool,
     **flags: Any,
@@ -283,15 +286,22 @@ def probe(
     """Describe videos, and say how each will be read and why."""
     from raydecode.reader.frame_reader import FrameReader
 
+    def described(video: str) -> tuple[dict[str, Any], list[str]]:
+        info = reader.probe(video, offset=offset, length=length)
+        result, lines = asdict(info), display.video_summary(info)
+        if not times:
+            del result["frame_times"]
+        return result, lines + [
+            f"frame {n} at {t:.6f} s" for n, t in enumerate(info.frame_times) if times
+        ]
+
     with FrameReader(**flags) as reader:
         if len(videos) == 1:
-            info = reader.probe(videos[0], offset=offset, length=length)
-            return show(as_json, asdict(info), display.video_summary(info))
+            return show(as_json, *described(videos[0]))
         results, lines = [], []
         for video in videos:
             try:
-                info = reader.probe(video, offset=offset, length=length)
-                result, summary = asdict(info), display.video_summary(info)
+                result, summary = described(video)
             except VideoError as error:
                 result = {"error_kind": error.kind, "error": error.cause}
                 summary = [f"error     {error.kind}: {error.cause}"]

@@ -16,7 +16,7 @@ from raydecode.stats import Progress
 if TYPE_CHECKING:
     from raydecode.pipeline.estimate import Estimate
     from raydecode.pipeline.status import Status
-    from raydecode.reader.frame_reader import VideoInfo
+    from raydecode.reader.video_info import VideoInfo
     from raydecode.stats import Report
 
 
@@ -64,11 +64,26 @@ def extraction_summary(report: Report) -> list[str]:
             f"To list them: raydecode errors {output}",
             f"To try them again: raydecode resume {output} --retry-errors",
         ]
+    lines += _left_out(report)
     if misses := report.stats.proxy_misses:
         lines.append(
             f"{counted(misses, 'video')} had no proxy that would do, and came from the source."
         )
     return [*map(printable, lines), *_work(report)]
+
+
+def _left_out(report: Report) -> list[str]:
+    lines = []
+    if report.dropped:
+        lines.append(
+            f"Dropped {counted(sum(report.dropped.values()), 'sample')}: {_kinds(report.dropped)}."
+        )
+    if report.rows_added or report.rows_removed or report.rows_changed:
+        lines.append(
+            f"The last append found {counted(report.rows_added, 'new row')}, "
+            f"{report.rows_removed:,} removed and {report.rows_changed:,} changed."
+        )
+    return lines
 
 
 def status_summary(status: Status) -> list[str]:
@@ -89,6 +104,8 @@ def status_summary(status: Status) -> list[str]:
             f"holds     {_contents(report)}",
             f"videos    {report.videos:,} of {record.plan['videos']:,} done: {_outcomes(report)}",
         ]
+    if report.dropped:
+        lines.append(f"dropped   {_kinds(report.dropped)}")
     for kind, samples in report.errors_by_kind.items():
         videos = counted(report.videos_by_error.get(kind, 0), "video")
         lines.append(f"errors    {kind}: {videos}, {counted(samples, 'error')}")
@@ -181,6 +198,8 @@ def estimate_summary(estimate: Estimate) -> list[str]:
             f"Proxies would take roughly {amount(estimate.proxy_bytes)} and "
             f"{duration(estimate.proxy_seconds)} of one core, and {gain}."
         )
+    if estimate.before_pixels:
+        lines.append("Cuts and filters go by pixels, so this counts no cut and drops nothing.")
     if about:
         lines.append(f"This is scaled up from {counted(estimate.videos_examined, 'video')}.")
     return lines
@@ -190,8 +209,17 @@ def video_summary(info: VideoInfo) -> list[str]:
     return [
         f"frames    {info.num_frames:,} ({counted(info.num_keyframes, 'keyframe')})",
         f"duration  {info.duration:.3f} s at {info.fps:.5g} fps",
-        f"size      {info.width}x{info.height}",
-        f"codec     {info.codec} in {info.container}",
+        f"size      {info.width}x{info.height}"
+        + f", with pixels {info.pixel_aspect:.3g} as wide as high" * (info.pixel_aspect != 1),
+        f"codec     {info.codec} in {info.container}"
+        + f", {info.bit_depth} bits" * (info.bit_depth != 8)
+        + (f", HDR ({info.hdr_transfer.upper()})" if info.hdr_transfer else ""),
+        *(
+            printable(f"stream {each.index:<2} {each.type}, {each.codec}")
+            + " (this one)" * (each.index == info.stream_index)
+            for each in info.streams
+            if len(info.streams) > 1
+        ),
         f"path      {info.decode_path}, because {info.reason}",
         *([f"damage    {info.damage}"] if info.damage else []),
     ]

@@ -66,6 +66,9 @@ def as_flags(recorded: Mapping[str, Any]) -> list[str]:
         field, flag = ExtractOptions.model_fields.get(name), f"--{name.replace('_', '-')}"
         if value is None or (field and value == field.default):
             continue
+        if value is False:
+            words.append(f"--no-{flag[2:]}")
+            continue
         if isinstance(value, list):
             is_size = name in ("size", "crop")
             value = "x".join(map(str, value[::-1])) if is_size else ",".join(map(str, value))

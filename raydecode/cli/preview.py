@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import math
 import posixpath
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -25,7 +25,7 @@ from raydecode.pipeline.extract import run_extraction
 from raydecode.reader.columns import to_table
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
-from raydecode.reader.samples import Batch
+from raydecode.reader.samples import Batch, Outcome
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.sampling import Uniform
 from raydecode.stats import Report
@@ -33,8 +33,10 @@ from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions, absolute, redact
 from raydecode.video import synthetic
 from raydecode.video.backends import Pixels
+from raydecode.video.color import LAYOUTS
 
 _CLIP_FRAMES = 6
+_DRAWABLE = {(each.dtype, each.channels) for each in LAYOUTS.values()}
 
 
 def draw_preview(source: str, sheet: str, options: JobOptions, count: int) -> tuple[int, bool]:
@@ -48,7 +50,7 @@ def draw_preview(source: str, sheet: str, options: JobOptions, count: int) -> tu
         manifest = manifest_of(source, options)
         spec = make_spec(options.model_copy(update={"on_error": "keep"}), manifest)
         tiles = list(_of_manifest(manifest, spec, count))[:count]
-        frames = manifest.num_rows * (spec.samples_per_row or math.inf) * spec.frames_per_sample
+        frames = manifest.num_rows * (spec.frames_per_row or math.inf)
     if not tiles:
         raise RunError(f"{redact(source)} gives no frames to draw")
     draw_sheet(tiles, sheet, options.storage_options)
@@ -67,7 +69,7 @@ def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
         tiles: list[Tile] = []
         wanted = math.ceil(count / (len(parts) - number))
         for table in part.tables():
-            tiles += _tiles(table.slice(0, wanted), part.pixel_columns)
+            tiles += _tiles(table.slice(0, wanted), part.destination.pixel_columns)
             if len(tiles) >= wanted:
                 break
         count -= len(tiles[:wanted])
@@ -77,22 +79,28 @@ def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
 
 
 def _of_manifest(manifest: Manifest, spec: JobSpec, count: int) -> Iterator[Tile]:
-    """The first samples of rows from all over the first shard. Failures are drawn too."""
+    """The first samples of rows from all over the first shard. Failed and dropped ones too."""
     rows = next(manifest.shards[0].read())
-    each = sum(min(column.frames, _CLIP_FRAMES) for column in spec.pixel_columns)
+    each = sum(
+        _CLIP_FRAMES if c.is_variable else min(c.frames, _CLIP_FRAMES) for c in spec.pixel_columns
+    )
     per_row = each * (spec.samples_per_row or _CLIP_FRAMES)
     positions = _spread(len(rows), math.ceil(count / per_row))
     wanted = spec.samples_per_row or math.ceil(count / each / len(positions))
     engine = Engine(spec.options, choose_backend(spec.options))
     for at in positions:
-        unit, outcomes, found = WorkUnit(rows.take([at])), [], 0
+        unit, outcomes, found = WorkUnit(rows.take([at])), list[Outcome](), 0
+        reasons: dict[int, str | None] = {}
         for outcome in engine.read(spec, unit):
+            if isinstance(outcome, Batch) and outcome.dropped:
+                reasons |= dict.fromkeys(outcome.samples.index.tolist(), outcome.dropped)
+                outcome = replace(outcome, dropped=None)
             outcomes.append(outcome)
             found += len(outcome.samples) if isinstance(outcome, Batch) else outcome.count
             if found >= wanted:
                 break
         table = to_table(spec, unit, outcomes).slice(0, wanted)
-        yield from _tiles(table, [column.name for column in spec.pixel_columns])
+        yield from _tiles(table, [column.name for column in spec.pixel_columns], reasons)
     engine.close()
 
 
@@ -100,8 +108,17 @@ def _spread(total: int, count: int) -> list[int]:
     return sorted({(2 * at + 1) * total // (2 * count) for at in range(count)}) if total else []
 
 
-def _tiles(table: pa.Table, pixel_columns: Sequence[str]) -> Iterator[Tile]:
-    for at, row in enumerate(table.drop_columns(list(pixel_columns)).to_pylist()):
+def _tiles(
+    table: pa.Table, pixel_columns: Sequence[str], dropped: Mapping[int, str | None] | None = None
+) -> Iterator[Tile]:
+    """``dropped`` has reasons by ``sample_index``."""
+    if missing := set(pixel_columns).difference(table.schema.names):
+        raise OptionError(
+            f"there is nothing to draw: the transform's results have no {min(missing)}"
+        )
+    others = [name for name in table.schema.names if name not in (*pixel_columns, "audio")]
+    for at, row in enumerate(table.select(others).to_pylist()):
+        reason = (dropped or {}).get(row["sample_index"])
         name = row.get("name") or row.get("uri")
         title = redact(name).rpartition("/")[2] if isinstance(name, str) else f"row {row[ROW_ID]}"
         for column in pixel_columns:
@@ -111,15 +128,29 @@ def _tiles(table: pa.Table, pixel_columns: Sequence[str]) -> Iterator[Tile]:
                 continue
             is_tensor = isinstance(cell, pa.FixedShapeTensorScalar)
             pixels = np.asarray(cell.to_numpy() if is_tensor else cell.as_py())
-            if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[-1] != 3:
+            if pixels.ndim < 3 or (pixels.dtype.name, pixels.shape[-1]) not in _DRAWABLE:
                 raise OptionError(f"{column} holds no RGB images to draw: a transform changed them")
             frames = pixels.reshape(-1, *pixels.shape[-3:])
             for step in _spread(len(frames), _CLIP_FRAMES):
+                picture = _as_rgb(frames[step])
                 if "episode_index" in row and column not in ("frame", "clip"):
                     where = f"episode {row['episode_index']}, step {row.get('frame_index')}"
-                    yield Tile(frames[step], column.rpartition(".")[2], where)
+                    yield Tile(picture, column.rpartition(".")[2], where)
                 else:
-                    yield Tile(frames[step], title, _caption(row, column, step))
+                    yield Tile(picture, title, _caption(row, column, step), reason)
+
+
+def _as_rgb(frame: Any) -> Pixels:
+    """Depth and 16-bit grey fill a small part of their range, so they are stretched."""
+    if frame.shape[2] == 1 and frame.dtype != np.uint8:
+        frame = np.nan_to_num(frame.astype(np.float32))
+        frame = (frame - frame.min()) * 255 / (np.ptp(frame) or 1)
+    elif frame.dtype == np.uint16:
+        frame = frame >> 8
+    elif frame.shape[2] == 4:
+        alpha = frame[..., 3:] / 255
+        frame = frame[..., :3] * alpha + np.array(_PAPER) * (1 - alpha)
+    return np.broadcast_to(frame.astype(np.uint8), (*frame.shape[:2], 3))
 
 
 def _caption(row: dict[str, Any], column: str, step: int) -> str:
@@ -134,7 +165,7 @@ def _caption(row: dict[str, Any], column: str, step: int) -> str:
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _COLUMNS, _WIDTH, _GAP, _LINE = 6, 192, 8, 17
-_PAPER, _FAILED = (24, 26, 30), (110, 36, 36)
+_PAPER, _FAILED, _DROPPED = (24, 26, 30), (110, 36, 36), (200, 90, 0)
 _INKS = (236, 238, 240), (160, 166, 176)
 
 
@@ -144,6 +175,7 @@ class Tile:
     """None for a sample that failed."""
     title: str
     caption: str
+    dropped: str | None = None
 
 
 def check_name(path: str) -> str:
@@ -168,6 +200,10 @@ def draw_sheet(tiles: Sequence[Tile], path: str, storage_options: StorageOptions
         else:
             picture = Image.fromarray(np.ascontiguousarray(tile.pixels))
             sheet.paste(ImageOps.pad(picture, (_WIDTH, height), color=_PAPER), (x, y))
+        if tile.dropped:
+            draw.rectangle((x, y, x + _WIDTH - 1, y + height - 1), outline=_DROPPED, width=3)
+            draw.rectangle((x, y, x + _WIDTH - 1, y + _LINE), _DROPPED)
+            draw.text((x + 4, y + 1), f"dropped: {tile.dropped}", _INKS[0], font)
         for line, (text, ink) in enumerate(zip((tile.title, tile.caption), _INKS, strict=True)):
             text = " ".join(text.split())
             while draw.textlength(text, font) > _WIDTH:

@@ -1,6 +1,7 @@
 """Finds the files behind a path, folder, glob or URL, and picks their format."""
 
 import glob
+import logging
 import os
 import re
 from collections import defaultdict
@@ -9,6 +10,7 @@ from typing import Any
 
 from raydecode.errors import ManifestError
 from raydecode.manifest.formats import Format, Rank
+from raydecode.manifest.formats.arrow import Arrow
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import Videos
 from raydecode.manifest.formats.json import JsonLines
@@ -21,14 +23,24 @@ from raydecode.storage.urls import StorageOptions, is_local, redact
 
 # Where a file's name fits several formats or none, the first that recognises its bytes wins, or
 # else the last. Videos and Csv accept almost any binary and text, so add new formats first.
-FORMATS: tuple[Format, ...] = (Parquet(), Tar(), CompressedArchive(), Videos(), JsonLines(), Csv())
+FORMATS: tuple[Format, ...] = (
+    Parquet(),
+    Arrow(),
+    Tar(),
+    CompressedArchive(),
+    Videos(),
+    JsonLines(),
+    Csv(),
+)
 
 Listing = list[tuple[str, InputFile]]  # Each file with its path below the searched folder.
 Discovery = tuple[Format, list[InputFile]]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
-_UNSUPPORTED = (".xlsx", ".xls", ".ods", ".numbers", ".feather", ".arrow", ".pkl")
+_UNSUPPORTED = (".xlsx", ".xls", ".ods", ".numbers", ".pkl")
+_METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")
+_log = logging.getLogger("raydecode")
 
 
 def discover(source: Any, storage_options: StorageOptions | None) -> Discovery | None:
@@ -105,6 +117,14 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
         raise ManifestError(
             f"{location} holds tables of different formats, such as {groups[best][0]} and "
             f"{groups[others[0]][0]}; name one file, or use a glob"
+        )
+    tables = (file for below, file in listing if _METADATA.fullmatch(below))
+    if best[0] == Rank.VIDEOS and (table := min(tables, key=repr, default=None)):
+        _log.warning(
+            "%s is read as a folder of videos, so %s is left out. For its columns, give that "
+            'file as the manifest, with columns={"uri": "file_name"}',
+            location,
+            table,
         )
     return _identify(min(groups[best], key=lambda file: file.location)), groups[best]
 

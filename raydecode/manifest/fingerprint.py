@@ -47,6 +47,8 @@ def identify(manifest: Manifest, *, with_secrets: bool = False) -> Identity:
     urls = [*manifest.sample_urls, *{shard.base for shard in manifest.shards}] if has_etags else []
     is_signed = not with_secrets and any(unsigned(url) != url for url in urls)
     is_suspect, signed_columns = False, set[str]()
+    if manifest.table_videos:
+        digest.add_facts(manifest.table_videos.versions)
     for shard in manifest.shards:
         file = shard.piece.file
         if file and file.etag and not is_signed:

@@ -138,8 +138,13 @@ class TextRange:
     has_raw_names: bool = False  # Its lines are file names, which need not be UTF-8.
 
 
-def text_blocks(part: TextRange) -> Iterator[tuple[str, TextPosition]]:
-    """Blocks of whole lines, each line ending in ``\\n``, with the position after each block."""
+def text_blocks(
+    part: TextRange, cut: Callable[[Iterable[str]], Iterable[str]] | None = None
+) -> Iterator[tuple[str, TextPosition]]:
+    """Blocks of whole lines, each line ending in ``\\n``, with the position after each block.
+
+    ``cut`` makes blocks of the decoded chunks in another way than by lines.
+    """
     file, start, lines = part.file, part.start, part.start.lines
     is_gzip = file.path.lower().endswith(".gz")
     can_seek = not is_gzip and not is_http(file.location)
@@ -153,7 +158,8 @@ def text_blocks(part: TextRange) -> Iterator[tuple[str, TextPosition]]:
             chunks, encoding = webencodings.iter_decode(data, "utf-8", errors)
             bom = webencodings.encode("\ufeff", encoding)
             offset = start.offset or len(bom) * head.startswith(bom)
-            for number, block in enumerate(_whole_lines(file, chunks), start.blocks + 1):
+            blocks = cut(chunks) if cut else _whole_lines(file, chunks)
+            for number, block in enumerate(blocks, start.blocks + 1):
                 if number == 1 and "\0" in block[:2]:
                     raise ManifestError(
                         f"{file} begins with a zero byte, as UTF-32 and UTF-16 without a byte "

@@ -1,5 +1,6 @@
 """`open_manifest`, and the `Manifest` and `Shard` that it returns."""
 
+import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,14 +15,24 @@ from raydecode.errors import ManifestError
 from raydecode.manifest.discover import discover
 from raydecode.manifest.fingerprint import identify
 from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan
+from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import scan_object
 from raydecode.manifest.inputs import file_changed
-from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, SIZE, RowLayout, request_columns
+from raydecode.manifest.rows import (
+    OFFSET,
+    REQUEST_SCHEMA,
+    ROW_ID,
+    SIZE,
+    URI,
+    RowLayout,
+    request_columns,
+)
 from raydecode.manifest.schema import (
     FRAME_ROLES,
     IN_MEMORY,
     ColumnRoles,
     conform,
+    holds_files,
     is_binary,
     is_list,
     is_text,
@@ -29,12 +40,21 @@ from raydecode.manifest.schema import (
     plain,
     without_views,
 )
+from raydecode.manifest.table_videos import TableVideos, take_out_videos
+from raydecode.manifest.template import UriTemplate
 from raydecode.manifest.urls import sample_urls
 from raydecode.manifest.values import BadCell, parse_descriptors, resolve_uri, role_numbers
 from raydecode.row_sizes import null_bytes
+from raydecode.storage.file_names import local_path
 from raydecode.storage.urls import StorageOptions, is_local, redact
 
 _VIDEOS_TRIED = 8
+WHERE_VIDEOS_ARE = (
+    "root (--root) sets the folder that relative paths start from, and uri_template "
+    '(--uri-template) makes paths of IDs, as in "videos/{id}.mp4"'
+)
+
+_log = logging.getLogger("raydecode")
 
 
 @dataclass(frozen=True)
@@ -62,12 +82,16 @@ class Shard:
         if done != self.num_rows:
             raise file_changed(self.piece.file)
 
+    def may_have(self, row_ids: np.ndarray) -> bool:
+        """``row_ids`` are sorted."""
+        low, high = np.searchsorted(row_ids, [self.first_row_id, self.first_row_id + self.num_rows])
+        return bool(low < high)
+
     def _row_table(self, table: pa.Table, start: int) -> pa.Table:
         source, schema = self.piece.file or IN_MEMORY, self.layout.schema
         columns = conform(table, schema, source)
-        user = pa.Table.from_arrays(columns, schema=schema)
-        if SIZE in table.schema.names:
-            user = user.append_column(SIZE, table[SIZE])
+        scanned = [name for name in (URI, OFFSET, SIZE) if name in table.schema.names]
+        user = pa.table([*columns, *table.select(scanned).columns], [*schema.names, *scanned])
         try:
             requests = request_columns(user, self.layout, self.base)
         except BadCell as bad:
@@ -89,6 +113,7 @@ class Manifest(RowLayout):
     measured_bytes: Callable[[], Mapping[str, int]] = field(default=dict, repr=False)
     # The same files as `ColumnRoles.legacy` reads them. None if the rows come from no file.
     reopen_as_legacy: Callable[[], "Manifest | None"] = field(default=lambda: None, repr=False)
+    table_videos: TableVideos | None = field(default=None, repr=False)
 
     def select(self, names: Collection[str] | None) -> Self:
         """The manifest with only these columns and those that have a role. None keeps all."""
@@ -121,6 +146,8 @@ def open_manifest(
     source: object,
     *,
     columns: Mapping[str, str | None] | None = None,
+    column_names: Sequence[str] | None = None,
+    uri_template: str | None = None,
     root: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions | None = None,
     allow_empty: bool = False,
@@ -135,13 +162,14 @@ def open_manifest(
     An invalid manifest raises `ManifestError`, while an invalid row only has its ``PROBLEM`` set.
     No file's rows are kept in memory: each shard reads its own again.
     """
-    naming = ColumnRoles(columns, legacy=legacy)
+    template = None if uri_template is None else UriTemplate(uri_template, storage_options)
+    fields = template.fields if template else None
+    naming = ColumnRoles(columns, header=column_names, fields=fields, legacy=legacy)
     name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
-    if found := discover(source, storage_options):
-        file_format, files = found
-        scan = file_format.scan(files, naming)
-    else:
-        scan = scan_object(source, naming)
+    found = discover(source, storage_options)
+    if column_names and not (found and isinstance(found[0], Csv)):
+        raise ManifestError(f"column_names is for CSV and text files, and {name} is neither")
+    scan = found[0].scan(found[1], naming) if found else scan_object(source, naming)
     pieces = [piece for piece in scan.pieces if piece.num_rows]
     if not pieces:
         if not allow_empty:
@@ -151,18 +179,25 @@ def open_manifest(
         wants_frames = any(role in roles for role in FRAME_ROLES)
         return Manifest(scan.schema, roles, wants_frames, None, scan.listed)
 
-    layout = _layout(scan, pieces, naming, name)
-    _check_cells(pieces[: scan.unchecked_pieces], layout)
-    here = os.getcwd()
+    _check_videos(scan.schema, naming, name)
+    roles, here = naming.roles(scan.schema.names, name), os.getcwd()
     given = None if root is None else resolve_uri(os.fspath(root), here)
+    bases = [given or (piece.file.folder if piece.file else here) for piece in pieces]
+    scan, table_videos = replace(scan, pieces=pieces), None
+    if template:
+        scan, roles["uri"] = _with_paths(scan, template, bases)
+    elif "data" in roles:
+        scan, table_videos = take_out_videos(scan, roles["data"], bases, storage_options)
+    layout = _layout(scan, roles, naming, name)
+    _check_cells(scan.pieces[: scan.unchecked_pieces], layout)
     shards, count = [], 0
-    for piece in pieces:
-        base = given or (piece.file.folder if piece.file else here)
+    for piece, base in zip(scan.pieces, bases, strict=True):
         shards.append(Shard(count, piece.num_rows, piece, layout, base))
         count += piece.num_rows
     again = partial(
         open_manifest, source, columns=columns, root=root, storage_options=storage_options
     )
+    is_legacy = found and not (column_names or template or table_videos)
     return Manifest(
         **vars(layout),
         shards=tuple(shards),
@@ -170,22 +205,57 @@ def open_manifest(
         local_paths=_local_paths(shards[0]),
         content_versions=scan.content_versions,
         measured_bytes=cache(scan.column_bytes),
-        reopen_as_legacy=partial(again, legacy=True) if found else lambda: None,
+        reopen_as_legacy=partial(again, legacy=True) if is_legacy else lambda: None,
+        table_videos=table_videos,
     )
 
 
-def _layout(scan: Scan, pieces: Sequence[Piece], naming: ColumnRoles, source: str) -> RowLayout:
-    schema = pa.schema([field.with_type(without_views(field.type)) for field in scan.schema])
-    roles = naming.roles(schema.names, source)
-    kind = plain(pa.nulls(0, schema.field(naming.video).type)).type
-    fits = is_binary(kind) if "descriptor" in roles else is_text(kind)
-    if not fits and not pa.types.is_null(kind):
-        wanted = "binary Paimon descriptors" if "descriptor" in roles else "paths or URLs as text"
-        hint = f'; if it holds Paimon descriptors, say columns={{"descriptor": "{naming.video}"}}'
+def _check_videos(schema: pa.Schema, naming: ColumnRoles, source: str) -> None:
+    """Of the column that says which video a row is about."""
+    if naming.fields or "data" in naming.named:
+        return
+    name, wants_descriptors = naming.video, "descriptor" in naming.named
+    if name not in schema.names:
+        held = [each.name for each in schema if holds_files(each.type)]
+        if held and name not in naming.named.values():
+            raise ManifestError(
+                f"{source} has no uri column. If {held[0]!r} holds the videos' bytes, say "
+                f'columns={{"data": "{held[0]}"}} or --columns data={held[0]}; columns= also names '
+                'the "uri" of paths, or Paimon\'s "descriptor"'
+            )
+        return
+    kind = plain(pa.nulls(0, without_views(schema.field(name).type))).type
+    if not (is_binary(kind) if wants_descriptors else is_text(kind)) and not pa.types.is_null(kind):
+        wanted = "binary Paimon descriptors" if wants_descriptors else "paths or URLs as text"
+        hints = {
+            f'; if it holds Paimon descriptors, say columns={{"descriptor": "{name}"}}': is_binary(
+                kind
+            ),
+            f'; if it holds the videos\' bytes, say columns={{"data": "{name}"}}': holds_files(
+                kind
+            ),
+            f'; uri_template makes paths of IDs, as in "{{{name}}}.mp4"': pa.types.is_integer(kind),
+        }
         raise ManifestError(
-            f"{source}: column {naming.video!r} is {kind}, but must hold {wanted}"
-            + (hint if is_binary(kind) else "")
+            f"{source}: column {name!r} is {kind}, but must hold {wanted}"
+            + "".join(hint for hint, helps in hints.items() if helps)
         )
+
+
+def _with_paths(scan: Scan, template: UriTemplate, bases: Sequence[str]) -> tuple[Scan, str]:
+    """Adds a column, and gives its name."""
+    name = "uri"
+    while name in scan.schema.names:
+        name = f"video_{name}"
+    pairs = zip(scan.pieces, bases, strict=True)
+    pieces = [template.applied(piece, scan.schema, name, base) for piece, base in pairs]
+    schema = scan.schema.append(pa.field(name, pa.string()))
+    return replace(scan, schema=schema, pieces=pieces, listed=False), name
+
+
+def _layout(scan: Scan, roles: dict[str, str], naming: ColumnRoles, source: str) -> RowLayout:
+    schema = pa.schema([field.with_type(without_views(field.type)) for field in scan.schema])
+    pieces = scan.pieces
     if "descriptor" in roles and _describes_frames(pieces, schema, roles["descriptor"]):
         if clash := [role for role in FRAME_ROLES if role in naming.named]:
             raise ManifestError(
@@ -248,11 +318,16 @@ def _local_paths(shard: Shard) -> tuple[str, ...]:
     """The manifest's first file and its first existing video, where these are local."""
     file, roles = shard.piece.file, shard.layout.roles
     paths = [file.location] if file and is_local(file.location) else []
-    name = roles.get("descriptor") or roles["uri"]
+    if (name := roles.get("descriptor") or roles.get("uri")) is None:
+        return tuple(paths)
     cells = next(_column([shard.piece], shard.layout.schema, name), pa.nulls(0))[:_VIDEOS_TRIED]
     uris = parse_descriptors(cells).uri if "descriptor" in roles else cells
-    for uri in filter(None, dict.fromkeys(uris.to_pylist())):
-        path = resolve_uri(uri, shard.base)
-        if is_local(path) and os.path.isfile(path):
+    tried = [resolve_uri(uri.strip(), shard.base) for uri in filter(None, uris.to_pylist())]
+    for path in filter(is_local, tried):
+        if os.path.isfile(path):
             return tuple(dict.fromkeys([*paths, path]))
+    if file and tried and all(is_local(p) and not os.path.exists(local_path(p)) for p in tried):
+        _log.warning(
+            "%s: its first videos don't exist, such as %s. %s", file, tried[0], WHERE_VIDEOS_ARE
+        )
     return tuple(paths)

@@ -32,6 +32,10 @@ SAMPLE_STOP = PREFIX + "sample_stop"
 # Only in work units: the `ByteSource.content_version` that the row's file must have. The column's
 # name is stored in output folders, so it keeps an older word.
 CONTENT_VERSION = PREFIX + "pin"
+# Likewise for each camera's file, under `of_camera`.
+CAMERA_VERSION = PREFIX + "camera_version"
+# Only in the work units of a resumed dataset: the indices of the samples to leave out.
+CONSUMED = PREFIX + "consumed"
 
 _Columns = dict[str, pa.Array]
 
@@ -66,9 +70,10 @@ def with_samples(rows: pa.Table, start: pa.Array, stop: pa.Array) -> pa.Table:
     return rows.append_column(SAMPLE_START, start).append_column(SAMPLE_STOP, stop)
 
 
-def content_versions_in(rows: pa.Table) -> pa.Array:
-    if CONTENT_VERSION in rows.schema.names:
-        return rows[CONTENT_VERSION].combine_chunks()
+def content_versions_in(rows: pa.Table, camera: int | None = None) -> pa.Array:
+    for name in (None if camera is None else of_camera(CAMERA_VERSION, camera), CONTENT_VERSION):
+        if name in rows.schema.names:
+            return rows[name].combine_chunks()
     return pa.nulls(len(rows), pa.string())
 
 
@@ -113,14 +118,16 @@ def request_columns(table: pa.Table, layout: RowLayout, base: str) -> list[pa.Ar
     if "descriptor" in roles:
         uri = _unpack(plain(table[roles["descriptor"]]), layout, numbers, problems)
     else:
-        uri = plain(table[roles["uri"]]).cast(pa.string())
-    request = {URI: uri if layout.listed else resolve_uris(uri, base)}
+        uri = plain(table[roles.get("uri", URI)]).cast(pa.string())
+    request = {URI: uri if layout.listed or "data" in roles else resolve_uris(uri, base)}
     if request[URI].null_count:
         name = roles.get("uri", "the descriptor's URI")
         problems.add(request[URI].is_null(), lambda _: f"{name} is empty")
 
     request[OFFSET] = pa.array(np.zeros(count, np.int64))
-    if "offset" in numbers:
+    if "data" in roles:  # As `VideoId.is_embedded` explains.
+        request |= {OFFSET: plain(table[OFFSET]), LENGTH: request[OFFSET]}
+    elif "offset" in numbers:
         request.update(_byte_range(numbers["offset"], numbers.get("length"), problems))
     elif SIZE in table.schema.names:
         request[SIZE] = plain(table[SIZE])

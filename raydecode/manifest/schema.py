@@ -19,7 +19,17 @@ ROW_ID = "row_id"
 PREFIX = "__raydecode_"
 IN_MEMORY = "the manifest"  # What error messages call a source that has no file name.
 
-ROLES = ("uri", "offset", "length", "frame_index", "timestamp", "start", "end", "descriptor")
+ROLES = (
+    "uri",
+    "offset",
+    "length",
+    "frame_index",
+    "timestamp",
+    "start",
+    "end",
+    "descriptor",
+    "data",
+)
 INTEGER_ROLES = ("offset", "length", "frame_index")
 TIME_ROLES = ("timestamp", "start", "end")
 FRAME_ROLES = ("frame_index", "timestamp")
@@ -69,8 +79,16 @@ class ColumnRoles:
     padding stays. That serves only to recognise the manifest of a run that it began.
     """
 
-    def __init__(self, given: Mapping[str, str | None] | None, *, legacy: bool = False) -> None:
-        self.legacy = legacy
+    def __init__(
+        self,
+        given: Mapping[str, str | None] | None,
+        *,
+        header: Sequence[str] | None = None,
+        fields: Mapping[str, bool] | None = None,
+        legacy: bool = False,
+    ) -> None:
+        """``header`` is ``column_names``, and ``fields`` are as in `UriTemplate`."""
+        self.header, self.fields, self.legacy = header, fields or {}, legacy
         given = given or {}
         for role, name in given.items():
             if role not in ROLES:
@@ -85,11 +103,17 @@ class ColumnRoles:
         if len(taken) < len(self.named):
             raise ManifestError(f"columns= gives one column two roles: {self.named}")
         # A column that merely happens to be called `descriptor` is not taken for Paimon's.
-        unwanted = {"descriptor", *given, *taken}
-        if "descriptor" in self.named:
+        unwanted = {"descriptor", "data", *given, *taken}
+        if whole := next((role for role in ("descriptor", "data") if role in self.named), None):
             unwanted.update(_IN_A_DESCRIPTOR)
-            if clash := [role for role in _IN_A_DESCRIPTOR if role in self.named]:
-                raise ManifestError(f"columns= names both descriptor and {clash[0]}; keep one")
+            if clash := [r for r in (*_IN_A_DESCRIPTOR, "data") if r in self.named and r != whole]:
+                raise ManifestError(f"columns= names both {whole} and {clash[0]}; keep one")
+        if self.fields:
+            unwanted.add("uri")
+            if whole or "uri" in self.named:
+                raise ManifestError(
+                    f"columns= names {whole or 'uri'}, and uri_template makes the paths; keep one"
+                )
         self.expected = {
             role: self.named.get(role, role)
             for role in ROLES
@@ -99,7 +123,8 @@ class ColumnRoles:
     @property
     def video(self) -> str:
         """The name of the column that says which video a row is about."""
-        return self.expected.get("descriptor") or self.expected.get("uri", "uri")
+        named = (self.expected.get(role) for role in ("descriptor", "data", "uri"))
+        return next(filter(None, (*named, *self.fields)), "uri")
 
     def rename(self, names: Sequence[str], source: object) -> list[str]:
         """One source's column names as they will be output: ``Frame Index`` as ``frame_index``."""
@@ -109,7 +134,7 @@ class ColumnRoles:
             raise ManifestError(f"{source} has more than one column named {_shown(name)}")
         renamed = list(names)
         loose = [normalised(name) for name in names]
-        for expected in self.expected.values():
+        for expected in (*self.expected.values(), *self.fields):
             if expected in names or (key := normalised(expected)) not in loose:
                 continue
             if loose.count(key) > 1:
@@ -136,13 +161,20 @@ class ColumnRoles:
                     f"{source} has no column {name!r}, which columns= names as {role}; "
                     f"it has {_listed(names)}"
                 )
-        if "uri" not in roles and "descriptor" not in roles:
+        for name in self.fields:
+            if name not in names:
+                raise ManifestError(
+                    f"{source} has no column {name!r}, which uri_template names; it has "
+                    f"{_listed(names)}. If its first line is no header, give column_names"
+                )
+        if not (self.fields or roles.keys() & {"uri", "descriptor", "data"}):
             likely = [name for name in names if re.search("(?i)path|ur[il]|file|video", name)]
             example = next((name for name in likely if name.isidentifier()), "path")
             raise ManifestError(
                 f"{source} has no uri column; it has {_listed(names)}. Name the one that holds "
                 f'the videos\' paths, as in columns={{"uri": "{example}"}} or '
-                f"--columns uri={example}"
+                f"--columns uri={example}. If it has only IDs, uri_template makes paths of them, "
+                'as in "videos/{id}.mp4". If its first line is no header, give column_names'
             )
         if "length" in roles and "offset" not in roles:
             raise ManifestError(
@@ -168,6 +200,13 @@ def is_text(kind: pa.DataType) -> bool:
 def is_binary(kind: pa.DataType) -> bool:
     variable = (pa.binary(), pa.large_binary(), pa.binary_view())
     return kind in variable or pa.types.is_fixed_size_binary(kind)
+
+
+def holds_files(kind: pa.DataType) -> bool:
+    """Bytes, or Hugging Face's ``{bytes, path}``."""
+    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        return is_binary(inner := kind.field("bytes").type) or pa.types.is_null(inner)
+    return is_binary(kind)
 
 
 def is_list(kind: pa.DataType) -> bool:

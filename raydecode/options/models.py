@@ -1,35 +1,83 @@
 """Every option, defined once for the Python API, the command line and YAML.
 
-Each group is a pydantic model, which validates, and a ``TypedDict`` of the same names, which lets
-editors and type checkers see a function's ``**options``. A test keeps the two in step.
+Each group is a pydantic model, which validates. `keywords` has the same names for type checkers.
 """
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from raydecode.options import parsing
-from raydecode.sampling import Sampler, Uniform, clip_length_of
-
-if TYPE_CHECKING:
-    import torch
+from raydecode.options.presets import PRESETS, Preset
+from raydecode.sampling import Sampler, Scenes, Uniform, clip_length_of, has_variable_length
+from raydecode.sizing import PixelBudget, Size
 
 Backend = Literal["auto", "torchcodec", "pyav"]
 Precision = Literal["exact", "fast"]
 OnError = Literal["raise", "skip", "keep"]
-Encoding = Literal["tensor", "raw", "jpeg", "png"]
+Encoding = Literal["tensor", "raw", "jpeg", "png", "mp4"]
+Format = Literal["parquet", "images", "webdataset", "huggingface"]
+Interpolation = Literal["bilinear", "bicubic", "nearest"]
+PixelFormat = Literal["rgb24", "gray", "gray16", "rgba", "rgb48"]
+Measure = Literal["brightness", "sharpness", "motion", "phash"]
+Filter = Literal["black", "blurred", "duplicate"]
 Location = Annotated[str | None, PlainValidator(parsing.location)]
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(parsing.names)]
 _Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
+_Positive = Annotated[float, Field(gt=0)]
+_Bounds = Annotated[tuple[_Positive, _Positive], BeforeValidator(parsing.bounds)]
+_Filters = dict[Filter, Annotated[float, Field(ge=0)] | None]
 
 DEFAULT_PROXY_SIZE = 256
 _QUALITY = 95
 _MOST_EPOCHS = 1_000_000
 _MOST_ACTORS = 1_000_000
 _MOST_THREADS = 256
+_STORABLE = {
+    "jpeg": ("rgb24", "gray"),
+    "png": ("rgb24", "gray", "gray16", "rgba"),
+    "mp4": ("rgb24",),
+}
+"""The pixel formats of the encodings that can't hold all."""
 _ON_ERROR = "What a failed sample does: stop the job, be left out, or stay as a null."
+
+
+_NEEDS = {
+    "random_resized_crop": "crop",
+    "crop_scale": "random_resized_crop",
+    "crop_ratio": "random_resized_crop",
+    "views": "crop",
+    "audio_channels": "audio",
+    "transform_kwargs": "transform",
+    "transform_batch_size": "transform",
+}
+_CLASHES = (
+    (
+        "random_resized_crop",
+        ("size", "random_crop", "views"),
+        "it cuts from the whole frame, at random",
+    ),
+    ("views", ("random_crop",), "each view has a fixed place"),
+    ("Scenes", ("views", "tolerance"), "its frames are chosen while decoding"),
+    ("proxies", ("Scenes", "drop"), "other pixels would give other rows"),
+    (
+        "proxies",
+        ("pixel_format", "stream_index", "tone_map", "square_pixels"),
+        "a proxy holds the main stream in plain RGB",
+    ),
+    ("precision fast", ("pixel_format", "antialias"), "it has its own way to resize RGB"),
+    ("proxies", ("antialias",), "a proxy has been smoothed already"),
+    (
+        "device cuda",
+        ("Scenes", "measure", "drop", "tone_map", "pixel_format"),
+        "that runs on the CPU",
+    ),
+    ("tone_map", ("pixel_format",), "it gives 8-bit RGB"),
+)
+"""An option, those that it can't go with, and why."""
 
 
 def option(default: Any, text: str, *, recorded: bool, metavar: str = "N", **limits: Any) -> Any:
@@ -67,6 +115,15 @@ class SourceOptions(Options):
         recorded=True,
         metavar="PAIRS",
     )
+    column_names: Names = option(
+        None, "The names of the columns of a table with no header.", recorded=True, metavar="NAMES"
+    )
+    uri_template: str | None = option(
+        None,
+        "Makes each video's path from columns, as in videos/{id}.mp4 or videos/{id}.*",
+        recorded=True,
+        metavar="TEMPLATE",
+    )
     root: Location = option(
         None, "The folder that relative paths start from.", recorded=True, metavar="FOLDER"
     )
@@ -85,24 +142,16 @@ class SourceOptions(Options):
     )
 
 
-class SourceKeywords(TypedDict, total=False):
-    columns: Mapping[str, str | None] | str | None
-    storage_options: Mapping[str, Any] | str | None
-    backend: Backend
-
-
-class RootKeyword(TypedDict, total=False):
-    """Apart from the others, because `read_lerobot` has an argument of this name."""
-
-    root: str | os.PathLike[str] | None
-
-
 class FrameOptions(SourceOptions):
     """Which frames are wanted and in what form: the options of a `FrameReader`."""
 
+    # The run record stores the options that it stands for.
+    preset: Preset | None = option(
+        None, "A model's sampler, size and interpolation, unless given.", recorded=False
+    )
     sample: Annotated[Sampler | None, PlainValidator(parsing.sampler)] = option(
         None,
-        "Which frames: uniform:8, fps:1, every:10, keyframes, "
+        "Which frames: uniform:8, linspace:8, fps:1, every:10, keyframes, scenes:1, "
         "clips:16,stride=4,count=2,random, window:-1,0,1 or MODULE:FUNCTION.",
         recorded=True,
         metavar="SAMPLER",
@@ -110,11 +159,15 @@ class FrameOptions(SourceOptions):
     tolerance: float = option(
         0, "Take a keyframe instead of a frame within this many seconds.", recorded=True, ge=0
     )
-    size: Annotated[parsing.Size | None, PlainValidator(parsing.size)] = option(
+    size: Annotated[Size | None, PlainValidator(parsing.size)] = option(
         None,
-        "Resize to WIDTHxHEIGHT, or the shorter side to a number.",
+        "Resize to WIDTHxHEIGHT, the shorter side to a number, or to pixelbudget:MAX_PIXELS.",
         recorded=True,
         metavar="SIZE",
+    )
+    interpolation: Interpolation = option("bilinear", "How frames are resized.", recorded=True)
+    antialias: bool = option(
+        True, "Smooth as frames shrink. OpenCV doesn't. Default: on.", recorded=True
     )
     crop: Annotated[tuple[int, int] | None, PlainValidator(parsing.crop)] = option(
         None,
@@ -123,12 +176,65 @@ class FrameOptions(SourceOptions):
         metavar="SIZE",
     )
     random_crop: bool = option(False, "Place the crop at random for each sample.", recorded=True)
+    random_resized_crop: bool = option(
+        False, "Cut a random part of each sample, and resize it to the crop.", recorded=True
+    )
+    crop_scale: _Bounds = option(
+        (0.08, 1.0),
+        "That part's share of the area. Default: 0.08,1.",
+        recorded=True,
+        metavar="LOW,HIGH",
+    )
+    crop_ratio: _Bounds = option(
+        (3 / 4, 4 / 3),
+        "Its width over its height. Default: 3/4,4/3.",
+        recorded=True,
+        metavar="LOW,HIGH",
+    )
+    views: int = option(
+        1, "Give this many crops of each sample, along the frame.", recorded=True, ge=1, le=64
+    )
     random_flip: bool = option(False, "Mirror half of the samples, left to right.", recorded=True)
+    pixel_format: PixelFormat = option("rgb24", "The frames' channels and depth.", recorded=True)
+    stream_index: int | None = option(
+        None, "The file's stream to read, as probe lists them.", recorded=True, ge=0
+    )
+    tone_map: bool = option(False, "Turn HLG and PQ video into ordinary colours.", recorded=True)
+    square_pixels: bool = option(
+        False, "Stretch anamorphic video, as a player does.", recorded=True
+    )
+    audio: int | None = option(
+        None, "Add each sample's sound, at this many Hz.", recorded=True, ge=1000, le=384_000
+    )
+    audio_channels: int = option(1, "1 for mono, 2 for stereo.", recorded=True, ge=1, le=2)
+    measure: Annotated[tuple[Measure, ...] | None, BeforeValidator(parsing.names)] = option(
+        None, "Add columns: brightness, sharpness, motion, phash.", recorded=True, metavar="NAMES"
+    )
+    drop: Annotated[_Filters | None, BeforeValidator(parsing.filters)] = option(
+        None,
+        "Leave out samples that are black, blurred or duplicate. NAME=N sets a threshold.",
+        recorded=True,
+        metavar="NAMES",
+    )
     transform: Annotated[Callable[..., Any] | None, PlainValidator(parsing.function)] = option(
         None,
-        "MODULE:FUNCTION, called with (frames, rows) after the crop.",
+        "MODULE:NAME of a function or class, called with (frames, rows) after the crop.",
         recorded=True,
         metavar="FUNCTION",
+    )
+    # The run record has a digest of these, as part of the transform's name.
+    transform_kwargs: Annotated[dict[str, Any] | None, BeforeValidator(parsing.keywords)] = option(
+        None,
+        "Arguments for the transform, or its class.",
+        recorded=False,
+        metavar="PAIRS",
+        repr=False,
+    )
+    transform_batch_size: int | None = option(
+        None,
+        "The samples in each call of the transform, from any videos. Default: 32 for a class.",
+        recorded=False,
+        ge=1,
     )
     seed: int = option(0, "Decides every random choice.", recorded=True, ge=0, lt=1 << 64)
     keep_columns: Names = option(
@@ -168,7 +274,37 @@ class FrameOptions(SourceOptions):
 
     @property
     def shorter_side(self) -> int | None:
-        return min(self.size) if isinstance(self.size, tuple) else self.size
+        """Of the resized frames. For a pixel budget, that of a 16:9 video."""
+        size = self.crop if self.random_resized_crop else self.size
+        if isinstance(size, PixelBudget):
+            return math.isqrt(size.max_pixels * 9 // 16)
+        return min(size) if isinstance(size, tuple) else size
+
+    @property
+    def bound_transform(self) -> Callable[..., Any] | None:
+        if self.transform and self.transform_kwargs:
+            return partial(self.transform, **self.transform_kwargs)
+        return self.transform
+
+    @property
+    def compares_samples(self) -> bool:
+        """Whether a sample depends on those before it, so that a row is read from its start."""
+        is_relative = "motion" in (self.measure or ()) or "duplicate" in (self.drop or ())
+        return is_relative or isinstance(self.sample, Scenes)
+
+    @property
+    def may_use_proxies(self) -> bool:
+        given = self._given
+        return not any(
+            given[other] for name, others, _ in _CLASHES if name == "proxies" for other in others
+        )
+
+    @property
+    def _given(self) -> dict[str, bool]:
+        """Which options aren't at their defaults, under the names that `_CLASHES` has."""
+        given = {name: value != type(self).model_fields[name].default for name, value in self}
+        values = {"device cuda": given["device"], "precision fast": given["precision"]}
+        return given | values | {"Scenes": isinstance(self.sample, Scenes)}
 
     @property
     def threads(self) -> int:
@@ -177,11 +313,43 @@ class FrameOptions(SourceOptions):
 
     @model_validator(mode="before")
     @classmethod
-    def _fast_is_pyav(cls, given: Any) -> Any:
-        """TorchCodec has no setting for the loop filter, and needs torch."""
-        if given.get("precision") == "fast" and given.get("backend", "auto") == "auto":
-            return {**given, "backend": "pyav"}
+    def _with_implied(cls, given: Any) -> Any:
+        given = PRESETS.get(str(given.get("preset")), {}) | given
+        if given.get("encoding") == "mp4" and given.get("sample") is None:
+            given["sample"] = Scenes(threshold=None)  # Each row's span as one clip.
+        if given.get("format", "parquet") != "parquet" and given.get("encoding") is None:
+            given["encoding"] = "jpeg" if given.get("pixel_format", "rgb24") == "rgb24" else "png"
+        # TorchCodec needs torch, has no setting for the loop filter, and converts only to RGB.
+        needs_pyav = (
+            given.get("precision") == "fast" or given.get("pixel_format", "rgb24") != "rgb24"
+        )
+        if needs_pyav and given.get("backend", "auto") == "auto":
+            given["backend"] = "pyav"
         return given
+
+    @model_validator(mode="after")
+    def _options_combine(self) -> Self:
+        given = self._given
+        for name, needed in _NEEDS.items():
+            if given[name] and not given[needed]:
+                raise ValueError(f"{name} needs {needed}")
+        for name, others, reason in _CLASHES:
+            if given[name] and (other := next(filter(given.__getitem__, others), None)):
+                raise ValueError(f"{name} doesn't go with {other}: {reason}")
+        for name in ("crop_scale", "crop_ratio"):
+            if (bounds := getattr(self, name))[0] > bounds[1]:
+                raise ValueError(f"{name} must give its lower bound first, not {bounds}")
+        if self.crop_scale[1] > 1:
+            raise ValueError("crop_scale is a share of the frame's area, so it is at most 1")
+        if self.pixel_format != "rgb24" and self.backend == "torchcodec":
+            raise ValueError("pixel_format needs the pyav back end; leave out backend")
+        if (
+            given["Scenes"]
+            and has_variable_length(self.sample)
+            and getattr(self.size, "max_clip_pixels", None)
+        ):
+            raise ValueError("max_clip_pixels needs a clip's length beforehand; give Scenes frames")
+        return self
 
     @model_validator(mode="after")
     def _frames_can_be_made(self) -> Self:
@@ -206,30 +374,6 @@ class FrameOptions(SourceOptions):
         return self
 
 
-class FrameKeywords(SourceKeywords, total=False):
-    sample: Sampler | str | None
-    tolerance: float
-    size: int | Sequence[int] | str | None
-    crop: int | Sequence[int] | str | None
-    random_crop: bool
-    random_flip: bool
-    transform: Callable[..., Any] | str | None
-    seed: int
-    keep_columns: Sequence[str] | None
-    on_error: OnError
-    index: str | os.PathLike[str] | None
-    proxies: str | os.PathLike[str] | None
-    precision: Precision
-    num_threads: int | None
-    device: "str | torch.device"
-    max_open_videos: int
-    max_cache_bytes: int | str
-
-
-class ReaderKeywords(FrameKeywords, RootKeyword):
-    pass
-
-
 class ClusterOptions(Options):
     """How much of the cluster a job takes."""
 
@@ -246,12 +390,6 @@ class ClusterOptions(Options):
     hang_timeout: float = option(
         120, "Seconds without progress after which a video has hung.", recorded=False, gt=0, le=1e6
     )
-
-
-class ClusterKeywords(TypedDict, total=False):
-    num_actors: int | None
-    cpus_per_actor: float | None
-    hang_timeout: float
 
 
 class LeRobotOptions(Options):
@@ -291,13 +429,6 @@ class JobOptions(LeRobotOptions, ClusterOptions, FrameOptions):
         return self
 
 
-class JobKeywords(ClusterKeywords, FrameKeywords, total=False):
-    episodes: Sequence[int] | str | None
-    cameras: Sequence[str] | None
-    delta_timestamps: Mapping[str, Sequence[float]] | str | None
-    gpus_per_actor: float | None
-
-
 class DatasetOptions(JobOptions):
     """The options of `read_frames` and `read_lerobot`."""
 
@@ -305,6 +436,10 @@ class DatasetOptions(JobOptions):
     epochs: int | None = option(None, "Run this many epochs in one pass.", recorded=True, ge=1)
     start_epoch: int = option(
         0, "Leave out the epochs before this one.", recorded=True, ge=0, lt=1 << 62
+    )
+    ordered: bool = option(False, "Give the samples in one order on every run.", recorded=False)
+    resume: Annotated[Any, PlainValidator(parsing.resume_states)] = option(
+        None, "The states of what has been consumed already.", recorded=False, repr=False
     )
 
     @model_validator(mode="after")
@@ -323,16 +458,6 @@ class DatasetOptions(JobOptions):
         return self
 
 
-class LeRobotKeywords(JobKeywords, total=False):
-    shuffle: bool
-    epochs: int | None
-    start_epoch: int
-
-
-class DatasetKeywords(LeRobotKeywords, RootKeyword):
-    pass
-
-
 class ExtractOptions(JobOptions):
     """The options of `extract` and `plan`."""
 
@@ -342,16 +467,19 @@ class ExtractOptions(JobOptions):
         "How frames are stored. Default: tensor if their shape is fixed, else raw.",
         recorded=True,
     )
+    format: Format = option("parquet", "How samples are laid out in the folder.", recorded=True)
     quality: int = option(_QUALITY, "JPEG quality.", recorded=True, ge=1, le=100)
     overwrite: bool = option(
         False, "Delete what an earlier run wrote, and start over.", recorded=False
     )
+    append: bool = option(False, "If the manifest has changed, do its new rows.", recorded=False)
     retry_errors: bool = option(False, "Try the failed samples again.", recorded=False)
     max_errors: int | None = option(None, "Stop after more errors than this.", recorded=False, ge=0)
 
     @property
     def chosen_encoding(self) -> Encoding:
-        return self.encoding or ("tensor" if self.fixed_shape else "raw")
+        is_fixed = self.fixed_shape and not has_variable_length(self.sample)
+        return self.encoding or ("tensor" if is_fixed else "raw")
 
     @model_validator(mode="after")
     def _frames_can_be_stored(self) -> Self:
@@ -362,6 +490,21 @@ class ExtractOptions(JobOptions):
                 "encoding tensor needs every frame to have one shape; give size as WIDTHxHEIGHT, "
                 "or a crop, or use encoding raw"
             )
+        encoding = self.chosen_encoding
+        if encoding == "tensor" and has_variable_length(self.sample):
+            raise ValueError("encoding tensor needs clips of one length; use encoding raw")
+        if self.format != "parquet" and encoding not in _STORABLE:
+            raise ValueError(f"format {self.format} holds files; use encoding jpeg, png or mp4")
+        if self.pixel_format not in _STORABLE.get(encoding, [self.pixel_format]):
+            raise ValueError(
+                f"encoding {encoding} can't hold {self.pixel_format}; use encoding raw, in Parquet"
+            )
+        if self.format in ("images", "webdataset") and self.on_error == "keep":
+            raise ValueError(
+                f"format {self.format} has no file for a failed sample; use on_error skip"
+            )
+        if self.append and self.overwrite:
+            raise ValueError("give either append or overwrite")
         if self.chosen_encoding == "tensor" and self.transform and self.on_error == "keep":
             raise ValueError(
                 "a null tensor needs a shape, and a transform's is unknown; use on_error skip, or "
@@ -370,20 +513,8 @@ class ExtractOptions(JobOptions):
         return self
 
 
-class ExtractKeywords(JobKeywords, RootKeyword, total=False):
-    encoding: Encoding | None
-    quality: int
-    overwrite: bool
-    retry_errors: bool
-    max_errors: int | None
-
-
 class IndexOptions(ClusterOptions, SourceOptions):
     """The options of `build_index`."""
-
-
-class IndexKeywords(ClusterKeywords, SourceKeywords, RootKeyword):
-    pass
 
 
 class ProxyOptions(IndexOptions):
@@ -392,7 +523,3 @@ class ProxyOptions(IndexOptions):
     size: Annotated[int, BeforeValidator(parsing.proxy_size)] = option(
         DEFAULT_PROXY_SIZE, "The proxies' shorter side.", recorded=True, ge=16, le=2160
     )
-
-
-class ProxyKeywords(IndexKeywords, total=False):
-    size: int

@@ -7,32 +7,40 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from raydecode import sampling
+from raydecode.sizing import PixelBudget, Size
 from raydecode.storage.urls import absolute
 from raydecode.video.limits import MAX_PACKETS, MAX_PIXELS
 
-Size = int | tuple[int, int]
-
-TORCHVISION = (
-    "Give it only the frames, with their channels first: lambda frames, rows: "
-    "torch.stack([f(each) for each in frames.movedim(-1, -3)])"
-)
-
 _SAMPLERS = {kind.__name__.lower(): kind for kind in sampling.BUILT_IN}
 _SAMPLER_FORMS = (
-    "every:N, keyframes, fps:RATE, uniform:N, clips:LENGTH,stride=N,count=N,random, "
-    "window:-1,0,1 or MODULE:FUNCTION"
+    "every:N, keyframes, fps:RATE, uniform:N, linspace:N, clips:LENGTH,stride=N,count=N,random, "
+    "window:-1,0,1, scenes:N or MODULE:FUNCTION"
 )
 _WORDS = {"true": True, "false": False, "none": None, "all": None}
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
 def size(value: object) -> Size | None:
+    if isinstance(value, str) and value.lower().startswith("pixelbudget:"):
+        try:
+            plain, named = _arguments(value.partition(":")[2])
+            return PixelBudget(*plain, **named)
+        except (TypeError, ZeroDivisionError):
+            raise ValueError(
+                f"{value!r} has wrong arguments; the form is pixelbudget:MAX_PIXELS,min_pixels=N,"
+                "multiple_of=N,max_clip_pixels=N"
+            ) from None
+    return value if isinstance(value, PixelBudget) else _sides(value)
+
+
+def _sides(value: object) -> int | tuple[int, int] | None:
     """A number is the shorter side, a pair is (height, width), a string is WIDTHxHEIGHT."""
     if value is None:
         return None
@@ -54,13 +62,31 @@ def size(value: object) -> Size | None:
 
 def proxy_size(value: object) -> int | None:
     """A job's own ``size``, as in a YAML file that serves both, gives proxies that suit it."""
-    sides = size(value)
+    sides = _sides(value)
     return max(sides) if isinstance(sides, tuple) else sides
 
 
 def crop(value: object) -> tuple[int, int] | None:
-    sides = size(value)
+    sides = _sides(value)
     return (sides, sides) if isinstance(sides, int) else sides
+
+
+def bounds(value: object) -> object:
+    """A pair, or LOW,HIGH, which may be fractions."""
+    if isinstance(value, str):
+        with suppress(TypeError, ZeroDivisionError):
+            return [_literal(each.strip()) for each in value.split(",")]
+    return value
+
+
+def filters(value: object) -> object:
+    """Names, or NAME=THRESHOLD, as a mapping in which None asks for the default threshold."""
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        pairs = (item.partition("=") for item in value.split(",") if item.strip())
+        return {name.strip(): text.strip() or None for name, _, text in pairs} or None
+    if isinstance(value, list | tuple | set):
+        return dict.fromkeys(sorted(map(str, value))) or None
+    return mapping(value) or None
 
 
 def sampler(value: object) -> sampling.Sampler | None:
@@ -69,7 +95,7 @@ def sampler(value: object) -> sampling.Sampler | None:
     if value is None or callable(value):
         length = getattr(value, "clip_length", None)
         is_count = isinstance(length, numbers.Integral) and 0 < int(length) <= MAX_PACKETS
-        if length is not None and not is_count:
+        if length is not None and not (is_count or sampling.has_variable_length(value)):
             raise ValueError(
                 f"the sampler's clip_length must be above 0 and at most {MAX_PACKETS:,}, "
                 f"not {length!r}"
@@ -88,12 +114,14 @@ def sampler(value: object) -> sampling.Sampler | None:
         raise ValueError(f"{value!r} has wrong arguments; the forms are {_SAMPLER_FORMS}") from None
 
 
-def _arguments(text: str) -> tuple[list[object], dict[str, object]]:
-    plain: list[object] = []
-    named: dict[str, object] = {}
+def _arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
+    plain: list[Any] = []
+    named: dict[str, Any] = {}
     for item in filter(None, map(str.strip, text.split(","))):
         key, equals, given = item.partition("=")
-        if equals:
+        if equals and key.strip() == "rule":
+            named["rule"] = given.strip()
+        elif equals:
             named[key.strip()] = _literal(given.strip())
         elif item.isalpha():
             named[item] = True
@@ -125,8 +153,6 @@ def function(value: object) -> Callable[..., Any] | None:
             raise ValueError(f"can't import {value!r} as MODULE:FUNCTION: {error}") from None
     if found is not None and not callable(found):
         raise ValueError(f"{value!r} is not a function")
-    if type(found).__module__.startswith("torchvision.transforms"):
-        raise ValueError(f"a torchvision transform doesn't take (frames, rows). {TORCHVISION}")
     return found
 
 
@@ -163,6 +189,26 @@ def mapping(value: object) -> object:
     if not all(equals for _, equals, _ in pairs):
         raise ValueError("give KEY=VALUE pairs with commas between them, or a JSON object")
     return {key.strip(): text.strip() or None for key, _, text in pairs}
+
+
+def keywords(value: object) -> object:
+    """A `mapping` in which typed numbers and booleans are such."""
+    given = store_settings(value)
+    if isinstance(value, str) and isinstance(given, dict) and "{" not in value:
+        is_number = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?").fullmatch
+        return {
+            k: _literal(v) if isinstance(v, str) and is_number(v) else v for k, v in given.items()
+        }
+    return given
+
+
+def resume_states(value: object) -> Any:
+    """A list of states, or a function that gives one."""
+    if value is None or callable(value):
+        return value
+    if isinstance(value, str | bytes | os.PathLike):
+        raise ValueError("give the states themselves, or a function that loads them")
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def store_settings(value: object) -> object:

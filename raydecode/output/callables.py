@@ -24,6 +24,7 @@ import numpy as np
 import pydantic
 
 from raydecode.sampling import BUILT_IN, Window
+from raydecode.sizing import PixelBudget
 
 _LONGEST_SHOWN = 80
 _PLAIN = (
@@ -35,7 +36,7 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace, pydantic.BaseModel)
 
 def name_of(function: Any) -> str:
     """Its qualified name, and what tells it from others of that name."""
-    if type(function) in BUILT_IN:
+    if type(function) in (*BUILT_IN, PixelBudget):
         return _as_typed(function)
     if isinstance(function, functools.partial):
         given = dict(enumerate(function.args)) | function.keywords
@@ -71,9 +72,11 @@ def _as_typed(sampler: Any) -> str:
     for place, field in enumerate(dataclasses.fields(sampler)):
         value = getattr(sampler, field.name)
         if not place:
-            given.append(str(value))
+            given += [] if value is None else [str(value)]
+        elif value is None and field.default is not None:
+            given.append(f"{field.name}={'all' if field.name == 'count' else 'none'}")
         elif value != field.default:
-            given.append(field.name if value is True else f"{field.name}={value or 'all'}")
+            given.append(field.name if value is True else f"{field.name}={value}")
     return f"{type(sampler).__name__.lower()}:{','.join(given)}".rstrip(":")
 
 

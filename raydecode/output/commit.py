@@ -1,7 +1,7 @@
 """Writes a work unit's parts and errors, and commits them with a receipt."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from raydecode import formats
 from raydecode.manifest import rows as names
 from raydecode.output import layout, receipts, run
-from raydecode.output.parts import PartSeries, same_types
+from raydecode.output.parts import PartSeries, destination_of, same_types
 from raydecode.output.read import Part
 from raydecode.output.receipts import Receipt
 from raydecode.reader.samples import Batch, Failure, Outcome
@@ -82,11 +82,19 @@ class UnitWriter:
         self._earlier_parts = dict(self.earlier.parts)
         self._failures: list[Failure] = []
         self._errors: Counter[str] = Counter()
-        self._samples = 0
+        self._samples = self._frames = 0
+        self._dropped = defaultdict(
+            Counter[str], {k: Counter(v) for k, v in self.earlier.dropped.items()}
+        )
 
     def add(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Batch) and outcome.dropped:
+            row_ids = self.unit.rows[names.ROW_ID].take(outcome.samples.row).to_pylist()
+            self._dropped[outcome.dropped].update(map(str, row_ids))
+            return
         if isinstance(outcome, Batch):
             self._samples += len(outcome.samples)
+            self._frames += self.spec.frames_in(outcome.samples)
             self._good.add(outcome)
             return
         add_failure(self._failures, outcome)
@@ -97,15 +105,19 @@ class UnitWriter:
     def drop_earlier(self, row_ids: Sequence[int]) -> None:
         """Takes these rows' samples out of the earlier attempts' parts, by writing those anew."""
         dropped, writer = pa.array(row_ids, pa.int64()), layout.writer_for(dict(self.spec.options))
+        for counts in self._dropped.values():
+            for row_id in row_ids:
+                del counts[str(row_id)]
         for name in self.earlier.parts if row_ids else ():
-            part = Part(self.folder, name, [], "raw", writer)
-            tables = part.tables([names.ROW_ID])
+            part = Part(name, destination_of(self.folder, self.spec), writer)
+            tables = part.stored([names.ROW_ID])
             if not any(pc.any(pc.is_in(each[names.ROW_ID], dropped)).as_py() for each in tables):
                 continue
             del self._earlier_parts[name]
-            for table in part.tables():
+            for table in part.stored():
                 kept = table.filter(pc.invert(pc.is_in(table[names.ROW_ID], dropped)))
                 self._samples -= len(table) - len(kept)
+                self._frames -= self._frames_in(table) - self._frames_in(kept)
                 if len(kept):
                     self._kept.write(kept)
             self._kept.publish()
@@ -127,13 +139,17 @@ class UnitWriter:
             attempt=self.unit.attempt,
             videos=earlier.videos,
             samples=earlier.samples + self._samples,
-            frames=earlier.frames + self._samples * self.spec.frames_per_sample,
+            frames=earlier.frames + self._frames,
             parts=self._earlier_parts | self._kept.published | self._good.published,
             null_parts=self._nulls.published,
             error_file=self._write_errors() if self._failures else None,
             errors=dict(self._errors),
             first_error=str(self._failures[0].error) if self._failures else None,
             pixel_types=same_types(self._good.pixel_types, self._nulls.pixel_types),
+            media={n: size for n, size in earlier.media.items() if n in self._earlier_parts}
+            | self._kept.media
+            | self._good.media,
+            dropped={reason: dict(counts) for reason, counts in self._dropped.items() if counts},
         )
         receipt = receipts.commit(self.folder, self.run, receipt)
         self.folder.delete(earlier.files - receipt.files)
@@ -142,6 +158,11 @@ class UnitWriter:
     def close(self) -> None:
         for series in (self._good, self._nulls, self._kept):
             series.discard()
+
+    def _frames_in(self, table: pa.Table) -> int:
+        if self.spec.pixel_columns[0].is_variable:
+            return len(pc.list_flatten(table["clip_frame_index"]))
+        return len(table) * self.spec.frames_per_sample
 
     def _write_errors(self) -> str:
         unit = self.unit

@@ -14,11 +14,19 @@ HEADING = b"# Written by raydecode, version 1.\n"
 _NAMES = {pa.float16(): "float16", pa.date32(): "date32", pa.date64(): "date64"}
 
 
-def card_for(schema: pa.Schema | None) -> bytes:
+def card_for(schema: pa.Schema | None, data_files: str | list[str]) -> bytes:
     """JSON, which is YAML too. A tensor is declared as a flat list."""
-    config: dict[str, Any] = {"config_name": "default", "data_files": "part-*"}
+    config: dict[str, Any] = {"config_name": "default", "data_files": data_files}
     if schema and any(isinstance(kind, pa.FixedShapeTensorType) for kind in schema.types):
-        config["features"] = _features(schema)
+        config["features"] = features = _features(schema)
+        media = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+        for name, feature in media.get("features", {}).items():
+            is_list = isinstance(feature, list)
+            kind = (feature[0] if is_list else feature)["_type"].lower()
+            features[schema.get_field_index(name)] = {
+                "name": name,
+                "list" if is_list else "dtype": kind,
+            }
     return HEADING + json.dumps({"configs": [config]}, indent=1).encode()
 
 

@@ -11,9 +11,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from raydecode.output.writers import Writer
+from raydecode.output.writers.huggingface import HuggingFaceWriter
+from raydecode.output.writers.images import ImagesWriter
 from raydecode.output.writers.parquet import ParquetWriter
+from raydecode.output.writers.webdataset import WebDatasetWriter
 
-WRITERS: dict[str, type[Writer]] = {"parquet": ParquetWriter}
+WRITERS: dict[str, type[Writer]] = {
+    "parquet": ParquetWriter,
+    "images": ImagesWriter,
+    "webdataset": WebDatasetWriter,
+    "huggingface": HuggingFaceWriter,
+}
 """The formats of parts, by name."""
 _SUFFIXES = "|".join(re.escape(writer.suffix) for writer in WRITERS.values())
 

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import OptionError
+from raydecode.errors import OptionError, StorageError
 from raydecode.manifest import rows as names
+from raydecode.options.models import ExtractOptions
 from raydecode.output import layout
+from raydecode.output.writers import Destination
 from raydecode.reader.budget import OutcomeBuffer
 from raydecode.reader.columns import to_table
-from raydecode.reader.samples import Outcome
+from raydecode.reader.samples import Batch, Outcome
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.stats import Stats
 from raydecode.storage.folder import Folder
@@ -38,6 +40,7 @@ class PartSeries:
 
     def __post_init__(self) -> None:
         self.published: dict[str, int] = {}
+        self.media: dict[str, int] = {}
         self._buffer = OutcomeBuffer(self.spec, self.unit, GROUP_BYTES)
         self._part: _OpenPart | None = None
 
@@ -57,9 +60,16 @@ class PartSeries:
     def _write(self, group: list[Outcome]) -> None:
         began, columns = time.perf_counter(), self.spec.pixel_columns
         table = to_table(self.spec, self.unit, group)
-        if columns[0].encoder and columns[0].encoder.encoding == "tensor":
-            types = ", ".join(_tensor_type(table[column.name].type) for column in columns)
-            self.pixel_types = same_types(self.pixel_types, types)
+        fields, pixels = list(table.schema), {column.name for column in columns}
+        is_tensor = columns[0].encoder and columns[0].encoder.encoding == "tensor"
+        types = [_tensor_type(each.type) for each in fields if is_tensor and each.name in pixels]
+        if isinstance(first := group[0], Batch):
+            types += [
+                f"{each.name}: {_result_type(each.type)}"
+                for each in fields
+                if each.name in first.results
+            ]
+        self.pixel_types = same_types(self.pixel_types, ", ".join(types) or None)
         self.write(table)
         self.stats.write_seconds += time.perf_counter() - began
 
@@ -73,6 +83,7 @@ class PartSeries:
             unit, content = self.unit, f"{self.holds_nulls} {part.content.hexdigest()}"
             name = layout.part_name(self.run, unit.name, unit.attempt, content, part.suffix)
             self.published[name] = part.publish(name)
+            self.media |= {name: part.media_bytes} if part.media_bytes else {}
             self._part = None
 
     def discard(self) -> None:
@@ -92,12 +103,16 @@ class _OpenPart:
         self._drafting, self._writing = ExitStack(), ExitStack()
         self._draft = self._drafting.enter_context(folder.draft())
         with folder.writing():
-            writer = kind(self._draft.sink, schema, [column.name for column in spec.pixel_columns])
+            writer = kind(self._draft.sink, schema, destination_of(folder, spec))
         self._writer = self._writing.enter_context(closing(writer))
 
     @property
     def nbytes(self) -> int:
         return int(self._draft.sink.tell())
+
+    @property
+    def media_bytes(self) -> int:
+        return self._writer.media_bytes
 
     def write(self, table: pa.Table) -> None:
         for name in (names.ROW_ID, "sample_index"):
@@ -115,8 +130,19 @@ class _OpenPart:
         return size
 
     def discard(self) -> None:
-        with self._drafting, suppress(OSError):
+        with self._drafting, suppress(OSError, StorageError):
             self._writing.close()
+
+
+def destination_of(folder: Folder, spec: JobSpec) -> Destination:
+    assert isinstance(spec.options, ExtractOptions)
+    return Destination(
+        folder, [each.name for each in spec.pixel_columns], spec.options.chosen_encoding
+    )
+
+
+def _result_type(kind: pa.DataType) -> str:
+    return _tensor_type(kind) if isinstance(kind, pa.FixedShapeTensorType) else str(kind)
 
 
 def _tensor_type(kind: pa.DataType) -> str:
@@ -131,7 +157,7 @@ def _tensor_type(kind: pa.DataType) -> str:
 def same_types(known: str | None, found: str | None) -> str | None:
     if known and found and known != found:
         raise OptionError(
-            f"encoding tensor needs the transform's results to have one shape and type, but it "
+            f"a folder needs the transform's results to have one shape and type, but it "
             f"gave {known} and {found}; mend it, and start over with --overwrite"
         )
     return known or found

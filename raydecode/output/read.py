@@ -1,18 +1,17 @@
 """Reads an extraction's parts back as tensors."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest.rows import ROW_ID
-from raydecode.options.models import Encoding
 from raydecode.output import layout, run
-from raydecode.output.writers import Writer
-from raydecode.reader.arrow import decoded, size_columns
+from raydecode.output.writers import Destination, Writer
+from raydecode.reader.arrow import decoded, size_columns, tensor_column
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
@@ -20,27 +19,54 @@ _log = logging.getLogger("raydecode")
 
 @dataclass(frozen=True)
 class Part:
-    folder: Folder
     name: str
-    pixel_columns: list[str]
-    encoding: Encoding
+    destination: Destination
     writer: type[Writer]
+    pixel_formats: Mapping[str, str] = field(default_factory=dict)
+    has_audio: bool = False
+
+    def stored(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """The tables as they were given to the writer."""
+        where = f"{self.destination.folder}/{self.name}"
+        try:
+            with self.destination.folder.open(self.name) as file:
+                for table in self.writer.read(file, where, columns, self.destination):
+                    yield table.replace_schema_metadata()
+        except FileNotFoundError:
+            raise formats.Damaged(f"{where} is missing") from None
 
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """One for each row group. Only the bytes of ``columns`` are fetched and decoded."""
-        where, stored = f"{self.folder}/{self.name}", columns
+        stored, pixel_columns = columns, self.destination.pixel_columns
         if columns is not None:
-            pixels = [name for name in self.pixel_columns if name in columns]
-            stored = [ROW_ID, *columns, *(size for name in pixels for size in size_columns(name))]
-        try:
-            with self.folder.open(self.name) as file:
-                for table in self.writer.read(file, where, stored and list(dict.fromkeys(stored))):
-                    bare = table.replace_schema_metadata()
-                    table = decoded(bare, self.pixel_columns, self.encoding)
-                    # Ray counts rows by asking for no column, but drops a table that has none.
-                    yield table if columns is None else table.select(columns or [ROW_ID])
-        except FileNotFoundError:
-            raise formats.Damaged(f"{where} is missing") from None
+            sizes = (
+                size for name in pixel_columns if name in columns for size in size_columns(name)
+            )
+            stored = list(dict.fromkeys([ROW_ID, *columns, *sizes]))
+        for table in self.stored(stored):
+            table = decoded(table, pixel_columns, self.destination.encoding, self.pixel_formats)
+            if self.has_audio and (at := table.schema.get_field_index("audio")) >= 0:
+                sounds = [
+                    cell.values.flatten().to_numpy().reshape(len(cell), -1)
+                    if cell.is_valid
+                    else None
+                    for cell in table[at]
+                ]
+                table = table.set_column(at, "audio", tensor_column(sounds, None))
+            # Ray counts rows by asking for no column, but drops a table that has none.
+            yield table if columns is None else table.select(columns or [ROW_ID])
+
+
+def part_of(folder: Folder, record: run.RunRecord, name: str) -> Part:
+    options = record.options
+    destination = Destination(folder, record.pixel_columns, options["encoding"])
+    return Part(
+        name,
+        destination,
+        layout.writer_for(options),
+        record.pixel_formats,
+        bool(options.get("audio")),
+    )
 
 
 def parts_in(folder: Folder, *, allow_incomplete: bool) -> list[Part]:
@@ -61,5 +87,4 @@ def parts_in(folder: Folder, *, allow_incomplete: bool) -> list[Part]:
                 )
             _log.warning("Reading what is there, but %s", problem)
         names = [name for receipt in done.values() for name in receipt.all_parts]
-    encoding, writer = record.options["encoding"], layout.writer_for(record.options)
-    return [Part(folder, name, record.pixel_columns, encoding, writer) for name in sorted(names)]
+    return [part_of(folder, record, name) for name in sorted(names)]

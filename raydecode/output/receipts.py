@@ -39,6 +39,10 @@ class Receipt:
     first_error: str | None = None
     pixel_types: str | None = None
     """The values and shape of each tensor column, as in ``uint8[224, 224, 3]``."""
+    media: dict[str, int] = field(default_factory=dict)
+    """By part, the bytes of the files that it refers to."""
+    dropped: dict[str, dict[str, int]] = field(default_factory=dict)
+    """How many samples were left out, by reason and ``row_id``: a retry may redo a row."""
 
     @property
     def all_parts(self) -> dict[str, int]:
@@ -53,6 +57,7 @@ def commit(folder: Folder, run: str, receipt: Receipt) -> Receipt:
     """Gives the receipt that counts, which is another writer's if that came first."""
     name = layout.receipt_name(run, receipt.unit, receipt.attempt)
     stored = {**formats.header(formats.RUN_FORMAT), **asdict(receipt)}
+    stored = {key: value for key, value in stored.items() if value or key in _REQUIRED}
     is_first = folder.write_json(name, stored, only_if_new=True)
     return receipt if is_first else read(folder, run, receipt.unit, receipt.attempt)
 
@@ -73,14 +78,19 @@ def latest(folder: Folder, run: str, known: Iterable[Receipt] = ()) -> dict[str,
 def totals(receipts: Iterable[Receipt]) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     kinds: Counter[str] = Counter()
+    dropped: Counter[str] = Counter()
     first_error = None
     for receipt in sorted(receipts, key=lambda receipt: receipt.unit):
         counts.update(videos=receipt.videos, samples=receipt.samples, frames=receipt.frames)
         counts.update(parts=len(receipt.all_parts), bytes_written=sum(receipt.all_parts.values()))
+        counts.update(media_bytes=sum(receipt.media.values()))
         kinds.update(receipt.errors)
+        dropped.update({reason: sum(rows.values()) for reason, rows in receipt.dropped.items()})
         first_error = first_error or receipt.first_error
     names = ("videos", "samples", "frames", "parts", "bytes_written")
+    optional = {"media_bytes": counts["media_bytes"], "dropped": dict(+dropped)}
     return {name: counts[name] for name in names} | {
+        **{name: value for name, value in optional.items() if value},
         "errors": kinds.total(),
         "errors_by_kind": dict(kinds.most_common()),
         "first_error": first_error,

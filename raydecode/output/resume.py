@@ -16,7 +16,7 @@ from raydecode.output.run import FUNCTIONS, RunRecord
 from raydecode.sampling import BUILT_IN, Sampler
 from raydecode.storage.urls import absolute, redact
 
-_OF_ONE_CALL = ("overwrite", "retry_errors")
+_OF_ONE_CALL = ("overwrite", "retry_errors", "append", "preset", "transform_kwargs")
 _PUBLIC_STORAGE_OPTIONS = ("anon", "endpoint_url", "profile", "requester_pays", "account_name")
 
 
@@ -38,8 +38,10 @@ def invocation_of(source: object, options: ExtractOptions) -> dict[str, Any]:
         "root": options.root or "",
         "index": options.index or "",
         "proxies": options.proxies or "",
+        "uri_template": options.uri_template or "",
     }
     withheld = [name for name, place in places.items() if not _is_open(place)]
+    withheld += ["transform_kwargs"] * bool(options.transform_kwargs)
     values = {name: value for name, value in values.items() if name not in withheld}
     return {"values": values, "withheld": withheld + ["storage_options"] * (public != storage)}
 

@@ -24,8 +24,12 @@ _REQUIRED = (
     *("deleting", "raydecode"),
 )
 FUNCTIONS = ("sample", "transform")
-_UNRECORDED_DEFAULTS = {"proxies": None, "precision": "exact"}
-"""Version 0.1 lacks these options, and can resume a run that doesn't record them."""
+_ALWAYS_RECORDED = (
+    *("columns", "root", "sample", "tolerance", "size", "crop", "random_crop", "random_flip"),
+    *("transform", "seed", "keep_columns", "on_error", "device", "episodes", "cameras"),
+    *("delta_timestamps", "encoding", "quality"),
+)
+"""Version 0.1's options. Later ones are recorded only if set, so that it can resume other runs."""
 
 _log = logging.getLogger("raydecode")
 
@@ -67,6 +71,10 @@ class RunRecord:
     video_counts: dict[str, Any] | None = None
     """The videos by outcome, beside ``totals``. Older runs have none."""
     replaced: list[Replacement] = field(default_factory=list)
+    pixel_formats: dict[str, str] = field(default_factory=dict)
+    """Of the pixel columns that aren't rgb24."""
+    appended: dict[str, int] = field(default_factory=dict)
+    """The ``rows_added``, ``rows_removed`` and ``rows_changed`` of the last append."""
 
     @staticmethod
     def load(folder: Folder) -> RunRecord | None:
@@ -82,7 +90,7 @@ class RunRecord:
     def changes_in(self, new_record: RunRecord) -> list[str]:
         """What makes ``new_record`` a different run."""
         # An option that is newer than the record had its default.
-        defaults = recorded_options(ExtractOptions()) | _UNRECORDED_DEFAULTS
+        defaults = _as_json(ExtractOptions())
         options, new_options = defaults | self.options, defaults | new_record.options
         changes = [
             f"{name} was {_shown(old)} and is now {_shown(new)}"
@@ -92,6 +100,8 @@ class RunRecord:
             and not (name == "on_error" and "keep" not in (old, new))
             and not (name in FUNCTIONS and without_state(old) == without_state(new))
         ] or self._changed_functions(new_record, "settings", "arguments, defaults or fields")
+        if self.pixel_formats != new_record.pixel_formats and not changes:
+            changes.append("its depth cameras were stored as 8-bit RGB, and are now metres")
         if self.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
             before, now = self.manifest["rows"], new_record.manifest["rows"]
             counts = f"it had {before:,} rows and now has {now:,}"
@@ -119,20 +129,28 @@ class RunRecord:
 
 
 def recorded_functions(options: ExtractOptions) -> dict[str, dict[str, str]]:
-    found = {name: fingerprints_of(getattr(options, name)) for name in FUNCTIONS}
+    functions = options.sample, options.bound_transform
+    found = dict(zip(FUNCTIONS, map(fingerprints_of, functions), strict=True))
     return {name: digests for name, digests in found.items() if digests}
 
 
 def recorded_options(options: ExtractOptions) -> dict[str, Any]:
     """The options that change the result, as JSON."""
+    values, defaults = _as_json(options), _as_json(ExtractOptions())
+    return {k: v for k, v in values.items() if k in _ALWAYS_RECORDED or v != defaults[k]}
+
+
+def _as_json(options: ExtractOptions) -> dict[str, Any]:
     values = {name: value for name, value in options if options.declared(name)["recorded"]}
     values["encoding"] = options.chosen_encoding
     values["quality"] = options.quality if options.chosen_encoding == "jpeg" else None
     values["device"] = options.device.partition(":")[0]  # Any GPU may carry on.
     values["root"] = options.root and redact(options.root)
     values["proxies"] = options.proxies and redact(options.proxies)
+    values["uri_template"] = options.uri_template and redact(options.uri_template)
+    values["transform"] = options.bound_transform
     recorded: dict[str, Any] = json.loads(json.dumps(values, default=name_of))
-    return {k: v for k, v in recorded.items() if (k, v) not in _UNRECORDED_DEFAULTS.items()}
+    return recorded
 
 
 def _shown(value: object) -> str:
@@ -155,6 +173,9 @@ def start(folder: Folder, new_record: RunRecord, *, overwrite: bool) -> RunRecor
                 f"{folder} holds parts of a run, but not its {layout.RECORD}; use another folder, "
                 "or --overwrite to delete them"
             )
+    own_files = set(layout.writer_for(new_record.options).own_files)
+    if old_record is None and own_files and (taken := own_files & folder.sizes().keys()):
+        raise RunError(f"{folder} has a {min(taken)}, which this would replace; use another folder")
     if old_record is None and new_record.save(folder, only_if_new=True):
         others = [name for name in folder.sizes() if not name.startswith(("_", "."))]
         if others := [name for name in others if not layout.PART.fullmatch(name)]:
@@ -186,10 +207,7 @@ def existing(folder: Folder) -> RunRecord:
 def refuse_changes(folder: Folder, old_record: RunRecord, new_record: RunRecord) -> None:
     if changes := old_record.changes_in(new_record):
         if old_record.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
-            _log.warning(
-                "To carry on, give the run the same rows again. In a folder of videos, a file may "
-                "be replaced, or emptied in place of deleting it, but every name must stay"
-            )
+            _log.warning("To do just the manifest's new rows, and whatever is left, add --append")
         raise RunError(
             f"{folder} holds a different run: {'; '.join(changes)}. Use another folder, or "
             "--overwrite to replace it"
@@ -216,8 +234,11 @@ def finish(
     files = folder.sizes() | folder.sizes(layout.ERRORS)
     if not any(receipt.errors for receipt in done.values()):
         folder.write(layout.NO_ERRORS, formats.to_parquet(no_errors, formats.RUN_FORMAT))
+    writer = layout.writer_for(record.options)
     if dataset_card.NAME not in files:
-        folder.write(dataset_card.NAME, dataset_card.card_for(_schema_of(folder, done)))
+        schema = None if writer.own_files else _schema_of(folder, done)
+        folder.write(dataset_card.NAME, dataset_card.card_for(schema, writer.data_files))
+    writer.finish(folder, sorted(name for receipt in done.values() for name in receipt.parts))
     folder.delete(name for name in files if _is_superseded(name, done))
     record.replaced = [each | {"attempt": 0} for each in record.replaced]
     record.complete = True
@@ -262,6 +283,9 @@ def matches_totals(folder: Folder, record: RunRecord) -> bool:
     """Whether a complete run's parts are as it left them, going by their number and size."""
     sizes = [size for name, size in folder.sizes().items() if layout.PART.fullmatch(name)]
     totals = record.totals or {}
+    own_files = layout.writer_for(record.options).own_files
+    if sizes and own_files and not folder.sizes().keys() >= set(own_files):
+        return False
     error_files = folder.sizes(layout.ERRORS) if totals.get("errors") else None
     if error_files is not None and not any(map(layout.ERROR_FILE.fullmatch, error_files)):
         return False
@@ -311,6 +335,8 @@ def _delete_run(folder: Folder, record: RunRecord | None) -> None:
         (layout.PLAN, layout.PLAN_FILE),
     ):
         folder.delete(filter(pattern.fullmatch, folder.sizes(inside)))
+    if record:
+        layout.writer_for(record.options).delete(folder)
     if (folder.read(dataset_card.NAME) or b"").startswith(dataset_card.HEADING):
         folder.delete([dataset_card.NAME])
     folder.delete([layout.NO_ERRORS, layout.RECORD])

@@ -57,5 +57,14 @@ def first_value(key: str, value: str) -> str:
     return value
 
 
+def put(key: str, value: str) -> None:
+    internal_kv._internal_kv_put(key, value, namespace="raydecode")
+
+
+def get(key: str) -> str | None:
+    value = internal_kv._internal_kv_get(key, namespace="raydecode")
+    return None if value is None else str(value.decode())
+
+
 def forget(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace="raydecode")

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import time
+import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from raydecode import resuming
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import DatasetOptions
+from raydecode.output.callables import name_of, without_state
 from raydecode.output.read import parts_in
 from raydecode.pipeline.executor import RayExecutor, UnitSource, executor_for
 from raydecode.pipeline.guard import Protection
@@ -24,8 +28,8 @@ from raydecode.reader import budget, rng
 from raydecode.reader.columns import in_row_order, to_table
 from raydecode.reader.opener import check_folders
 from raydecode.reader.samples import Outcome, Samples, apply_on_error
-from raydecode.reader.spec import WorkUnit, make_spec
-from raydecode.stats import take_counts
+from raydecode.reader.spec import JobSpec, WorkUnit, make_spec
+from raydecode.stats import Once, advise, take_counts
 from raydecode.storage.folder import Folder
 from raydecode.video import backends
 from raydecode.video.index import Ints
@@ -36,6 +40,7 @@ if TYPE_CHECKING:
 
 def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     check_folders(options)
+    resume, options = options.resume, options.model_copy(update={"resume": None})
     spec = make_spec(options, manifest)
     backend = backends.choose(options.backend if options.device == "cpu" else "torchcodec")
     spec = spec.with_backend(backend)
@@ -45,11 +50,24 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     from raydecode.pipeline import ray_data
 
     planner = Planner(spec, executor, streams=True)
-    buckets = buckets_of(manifest.select(spec.input_columns), executor)
-    sources = partial(_sources, planner, buckets, options)
+    buckets = buckets_of(
+        manifest.select(spec.input_columns), executor, mixes=options.shuffle and spec.wants_frames
+    )
+    passes = _Passes(
+        uuid.uuid4().hex, planner, buckets, options, _identity(manifest, options), resume
+    )
+    if not callable(resume):
+        resuming.merged(resume, passes.identity)  # Refuses a wrong state now.
     on_workers = options.model_copy(update={"backend": backend})
-    setup = ray_data.ActorSetup(partial(_StreamWorker, spec), on_workers, executor.paths)
-    return ray_data.stream_units(setup, sources, reservation)
+    setup = ray_data.ActorSetup(
+        partial(_StreamWorker, spec, passes.key), on_workers, executor.paths
+    )
+    count = len(buckets) * (options.epochs - options.start_epoch if options.epochs else 1)
+    dataset = ray_data.stream_units(
+        setup, passes.sources, count, reservation, ordered=options.ordered
+    )
+    dataset.context.set_config(resuming.DATASET_KEY, passes.key)
+    return dataset
 
 
 def extracted_dataset(folder: Folder, allow_incomplete: bool) -> Dataset:
@@ -67,22 +85,62 @@ def extracted_dataset(folder: Folder, allow_incomplete: bool) -> Dataset:
     return dataset
 
 
-def _sources(
-    planner: Planner, buckets: list[Bucket], options: DatasetOptions, pass_number: int
-) -> list[UnitSource]:
-    """The planning of one pass over the dataset: a task for each epoch and bucket, in order."""
-    first = options.start_epoch + (0 if options.epochs else pass_number)
-    sources: list[UnitSource] = []
-    for epoch in range(first, options.epochs or first + 1):
-        order = np.arange(len(buckets))
-        if options.shuffle:
-            order = np.argsort(rng.draws(rng.BUCKET_ORDER, options.seed, epoch, order))
-        sources += [partial(planner.units, buckets[at], epoch) for at in order]
-    return sources
+def _identity(manifest: Manifest, options: DatasetOptions) -> dict[str, Any]:
+    """All that decides which frames a ``row_id`` and a ``sample_index`` stand for."""
+    return {
+        "manifest": f"{manifest.num_rows} {manifest.select(()).fingerprint()}",
+        "sample": options.sample and without_state(name_of(options.sample)),
+        **{name: getattr(options, name) for name in ("seed", "views", "tolerance")},
+        "episodes": options.episodes and sorted(set(options.episodes)),
+    }
+
+
+@dataclass(frozen=True)
+class _Passes:
+    """Plans each pass over a dataset. Under Ray Train, it does so in an actor."""
+
+    key: str
+    planner: Planner
+    buckets: list[Bucket]
+    options: DatasetOptions
+    identity: dict[str, Any]
+    resume: object
+
+    def sources(self, pass_number: int) -> list[UnitSource]:
+        """A task for each epoch and bucket, in order. Train's restart begins again at pass 0."""
+        options = self.options
+        state = resuming.announced_state(self.key) if pass_number else None
+        state = state or resuming.merged(self.resume, self.identity)
+        first = max(options.start_epoch, state.epoch) + (0 if options.epochs else pass_number)
+        resuming.announce(self.key, state, first, has_epochs=bool(options.epochs))
+        sources: list[UnitSource] = []
+        for epoch in range(first, options.epochs or first + 1):
+            order, consumed = np.arange(len(self.buckets)), resuming.consumed_in(state, epoch)
+            if options.shuffle:
+                order = np.argsort(rng.draws(rng.BUCKET_ORDER, options.seed, epoch, order))
+            sources += [
+                partial(_units, self.planner, self.buckets[at], epoch, consumed) for at in order
+            ]
+        return sources
+
+
+def _units(planner: Planner, bucket: Bucket, epoch: int, consumed: Any) -> Iterator[WorkUnit]:
+    """Samples are left out after planning, so that the rest keep their order."""
+    if not consumed:
+        yield from planner.units(bucket, epoch)
+        return
+    keys = np.frombuffer(consumed.to_array(), np.uint64)
+    for unit in planner.units(bucket, epoch):
+        if len(rows := resuming.without(unit.rows, keys, planner.spec.samples_per_row)):
+            yield replace(unit, rows=rows)
 
 
 class _StreamWorker(DecodeWorker):
     """Yields a unit's samples as blocks."""
+
+    def __init__(self, spec: JobSpec, job: str) -> None:
+        super().__init__(spec)
+        self._job, self._once = job, Once()
 
     def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[pa.Table]:
         from raydecode.pipeline.cluster import publish_metrics
@@ -96,7 +154,14 @@ class _StreamWorker(DecodeWorker):
         check(group := buffer.take())
         if group:
             yield self._block(unit, group)
+        advise(self.stats, self._is_first_in_job)
         publish_metrics(take_counts(self.stats))
+
+    def _is_first_in_job(self, name: str) -> bool:
+        from raydecode.pipeline._ray_compat import first_value
+
+        token = uuid.uuid4().hex
+        return self._once(name) and first_value(f"{self._job}/{name}", token) == token
 
     def _block(self, unit: WorkUnit, buffered: list[Outcome]) -> pa.Table:
         """Empties ``buffered``, so that the frames are freed before the next are decoded."""

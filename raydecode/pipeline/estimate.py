@@ -15,20 +15,23 @@ import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.manifest import Manifest
+from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import DEFAULT_PROXY_SIZE, ExtractOptions
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.pipeline.planner import video_hashes
 from raydecode.proxies.forecast import forecast
-from raydecode.reader.arrow import Encoder
 from raydecode.reader.columns import PixelColumn
-from raydecode.reader.opener import Opener, Video
-from raydecode.reader.samples import Requests, requests_of
+from raydecode.reader.opener import Opener, Video, fitted, for_clip
+from raydecode.reader.samples import Requests, Samples, Selection, requests_of
+from raydecode.reader.scenes import select_spans
 from raydecode.reader.select import select
 from raydecode.reader.spec import JobSpec, manifest_of
+from raydecode.sampling import Scenes
 from raydecode.stats import take_counts
 from raydecode.storage.urls import is_local
-from raydecode.video import convert
+from raydecode.video import convert, mp4_clip
+from raydecode.video.color import LAYOUTS, pixels_of
 from raydecode.video.index import Ints
 from raydecode.video.open_video import OpenVideo
 
@@ -37,6 +40,7 @@ _BY_VIDEO = ("packets", "video_bytes", "bytes_read")
 _VIDEOS_PER_PROCESS = 16
 _REMOTE_PROCESSES = 8
 _MOST_ROWS = 500_000
+_CLIP_FRAMES = 48
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,9 @@ class Estimate:
     """Roughly what proxies would take, in bytes and on one core. None if the job can't use any."""
     proxy_epochs: int | None = None
     """After how many epochs of this job they would have paid for that. None if never."""
+    before_pixels: bool = False
+    """`Scenes` and ``drop`` go by pixels, which `plan` doesn't look at: here each row is one scene,
+    and nothing is dropped."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -102,6 +109,7 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
         videos=videos,
         videos_examined=examined,
         before_transform=options.transform is not None,
+        before_pixels=bool(options.drop or getattr(options.sample, "threshold", None)),
         first_error=next((error for _, error in found if error), None),
         **{name: round(sums[name] * manifest.num_rows / len(rows)) for name in _BY_ROW},
         **{name: round(sums[name] * videos / examined) for name in _BY_VIDEO},
@@ -118,7 +126,7 @@ def _some_videos(manifest: Manifest, spec: JobSpec, count: int) -> tuple[pa.Tabl
     lowest = np.empty(0, np.uint64)
     for table in (table for shard in manifest.select(()).shards for table in shard.read()):
         seen.append(np.unique(_hashes(table, spec)))
-        hashes = np.append(hashes, own := video_hashes(table))
+        hashes = np.append(hashes, own := video_hashes(table, in_runs=False))
         lowest = np.union1d(lowest, own)[:count]
         while np.count_nonzero(hashes <= lowest[-1]) > _MOST_ROWS and len(lowest) > 1:
             lowest = lowest[: (count := len(lowest) // 2)]
@@ -129,7 +137,9 @@ def _some_videos(manifest: Manifest, spec: JobSpec, count: int) -> tuple[pa.Tabl
 
 
 def _hashes(rows: pa.Table, spec: JobSpec) -> Any:
-    return np.concatenate([video_hashes(rows, each.camera or 0) for each in spec.pixel_columns])
+    return np.concatenate(
+        [video_hashes(rows, each.camera or 0, in_runs=False) for each in spec.pixel_columns]
+    )
 
 
 def _examine(
@@ -156,6 +166,7 @@ class _Examiner:
         self._opener = Opener(options.model_copy(update={"device": "cpu"}), "pyav")
         self._opener.hosts.add(spec.witnesses)
         self.stats, self.close = self._opener.stats, self._opener.close
+        self._tables = TableReader(spec.table_videos) if spec.table_videos else None
 
     def __call__(self, videos: Sequence[tuple[PixelColumn, Requests]]) -> Iterator[Iterator[Any]]:
         return (self._examine(*video) for video in videos)
@@ -164,14 +175,20 @@ class _Examiner:
         if requests.problem:
             raise VideoError("invalid_row", requests.problem)
         take_counts(self.stats)
-        with closing(self._opener.take(requests.video, requests.size)) as video:
-            chosen = select(self._spec, column, requests, video, 0)
+        with closing(
+            self._opener.take(requests.video, requests.size, tables=self._tables)
+        ) as video:
+            if isinstance(scenes := self._options.sample, Scenes):
+                chosen, needed = _as_one_scene_each(scenes, requests, video)
+            else:
+                chosen, needed = select(self._spec, column, requests, video, 0), None
             lost = video.lost(chosen.samples.frames)
             is_lost = np.isin(chosen.samples.frames, list(lost)).any(axis=1)
             samples = chosen.samples[np.flatnonzero(~is_lost)]
-            frames, source = samples.frames.ravel(), video.source
+            is_own = np.arange(samples.frames.shape[1]) < samples.length[:, None]
+            frames, source = samples.frames[is_own], video.source
             is_read_whole = source.is_small and isinstance(video, OpenVideo)
-            cost, opening = video.cost(frames), self.stats.bytes_read
+            cost, opening = video.cost(frames if needed is None else needed), self.stats.bytes_read
             counts: dict[str, float] = {
                 "samples": len(samples),
                 "frames": len(frames),
@@ -181,29 +198,80 @@ class _Examiner:
                 "packets": cost.packets,
                 "video_bytes": source.size,
                 "bytes_read": source.size if is_read_whole else opening + cost.bytes,
-                "bytes_written": len(frames) and round(len(frames) * self._bytes(video, frames)),
+                "bytes_written": len(frames) and round(self._bytes(column, video, samples, frames)),
             }
-            if (side := self._options.shorter_side) and not self._options.proxies:
+            options = self._options
+            if (
+                (side := options.shorter_side)
+                and options.may_use_proxies
+                and not (options.proxies or self._tables)
+            ):
                 counts |= forecast(video.index, frames, max(side, DEFAULT_PROXY_SIZE))._asdict()
         errors = [*(failure.error for failure in chosen.failures), *lost.values()]
         yield counts, str(errors[0].of(requests.video)) if errors else None
 
-    def _bytes(self, video: Video, frames: Ints) -> float:
-        """Of one stored frame. For an image format, a keyframe stands for all."""
-        options, survey = self._options, video.index.survey
-        shape = self._spec.converter.output_shape(survey.picture_size, survey.stream)
-        if options.crop:
+    def _bytes(self, column: PixelColumn, video: Video, samples: Samples, frames: Ints) -> float:
+        """Of the stored samples. Where they are compressed, a few frames stand for all."""
+        options, survey, encoder = self._options, video.index.survey, column.encoder
+        converter = for_clip(fitted(column.converter, options, video), int(samples.length[0]))
+        shape = converter.output_shape(survey.picture_size, survey.stream)
+        if options.crop and not options.random_resized_crop:
             convert.check_crop(shape, options.crop)
-            shape = options.crop
-        if options.chosen_encoding in ("tensor", "raw"):
-            return 3 * shape[0] * shape[1]
+        height, width = options.crop or shape
+        sound = 0.0
+        if options.audio:
+            spans = np.diff(
+                samples.span if np.isfinite(samples.span).all() else samples.times[:, [0, -1]]
+            )
+            sound = 4 * options.audio * options.audio_channels * float(spans.sum())
+        if not encoder or encoder.encoding in ("tensor", "raw"):
+            return sound + len(frames) * converter.pixel_bytes * height * width
         from PIL import Image
 
         keys = video.index.keyframes
         middle = keys[keys <= frames[len(frames) // 2]][-1:]
-        ((_, picture),) = video.decode(middle if len(middle) else frames[:1])
-        if isinstance(picture, VideoError):
-            return 0
-        image = Image.fromarray(np.ascontiguousarray(picture.to_rgb()))
-        small = np.asarray(image.resize(shape[::-1], Image.Resampling.BILINEAR))
-        return len(Encoder(options.chosen_encoding, options.quality).compressed(small))
+        tried = middle if len(middle) else frames[:1]
+        if encoder.encoding == "mp4":
+            tried = samples.frames[
+                len(samples) // 2, : min(samples.length[len(samples) // 2], _CLIP_FRAMES)
+            ]
+        images = []
+        for _, picture in video.decode(tried):
+            if isinstance(picture, VideoError):
+                return 0
+            is_rgb = encoder.pixel_format == "rgb24"
+            pixels = (
+                picture.to_rgb() if is_rgb else pixels_of(picture, LAYOUTS[encoder.pixel_format])
+            )
+            image = Image.fromarray(
+                np.ascontiguousarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
+            )
+            images.append(
+                np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))
+            )
+        if encoder.encoding == "mp4":
+            clip = mp4_clip.encoded(images, video.index.times[np.unique(tried)])
+            return sound + len(frames) * clip.nbytes / len(images)
+        return sound + len(frames) * len(encoder.compressed(images[0]))
+
+
+def _as_one_scene_each(sampler: Scenes, requests: Requests, video: Video) -> tuple[Selection, Ints]:
+    """The samples if no row had a cut, and all the frames that are decoded."""
+    chosen, spans, needed = select_spans(requests, video)
+    parts = []
+    for at, span in spans.items():
+        whole = np.arange(span.num_frames) + span.first_frame
+        count = (
+            math.ceil((span.end - span.times[0]) / sampler.max_seconds)
+            if sampler.max_seconds
+            else 1
+        )
+        for scene in np.array_split(whole, min(count, len(whole))):
+            if sampler.frames:
+                scene = scene[
+                    (2 * np.arange(sampler.frames) + 1) * len(scene) // (2 * sampler.frames)
+                ]
+            frames = scene[None] if sampler.clip_length else scene[:, None]
+            rows, times = np.full(len(frames), requests.row[at]), video.index.times[frames]
+            parts.append(Samples.of(rows, np.arange(len(frames)), frames, times, frames < 0))
+    return Selection(Samples.join(parts, 1), chosen.failures), needed

@@ -12,9 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import Any
 
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
+from raydecode.manifest.manifest import WHERE_VIDEOS_ARE
 from raydecode.manifest.rows import no_rows
 from raydecode.options.models import ExtractOptions
 from raydecode.output import commit, layout, receipts, run
@@ -23,10 +25,11 @@ from raydecode.output.parts import same_types
 from raydecode.output.receipts import Receipt
 from raydecode.output.resume import invocation_of
 from raydecode.output.run import Replacement, RunRecord
-from raydecode.pipeline import run_manifest, status
+from raydecode.output.writers.parquet import check_columns
+from raydecode.pipeline import append, run_manifest, status
 from raydecode.pipeline.executor import Executor, executor_for
 from raydecode.pipeline.guard import Protection
-from raydecode.pipeline.planner import UNIT_BYTES, Planner, buckets_of
+from raydecode.pipeline.planner import UNIT_BYTES, Bucket, Planner, buckets_of
 from raydecode.pipeline.retries import find_replaced, first_attempt, next_attempt
 from raydecode.pipeline.run_manifest import RunManifest
 from raydecode.pipeline.signed_urls import with_secrets
@@ -40,7 +43,7 @@ from raydecode.storage.folder import Folder
 from raydecode.storage.urls import Location, redact
 from raydecode.video import backends
 
-_COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6}
+_COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6, "mp4": 24}
 """About how many times smaller each encoding is, so that parts come out alike in size."""
 
 
@@ -61,6 +64,9 @@ def run_extraction(
             **given.described,
         },
         pixel_columns=[column.name for column in spec.pixel_columns],
+        pixel_formats={
+            c.name: c.pixel_format for c in spec.pixel_columns if c.pixel_format != "rgb24"
+        },
         backend=None if options.backend == "auto" else backends.choose(options.backend),
     )
     folders = folder.location, options.index, options.proxies
@@ -72,26 +78,48 @@ def run_extraction(
         if not options.overwrite and (planned := run_manifest.as_planned(whole, given, folder)):
             given = planned
             new_record.manifest = {"source": new_record.manifest["source"], **given.described}
+        described = new_record.manifest
+        if grown := options.append and _grown_run(folder, new_record):
+            given = run_manifest.for_appending(whole, grown)
+            described = {"source": described["source"], **given.described}
+            new_record.manifest = grown.manifest
         record = run.start(folder, new_record, overwrite=options.overwrite)
+        extraction = _Extraction(folder, record, given, spec, options, executor, report, watch)
+        if grown and record.plan:
+            extraction.append(described)
         has_retries = options.retry_errors and record.totals and record.totals["errors"]
         if has_retries or not (record.complete and run.matches_totals(folder, record)):
-            _Extraction(folder, record, given, spec, options, executor, report, watch).run()
+            extraction.run()
     report = status.with_totals(report, folder, record)
     report.units = (record.plan or {})["units"]
     report.seconds = time.perf_counter() - began
     _check_errors(report.errors, options, report.first_error, folder)
+    if report.dropped and not report.samples:
+        counts = ", ".join(f"{count:,} as {reason}" for reason, count in report.dropped.items())
+        raise RunError(f"nothing was extracted: every sample was dropped, {counts}")
     if report.errors and not report.samples:
+        is_lost = set(report.errors_by_kind) == {"not_found"} and not whole.listed
         raise RunError(
             f"nothing was extracted: all of it failed, as `raydecode errors` lists, and "
             f"only --retry-errors tries again. The first error: {report.first_error}"
+            + f". {WHERE_VIDEOS_ARE}"
+            * is_lost
         )
     if not report.samples:
         raise RunError("nothing was extracted: the sampler chose no frame of any video")
     return report
 
 
+def _grown_run(folder: Folder, new_record: RunRecord) -> RunRecord | None:
+    """The folder's run, if it has a plan and differs in nothing but its manifest."""
+    record = RunRecord.load(folder)
+    if not (record and record.plan) or record.deleting or not record.changes_in(new_record):
+        return None
+    return None if record.changes_in(replace(new_record, manifest=record.manifest)) else record
+
+
 def extraction_spec(options: ExtractOptions, manifest: Manifest) -> JobSpec:
-    layout.writer_for(dict(options)).check(manifest.schema)
+    check_columns(manifest.schema)
     check_folders(options)
     return make_spec(options, manifest, reserved=commit.ERROR_FILE_COLUMNS)
 
@@ -109,8 +137,29 @@ class _Extraction:
     report: Report
     watch: Watch
 
+    def append(self, described: dict[str, Any]) -> None:
+        """Plans the rows that are new. ``described`` is the record's entry for the manifest."""
+        folder, record, manifest = self.folder, self.record, self.given.manifest
+        if tables := append.check_tables(folder, record, manifest):
+            described = described | {"tables": tables}
+        found, plan = append.compare(folder, record, manifest), record.plan or {}
+        if found.added.num_rows:
+            append.discard_unfinished(folder, record)
+            self._settle_backend()
+            buckets = buckets_of(found.added, self.executor)
+            more = self._save_plan([replace(b, number=b.number + plan["buckets"]) for b in buckets])
+            record.plan, record.complete = {name: plan[name] + more[name] for name in plan}, False
+        record.manifest, record.appended = described, append.counts_of(found, folder)
+        run.update(folder, record)
+
     def run(self) -> None:
         folder, record = self.folder, self.record
+        if record.appended:
+            whole = append.compare(folder, record, self.given.manifest).whole
+            identity = replace(
+                self.given.identity, shards=self.given.identity.shards and whole.shards
+            )
+            self.given = replace(self.given, manifest=whole, identity=identity)
         if record.complete:
             record.complete = False
             run.update(folder, record)
@@ -146,18 +195,25 @@ class _Extraction:
 
     def _plan(self) -> dict[str, int]:
         """Settles the back end and the units, and records both before anything is decoded."""
-        folder, record, backend = self.folder, self.record, self.executor.start()
-        run.refuse_changes(folder, record, replace(record, backend=backend))
-        record.backend, self.spec = backend, self.spec.with_backend(backend)
+        folder, record = self.folder, self.record
+        self._settle_backend()
         if not record.plan:
-            unit_bytes = UNIT_BYTES * _COMPRESSION[self.options.chosen_encoding]
-            planner = Planner(self.spec, self.executor, unit_bytes)
             count = saved_bucket_count(folder, record.run, self.given.manifest)
-            buckets = buckets_of(self.given.manifest, self.executor, count)
-            record.plan = save_plan(folder, record.run, planner, buckets, self.report.stats)
-            self.executor.publish(self.report.stats)
+            record.plan = self._save_plan(buckets_of(self.given.manifest, self.executor, count))
         run.update(folder, record)
         return record.plan
+
+    def _settle_backend(self) -> None:
+        record, backend = self.record, self.executor.start()
+        run.refuse_changes(self.folder, record, replace(record, backend=backend))
+        record.backend, self.spec = backend, self.spec.with_backend(backend)
+
+    def _save_plan(self, buckets: list[Bucket]) -> dict[str, int]:
+        unit_bytes = UNIT_BYTES * _COMPRESSION[self.options.chosen_encoding]
+        planner = Planner(self.spec, self.executor, unit_bytes)
+        plan = save_plan(self.folder, self.record.run, planner, buckets, self.report.stats)
+        self.executor.publish(self.report.stats)
+        return plan
 
     def _run_units(self, plan: dict[str, int], done: dict[str, Receipt], retries: set[str]) -> None:
         """Adds to ``done``."""

@@ -6,9 +6,10 @@ Units depend on the manifest, the options and the videos, and never on the clust
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from raydecode import row_sizes
 from raydecode.manifest import LeRobotManifest, Manifest, Shard
 from raydecode.manifest import rows as names
+from raydecode.manifest.table_videos import NEIGHBOURS
 from raydecode.manifest.urls import cleaned_columns
 from raydecode.output.layout import unit_name
 from raydecode.pipeline.executor import Executor
@@ -44,6 +46,9 @@ UNIT_ROW_BYTES = 16 << 20
 """About the most that a unit's manifest rows take."""
 _MIXED_VIDEOS = 16
 """A shuffled unit draws on about this many videos."""
+_FEW_VIDEOS = 1024
+"""A shuffled job of no more videos than this splits them, to mix their samples."""
+_LONG_VIDEO_ROWS = 1024
 _VIDEOS_AT_ONCE = 4096
 _FEW_FRAMES = 64
 """A video that gives no more than this is never worth splitting."""
@@ -78,14 +83,22 @@ def buckets_by_rows(manifest: Manifest) -> int:
     return min(math.ceil(manifest.num_rows / rows), _MOST_BUCKETS)
 
 
-def buckets_of(manifest: Manifest, executor: Executor, count: int | None = None) -> list[Bucket]:
-    """A large manifest is regrouped now. ``count`` is that of a plan that has been begun."""
+def buckets_of(
+    manifest: Manifest, executor: Executor, count: int | None = None, *, mixes: bool = False
+) -> list[Bucket]:
+    """A large manifest is regrouped now. ``count`` is that of a plan that has been begun.
+
+    With ``mixes``, the rows of long videos are spread over all the buckets, as an epoch goes
+    through one bucket after another.
+    """
     if count is None:
         by_bytes = math.ceil(sum(manifest.column_bytes().values()) / BUCKET_BYTES)
         count = max(buckets_by_rows(manifest), min(by_bytes, _MOST_BUCKETS))
     if count == 1:
         return [Bucket(0, 1, [shard.read for shard in manifest.shards])]
-    key = partial(_bucket_numbers, count=count)
+    first = next(manifest.shards[0].read()) if mixes else None
+    by_row = first is not None and len(first) > _LONG_VIDEO_ROWS * len(set(video_hashes(first)))
+    key = partial(_bucket_numbers, count=count, by_row=by_row)
     if executor.uses_ray:
         rows_per_task = math.ceil(manifest.num_rows / min(count, _MOST_TASKS))
         tasks: dict[int, list[Shard]] = {}
@@ -97,19 +110,32 @@ def buckets_of(manifest: Manifest, executor: Executor, count: int | None = None)
     return [Bucket(number, count, sources.get(number, ())) for number in range(count)]
 
 
-def video_hashes(rows: pa.Table, camera: int = 0) -> NDArray[np.uint64]:
-    """For each row, a number that stands for its video in every process."""
+def video_hashes(rows: pa.Table, camera: int = 0, *, in_runs: bool = True) -> NDArray[np.uint64]:
+    """For each row, a number that stands for its video in every process.
+
+    With ``in_runs``, videos that are neighbours in a table share theirs.
+    """
     uris = pc.dictionary_encode(rows[names.of_camera(names.URI, camera)].combine_chunks(), "encode")
     distinct = pa.table({"uri": uris.dictionary})  # Signing a URL again must not move its rows.
     paths = cleaned_columns(distinct, unsigned).get("uri", uris.dictionary)
     paths = paths.cast(pa.binary()).to_pylist()
     digests = b"".join(hashlib.blake2b(path or b"", digest_size=8).digest() for path in paths)
     hashes = np.frombuffer(digests, "<u8")[uris.indices.to_numpy()]
-    return rng.mixed(hashes ^ rows[names.OFFSET].to_numpy().astype(np.uint64))
+    offsets = rows[names.OFFSET].to_numpy().astype(np.uint64)
+    return rng.mixed(
+        hashes ^ np.where(_is_embedded(rows) & in_runs, offsets // NEIGHBOURS, offsets)
+    )
 
 
-def _bucket_numbers(rows: pa.Table, count: int) -> NDArray[np.int16]:
-    return (video_hashes(rows) % np.uint64(count)).astype(np.int16)
+def _is_embedded(rows: pa.Table) -> NDArray[np.bool_]:
+    return np.asarray(pc.equal(rows[names.LENGTH], 0).fill_null(False))
+
+
+def _bucket_numbers(rows: pa.Table, count: int, by_row: bool) -> NDArray[np.int16]:
+    hashes = (
+        rng.mixed(rows[names.ROW_ID].to_numpy().astype(np.uint64)) if by_row else video_hashes(rows)
+    )
+    return (hashes % np.uint64(count)).astype(np.int16)
 
 
 @dataclass(frozen=True)
@@ -125,8 +151,14 @@ class _Batch:
     """By URI, the content versions that its bucket's units must find."""
 
 
-_Draft = tuple[Ints, int, bytes | None, pa.Table | None]
-"""A unit's rows by position, its count of videos, and a segment's index entry and requests."""
+class _Draft(NamedTuple):
+    """A unit before it is given its rows."""
+
+    positions: Ints
+    videos: int
+    entries: Mapping[bytes, bytes] = {}
+    """Of segments: their videos' index entries by key."""
+    requests: pa.Table | None = None
 
 
 @dataclass(frozen=True)
@@ -152,7 +184,7 @@ class Planner:
             if self.streams:
                 rows = self.spec.without_unused_columns(rows)
             batch = _Batch(rows, row_sizes.row_bytes(rows), is_whole, versions)
-            for positions, count, entry, requests in self._drafts(batch, bucket, epoch, stats):
+            for positions, count, entries, requests in self._drafts(batch, bucket, epoch, stats):
                 table = rows.take(positions)
                 if not is_whole:
                     count = _count_new_videos(table, seen)
@@ -160,9 +192,13 @@ class Planner:
                     for name in (names.SAMPLE_START, names.SAMPLE_STOP):
                         if name in requests.schema.names:
                             table = table.append_column(name, requests[name])
-                if entry is None or not is_whole:
-                    table = _with_versions(table, versions)
-                yield WorkUnit(table, epoch, next(names_left), count, entry)
+                if not (entries and is_whole):
+                    table = _with_versions(table, versions, self.spec)
+                unit = WorkUnit(table, epoch, next(names_left), count)
+                if self.shuffle:
+                    yield replace(unit, entries=entries)
+                else:
+                    yield replace(unit, entry=next(iter(entries.values()), None))
             del rows, batch  # Before the next are read.
 
     def _drafts(self, batch: _Batch, bucket: Bucket, epoch: int, stats: Stats) -> Iterator[_Draft]:
@@ -182,8 +218,12 @@ class Planner:
             place = _place_in_video(rows)
         videos = np.split(order[np.lexsort((place[order], video))], bounds[1:-1])
         if self.shuffle:
-            draws = rng.draws(rng.VIDEO_ORDER, seed, epoch, row_ids[order[bounds[:-1]]])
-            return [videos[at] for at in np.argsort(draws)]
+            firsts = order[bounds[:-1]]
+            draws = rng.draws(rng.VIDEO_ORDER, seed, epoch, row_ids[firsts])
+            if self.spec.table_videos:
+                runs = rng.draws(rng.VIDEO_ORDER, seed, epoch, video_hashes(rows)[firsts])
+                draws = np.where(_is_embedded(rows)[firsts], runs, draws)
+            return [videos[at] for at in np.argsort(draws, kind="stable")]
         return videos
 
     def _cut(
@@ -195,7 +235,12 @@ class Planner:
         sizes, is_large = self._sizes(rows, videos, scale)
         large = list(itertools.compress(videos, is_large))
         tables = [rows.take(video) for video in large]
-        splits = split_videos(self.spec, self.executor, tables, epoch, cached=self.streams)
+        # The cache is the cluster's, and goes by a video's name alone.
+        cached = self.streams and self.spec.options.stream_index is None
+        most_bytes = self.unit_bytes // _MIXED_VIDEOS if self.shuffle else None
+        splits = split_videos(
+            self.spec, self.executor, tables, epoch, cached=cached, segment_bytes=most_bytes
+        )
         segments: list[_Draft] = []
         for video, split in zip(large, splits, strict=True):
             if split:
@@ -205,14 +250,29 @@ class Planner:
         self._find_content_versions(batch, whole if batch.is_whole else videos)
         tapers = scale == 1 and batch.is_whole and not self.shuffle
         packs = self._pack(whole, sizes[~is_large], batch.nbytes, scale * len(videos), tapers)
-        packed = ((positions, count, None, None) for positions, count in packs)
+        packed = itertools.starmap(_Draft, packs)
         if not (self.shuffle and segments):
             # Large videos go first, so that the job doesn't end on one.
             yield from itertools.chain(segments, packed)
             return
-        units = [*segments, *packed]
+        units = [*self._mixed(segments, epoch, batch.nbytes), *packed]
         draws = rng.draws(rng.UNIT_ORDER, self.spec.options.seed, epoch, range(len(units)))
         yield from (units[at] for at in np.argsort(draws))
+
+    def _mixed(self, segments: Sequence[_Draft], epoch: int, nbytes: Ints) -> Iterator[_Draft]:
+        """Units of several segments each, from anywhere in any of the videos."""
+        yield from (each for each in segments if each.requests is None)
+        draws = rng.draws(rng.SEGMENT_ORDER, self.spec.options.seed, epoch, range(len(segments)))
+        drawn = [segments[at] for at in np.argsort(draws) if segments[at].requests is not None]
+        least = UNIT_ROW_BYTES // _MIXED_VIDEOS
+        sizes = np.array([max(nbytes[each.positions].sum(), least) for each in drawn], np.int64)
+        for run in row_sizes.runs(sizes, UNIT_ROW_BYTES):
+            yield _Draft(
+                np.concatenate([each.positions for each in drawn[run]]),
+                sum(each.videos for each in drawn[run]),
+                {key: entry for each in drawn[run] for key, entry in each.entries.items()},
+                pa.concat_tables([each.requests for each in drawn[run]]),
+            )
 
     def _sizes(
         self, rows: pa.Table, videos: Sequence[Ints], scale: float
@@ -221,9 +281,14 @@ class Planner:
         spec = self.spec
         frames_per_row = (spec.samples_per_row or math.inf) * spec.pixel_columns[0].frames
         is_dense = np.array([len(video) * frames_per_row > _FEW_FRAMES for video in videos])
-        if spec.has_cameras or (self.shuffle and spec.wants_frames):
+        if (
+            spec.has_cameras
+            or (self.shuffle and spec.wants_frames)
+            or spec.options.compares_samples
+        ):
             is_dense[:] = False
         found = list(videos_at(rows, np.array([video[0] for video in videos])))
+        is_dense &= [not video.is_embedded for video, *_ in found]
         if self.streams:  # A task that is retried must plan the same units, whichever hosts answer.
             is_dense &= [not may_be_unreachable(video.uri, spec.witnesses) for video, *_ in found]
         sizes = np.array([size for _, size, _ in found], np.float64)
@@ -234,13 +299,29 @@ class Planner:
         sizes[unknown] = [totals.get(video.uri, math.nan) - video.offset for video in asked]
         total = np.nansum(sizes) * scale
         large = max(2 << 20, min(total / 16, max(128 << 20, total / 512)))
+        if self.shuffle and scale * len(videos) <= _FEW_VIDEOS:
+            gives_much = [
+                not spec.samples_per_row
+                or (
+                    spec.samples_per_row > 1
+                    and len(video) * spec.row_bytes > self.unit_bytes // _MIXED_VIDEOS
+                )
+                for video in videos
+            ]
+            return sizes, is_dense & (sizes > np.where(gives_much, 2 << 20, large))
         return sizes, is_dense & (sizes > large)
 
     def _find_content_versions(self, batch: _Batch, videos: Sequence[Ints]) -> None:
         """Those of the files that several units may read, which must all see one version."""
         if batch.is_whole:
             batch.versions.clear()
-        if self.spec.has_cameras or self.shuffle:
+        if self.shuffle:
+            return
+        storage = self.spec.options.storage_options
+        if self.spec.has_cameras:
+            columns = (names.of_camera(names.URI, n) for n in range(len(self.spec.pixel_columns)))
+            files = {uri for name in columns for uri in batch.rows[name].unique().to_pylist()}
+            batch.versions.update(content_versions_of(files - batch.versions.keys(), storage))
             return
         most = self._run_rows if batch.is_whole else 0
         firsts = [
@@ -249,8 +330,9 @@ class Planner:
             if len(video) > most or batch.nbytes[video].sum() > UNIT_ROW_BYTES
         ]
         found = videos_at(batch.rows, np.array(firsts, np.int64))
-        uris = {video.uri for video, _, problem in found if not problem} - batch.versions.keys()
-        storage = self.spec.options.storage_options
+        uris = {
+            video.uri for video, _, problem in found if not (problem or video.is_embedded)
+        } - batch.versions.keys()
         batch.versions.update(content_versions_of(uris, storage, self.spec.witnesses))
 
     @property
@@ -271,10 +353,12 @@ class Planner:
             return
         # Enough videos to hide a store's latency and fill a part, and enough units to share out.
         per_unit = min(max(min(math.sqrt(job_videos) / 1.5, 16), job_videos / 1024, 1), 256)
+        if self.spec.table_videos:
+            per_unit = max(per_unit, min(NEIGHBOURS, job_videos / 16))
         full_rows, run_rows, run_bytes = self._full_rows, self._run_rows, UNIT_ROW_BYTES
         if self.shuffle:
             per_unit = max(per_unit, min(_MIXED_VIDEOS, job_videos))
-            run_rows = max(1, full_rows // int(min(_MIXED_VIDEOS, job_videos)))
+            run_rows = max(1, full_rows // _MIXED_VIDEOS)
             run_bytes //= int(min(_MIXED_VIDEOS, job_videos))
         known = sizes[sizes > 0]
         relative_size = (
@@ -318,7 +402,7 @@ def _segments(batch: _Batch, video: Ints, split: Split | None) -> Iterator[_Draf
         positions = video if segment is None else np.searchsorted(row_ids, segment[names.ROW_ID])
         for run in row_sizes.runs(batch.nbytes[positions], UNIT_ROW_BYTES):
             requests = None if segment is None else segment[run]
-            yield positions[run], count, split.entry if split else None, requests
+            yield _Draft(positions[run], count, {split.key: split.entry} if split else {}, requests)
             count = 0
 
 
@@ -329,11 +413,12 @@ def _count_new_videos(rows: pa.Table, seen: set[VideoId]) -> int:
     return len(seen) - before
 
 
-def _with_versions(rows: pa.Table, versions: dict[str, str]) -> pa.Table:
-    if not versions:
-        return rows
-    found = [versions.get(uri) for uri in rows[names.URI].to_pylist()]
-    return names.with_content_versions(rows, pa.array(found, pa.string()))
+def _with_versions(rows: pa.Table, versions: dict[str, str], spec: JobSpec) -> pa.Table:
+    name = names.CAMERA_VERSION if spec.has_cameras else names.CONTENT_VERSION
+    for camera in range(len(spec.pixel_columns)) if versions else ():
+        found = [versions.get(uri) for uri in rows[names.of_camera(names.URI, camera)].to_pylist()]
+        rows = rows.append_column(names.of_camera(name, camera), pa.array(found, pa.string()))
+    return rows
 
 
 def _place_in_video(rows: pa.Table) -> Floats:

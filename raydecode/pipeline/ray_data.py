@@ -22,6 +22,7 @@ from raydecode.pipeline import _ray_compat, cluster, units
 from raydecode.pipeline.executor import DYING_AT_START, UnitSource, Worker
 from raydecode.pipeline.guard import Protection, pickled_error
 from raydecode.pipeline.worker import prepare_process
+from raydecode.reader.transform import batch_size_of
 from raydecode.storage import retry
 
 MOST_DEATHS = 10
@@ -122,7 +123,7 @@ def run_units(
         enable_true_multi_threading=True,
     )
     blocks = _from_driver(sources)
-    blocks = _from_tasks(lambda _: sources) if blocks is None else blocks
+    blocks = _from_tasks(lambda _: sources, len(sources)) if blocks is None else blocks
     dataset = _map_units(blocks, ResultActor, setup, pool, reservation)
     context = dataset.context
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -148,9 +149,14 @@ def run_units(
 def stream_units(
     setup: ActorSetup,
     sources: Callable[[int], Sequence[UnitSource]],
+    count: int,
     reservation: cluster.Reservation,
+    *,
+    ordered: bool,
 ) -> Dataset:
-    """A lazy dataset of the tables that the workers yield. ``sources`` is given a pass's number.
+    """A lazy dataset of the tables that the workers yield.
+
+    ``sources`` is given a pass's number as that begins, and gives up to ``count``.
 
     Ray skips the blocks of a retried task that it already has, so a worker must yield the same
     tables for a unit every time.
@@ -163,8 +169,11 @@ def stream_units(
         max_size=reservation.most,
         max_tasks_in_flight_per_actor=IN_FLIGHT,
     )
-    dataset = _map_units(_from_tasks(sources), Actor, setup, pool, reservation)
+    dataset = _map_units(_from_tasks(sources, count, ordered), Actor, setup, pool, reservation)
     context = dataset.context
+    context.execution_options.preserve_order |= ordered
+    if batch_size_of(setup.options):
+        context.execution_no_progress_timeout_s = -1  # A model may take any time to load.
     if context.execution_no_progress_timeout_s > 0:
         # A hung video is tried in the actor and again in isolation, and storage may be retrying.
         longest = 4 * (setup.options.hang_timeout + retry.retry_deadline())
@@ -184,16 +193,21 @@ def _from_driver(sources: Sequence[UnitSource]) -> Dataset | None:
     return ray.data.from_blocks(blocks) if blocks else None
 
 
-def _from_tasks(sources: Callable[[int], Sequence[UnitSource]]) -> Dataset:
+def _from_tasks(
+    sources: Callable[[int], Sequence[UnitSource]], count: int, ordered: bool = False
+) -> Dataset:
     capacity, environment = cluster.current_capacity(), retry.for_workers()
     readers = math.ceil(max(capacity.total("CPU"), 1) / _CPUS_PER_READ_TASK)
     dataset: Dataset = ray.data.read_datasource(
         FunctionSource(
-            "WorkUnits", lambda n: [partial(_blocks, s, environment) for s in sources(n)]
+            "WorkUnits",
+            lambda n: [partial(_blocks, s, environment) for s in sources(n)],
+            count=count,
+            ordered=ordered,
         ),
         # Ray cuts each task's units into this many blocks. `repartition` would do it too, but
         # waits for a whole CPU, which the actors or Train's workers may never leave.
-        override_num_blocks=len(sources(0)) * _BLOCKS_PER_SOURCE,
+        override_num_blocks=count * _BLOCKS_PER_SOURCE,
         num_cpus=0,
         label_selector=capacity.worker_selector(),
         compute=ray.data.TaskPoolStrategy(size=readers),
@@ -241,6 +255,9 @@ class FunctionSource(Datasource):
     reads: Callable[[int], Sequence[Callable[..., Iterator[pa.Table]]]]
     selects: bool = False
     columns: list[str] | None = None
+    count: int = 0
+    """If given, how many tasks a pass has at most. ``reads`` is then called only to run one."""
+    ordered: bool = False
 
     def __post_init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -267,7 +284,16 @@ class FunctionSource(Datasource):
         per_task_row_limit: int | None = None,
         data_context: DataContext | None = None,
     ) -> list[ReadTask]:
-        reads = self.reads(_ray_compat.execution_number(data_context) if data_context else 0)
+        if data_context and self.ordered:  # Ray Train replaces the options that a dataset has.
+            data_context.execution_options.preserve_order = True
+        reads: Sequence[Callable[..., Iterator[pa.Table]]] = [partial(iter, ())] * max(
+            self.count, 1
+        )
+        if data_context or not self.count:
+            reads = (
+                self.reads(_ray_compat.execution_number(data_context) if data_context else 0)
+                or reads
+            )
         if self.columns is not None:
             reads = [partial(read, columns=self.columns) for read in reads]
         unknown: dict[str, Any] = dict.fromkeys(("num_rows", "size_bytes", "exec_stats"))

@@ -39,6 +39,8 @@ def find_replaced(
     """For each unit of each spread video that has failed and is now another file."""
     found: list[Replacement] = []
     failed_units = {unit for unit, receipt in done.items() if receipt.errors}
+    if spec.has_cameras and failed_units:
+        return _replaced_cameras(folder, record, done, spec, identity)
     for bucket in sorted(set(map(layout.bucket_of, failed_units))):
         places: list[tuple[VideoId, str, int]] = []
         suspects: dict[VideoId, str] = {}
@@ -62,6 +64,37 @@ def find_replaced(
                 found.append(
                     Replacement(unit=name, row_id=row_id, version=now[video.uri], attempt=attempt)
                 )
+    return found
+
+
+def _replaced_cameras(
+    folder: Folder,
+    record: RunRecord,
+    done: Mapping[str, Receipt],
+    spec: JobSpec,
+    identity: Identity,
+) -> list[Replacement]:
+    """A step's cameras come from several files. If any is another, they are all read anew."""
+    found: list[Replacement] = []
+    now: dict[str, str] = {}
+    redone = {(each["unit"], each["row_id"]) for each in record.replaced}
+    for bucket in range((record.plan or {})["buckets"]):
+        for unit in with_secrets(partial(saved_units, folder, record.run, bucket), identity):
+            rows, attempt = unit.rows, done[unit.name].attempt + 1 if unit.name in done else 0
+            changed = np.zeros(len(rows), bool)
+            for camera in range(len(spec.pixel_columns)):
+                uris = rows[names.of_camera(names.URI, camera)].to_pylist()
+                now |= content_versions_of(set(uris) - now.keys(), spec.options.storage_options)
+                pairs = zip(uris, names.content_versions_in(rows, camera).to_pylist(), strict=True)
+                changed |= [
+                    bool(old) and not same_version(now.get(uri, old), old) for uri, old in pairs
+                ]
+            for _, positions in rows_by_video(rows):
+                row_id = rows[names.ROW_ID][positions[0]].as_py()
+                if changed[positions].any() and (unit.name, row_id) not in redone:
+                    found.append(
+                        Replacement(unit=unit.name, row_id=row_id, version="", attempt=attempt)
+                    )
     return found
 
 
@@ -140,6 +173,9 @@ def _with_versions(unit: WorkUnit, replaced: Sequence[Replacement]) -> pa.Table:
     if latest := {
         each["row_id"]: each["version"] for each in replaced if each["unit"] == unit.name
     }:
+        rows = rows.drop_columns(
+            [n for n in rows.schema.names if n.startswith(names.CAMERA_VERSION)]
+        )
         row_ids = rows[names.ROW_ID].to_numpy()
         for _, positions in rows_by_video(rows):
             versions[positions] = latest.get(int(row_ids[positions[0]]), versions[positions[0]])

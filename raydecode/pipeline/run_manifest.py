@@ -30,7 +30,9 @@ class RunManifest:
     def described(self) -> dict[str, Any]:
         """For the run record."""
         described = {"rows": self.manifest.num_rows, "fingerprint": self.identity.fingerprint}
-        return described | ({"left_out": self.left_out} if self.left_out else {})
+        videos = self.manifest.table_videos
+        optional = {"left_out": self.left_out, "tables": videos and videos.versions}
+        return described | {name: value for name, value in optional.items() if value}
 
 
 def for_new_run(whole: Manifest, spec: JobSpec) -> RunManifest:
@@ -72,6 +74,10 @@ def as_planned(whole: Manifest, new: RunManifest, folder: Folder) -> RunManifest
         )
         return replace(found, identity=replace(found.identity, fingerprint=fingerprint))
     return None
+
+
+def for_appending(whole: Manifest, record: RunRecord) -> RunManifest:
+    return _without(whole, record.manifest.get("left_out", []))
 
 
 def _has_fingerprint(given: RunManifest, fingerprint: str) -> bool:

@@ -47,6 +47,10 @@ def redacted(unit: WorkUnit) -> WorkUnit:
     return replace(unit, rows=with_columns(rows, columns).replace_schema_metadata(metadata))
 
 
+def is_redacted(unit: WorkUnit) -> bool:
+    return _REDACTED in (unit.rows.schema.metadata or {})
+
+
 def _without_secrets(url: str) -> str:
     """A digest stands for the query, so that videos which differ only in it stay distinct."""
     if "?" not in url or (bare := redact(url)) == url:
@@ -64,7 +68,15 @@ def with_secrets(units: Units, identity: Identity) -> Iterator[WorkUnit]:
         if current is None:
             current = _current_rows(units, identity)
         row_ids, known = unit.rows[ROW_ID].to_numpy(), current[ROW_ID].to_numpy()
-        found = current.take(np.searchsorted(known, row_ids))
+        places = np.searchsorted(known, row_ids)
+        if (is_gone := np.append(known, -1)[places] != row_ids).any():  # Since an append.
+            stored = unit.rows.select(list(names | {ROW_ID})).replace_schema_metadata()
+            both = pa.concat_tables(
+                [current.select(stored.schema.names), stored], promote_options="permissive"
+            )
+            found = both.take(np.where(is_gone, len(current) + np.arange(len(row_ids)), places))
+        else:
+            found = current.take(places)
         columns = {name: found[name].combine_chunks() for name in names}
         if identity.shards[0].layout.listed and "uri" in columns:
             # We made this column, not the user, and it goes into the output.
@@ -94,12 +106,10 @@ def _current_rows(units: Units, identity: Identity) -> pa.Table:
 
 def _rows_of(shards: Sequence[Shard], row_ids: np.ndarray, names: Sequence[str]) -> pa.Table:
     """Some columns of the rows with these IDs, which are sorted."""
-    tables = []
-    for shard in shards:
-        bounds = [shard.first_row_id, shard.first_row_id + shard.num_rows]
-        if len(wanted := row_ids[slice(*np.searchsorted(row_ids, bounds))]):
-            tables += [t.select(names).filter(np.isin(t[ROW_ID], wanted)) for t in shard.read()]
-    return pa.concat_tables(tables).combine_chunks()
+    chosen = [shard for shard in shards if shard.may_have(row_ids)] or shards[:1]
+    tables = (table.select(names) for shard in chosen for table in shard.read())
+    rows = pa.concat_tables(table.filter(np.isin(table[ROW_ID], row_ids)) for table in tables)
+    return rows.sort_by(ROW_ID).combine_chunks()
 
 
 def has_rows_of(manifest: Manifest, plan: Iterable[Iterator[WorkUnit]]) -> bool:

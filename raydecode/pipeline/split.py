@@ -28,6 +28,8 @@ SEGMENT_SECONDS = 1.0
 """About how long a segment should take, by `decoding_seconds`."""
 _MOST_SEGMENTS = 256
 _SEGMENTS_IN_ALL = 4096
+_SMALL_SEGMENTS = 16
+"""How many times as many a video may have, if they are to be mixed."""
 _VIDEOS_PER_TASK = 8
 
 _LargeVideo = tuple[pa.Table, bytes | None]
@@ -36,6 +38,7 @@ _LargeVideo = tuple[pa.Table, bytes | None]
 
 @dataclass(frozen=True)
 class Split:
+    key: bytes
     segments: list[pa.Table]
     entry: bytes
     """The video's index entry, with the content version that every segment must find."""
@@ -46,11 +49,18 @@ class Split:
 
 
 def split_videos(
-    spec: JobSpec, executor: Executor, videos: Sequence[pa.Table], epoch: int, *, cached: bool
+    spec: JobSpec,
+    executor: Executor,
+    videos: Sequence[pa.Table],
+    epoch: int,
+    *,
+    cached: bool,
+    segment_bytes: int | None = None,
 ) -> list[Split | None]:
     """None for a video that can't be indexed: the worker that gets it whole will say why.
 
-    With ``cached``, the indexes are kept for the next epoch.
+    With ``cached``, the indexes are kept for the next epoch. ``segment_bytes`` asks for segments
+    that give about so many bytes of pixels, where keyframes allow.
     """
     if not videos:
         return []
@@ -59,10 +69,11 @@ def split_videos(
     known = executor.exchange_with_cache(keys, {}) if cached else {}
     given = [(formats.compacted(rows), known.get(k)) for rows, k in zip(videos, keys, strict=True)]
     most = min(_MOST_SEGMENTS, max(2, _SEGMENTS_IN_ALL // len(videos)))
+    most *= _SMALL_SEGMENTS if segment_bytes else 1
     # A task starts a process, so it takes several videos if there are more of them than CPUs.
     step = min(math.ceil(len(videos) / executor.cpus()), _VIDEOS_PER_TASK)
     protection = Protection.ISOLATED if executor.uses_ray else Protection.NONE
-    make = partial(_Splitter, spec, epoch, most)
+    make = partial(_Splitter, spec, epoch, most, segment_bytes)
     task = partial(_split_each, make, executor.options.hang_timeout, protection)
     calls = ([given[at : at + step]] for at in range(0, len(given), step))
     splits = [split for some in executor.run_tasks(task, calls) for split in some]
@@ -90,7 +101,10 @@ def _split_each(
 
 
 class _Splitter:
-    def __init__(self, spec: JobSpec, epoch: int, most_segments: int) -> None:
+    def __init__(
+        self, spec: JobSpec, epoch: int, most_segments: int, segment_bytes: int | None
+    ) -> None:
+        self._segment_bytes = segment_bytes
         self._spec = spec
         self._epoch = epoch
         self._most = most_segments
@@ -108,12 +122,19 @@ class _Splitter:
             entry = index_store.entry_of(requests.video, video)
             packed = index_store.pack(entry | {"file_version": video.source.content_version})
             samples = select(spec, spec.pixel_columns[0], requests, video, self._epoch).samples
-        cuts = cuts_for(video.index, samples.frames, self._most)
+        least = int(samples.length.sum()) * spec.frame_bytes // (self._segment_bytes or 1 << 62)
+        cuts = cuts_for(video.index, samples.frames, self._most, least)
         segments = segments_of(rows, samples, cuts, spec.wants_frames)
-        yield Split(segments, packed, video.source.version, take_counts(self.stats))
+        yield Split(
+            index_store.key_of(requests.video),
+            segments,
+            packed,
+            video.source.version,
+            take_counts(self.stats),
+        )
 
 
-def cuts_for(index: VideoIndex, frames: Ints, most: int) -> Ints:
+def cuts_for(index: VideoIndex, frames: Ints, most: int, least: int = 1) -> Ints:
     """The keyframes at which later segments start."""
     wanted, keys = np.unique(frames), np.union1d(0, index.keyframes)
     if not len(wanted):
@@ -121,7 +142,7 @@ def cuts_for(index: VideoIndex, frames: Ints, most: int) -> Ints:
     own_key = keys[np.searchsorted(keys, wanted, side="right") - 1]
     packets = np.minimum(np.diff(wanted, prepend=-1), wanted - own_key + 1)
     seconds = np.cumsum(packets + 1) * decoding_seconds(index.survey.picture_size)
-    count = min(math.ceil(seconds[-1] / SEGMENT_SECONDS), most)
+    count = min(max(math.ceil(seconds[-1] / SEGMENT_SECONDS), least), most)
     cuts = np.unique(own_key[np.searchsorted(seconds, seconds[-1] * np.arange(1, count) / count)])
     later: Ints = cuts[cuts > own_key[0]]
     return later

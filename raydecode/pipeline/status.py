@@ -14,7 +14,7 @@ from raydecode.errors import RunError, VideoError
 from raydecode.manifest import rows as names
 from raydecode.output import layout, receipts, run
 from raydecode.output.commit import errors_of
-from raydecode.output.read import Part
+from raydecode.output.read import part_of
 from raydecode.output.receipts import Receipt
 from raydecode.output.resume import built_in_sampler
 from raydecode.output.run import RunRecord
@@ -93,7 +93,9 @@ def with_totals(
 ) -> Report:
     """The report, with the counts of the whole folder."""
     counts = record.video_counts or count_videos(folder, record, done)
-    return replace(report, **(record.totals or {}), **counts, backend=record.backend)
+    totals = {**(record.totals or {}), **record.appended}
+    totals["bytes_written"] = totals.get("bytes_written", 0) + totals.pop("media_bytes", 0)
+    return replace(report, **totals, **counts, backend=record.backend)
 
 
 def count_videos(
@@ -177,13 +179,16 @@ class _FailedUnit:
 
     @cached_property
     def rows_with_samples(self) -> set[int]:
-        writer = layout.writer_for(self.record.options)
-        parts = (Part(self.folder, name, [], "raw", writer) for name in self.receipt.parts)
-        tables = (table for part in parts for table in part.tables([names.ROW_ID]))
+        parts = (part_of(self.folder, self.record, name) for name in self.receipt.parts)
+        tables = (table for part in parts for table in part.stored([names.ROW_ID]))
         return {row_id for table in tables for row_id in table[names.ROW_ID].to_pylist()}
 
     def samples_of(self, requests: Requests, at: int) -> int | None:
         """How many samples a row would give, if the options or the plan tell."""
+        count = self._before_views(requests, at)
+        return count and count * self.record.options.get("views", 1)
+
+    def _before_views(self, requests: Requests, at: int) -> int | None:
         if self._names_frames:
             return 1
         sampler = built_in_sampler(self.record.options["sample"] or "every")

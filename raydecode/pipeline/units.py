@@ -28,7 +28,9 @@ _PLAN_SCHEMA = pa.schema(
         ("entry", pa.large_binary()),
     ]
 )
-_BLOCK_SCHEMA = _PLAN_SCHEMA.append(pa.field("attempt", pa.int64()))
+_BLOCK_SCHEMA = _PLAN_SCHEMA.append(pa.field("attempt", pa.int64())).append(
+    pa.field("entries", pa.map_(pa.binary(), pa.large_binary()))
+)
 _GROUP_BYTES = 1 << 20
 _BUCKETS = b"raydecode.buckets"
 """In a plan file's footer. A plan without it was cut into buckets by its rows alone."""
@@ -42,7 +44,10 @@ def to_block(unit: WorkUnit) -> pa.Table:
 
 def from_block(table: pa.Table) -> Iterator[WorkUnit]:
     for row in table.to_pylist():
-        yield WorkUnit(**row | {"rows": formats.from_stream(row["rows"])})
+        yield WorkUnit(
+            **row
+            | {"rows": formats.from_stream(row["rows"]), "entries": dict(row.get("entries", ()))}
+        )
 
 
 def save_plan(
@@ -106,7 +111,10 @@ def _save_bucket(
 
 
 def _to_row(unit: WorkUnit) -> dict[str, Any]:
-    return vars(unit) | {"rows": formats.to_stream(unit.rows)}
+    return vars(unit) | {
+        "rows": formats.to_stream(unit.rows),
+        "entries": list(unit.entries.items()),
+    }
 
 
 def _write(sink: pa.NativeFile, units: Iterable[WorkUnit], buckets: int) -> None:

@@ -18,6 +18,7 @@ from raydecode.reader.engine import Engine, read_unit
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.samples import Event, Outcome, Requests
 from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.reader.transform import Transform, batch_size_of
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
 
@@ -32,9 +33,12 @@ class DecodeWorker:
         prepare = partial(prepare_process, spec.options)
         self._guard = CrashGuard(partial(_Decoder, spec), spec.options.hang_timeout, prepare)
         self.spec, self.stats = spec, self._guard.stats
+        # Outside the guard: a model may take minutes to load or to run, and belongs to no video.
+        self._transform = Transform(spec.options) if batch_size_of(spec.options) else None
 
     def read(self, unit: WorkUnit, protection: Protection) -> Iterator[Outcome]:
-        return read_unit(partial(self._guard.run, protection), self.spec, unit, self.stats)
+        decode = partial(self._guard.run, protection)
+        return read_unit(decode, self._transform, self.spec, unit, self.stats)
 
     def close(self) -> None:
         self._guard.close()
@@ -62,7 +66,7 @@ def prepare_process(options: JobOptions, paths: Sequence[str] = ()) -> BackendNa
     os.environ["OMP_NUM_THREADS"] = str(threads)
     with _frozen_gc():
         backend = choose_backend(options)
-        resizes = options.size and options.precision == "exact"
+        resizes = options.shorter_side and (options.precision == "exact" or options.tone_map)
         if resizes or options.transform or backend != "pyav":
             import torch
 

@@ -17,6 +17,7 @@ from PIL import Image
 
 from raydecode import watchdog
 from raydecode.errors import VideoError
+from raydecode.sizing import resized_shape
 from raydecode.stats import Stats
 from raydecode.storage.source import MemorySource
 from raydecode.video import convert, scale
@@ -88,7 +89,7 @@ def proxy_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
     """A source is never enlarged. Otherwise the sides are even, as 4:2:0 needs."""
     if min(shape) <= size:
         return shape
-    height, width = convert.resized_shape(shape, size)
+    height, width = resized_shape(shape, size)
     return min(height + height % 2, shape[0]), min(width + width % 2, shape[1])
 
 
@@ -143,7 +144,7 @@ class _Draft:
         upright = convert.upright_shape(self._source_shape, stream)
         converter, size = convert.FastRgb(proxy_shape(upright, side)), min(size, *upright)
         # Resizing twice loses detail too, so check as `size=256` and `size=(224, 224)` would read.
-        checked = convert.resized_shape(upright, size), (max(1, size * 7 // 8),) * 2
+        checked = resized_shape(upright, size), (max(1, size * 7 // 8),) * 2
         for at, picture in enumerate(pictures):
             began = time.perf_counter()
             self._images.append(converter.convert(picture, stream))

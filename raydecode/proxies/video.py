@@ -16,6 +16,7 @@ from raydecode.proxies.store import ProxyStore, Record, segment_key, stamp_of
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId
 from raydecode.video import convert, scale
+from raydecode.video.appearance import Appearance, appearance_of
 from raydecode.video.backends import Picture
 from raydecode.video.convert import Converted, Converter
 from raydecode.video.index import Ints, VideoIndex
@@ -53,7 +54,6 @@ class ProxyVideo:
         head: Record,
         store: ProxyStore,
         open_source: Callable[[], OpenVideo],
-        converter: Converter,
         stats: Stats,
     ) -> None:
         self.source = source
@@ -62,7 +62,7 @@ class ProxyVideo:
         self._head = head
         self._store = store
         self._open_source = cache(open_source)
-        self._converter = converter
+        self._converter: Converter = convert.FastRgb(None)
         self._stats = stats
         self._is_renumbered = self._has_missed = False
 
@@ -79,6 +79,14 @@ class ProxyVideo:
         fallback = self._open_source().nbytes if self._open_source.cache_info().currsize else 0
         return self._index.nbytes + self._head.data.held_bytes + fallback
 
+    @cached_property
+    def appearance(self) -> Appearance:
+        return appearance_of(self.source, self._index.survey)
+
+    def use(self, converter: Converter | None) -> None:
+        """One without a size gets the proxy's pictures as they are."""
+        self._converter = converter or convert.FastRgb(None)
+
     def close(self) -> None:
         if self._open_source.cache_info().currsize:
             self._open_source().close()
@@ -88,7 +96,7 @@ class ProxyVideo:
     def decode(self, frames: Ints) -> Iterator[Decoded]:
         """As `OpenVideo.decode`. The proxy's pictures come converted."""
         if self._is_renumbered:
-            return self._open_source().decode(frames)
+            return self._decode_source(frames)
         waiting = deque(self._by_segment(frames))
         ahead: deque[Future[_Started]] = deque()
 
@@ -162,10 +170,15 @@ class ProxyVideo:
             yield None, frames
 
     def _is_large_enough(self, piece: Piece) -> bool:
-        stream = self._index.survey.stream
-        wanted = self._converter.output_shape(piece.source_shape, stream)
-        whole = convert.upright_shape(piece.source_shape, stream)
-        return bool((np.minimum(wanted, whole) <= piece.index.survey.picture_size).all())
+        whole = convert.upright_shape(piece.source_shape, self._index.survey.stream)
+        return bool(
+            (np.minimum(self._shape(piece), whole) <= piece.index.survey.picture_size).all()
+        )
+
+    def _shape(self, piece: Piece) -> tuple[int, int]:
+        if self._converter.size is None:
+            return piece.index.survey.picture_size
+        return self._converter.output_shape(piece.source_shape, self._index.survey.stream)
 
     def _start(self, frames: Ints) -> _Started:
         record = self._record_of(frames)
@@ -182,19 +195,23 @@ class ProxyVideo:
     def _frames_of(self, share: _Share, decoded: Iterator[Decoded] | None) -> Iterator[Decoded]:
         (piece, frames), done = share, 0
         if piece and decoded:
-            shape = self._converter.output_shape(piece.source_shape, self._index.survey.stream)
+            shape = self._shape(piece)
             for frame, picture in _until_damage(decoded):
                 began = time.perf_counter()
-                image = scale.resized_in_yuv(picture, shape)
+                image = scale.resized_in_yuv(picture, shape, self._converter.interpolation)
                 self._stats.convert_seconds += time.perf_counter() - began
                 yield piece.first + frame, Converted(piece.source_shape, image)
                 done += 1
         if done < len(frames):
             yield from self._from_source(frames[done:])
 
+    def _decode_source(self, frames: Ints) -> Iterator[Decoded]:
+        self._open_source().use(self._converter)
+        return self._open_source().decode(frames)
+
     def _from_source(self, frames: Ints) -> Iterator[Decoded]:
         try:
-            for frame, picture in self._open_source().decode(frames):
+            for frame, picture in self._decode_source(frames):
                 if not (self._has_missed or isinstance(picture, VideoError)):
                     self._has_missed = True
                     reason = "has frames whose proxy is missing, damaged or too small"

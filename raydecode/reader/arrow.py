@@ -3,8 +3,8 @@
 import io
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,11 @@ from numpy.typing import NDArray
 from raydecode.errors import OptionError
 from raydecode.options.models import Encoding
 from raydecode.reader import budget
+from raydecode.video import mp4_clip
+from raydecode.video.color import DEPTH, LAYOUTS
+from raydecode.video.convert import copy_into
 
+SUFFIXES = {"jpeg": ".jpg", "png": ".png", "mp4": ".mp4"}
 _LARGEST_JPEG_SIDE = 65_500
 
 
@@ -34,34 +38,29 @@ def stack(samples: Sequence[Any]) -> NDArray[Any]:
     for at, sample in enumerate(samples):
         if isinstance(sample, list):
             for frame, place in zip(sample, stacked[at], strict=True):
-                _copy(frame, place)
+                copy_into(place, frame)
         elif sample is None:
             stacked[at] = 0
         else:
-            _copy(sample, stacked[at, ...])
+            copy_into(stacked[at, ...], np.asarray(sample))
     return stacked
 
 
-def _copy(source: NDArray[Any], target: NDArray[Any]) -> None:
-    if source.ndim == 3 and source.strides[1] < 0:
-        # NumPy would copy a mirrored image three bytes at a time, which is several times slower.
-        for channel in range(source.shape[2]):
-            target[..., channel] = source[..., channel]
-    else:
-        target[...] = source
-
-
 def tensor_column(
-    samples: Sequence[Any], usual_shape: tuple[int, ...] | None, *, allow_ragged: bool = True
+    samples: Sequence[Any],
+    usual_shape: tuple[int, ...] | None,
+    *,
+    allow_ragged: bool = True,
+    dtype: Any = "uint8",
 ) -> pa.Array | pa.ChunkedArray:
-    """``usual_shape`` gives the type to a column in which every sample is None."""
+    """``usual_shape`` and ``dtype`` give the type to a column in which every sample is None."""
     shapes = {shape_of(sample) for sample in samples if sample is not None}
     if len(shapes) > 1 and not allow_ragged:
         raise OptionError("encoding tensor needs the transform's results to have one shape")
     if not shapes:
         if usual_shape is None:
             return pa.nulls(len(samples))
-        return _in_runs(samples, usual_shape, np.dtype(np.uint8))
+        return _in_runs(samples, usual_shape, np.dtype(dtype))
     missing = np.array([sample is None for sample in samples])
     if len(shapes) > 1 or any(0 in shape for shape in shapes):
         return _ragged(samples, missing)
@@ -117,6 +116,30 @@ class Encoder:
 
     encoding: Encoding
     quality: int
+    pixel_format: str = "rgb24"
+    sample_rate: int | None = None
+
+    def for_format(self, pixel_format: str) -> "Encoder":
+        """No image format holds metres."""
+        is_raw = pixel_format == DEPTH and self.encoding != "tensor"
+        return replace(self, encoding="raw" if is_raw else self.encoding, pixel_format=pixel_format)
+
+    def clips(self, pixels: Sequence[Any], times: Any, sounds: Sequence[Any]) -> list[pa.Array]:
+        """The samples as MP4 files, their heights and widths."""
+        shapes = [None if each is None else self._checked(each, True) for each in pixels]
+        files = []
+        for clip, own_times, sound in zip(pixels, times, sounds, strict=True):
+            if not isinstance(clip, mp4_clip.Mp4Clip | None):
+                clip = mp4_clip.encoded(
+                    clip, own_times[np.minimum(np.arange(len(clip)), len(own_times) - 1)]
+                )
+            has_sound = clip and sound is not None
+            files.append(
+                mp4_clip.with_sound(clip.data, sound, self.sample_rate or 0)
+                if has_sound
+                else clip and clip.data
+            )
+        return [pa.array(files, pa.large_binary()), *_sizes(shapes)]
 
     def images(self, pixels: Sequence[Any], *, are_clips: bool) -> list[pa.Array]:
         """The samples as binary images (a list of them for a clip), their heights and widths."""
@@ -129,18 +152,21 @@ class Encoder:
             column = pa.ListArray.from_arrays(offsets, self._binary(frames), mask=missing)
         else:
             column = self._binary(pixels)
-        sizes = (
-            pa.array([each and each[axis] for each in shapes], pa.int32()) for axis in (-3, -2)
-        )
-        return [column, *sizes]
+        return [column, *_sizes(shapes)]
 
     def _checked(self, sample: Any, is_clip: bool) -> tuple[int, ...]:
         shape = shape_of(sample)
         dtype = (sample[0] if isinstance(sample, list) else sample).dtype
-        if dtype != np.uint8 or len(shape) != (4 if is_clip else 3) or shape[-1] != 3:
+        layout = LAYOUTS[self.pixel_format]
+        if (
+            dtype != layout.dtype
+            or len(shape) != (4 if is_clip else 3)
+            or shape[-1] != layout.channels
+        ):
+            kind = "RGB" if self.pixel_format == "rgb24" else self.pixel_format
             raise OptionError(
-                f"encoding {self.encoding} stores RGB uint8 images, but the transform gives "
-                f"{dtype} of shape {list(shape)}; use encoding tensor"
+                f"encoding {self.encoding} stores {kind} {layout.dtype} images, but the transform "
+                f"gives {dtype} of shape {list(shape)}; use encoding tensor"
             )
         if self.encoding == "jpeg" and max(shape[-3:]) > _LARGEST_JPEG_SIDE:
             raise OptionError(f"a JPEG's side is at most {_LARGEST_JPEG_SIDE}; give a smaller size")
@@ -150,12 +176,14 @@ class Encoder:
         if self.encoding != "raw":
             files = [None if frame is None else self.compressed(frame) for frame in frames]
             return pa.array(files, pa.large_binary())
-        offsets = np.cumsum([0, *(0 if frame is None else frame.size for frame in frames)])
+        offsets = np.cumsum([0, *(0 if frame is None else frame.nbytes for frame in frames)])
         data = pa.allocate_buffer(int(offsets[-1]))
         flat = np.frombuffer(data, np.uint8)
         for frame, start in zip(frames, offsets.tolist(), strict=False):
             if frame is not None:
-                flat[start : start + frame.size].reshape(frame.shape)[...] = frame
+                copy_into(
+                    flat[start : start + frame.nbytes].view(frame.dtype).reshape(frame.shape), frame
+                )
         valid = pa.array([frame is not None for frame in frames], pa.bool_()).buffers()[1]
         buffers = [valid, pa.py_buffer(offsets.astype(np.int64)), data]
         return pa.Array.from_buffers(pa.large_binary(), len(frames), buffers)
@@ -165,33 +193,46 @@ class Encoder:
 
         file = io.BytesIO()
         settings = {"quality": self.quality} if self.encoding == "jpeg" else {"compress_level": 1}
+        frame = frame[..., 0] if frame.shape[2] == 1 else frame
         Image.fromarray(np.ascontiguousarray(frame)).save(file, self.encoding, **settings)
         return file.getvalue()
 
 
-def decoded(table: pa.Table, names: Sequence[str], encoding: Encoding) -> pa.Table:
+def _sizes(shapes: Sequence[tuple[int, ...] | None]) -> list[pa.Array]:
+    return [pa.array([each and each[axis] for each in shapes], pa.int32()) for axis in (-3, -2)]
+
+
+def decoded(
+    table: pa.Table, names: Sequence[str], encoding: Encoding, pixel_formats: Mapping[str, str]
+) -> pa.Table:
     """A part's table with tensors in its pixel columns, and without their sizes."""
     if encoding == "tensor":
         return table
     for name in filter(table.schema.names.__contains__, names):
+        encoder = Encoder(encoding, 0).for_format(pixel_formats.get(name, "rgb24"))
         heights, widths = (table[size].to_pylist() for size in size_columns(name))
         samples: list[Any] = []
         for cell, *shape in zip(table[name], heights, widths, strict=True):
             if not cell.is_valid:
                 samples.append(None)
+            elif encoding == "mp4":
+                samples.append(mp4_clip.decoded(cell.as_py(), *shape))
             elif isinstance(cell, pa.ListScalar):
-                samples.append([_image(each, shape, encoding) for each in cell.values])
+                samples.append([_image(each, shape, encoder) for each in cell.values])
             else:
-                samples.append(_image(cell, shape, encoding))
+                samples.append(_image(cell, shape, encoder))
         at = table.schema.get_field_index(name)
         table = table.set_column(at, name, tensor_column(samples, None))
         table = table.drop_columns(list(size_columns(name)))
     return table
 
 
-def _image(cell: pa.Scalar, shape: Sequence[int], encoding: Encoding) -> Any:
-    if encoding == "raw":
-        return np.frombuffer(cell.as_buffer(), np.uint8).reshape(*shape, 3)
+def _image(cell: pa.Scalar, shape: Sequence[int], encoder: Encoder) -> Any:
+    if encoder.encoding == "raw":
+        return np.frombuffer(cell.as_buffer(), LAYOUTS[encoder.pixel_format].dtype).reshape(
+            *shape, -1
+        )
     from PIL import Image
 
-    return np.asarray(Image.open(io.BytesIO(cell.as_py()), formats=[encoding.upper()]))
+    image = Image.open(io.BytesIO(cell.as_py()), formats=[encoder.encoding.upper()])
+    return np.asarray(image).reshape(*shape, -1)

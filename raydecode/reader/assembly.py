@@ -3,19 +3,22 @@
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydecode.errors import VideoError
-from raydecode.reader import budget, heap, rng
+from raydecode.options.models import FrameOptions
+from raydecode.reader import budget, heap
 from raydecode.reader.columns import PixelColumn
+from raydecode.reader.framing import Framing
 from raydecode.reader.opener import Video
 from raydecode.reader.samples import Batch, Outcome, Requests, Samples, sample_failed
-from raydecode.reader.spec import JobSpec
 from raydecode.stats import Stats
 from raydecode.video import convert, limits
 from raydecode.video.backends import Picture
+from raydecode.video.convert import Converter
+from raydecode.video.index import Stream
 from raydecode.video.open_video import Decoded
 
 _SHARED = -1
@@ -31,29 +34,26 @@ class Assembler:
 
     def __init__(
         self,
-        spec: JobSpec,
+        options: FrameOptions,
         column: PixelColumn,
+        converter: Converter,
         requests: Requests,
         samples: Samples,
         epoch: int,
         stats: Stats,
     ) -> None:
-        self._options = options = spec.options
-        self._converter = spec.converter
+        self._options = options
+        self._converter = converter
         self._column = column
         self._video_id = requests.video
         self._samples = samples
         self._stats = stats
-        self._crop_bytes = options.crop and _cost(options.crop)
+        self._framing = Framing(options, converter, requests, samples, epoch)
+        self._length = samples.frames.shape[1]
+        self._crop_bytes = options.crop and self._cost(options.crop)
         self._frees_frames = options.crop or (options.size and options.precision == "exact")
         self._frame_bytes = 0
         """Of the largest frame so far, before its crop."""
-        if options.random_crop or options.random_flip:
-            row_id = requests.row_id[np.searchsorted(requests.row, samples.row)]
-            self._top, self._left, self._flip = (
-                rng.draws(purpose, options.seed, epoch, row_id, samples.index)
-                for purpose in (rng.CROP_TOP, rng.CROP_LEFT, rng.FLIP)
-            )
 
     def outcomes(self, video: Video, decoded: Iterator[Decoded]) -> Iterator[Outcome]:
         """The samples' outcomes in order. A batch's frames are all of one shape.
@@ -76,15 +76,15 @@ class Assembler:
             except VideoError as failure:
                 error = failure.of(self._video_id)
             self._pass.release(at, frames)
-            if ready and (error or sample[0].shape != shape):
+            if ready and (error or (len(sample), *sample[0].shape) != shape):
                 yield Batch(samples[at - len(ready) : at], (ready,), nbytes)
                 ready, nbytes, cost = [], 0, 0
             if error:
                 yield sample_failed(samples, at, error)
                 continue
-            shape = sample[0].shape
+            shape = (len(sample), *sample[0].shape)
             nbytes += len(sample) * sample[0].nbytes
-            cost += len(sample) * _cost(shape)
+            cost += len(sample) * self._cost(shape[1:])
             ready.append(sample if self._column.clip_length else sample[0])
         self._pass.finish()
         if ready:
@@ -101,9 +101,9 @@ class Assembler:
                 self._pass.hold(frame, _SHARED, picture)
                 continue
             began = time.perf_counter()
-            self._hold(frame, self._converted(picture))
+            self._hold(frame, picture)
             if self._frees_frames and not isinstance(picture, convert.Converted):
-                heap.frame_freed(_cost(picture.shape))
+                heap.frame_freed(self._cost(picture.shape))
             self._stats.convert_seconds += time.perf_counter() - began
             if self._pass.nbytes > self._limit:
                 self._next_pass(at)
@@ -111,14 +111,14 @@ class Assembler:
     @property
     def _limit(self) -> int:
         """A single sample is served even if it is over the budget."""
-        sample_bytes = self._column.frames * (self._crop_bytes or self._frame_bytes)
+        sample_bytes = self._length * (self._crop_bytes or self._frame_bytes)
         return max(budget.WAITING_BYTES, sample_bytes)
 
     def _next_pass(self, first: int) -> None:
         """Starts over, with as many samples as can have all their frames held at once."""
         self._pass.close()
         piece = self._crop_bytes or self._frame_bytes
-        most = max(piece, self._frame_bytes) if self._options.random_crop else piece
+        most = max(piece, self._frame_bytes) if self._framing.differs_by_sample else piece
         held: Counter[int] = Counter()
         stop, room = first, self._limit
         while stop < len(self._samples):
@@ -132,61 +132,50 @@ class Assembler:
         decoded = self._video.decode(self._samples.frames[first:stop])
         self._pass = _Pass(self._samples, first, stop, decoded)
 
-    def _converted(self, picture: Picture) -> Any:
-        stream = self._video.index.survey.stream
-        shape = self._converter.output_shape(picture.shape, stream)
-        self._frame_bytes = max(self._frame_bytes, _cost(shape))
-        height, width = self._options.crop or shape
-        if 3 * height * width * self._column.frames > limits.MAX_ROW_BYTES:
-            raise VideoError(
-                "too_large",
-                f"{self._column.frames} frames of {width}x{height} are over the limit of "
-                f"{limits.MAX_ROW_BYTES:,} bytes a row; give a smaller size",
-            )
-        if isinstance(picture, convert.Converted):
-            return picture.image
-        return self._converter.convert(picture, stream)
-
-    def _hold(self, frame: int, image: Any) -> None:
+    def _hold(self, frame: int, picture: Picture) -> None:
         """Holds the image's crops, unless they would take more room than the whole of it."""
-        if not (crop := self._options.crop):
-            self._pass.hold(frame, _SHARED, image)
-            return
+        stream, crop = self._video.index.survey.stream, self._options.crop
+        if not self._frame_bytes:
+            count_losses(picture, stream, self._converter, self._stats)
+        shape = self._converter.output_shape(picture.shape, stream)
+        self._frame_bytes = max(self._frame_bytes, self._cost(shape))
+        check_row_bytes(self._length, crop or shape, self._converter)
+        is_converted = isinstance(picture, convert.Converted)
+        image = picture.image if is_converted else self._converter.convert(picture, stream)  # type: ignore[attr-defined]
         try:
-            convert.check_crop(image.shape, crop)
+            self._framing.check(image)
         except VideoError as error:
             self._pass.hold(frame, _SHARED, error.with_traceback(None))
             return
-        users = self._pass.users(frame) if self._options.random_crop else [_SHARED]
-        if len(users) * _cost(crop) > _cost(image.shape):
-            self._pass.hold(frame, _SHARED, image)
+        users = self._pass.users(frame) if self._framing.differs_by_sample else [_SHARED]
+        if not crop or len(users) * self._cost(crop) > self._cost(image.shape):
+            self._pass.hold(frame, _SHARED, _Held(image, shape))
             return
         for at in users:
-            self._pass.hold(frame, at, self._cropped(at, image, *crop))
+            self._pass.hold(frame, at, _Held(self._framing.cropped(at, image, shape), None))
 
     def _sample(self, at: int, frames: list[int]) -> list[Any]:
-        images = [self._pass.image(frame, at) for frame in frames]
-        if errors := [image for image in images if isinstance(image, VideoError)]:
+        held = [self._pass.held(frame, at) for frame in frames[: self._samples.length[at]]]
+        if errors := [each for each in held if isinstance(each, VideoError)]:
             raise min(errors, key=lambda error: error.kind == "too_small").of(self._video_id)
-        if self._options.crop:
-            images = [self._cropped(at, image, *self._options.crop) for image in images]
+        framing = self._framing
+        images = [framing.cropped(at, image, whole) if whole else image for image, whole in held]
         if len(images) > 1 and len(sizes := {image.shape for image in images}) > 1:
             raise mixed_sizes(f"frames {min(frames)} to {max(frames)}", sizes)
-        if self._options.random_flip and self._flip[at] < 0.5:
-            images = [convert.mirrored(image) for image in images]
-        return images
+        return [framing.flipped(at, image) for image in images]
 
-    def _cropped(self, at: int, image: Any, height: int, width: int) -> Any:
-        spare_rows, spare_columns = image.shape[0] - height, image.shape[1] - width
-        if not (spare_rows or spare_columns):
-            return image
-        if self._options.random_crop:
-            top = int(self._top[at] * (spare_rows + 1))
-            left = int(self._left[at] * (spare_columns + 1))
-        else:
-            top, left = round(spare_rows / 2), round(spare_columns / 2)
-        # A view would keep the whole frame alive.
-        return convert.copied(image[top : top + height, left : left + width])
+    def _cost(self, shape: tuple[int, ...]) -> int:
+        return self._converter.pixel_bytes * shape[0] * shape[1] + budget.OBJECT_BYTES
+
+
+class _Held(NamedTuple):
+    image: Any
+    whole: tuple[int, int] | None
+    """The frame's shape, unless the image has been cropped."""
+
+
+def _bytes_of(held: _Held | VideoError | None) -> int:
+    return held.image.nbytes + budget.OBJECT_BYTES if isinstance(held, _Held) else 0
 
 
 class _Pass:
@@ -209,20 +198,18 @@ class _Pass:
         low, high = np.searchsorted(self._frames, [frame, frame + 1])
         return list(set(self._users[low:high].tolist()))
 
-    def hold(self, frame: int, at: int, image: Any) -> None:
-        self._held[frame, at] = image
-        self.nbytes += 0 if isinstance(image, VideoError) else _cost(image.shape)
+    def hold(self, frame: int, at: int, held: "_Held | VideoError") -> None:
+        self._held[frame, at] = held
+        self.nbytes += _bytes_of(held)
 
-    def image(self, frame: int, at: int) -> Any:
+    def held(self, frame: int, at: int) -> Any:
         return self._held[(frame, at) if (frame, at) in self._held else (frame, _SHARED)]
 
     def release(self, at: int, frames: list[int]) -> None:
         """Drops what no sample after this one needs."""
         for frame, is_last in zip(frames, self._is_last_use[at - self._first], strict=True):
             for user in (at, _SHARED) if is_last else (at,):
-                image = self._held.pop((frame, user), None)
-                if not isinstance(image, VideoError | None):
-                    self.nbytes -= _cost(image.shape)
+                self.nbytes -= _bytes_of(self._held.pop((frame, user), None))
 
     def finish(self) -> None:
         """Lets the last run end, which is where a missing picture shows."""
@@ -234,8 +221,21 @@ class _Pass:
             self.decoded.close()
 
 
-def _cost(shape: tuple[int, ...]) -> int:
-    return 3 * shape[0] * shape[1] + budget.OBJECT_BYTES
+def count_losses(picture: Picture, stream: Stream, converter: Converter, stats: Stats) -> None:
+    """Counts a video that needs an option which the job lacks."""
+    if type(converter) in (convert.ExactRgb, convert.FastRgb):
+        lost = convert.lost_in_rgb(picture, stream)
+        stats.hdr_videos += lost == "hdr"
+        stats.deep_videos += lost == "deep"
+
+
+def check_row_bytes(frames: int, shape: tuple[int, ...], converter: Converter) -> None:
+    if converter.pixel_bytes * shape[0] * shape[1] * frames > limits.MAX_ROW_BYTES:
+        raise VideoError(
+            "too_large",
+            f"{frames} frames of {shape[1]}x{shape[0]} are over the limit of "
+            f"{limits.MAX_ROW_BYTES:,} bytes a row; give a smaller size",
+        )
 
 
 def mixed_sizes(what: str, shapes: set[tuple[int, ...]]) -> VideoError:

@@ -55,7 +55,7 @@ class OutcomeBuffer:
                 self._nulls += failure.count
                 yield from self._append(failure, failure.count * self._row_bytes[failure.row])
             return
-        for batch in pieces(outcome, self._row_bytes):
+        for batch in () if outcome.dropped else pieces(outcome, self._row_bytes):
             # Where the options leave the shape open, nulls take that of the samples beside them.
             sample_bytes = batch.nbytes // len(batch.samples)
             if self._is_full(sample_bytes):
@@ -90,10 +90,7 @@ def pieces(batch: Batch, by_row: Ints) -> Iterator[Batch]:
     if sizes.sum() <= 2 * BATCH_BYTES:
         yield batch
         return
-    for part in _slices(sizes, BATCH_BYTES):
-        samples, pixels = batch.samples[part], tuple(each[part] for each in batch.pixels)
-        nbytes = batch.nbytes * len(samples) // count
-        yield replace(batch, samples=samples, pixels=pixels, nbytes=nbytes)
+    yield from (batch[part] for part in slices(sizes, BATCH_BYTES))
 
 
 def _ranges(failure: Failure, sample_bytes: int) -> Iterator[Failure]:
@@ -106,7 +103,7 @@ def _ranges(failure: Failure, sample_bytes: int) -> Iterator[Failure]:
         yield replace(failure, start=start, stop=min(start + step, failure.stop))
 
 
-def _slices(sizes: Ints, limit: int) -> Iterator[slice]:
+def slices(sizes: Ints, limit: int) -> Iterator[slice]:
     """Runs that exceed the limit by less than one of their items."""
     starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // limit, prepend=-1))
     return itertools.starmap(slice, itertools.pairwise([*starts.tolist(), len(sizes)]))
@@ -132,7 +129,7 @@ def _repeated(column: pa.ChunkedArray, places: Ints) -> pa.ChunkedArray:
         return column.take(places)
     made: dict[bytes, list[pa.Array]] = {}
     chunks = []
-    for part in (places[each] for each in _slices(sizes, _CHUNK_BYTES)):
+    for part in (places[each] for each in slices(sizes, _CHUNK_BYTES)):
         if (key := part.tobytes()) not in made:
             # `take` joins all the chunks that it is given.
             low, high = int(part.min()), int(part.max())

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -17,8 +18,11 @@ from raydecode.manifest.schema import FRAME_ROLES, pass_through_hint
 from raydecode.options.models import DatasetOptions, ExtractOptions, FrameOptions
 from raydecode.reader import budget
 from raydecode.reader.arrow import Encoder, size_columns, tensor_column
+from raydecode.reader.opener import converter_for
 from raydecode.reader.samples import Batch, Outcome, Samples
-from raydecode.sampling import BUILT_IN, Window, clip_length_of
+from raydecode.sampling import BUILT_IN, Window, clip_length_of, has_variable_length
+from raydecode.video.color import DEPTH, LAYOUTS, Metres
+from raydecode.video.convert import Converter
 from raydecode.video.index import Ints
 from raydecode.video.limits import MAX_ROW_BYTES
 
@@ -35,6 +39,12 @@ class OutputRows:
     pixels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """By pixel column: an array, a clip as a list of arrays, or None where the sample failed."""
     errors: Sequence[VideoError | None] = ()
+    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    results: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """These two are as in `Batch`, with None where the sample failed."""
+
+    def value(self, name: str) -> Sequence[Any]:
+        return self.values.get(name) or [None] * len(self.samples)
 
 
 class OutputColumn(ABC):
@@ -133,21 +143,31 @@ class FramePosition(OutputColumn):
         return {"frame_index": frames, "frame_time": pa.array(samples.times[:, 0], mask=mask)}
 
 
+@dataclass(frozen=True)
 class ClipPosition(OutputColumn):
     """The index and time of each of a clip's frames, and which are padding."""
 
+    is_variable: bool
     names = ("clip_frame_index", "clip_frame_time", "clip_is_pad")
     given_to_transform = True
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
         has_clips = not isinstance(manifest, LeRobotManifest) and _clip_length(options, manifest)
-        return [cls()] if has_clips else []
+        return [cls(has_variable_length(options.sample))] if has_clips else []
 
     def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
         samples, mask = rows.samples, _unknown(rows.samples)
         values = (samples.frames, samples.times, samples.is_pad)
         nulls = None if mask is None else pa.array(mask)
+        if self.is_variable:
+            lengths = samples.length if mask is None else np.where(mask, 0, samples.length)
+            offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
+            is_own = np.arange(samples.frames.shape[1]) < lengths[:, None]
+            return {
+                name: pa.ListArray.from_arrays(offsets, each[is_own], mask=nulls)
+                for name, each in zip(self.names, values, strict=True)
+            }
         return {
             name: pa.FixedSizeListArray.from_arrays(each.ravel(), each.shape[1], mask=nulls)
             for name, each in zip(self.names, values, strict=True)
@@ -166,26 +186,60 @@ class PixelColumn(OutputColumn):
     """Every frame's height and width, if the options decide them."""
     encoder: Encoder | None
     """How `extract` stores the pixels. Without one, they are tensors of any shapes."""
+    converter: Converter
+    pixel_format: str
+    is_variable: bool
+    """Each clip has a length of its own, and ``clip_length`` is 1."""
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
         _check_sampler(options, manifest)
-        shape, encoder = None if options.transform else options.fixed_shape, None
+        is_variable, length = has_variable_length(options.sample), _clip_length(options, manifest)
+        shape, encoder = None if options.transform or is_variable else options.fixed_shape, None
         if isinstance(options, ExtractOptions):
-            encoder = Encoder(options.chosen_encoding, options.quality)
+            encoder = Encoder(
+                options.chosen_encoding, options.quality, options.pixel_format, options.audio
+            )
+            if encoder.encoding == "mp4" and not length:
+                raise OptionError("encoding mp4 stores clips; give a sampler that makes them")
+        name, converter = "clip" if length else "frame", converter_for(options)
+        columns = [
+            cls(name, length, None, shape, encoder, converter, options.pixel_format, is_variable)
+        ]
         if isinstance(manifest, LeRobotManifest):
-            cameras = enumerate(manifest.cameras.items())
-            columns = [cls(*camera, number, shape, encoder) for number, camera in cameras]
-        else:
-            length = _clip_length(options, manifest)
-            columns = [cls("clip" if length else "frame", length, None, shape, encoder)]
+            columns = [
+                replace(columns[0], name=name, clip_length=length, camera=number)._for_depth(
+                    options, manifest.depth_levels.get(name)
+                )
+                for number, (name, length) in enumerate(manifest.cameras.items())
+            ]
         height, width = options.fixed_shape or (0, 0)
-        if 3 * height * width * (frames := max(each.frames for each in columns)) > MAX_ROW_BYTES:
+        frames = max(each.frames for each in columns)
+        if converter.pixel_bytes * height * width * frames > MAX_ROW_BYTES:
             raise OptionError(
                 f"{frames} frames of {width}x{height} are over the limit of "
                 f"{MAX_ROW_BYTES:,} bytes a row"
             )
         return columns
+
+    def _for_depth(self, options: FrameOptions, levels: tuple[float, ...] | None) -> Self:
+        """Blending a near and a far distance gives one at which nothing lies, hence nearest."""
+        if levels is None:
+            return self
+        if (
+            options.proxies
+            or options.device != "cpu"
+            or getattr(options, "format", "parquet") != "parquet"
+        ):
+            raise OptionError(
+                f"{self.name} is a depth camera, which proxies, cuda and image files can't give; "
+                "leave it out with cameras"
+            )
+        converter = Metres(
+            options.size, "cpu", interpolation="nearest", pixel_format=DEPTH, levels=levels
+        )
+        encoder = self.encoder and self.encoder.for_format(DEPTH)
+        return replace(self, converter=converter, pixel_format=DEPTH, encoder=encoder)
 
     @property
     def frames(self) -> int:
@@ -196,7 +250,7 @@ class PixelColumn(OutputColumn):
         """The room that a failed sample takes, if the options decide it."""
         is_tensor = not self.encoder or self.encoder.encoding == "tensor"
         height, width = self.frame_shape or (0, 0)
-        return 3 * height * width * self.frames if is_tensor else 0
+        return self.converter.pixel_bytes * height * width * self.frames if is_tensor else 0
 
     @property
     def names(self) -> Sequence[str]:
@@ -204,13 +258,21 @@ class PixelColumn(OutputColumn):
         return (self.name, *(size_columns(self.name) if has_sizes else ()))
 
     def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
-        pixels = rows.pixels[self.name]
+        if (pixels := rows.pixels.get(self.name)) is None:
+            return {}
         if self.encoder and self.encoder.encoding != "tensor":
-            arrays = self.encoder.images(pixels, are_clips=bool(self.clip_length))
+            if self.encoder.encoding == "mp4":
+                sounds = zip(rows.value("audio"), rows.value("has_audio"), strict=True)
+                arrays = self.encoder.clips(
+                    pixels, rows.samples.times, [s if is_there else None for s, is_there in sounds]
+                )
+            else:
+                arrays = self.encoder.images(pixels, are_clips=bool(self.clip_length))
             return dict(zip(self.names, arrays, strict=True))
-        length = (self.clip_length,) if self.clip_length else ()
-        shape = self.frame_shape and (*length, *self.frame_shape, 3)
-        return {self.name: tensor_column(pixels, shape, allow_ragged=self.encoder is None)}
+        length, layout = (self.clip_length,) if self.clip_length else (), LAYOUTS[self.pixel_format]
+        shape = self.frame_shape and (*length, *self.frame_shape, layout.channels)
+        column = tensor_column(pixels, shape, allow_ragged=self.encoder is None, dtype=layout.dtype)
+        return {self.name: column}
 
 
 class ErrorColumns(OutputColumn):
@@ -240,26 +302,38 @@ def to_table(
     order: Callable[[Samples], Ints] = in_row_order,
 ) -> pa.Table:
     """Lays outcomes out as the output's columns. A failure becomes rows with null pixels."""
-    length = spec.pixel_columns[0].frames
+    length, names = spec.pixel_columns[0].frames, [column.name for column in spec.pixel_columns]
     parts: list[Samples] = []
-    pixels: dict[str, list[Any]] = {column.name: [] for column in spec.pixel_columns}
     errors: list[VideoError | None] = []
+    batches: list[tuple[int, Batch]] = []
     for outcome in outcomes:
-        if isinstance(outcome, Batch):
-            parts.append(outcome.samples)
-            errors += [None] * len(outcome.samples)
-            found = outcome.pixels
-        else:
+        if not isinstance(outcome, Batch):
             parts.append(outcome.as_samples(length))
             errors += [outcome.error] * outcome.count
-            found = ([None] * outcome.count,) * len(pixels)
-        for held, more in zip(pixels.values(), found, strict=True):
-            held.extend(more)
+        elif not outcome.dropped:
+            batches.append((len(errors), outcome))
+            parts.append(outcome.samples)
+            errors += [None] * len(outcome.samples)
     samples = Samples.join(parts, length)
     chosen = order(samples)
     places = chosen.tolist()
-    ordered = {name: [held[at] for at in places] for name, held in pixels.items()}
-    rows = OutputRows(unit, samples[chosen], ordered, [errors[at] for at in places])
+
+    def gathered(named: Callable[[Batch], Mapping[str, Sequence[Any]]]) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = defaultdict(lambda: [None] * len(errors))
+        for start, batch in batches:
+            for name, items in named(batch).items():
+                found[name][start : start + len(items)] = items
+        return {name: [items[at] for at in places] for name, items in found.items()}
+
+    pixels = gathered(lambda batch: dict(zip(names, batch.pixels, strict=False)))
+    rows = OutputRows(
+        unit,
+        samples[chosen],
+        pixels if batches else {name: [None] * len(errors) for name in names},
+        [errors[at] for at in places],
+        gathered(lambda batch: batch.values),
+        gathered(lambda batch: batch.results),
+    )
     return fill(spec.columns, rows)
 
 
@@ -290,6 +364,18 @@ def _check_sampler(options: FrameOptions, manifest: Manifest) -> None:
         raise OptionError(
             "a LeRobot dataset names its own frames, so it takes no sample or tolerance; "
             "use delta_timestamps for clips"
+        )
+    if isinstance(manifest, LeRobotManifest):
+        for name in ("audio", "measure", "drop", "views"):
+            if getattr(options, name) != FrameOptions.model_fields[name].default:
+                raise OptionError(f"{name} is for one video a row, and a LeRobot step has cameras")
+    if manifest.wants_frames and (
+        "duplicate" in (options.drop or ())
+        or (options.compares_samples and options.measure and not _clip_length(options, manifest))
+    ):
+        raise OptionError(
+            "motion and duplicate compare a row's samples, but the manifest names one for each "
+            "row; use a sampler, or measure phash and compare those"
         )
     if manifest.wants_frames and sampler and not isinstance(sampler, Window):
         role = next((role for role in FRAME_ROLES if role in manifest.roles), "descriptor")

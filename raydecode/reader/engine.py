@@ -1,41 +1,52 @@
 """`Engine`: decodes each video of a work unit once, in frame order, and prefetches the next."""
 
+import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import pyarrow as pa
+import numpy as np
 
 from raydecode import index_store, row_sizes
 from raydecode.errors import VideoError
 from raydecode.manifest.rows import user_columns
+from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import FrameOptions
 from raydecode.reader import budget
 from raydecode.reader.assembly import Assembler
 from raydecode.reader.cameras import joined
-from raydecode.reader.columns import ManifestColumns, OutputRows, PixelColumn, fill
-from raydecode.reader.opener import Opener, Video
+from raydecode.reader.columns import PixelColumn
+from raydecode.reader.measures import Meter
+from raydecode.reader.opener import Opener, Video, fitted, for_clip
 from raydecode.reader.samples import (
     Batch,
     Event,
     Outcome,
     Requests,
+    RowEnd,
+    Samples,
     Selection,
+    only_wanted,
     outcomes_of,
     requests_of,
 )
+from raydecode.reader.scenes import SceneReader, select_spans
 from raydecode.reader.select import select
+from raydecode.reader.sound import Sound
 from raydecode.reader.spec import JobSpec, WorkUnit
-from raydecode.reader.transform import as_torch, on_host, transformed
+from raydecode.reader.transform import Transform, batch_size_of, on_host, regrouped
+from raydecode.sampling import Scenes
 from raydecode.stats import Stats
 from raydecode.video.backends import BackendName
+from raydecode.video.convert import Converter
 from raydecode.video.index import Ints
-from raydecode.video.open_video import Decoded, Renumbered
+from raydecode.video.open_video import Renumbered
 
 # Once for a replaced file, and twice for an index that decoding proves wrong.
 _RESTARTS = 3
@@ -53,7 +64,8 @@ class _Pass(NamedTuple):
     unit: WorkUnit
     column: PixelColumn
     row_bytes: Ints | None
-    """Of each row's columns, if a transform is given them."""
+    """Of each row's columns, if a transform takes each video's batches as they come."""
+    tables: TableReader | None
 
 
 class _Started(NamedTuple):
@@ -61,7 +73,8 @@ class _Started(NamedTuple):
 
     video: Video
     selection: Selection
-    decoded: Iterator[Decoded]
+    events: Iterator[Outcome | RowEnd]
+    meter: Meter
 
 
 class Engine:
@@ -73,6 +86,8 @@ class Engine:
         self._ahead = min(options.max_open_videos - 1, options.max_cache_bytes // _PREFETCH_BYTES)
         self._threads = ThreadPoolExecutor(max(self._ahead, 1), "raydecode-open")
         self._sampling = threading.Lock()
+        self._options = options
+        self._built: Transform | None = None
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -81,7 +96,8 @@ class Engine:
     def read(
         self, spec: JobSpec, unit: WorkUnit, videos: Sequence[Requests] | None = None
     ) -> Iterator[Outcome]:
-        return read_unit(partial(self.decode, spec), spec, unit, self.stats, videos)
+        transform = self._transform() if batch_size_of(spec.options) else None
+        return read_unit(partial(self.decode, spec), transform, spec, unit, self.stats, videos)
 
     def decode(
         self, spec: JobSpec, videos: Sequence[Requests], unit: WorkUnit, column: PixelColumn
@@ -90,8 +106,12 @@ class Engine:
 
         Remote videos start being fetched now, not at the first `next`.
         """
-        given = unit.rows.select(user_columns(unit.rows.schema)) if spec.options.transform else None
-        work = _Pass(spec, unit, column, None if given is None else row_sizes.row_bytes(given))
+        transforms = spec.options.transform and not batch_size_of(spec.options)
+        given = unit.rows.select(user_columns(unit.rows.schema)) if transforms else None
+        tables = TableReader(spec.table_videos) if spec.table_videos else None
+        work = _Pass(
+            spec, unit, column, None if given is None else row_sizes.row_bytes(given), tables
+        )
         self.opener.hosts.add(spec.witnesses)
 
         def run() -> Iterator[Iterator[Event] | None]:
@@ -114,6 +134,8 @@ class Engine:
                     prefetch()
                     yield self._events(work, requests, future)
             finally:
+                if tables:
+                    tables.close()
                 for future in filter(None, prefetched):
                     future.cancel()
                     future.add_done_callback(_discard)
@@ -150,33 +172,57 @@ class Engine:
             self.stats.storage_seconds += time.perf_counter() - began
 
     def _start(self, work: _Pass, requests: Requests) -> _Started:
-        spec, unit, column, _ = work
-        version = spec.content_versions.get(requests.video.uri, requests.content_version)
-        entry = index_store.unpack(unit.entry)
-        video = self.opener.take(requests.video, requests.size, version, required=entry)
+        spec, unit, column, _, tables = work
+        options, key = spec.options, requests.video
+        version = spec.content_versions.get(key.uri, requests.content_version)
+        entry = index_store.unpack(
+            unit.entries.get(index_store.key_of(key)) if unit.entries else unit.entry
+        )
+        video = self.opener.take(key, requests.size, version, required=entry, tables=tables)
         try:
+            converter, meter = (
+                fitted(column.converter, options, video),
+                Meter(options, bool(column.clip_length)),
+            )
+            if isinstance(options.sample, Scenes):
+                chosen, spans, frames = select_spans(requests, video)
+                video.use(None)
+                scenes = SceneReader(
+                    options, converter, requests, video, unit.epoch, meter.names, self.stats
+                )
+                return _Started(video, chosen, scenes.events(spans, video.decode(frames)), meter)
             with self._sampling:  # A user's sampler need not be thread-safe.
                 chosen = select(spec, column, requests, video, unit.epoch)
-            return _Started(video, chosen, video.decode(chosen.samples.frames))
+
+            def assembled(converter: Converter, samples: Samples) -> Iterator[Outcome]:
+                video.use(converter)
+                assembler = Assembler(
+                    options, column, converter, requests, samples, unit.epoch, self.stats
+                )
+                return assembler.outcomes(video, video.decode(samples.frames))
+
+            first, *others = groups = _by_converter(converter, chosen.samples)
+            chosen = replace(chosen, samples=Samples.join([samples for _, samples in groups], 1))
+            later = itertools.chain.from_iterable(itertools.starmap(assembled, others))
+            return _Started(video, chosen, itertools.chain(assembled(*first), later), meter)
         except BaseException:
             video.close()
             raise
 
     def _assemble(self, work: _Pass, requests: Requests, started: _Started) -> Generator[Event]:
-        (spec, unit, column, row_bytes), (video, selection, decoded) = work, started
-        assembler = Assembler(spec, column, requests, selection.samples, unit.epoch, self.stats)
+        video, selection, events, meter = started
         try:
-            outcomes = assembler.outcomes(video, decoded)
-            # Yield nothing until an outcome is ready, so that the video can still start over.
-            outcome = next(outcomes, None)
-            yield selection
-            while outcome is not None:
-                if isinstance(outcome, Batch):
-                    batches = [outcome] if row_bytes is None else budget.pieces(outcome, row_bytes)
-                    yield from (self._transformed(work, requests, batch) for batch in batches)
-                else:
-                    yield outcome
-                outcome = next(outcomes, None)
+            with closing(Sound(work.spec.options, video, requests.video, self.stats)) as sound:
+                # Yield nothing until an outcome is ready, so that the video can still start over.
+                event = next(events, None)
+                yield selection
+                while event is not None:
+                    if isinstance(event, Batch):
+                        for outcome in (each for batch in meter(event) for each in sound(batch)):
+                            yield from self._finished(work, requests, outcome)
+                    else:
+                        yield event
+                    event = next(events, None)
         except (Renumbered, GeneratorExit):
             self.opener.put(requests.video, video)
             raise
@@ -185,19 +231,32 @@ class Engine:
             raise
         self.opener.put(requests.video, video)
 
-    def _transformed(self, work: _Pass, requests: Requests, batch: Batch) -> Batch:
-        (spec, unit, column, _), (pixels,) = work, batch.pixels
-        if transform := spec.options.transform:
-            began = time.perf_counter()
-            everything = ManifestColumns(tuple(user_columns(unit.rows.schema)))
-            columns = [everything, *(each for each in spec.columns if each.given_to_transform)]
-            rows = fill(columns, OutputRows(unit, batch.samples))
-            if column.camera is not None and "camera" not in everything.names:
-                rows = rows.append_column("camera", pa.repeat(column.name, len(rows)))
-            pixels = transformed(transform, as_torch(pixels), rows, requests.video)
-            batch = replace(batch, nbytes=sum(sample.nbytes for sample in pixels))
-            self.stats.transform_seconds += time.perf_counter() - began
-        return replace(batch, pixels=(pixels if spec.leave_on_device else on_host(pixels),))
+    def _finished(self, work: _Pass, requests: Requests, outcome: Outcome) -> Iterator[Outcome]:
+        spec, unit, column, row_bytes, _ = work
+        if not isinstance(outcome, Batch):
+            yield outcome
+        elif row_bytes is not None and not outcome.dropped:
+            for batch in budget.pieces(outcome, row_bytes):
+                yield from self._transform()(spec, unit, column, batch, requests.video, self.stats)
+        elif spec.leave_on_device:
+            yield outcome
+        else:
+            yield replace(outcome, pixels=(on_host(outcome.pixels[0]),))
+
+    def _transform(self) -> Transform:
+        with self._sampling:
+            self._built = self._built or Transform(self._options)
+            return self._built
+
+
+def _by_converter(converter: Converter, samples: Samples) -> list[tuple[Converter, Samples]]:
+    """Under a budget for a clip's pixels, clips of other lengths may have frames of other sizes."""
+    lengths: dict[Converter, list[int]] = {}
+    for length in np.unique(samples.length).tolist():
+        lengths.setdefault(for_clip(converter, length), []).append(length)
+    if len(lengths) < 2:
+        return [(next(iter(lengths), converter), samples)]
+    return [(each, samples[np.isin(samples.length, some)]) for each, some in lengths.items()]
 
 
 def _discard(future: Future[_Started]) -> None:
@@ -207,6 +266,7 @@ def _discard(future: Future[_Started]) -> None:
 
 def read_unit(
     decode: Decode,
+    transform: Transform | None,
     spec: JobSpec,
     unit: WorkUnit,
     stats: Stats,
@@ -214,12 +274,31 @@ def read_unit(
 ) -> Iterator[Outcome]:
     """Every sample's outcome, in an order that depends only on the rows and the videos.
 
-    Fetching starts now. ``videos`` are the unit's requests, if the caller has them already.
+    Fetching starts now. ``transform`` is one whose batches span videos. ``videos`` are the unit's
+    requests, if the caller has them already.
     """
+    options = spec.options
+
+    def of_video(events: Iterator[Event], requests: Requests) -> Iterator[Outcome]:
+        outcomes = outcomes_of(events, requests)
+        if options.compares_samples or requests.consumed is not None:
+            return only_wanted(outcomes, requests, options.on_error)
+        return outcomes
 
     def read(column: PixelColumn, videos: Sequence[Requests]) -> Iterator[Outcome]:
         pairs = zip(decode(videos, unit, column), videos, strict=True)
-        return (outcome for pair in pairs for outcome in outcomes_of(*pair))
+        outcomes = ((pair[1].video, outcome) for pair in pairs for outcome in of_video(*pair))
+        if transform is None:
+            return (outcome for _, outcome in outcomes)
+        return (
+            result
+            for where, each in regrouped(outcomes, batch_size_of(options) or 1)
+            for result in (
+                transform(spec, unit, column, each, where, stats)
+                if isinstance(each, Batch) and not each.dropped
+                else [each]
+            )
+        )
 
     columns = spec.pixel_columns
     cameras = [videos or requests_of(unit.rows, column.camera or 0) for column in columns]
@@ -227,14 +306,16 @@ def read_unit(
     outcomes = read(columns[0], cameras[0])
     if spec.has_cameras:
         outcomes = joined(read, columns, cameras, outcomes, len(unit.rows))
-    return _counted(outcomes, spec.frames_per_sample, stats)
+    return _counted(outcomes, spec, stats)
 
 
-def _counted(outcomes: Iterator[Outcome], frames: int, stats: Stats) -> Iterator[Outcome]:
+def _counted(outcomes: Iterator[Outcome], spec: JobSpec, stats: Stats) -> Iterator[Outcome]:
     for outcome in outcomes:
-        if isinstance(outcome, Batch):
-            stats.samples += len(outcome.samples)
-            stats.frames += len(outcome.samples) * frames
-        else:
+        if not isinstance(outcome, Batch):
             stats.errors += outcome.count
+        elif outcome.dropped:
+            stats.dropped += len(outcome.samples)
+        else:
+            stats.samples += len(outcome.samples)
+            stats.frames += spec.frames_in(outcome.samples)
         yield outcome

@@ -1,17 +1,18 @@
-"""`FrameReader`, which reads frames in the caller's process, and `VideoInfo`."""
+"""`FrameReader`, which reads frames in the caller's process."""
 
 from __future__ import annotations
 
+import logging
 import operator
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import IO, TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -20,25 +21,31 @@ from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.manifest.values import resolve_uri
 from raydecode.options import validated
-from raydecode.options.models import FrameOptions, ReaderKeywords
+from raydecode.options.keywords import ReaderKeywords
+from raydecode.options.models import FrameOptions
 from raydecode.reader.arrow import shape_of
 from raydecode.reader.assembly import mixed_sizes
 from raydecode.reader.columns import to_table
 from raydecode.reader.engine import Engine
-from raydecode.reader.opener import Video, choose_backend
+from raydecode.reader.opener import Video, choose_backend, fitted
 from raydecode.reader.samples import OPEN_END, Batch, Requests, apply_on_error, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.reader.transform import as_torch
+from raydecode.reader.video_info import VideoInfo, describe
 from raydecode.sampling import is_whole
-from raydecode.stats import Stats
+from raydecode.stats import Once, Stats, advise
 from raydecode.storage import VideoId
-from raydecode.video.convert import resized_shape, upright_shape
-from raydecode.video.index import CUT_OFF, DAMAGED
+from raydecode.storage.source import source_of
+from raydecode.video.color import LAYOUTS
+from raydecode.video.index import Floats, Ints
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+VideoLike = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
+_REMEMBERED_ROWS = 1024
+_log = logging.getLogger("raydecode")
 _engines_lock = threading.Lock()
 _is_forked = False
 
@@ -54,17 +61,18 @@ class FrameReader:
     its own videos. There is no crash guard: a video that crashes the decoder ends the process.
 
     Args:
-        **options: Which frames (``sample``, ``tolerance``, ``seed``), in what form (``size``,
-            ``crop``, ``random_crop``, ``random_flip``, ``transform``), from where (``columns``,
-            ``root``, ``storage_options``, ``index``, ``proxies``), and how (``keep_columns``,
-            ``on_error``, ``precision``, ``num_threads``, ``backend``, ``device``,
-            ``max_open_videos``, ``max_cache_bytes``). See docs/api.md.
+        **options: Which frames (such as ``sample`` or ``preset``), in what form (``size``,
+            ``crop``, ``pixel_format``, ``tone_map``, ``transform``), with what (``audio``,
+            ``measure``), from where (``root``, ``uri_template``, ``proxies``), and how
+            (``on_error``, ``precision``, ``device``). docs/api.md has them all.
 
     Raises:
         OptionError: An option is unknown, or can't work.
         BackendError: The back end or the device that was asked for doesn't work here.
         RunError: ``index`` holds no index, or ``proxies`` no proxies.
     """
+
+    _seen: tuple[int, set[int]] = (-1, set())
 
     def __init__(self, **options: Unpack[ReaderKeywords]) -> None:
         self._options = validated(FrameOptions, options)
@@ -102,31 +110,23 @@ class FrameReader:
             VideoError: A sample failed, and ``on_error`` is ``"raise"``.
             StorageError: Storage is down, or refuses the credentials.
         """
-        if not hasattr(epoch, "__index__") or not 0 <= (epoch := operator.index(epoch)) < 1 << 64:
-            raise OptionError(
-                f"epoch must be a whole number from 0 up, and below 2**64, not {epoch!r}"
-            )
-        spec, table = _opened(rows, self._options)
+        epoch = checked_epoch(epoch)
+        spec, table = opened(rows, self._options)
         if row_ids is not None:
             ids = _row_ids(row_ids, len(table))
             table = table.set_column(table.schema.get_field_index(ROW_ID), ROW_ID, ids)
-        unit = WorkUnit(table, epoch)
-        outcomes = apply_on_error(self._engine().read(spec, unit), self._options.on_error)
-        return to_table(spec, unit, list(outcomes))
+        if is_random(self._options):
+            self._warn_of_repeats(epoch, table[ROW_ID].to_pylist(), row_ids is not None)
+        return self._read(spec, table, epoch)
 
     def get_frames_at(
-        self,
-        uri: str | os.PathLike[str],
-        indices: Iterable[int],
-        *,
-        offset: int = 0,
-        length: int | None = None,
+        self, uri: VideoLike, indices: Iterable[int], *, offset: int = 0, length: int | None = None
     ) -> Tensor:
         """Decodes some frames of one video.
 
         Args:
-            uri: The video's path or URL.
-            indices: Frame indices from 0, in any order. They may repeat.
+            uri: The video's path or URL, its bytes, or a binary file object.
+            indices: Frame indices from 0, in any order. They may repeat, and -1 is the last.
             offset: The video's first byte, if it lies inside a larger file.
             length: Its size in bytes. Default: to the end of the file.
 
@@ -135,47 +135,44 @@ class FrameReader:
 
         Raises:
             VideoError: Any frame failed, whatever ``on_error`` says.
-            OptionError: An index is no whole number, or the reader crops or flips at random.
+            OptionError: An index is no whole number, or the reader's options need `read`.
             StorageError: Storage is down, or refuses the credentials.
         """
-        import torch
-
-        options = self._options
-        if options.random_crop or options.random_flip:
-            raise OptionError("random_crop and random_flip go by a row and an epoch; use read")
         try:
             wanted = np.array([operator.index(index) for index in indices], np.int64)
         except (TypeError, OverflowError):
             raise OptionError(
                 f"indices must be a list of whole numbers below 2**63, not {indices!r:.80}"
             ) from None
-        if not wanted.size:
-            info = self.probe(uri, offset=offset, length=length)
-            shape = options.crop or resized_shape((info.height, info.width), options.size)
-            return torch.empty((0, *shape, 3), dtype=torch.uint8, device=options.device)
-        video, size = self._locate(uri, offset, length)
-        # A manifest would cost several times the decoding of a small frame, so skip it.
-        row, no_time = np.arange(len(wanted)), np.full(len(wanted), np.nan)
-        every = np.full(len(wanted), OPEN_END)
-        requests = Requests(
-            *(video, size, None, None, row, row, no_time, no_time),
-            *(wanted[:, None], no_time[:, None], every, every),
-        )
-        rows = {**_row(uri, offset, length, len(wanted)), "frame_index": wanted, ROW_ID: row}
-        unit = WorkUnit(pa.table(rows if options.transform else {}))
-        frames: list[Any] = [None] * len(wanted)
-        for batch in apply_on_error(self._engine().read(self._by_index, unit, [requests]), "raise"):
-            if isinstance(batch, Batch):
-                for at, frame in zip(batch.samples.row.tolist(), batch.pixels[0], strict=True):
-                    frames[at] = frame
-        if len(shapes := {shape_of(frame) for frame in frames}) > 1:
-            raise mixed_sizes("the frames", shapes).of(video)
-        return as_torch(frames)
+        with self._located(uri, offset, length) as (video, size):
+            if (wanted < 0).any():
+                with self._open(video, size) as held:
+                    count = held.index.num_frames
+                wanted[(wanted < 0) & (wanted >= -count)] += count
+            rows = _row(video.uri if video.is_embedded else uri, offset, length, len(wanted))
+            return self._frames(video, size, rows, wanted, np.full(len(wanted), np.nan))
 
-    def probe(
-        self, uri: str | os.PathLike[str], *, offset: int = 0, length: int | None = None
-    ) -> VideoInfo:
-        """Describes a video: its frames, its size and codec, and how it will be decoded.
+    def get_frames_played_at(
+        self,
+        uri: VideoLike,
+        seconds: Iterable[float],
+        *,
+        offset: int = 0,
+        length: int | None = None,
+    ) -> Tensor:
+        """As `get_frames_at`, for the frames on screen at these times from the first frame."""
+        try:
+            times = np.array([float(time) for time in seconds])
+        except (TypeError, ValueError, OverflowError):
+            times = np.array([np.nan])
+        if not np.isfinite(times).all() or isinstance(seconds, str):
+            raise OptionError(f"seconds must be a list of numbers, not {seconds!r:.80}")
+        with self._located(uri, offset, length) as (video, size):
+            rows = _row(video.uri if video.is_embedded else uri, offset, length, len(times))
+            return self._frames(video, size, rows, np.zeros(len(times), np.int64), times)
+
+    def probe(self, uri: VideoLike, *, offset: int = 0, length: int | None = None) -> VideoInfo:
+        """Describes a video: its frames and their times, its look, and how it will be decoded.
 
         ``uri``, ``offset`` and ``length`` are as in `get_frames_at`.
 
@@ -183,15 +180,8 @@ class FrameReader:
             VideoError: The video can't be opened.
             StorageError: Storage is down, or refuses the credentials.
         """
-        key, size = self._locate(uri, offset, length)
-        opener = self._engine().opener
-        try:
-            video = opener.take(key, size)
-        except VideoError as error:
-            raise error.of(key) from None
-        info = describe(video)
-        opener.put(key, video)
-        return info
+        with self._located(uri, offset, length) as found, self._open(*found) as video:
+            return describe(video)
 
     def close(self) -> None:
         """Close the open videos. The reader can still be used."""
@@ -204,7 +194,11 @@ class FrameReader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in self.__dict__.items() if name != "_by_index"}
+        state = {
+            name: value
+            for name, value in self.__dict__.items()
+            if name not in ("_by_index", "_once", "_seen")
+        }
         return {**state, "_engines": {}}
 
     def _engine(self) -> Engine:
@@ -220,12 +214,114 @@ class FrameReader:
         return self._engines[pid]
 
     @cached_property
+    def _once(self) -> Once:
+        return Once()
+
+    @cached_property
     def _by_index(self) -> JobSpec:
         """The spec of rows that name a video and a frame's index."""
-        plain = {"sample": None, "tolerance": 0, "columns": None, "keep_columns": None}
+        unused = (
+            "sample",
+            "columns",
+            "keep_columns",
+            "column_names",
+            "uri_template",
+            "audio",
+            "measure",
+            "drop",
+        )
+        plain = {**dict.fromkeys(unused), "tolerance": 0}
         empty = {"uri": pa.array([], pa.string()), "frame_index": pa.array([], pa.int64())}
-        spec, _ = _opened(pa.table(empty), self._options.model_copy(update=plain))
+        spec, _ = opened(pa.table(empty), self._options.model_copy(update=plain))
         return replace(spec, leave_on_device=True)
+
+    def _frames(
+        self, video: VideoId, size: int | None, rows: dict[str, Any], indices: Ints, times: Floats
+    ) -> Tensor:
+        import torch
+
+        options, spec = self._options, self._by_index
+        if options.random_crop or options.random_flip:
+            raise OptionError("random_crop and random_flip go by a row and an epoch; use read")
+        if options.random_resized_crop or options.views > 1 or options.drop:
+            raise OptionError("random_resized_crop, views and drop go by a row's samples; use read")
+        if not indices.size:
+            with self._open(video, size) as held:
+                converter, survey = (
+                    fitted(spec.pixel_columns[0].converter, options, held),
+                    held.index.survey,
+                )
+            shape = options.crop or converter.output_shape(survey.picture_size, survey.stream)
+            dtype, channels, _ = LAYOUTS[options.pixel_format]
+            return torch.from_numpy(np.empty((0, *shape, channels), dtype)).to(options.device)
+        # A manifest would cost several times the decoding of a small frame, so skip it.
+        row, no_time = np.arange(len(indices)), np.full(len(indices), np.nan)
+        every = np.full(len(indices), OPEN_END)
+        requests = Requests(
+            *(video, size, None, None, row, row, no_time, no_time),
+            *(indices[:, None], times[:, None], every, every),
+        )
+        rows = {**rows, "frame_index": indices, ROW_ID: row}
+        unit = WorkUnit(pa.table(rows if options.transform else {}))
+        frames: list[Any] = [None] * len(indices)
+        for batch in apply_on_error(self._engine().read(spec, unit, [requests]), "raise"):
+            if isinstance(batch, Batch):
+                if batch.dropped or batch.results:
+                    raise OptionError("the transform names its results or drops frames; use read")
+                for at, frame in zip(batch.samples.row.tolist(), batch.pixels[0], strict=True):
+                    frames[at] = frame
+        advise(self.stats, self._once)
+        if len(shapes := {shape_of(frame) for frame in frames}) > 1:
+            raise mixed_sizes("the frames", shapes).of(video)
+        return as_torch(frames)
+
+    @contextmanager
+    def _open(self, key: VideoId, size: int | None) -> Iterator[Video]:
+        opener = self._engine().opener
+        try:
+            video = opener.take(key, size)
+            try:
+                yield video
+            finally:
+                opener.put(key, video)
+        except VideoError as error:
+            raise error.of(key) from None
+
+    @contextmanager
+    def _located(
+        self, uri: object, offset: int, length: int | None
+    ) -> Iterator[tuple[VideoId, int | None]]:
+        if (source := source_of(uri)) is None:
+            yield self._locate(uri, offset, length)
+            return
+        if offset or length is not None:
+            raise OptionError(
+                "offset and length are for a path or URL; give just the video's bytes"
+            )
+        with self._engine().opener.lent(source) as key:
+            yield key, source.size
+
+    def _read(self, spec: JobSpec, rows: pa.Table, epoch: int) -> pa.Table:
+        unit = WorkUnit(rows, epoch)
+        outcomes = list(apply_on_error(self._engine().read(spec, unit), self._options.on_error))
+        advise(self.stats, self._once)
+        return to_table(spec, unit, outcomes)
+
+    def _warn_of_repeats(self, epoch: int, row_ids: list[int], are_given: bool) -> None:
+        """It remembers a few rows of the latest epoch, which is enough to meet one again."""
+        seen = self._seen = self._seen if self._seen[0] == epoch else (epoch, set())
+        if not seen[1].isdisjoint(row_ids) and self._once("repeats"):
+            cause = (
+                "Pass a new epoch in each"
+                if are_given
+                else "Rows count from 0 in each call: pass row_ids"
+            )
+            _log.warning(
+                "read was given the same epoch and row IDs again, so it makes the same random "
+                "choices. %s, or use FrameDataset, whose set_epoch reaches persistent workers",
+                cause,
+            )
+        seen[1].update(row_ids[: _REMEMBERED_ROWS - len(seen[1])])
 
     def _locate(self, uri: object, offset: int, length: int | None) -> tuple[VideoId, int | None]:
         """The video and its size, as a manifest's row would give them."""
@@ -240,11 +336,23 @@ class FrameReader:
             if is_whole(value) and abs(int(value or 0)) >= 1 << 63:
                 raise OptionError(f"{name} must be from 0 up, and below 2**63, not {value}")
         # Anything unusual goes through a manifest, which converts it or names the mistake.
-        _, rows = _opened(_row(uri, offset, length, 1), self._by_index.options)
+        _, rows = opened(_row(uri, offset, length, 1), self._by_index.options)
         video, size, problem = next(videos_at(rows, np.zeros(1, np.int64)))
         if problem:
             raise VideoError("invalid_row", problem, str(video) if video.uri else "")
         return video, size
+
+
+def is_random(options: FrameOptions) -> bool:
+    """Whether the options surely give other samples in each epoch."""
+    crops = options.random_crop or options.random_resized_crop or options.random_flip
+    return crops or getattr(options.sample, "random", False) is True
+
+
+def checked_epoch(epoch: int) -> int:
+    if not hasattr(epoch, "__index__") or not 0 <= (epoch := operator.index(epoch)) < 1 << 64:
+        raise OptionError(f"epoch must be a whole number from 0 up, and below 2**64, not {epoch!r}")
+    return epoch
 
 
 def _row_ids(given: Sequence[int], count: int) -> pa.Array:
@@ -261,7 +369,7 @@ def _row(uri: object, offset: int, length: int | None, count: int) -> dict[str, 
     return {"uri": [path] * count, "offset": [offset] * count, "length": lengths}
 
 
-def _opened(rows: object, options: FrameOptions) -> tuple[JobSpec, pa.Table]:
+def opened(rows: object, options: FrameOptions) -> tuple[JobSpec, pa.Table]:
     manifest = manifest_of(rows, options, allow_empty=True)
     spec = make_spec(options, manifest)
     manifest = manifest.select(spec.input_columns)
@@ -281,46 +389,3 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-@dataclass(frozen=True)
-class VideoInfo:
-    """A video as its index sees it. The size is that of the first frame, upright."""
-
-    num_frames: int
-    num_keyframes: int
-    duration: float
-    fps: float
-    height: int
-    width: int
-    codec: str
-    container: str
-    decode_path: Literal["seeking", "sequential"]
-    reason: str
-    """Why the video takes that path."""
-    damage: str | None
-    """Damage that shows without decoding."""
-
-
-def describe(video: Video) -> VideoInfo:
-    index = video.index
-    survey = index.survey
-    height, width = upright_shape(survey.picture_size, survey.stream)
-    counts = {
-        "lie past the end of the file": int(index.packets.having(CUT_OFF).sum()),
-        "are damaged": int(index.packets.having(DAMAGED).sum()),
-    }
-    broken = [f"{count} of its packets {state}" for state, count in counts.items() if count]
-    return VideoInfo(
-        num_frames=index.num_frames,
-        num_keyframes=len(index.keyframes),
-        duration=index.duration,
-        fps=video.timeline.fps,
-        height=height,
-        width=width,
-        codec=survey.stream.codec.name,
-        container=survey.stream.container,
-        decode_path="sequential" if survey.sequential_reason else "seeking",
-        reason=survey.sequential_reason or "its timestamps and keyframes can be trusted",
-        damage=survey.loss.cause if survey.loss else ", and ".join(broken) or None,
-    )

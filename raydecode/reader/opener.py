@@ -1,14 +1,20 @@
 """Opens videos: from the cache, by a proxy or a stored index, or from their own bytes."""
 
-from contextlib import ExitStack, closing
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from raydecode import index_store
 from raydecode.errors import OptionError, VideoError
 from raydecode.index_store import Entry, StoredIndexes
+from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import FrameOptions
 from raydecode.proxies.store import ProxyStore
 from raydecode.proxies.video import ProxyVideo, note_miss
+from raydecode.sizing import PixelBudget
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder
@@ -17,6 +23,7 @@ from raydecode.storage.source import same_version
 from raydecode.storage.urls import is_local
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
+from raydecode.video.color import OtherFormat, ToneMapped
 from raydecode.video.convert import Converter, ExactRgb, FastRgb
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo, VideoCache
@@ -50,8 +57,41 @@ def check_folders(options: FrameOptions) -> None:
 
 def converter_for(options: FrameOptions) -> Converter:
     if options.precision == "fast":
-        return FastRgb(options.size)
-    return ExactRgb(options.size, options.device)
+        return FastRgb(options.size, interpolation=options.interpolation)
+    how: dict[str, Any] = {"interpolation": options.interpolation, "antialias": options.antialias}
+    if options.pixel_format != "rgb24":
+        return OtherFormat(options.size, "cpu", pixel_format=options.pixel_format, **how)
+    return ExactRgb(options.size, options.device, **how)
+
+
+def fitted(converter: Converter, options: FrameOptions, video: Video) -> Converter:
+    """The converter for one video, where an option depends on how a player would show it."""
+    if not (options.tone_map or options.square_pixels or options.pixel_format == "rgba"):
+        return converter
+    look = video.appearance
+    if options.pixel_format == "rgba" and look.has_side_alpha:
+        raise VideoError(
+            "unsupported_codec",
+            "the alpha of VP8 and VP9 can't be read; convert the video to FFV1 or ProRes 4444",
+        )
+    if options.tone_map and look.hdr_transfer and converter.pixel_bytes == 3:
+        how: dict[str, Any] = {
+            "interpolation": options.interpolation,
+            "antialias": options.antialias,
+        }
+        converter = ToneMapped(converter.size, "cpu", appearance=look, **how)
+    return (
+        replace(converter, pixel_aspect=look.pixel_aspect) if options.square_pixels else converter
+    )
+
+
+def for_clip(converter: Converter, length: int) -> Converter:
+    size = converter.size
+    return (
+        replace(converter, size=size.for_clip(length))
+        if isinstance(size, PixelBudget)
+        else converter
+    )
 
 
 class Opener:
@@ -62,13 +102,26 @@ class Opener:
         self.hosts = Hosts(options.storage_options)
         self._options = options
         self._backend = backend
-        self._converter = converter_for(options)
         self._proxies = stored_proxies(options)
         self._cache = VideoCache[Video](options.max_open_videos, options.max_cache_bytes)
         self._stored = stored_indexes(options)
+        self._given: dict[VideoId, ByteSource] = {}
+        self._numbers = itertools.count(-1, -1)
+
+    @contextmanager
+    def lent(self, source: ByteSource) -> Iterator[VideoId]:
+        """A key under which a caller's own bytes can be taken."""
+        key = VideoId("the given video", next(self._numbers), 0)
+        self._given[key] = source
+        try:
+            yield key
+        finally:
+            del self._given[key]
+            self._cache.discard(key)
 
     def is_remote(self, key: VideoId) -> bool:
-        return not (is_local(key.uri) and is_local(self._options.proxies or key.uri))
+        is_here = is_local(key.uri) and is_local(self._options.proxies or key.uri)
+        return not (is_here or key.is_embedded)
 
     def take(
         self,
@@ -78,11 +131,13 @@ class Opener:
         *,
         required: Entry | None = None,
         hint: Entry | None = None,
+        tables: TableReader | None = None,
     ) -> Video:
         """Given a ``content_version``, any other version of the file is a ``changed`` error.
 
         A ``required`` index entry is used, and sets the content version. A ``hint`` is used if it
-        still describes the file, as an entry of the stored index would be.
+        still describes the file, as an entry of the stored index would be. ``tables`` has the
+        videos that lie in a manifest's rows.
         """
         content_version = required["file_version"] if required else content_version
         if (video := self._cache.take(key)) is not None:
@@ -92,6 +147,11 @@ class Opener:
                 self.stats.cache_hits += 1
                 return video
             video.close()
+        if key.is_embedded:
+            source = tables.source(key, self.stats) if tables else self._given[key]
+            if not source.size:
+                raise VideoError("empty_file", "it has no bytes")
+            return self._decoding(key, source, None)
         if self._proxies and (video := self._by_proxy(self._proxies, key, size, content_version)):
             if not required or video.index.num_frames == required["num_frames"]:
                 return video
@@ -117,7 +177,7 @@ class Opener:
             undo.pop_all()
         self.stats.proxy_hits += 1
         fall_back = partial(self._open_video, key, size, content_version, None, entry)
-        return ProxyVideo(key, source, index, head, store, fall_back, self._converter, self.stats)
+        return ProxyVideo(key, source, index, head, store, fall_back, self.stats)
 
     def _open_video(
         self,
@@ -136,15 +196,23 @@ class Opener:
         except BaseException:
             source.close()
             raise
+        return self._decoding(key, source, known)
+
+    def _decoding(self, key: VideoId, source: ByteSource, known: VideoIndex | None) -> OpenVideo:
+        stream = self._options.stream_index
         if self._options.device == "cpu":
-            threads = self._options.threads
-            return OpenVideo(source, self._backend, self.stats, known, self._converter, threads)
+            return OpenVideo(
+                source, self._backend, self.stats, known, self._options.threads, stream
+            )
         from raydecode.video.gpu_video import GpuVideo  # It imports torch.
 
-        return GpuVideo(key, source, self._options.device, self.stats, known)
+        return GpuVideo(key, source, self._options.device, self.stats, known, stream)
 
     def put(self, key: VideoId, video: Video) -> None:
-        self._cache.put(key, video)
+        if key.is_embedded and key not in self._given:
+            video.close()  # The same row of another table would have this key.
+        else:
+            self._cache.put(key, video)
 
     def close(self) -> None:
         self._cache.clear()

@@ -8,11 +8,12 @@ from raydecode.video.index import Floats
 # What a draw is for. Stored outputs depend on these numbers.
 CROP_TOP, CROP_LEFT, FLIP = 1, 2, 3
 ROW_ORDER, VIDEO_ORDER, SAMPLE_ORDER, UNIT_ORDER, BUCKET_ORDER = 4, 5, 6, 7, 8
+CROP_AREA, CROP_RATIO, TRANSFORM, SEGMENT_ORDER = 9, 10, 11, 12
 
 
-def generator(seed: int, epoch: int, row_id: int) -> np.random.Generator:
-    """The generator that a row's sampler gets."""
-    sequence = np.random.SeedSequence(seed, spawn_key=(epoch, row_id))
+def generator(seed: int, epoch: int, row_id: int, *more: int) -> np.random.Generator:
+    """The generator that a row's sampler gets or, with ``more`` keys, one sample's transform."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(epoch, row_id, *more))
     return np.random.Generator(np.random.PCG64(sequence))
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,20 @@ class Requests:
     sample_start: Ints
     sample_stop: Ints
     """Both are `OPEN_END` where a row wants all of its samples."""
+    consumed: NDArray[np.object_] | None = None
+    """In a resumed dataset: for each row, the indices of the samples to leave out, or None."""
+
+    def wants(self, samples: Samples) -> NDArray[np.bool_]:
+        """Which of these samples are asked for."""
+        at = np.searchsorted(self.row, samples.row)
+        start, stop = self.sample_start[at], self.sample_stop[at]
+        wanted: NDArray[np.bool_] = (samples.index >= start) & (
+            (samples.index < stop) | (stop == OPEN_END)
+        )
+        for place in np.unique(at) if self.consumed is not None else ():
+            if self.consumed is not None and self.consumed[place] is not None:
+                wanted[at == place] &= ~np.isin(samples.index[at == place], self.consumed[place])
+        return wanted
 
 
 def by_video(rows: pa.Table, camera: int = 0) -> tuple[Ints, Ints]:
@@ -88,9 +103,11 @@ def requests_of(rows: pa.Table, camera: int = 0) -> list[Requests]:
         _numbers(rows, names.SAMPLE_START, OPEN_END),
         _numbers(rows, names.SAMPLE_STOP, OPEN_END),
     ]
+    if names.CONSUMED in rows.schema.names:
+        columns.append(rows[names.CONSUMED].to_numpy())
     columns = [column[order] for column in columns]
     videos = videos_at(rows, order[bounds[:-1]], camera)
-    versions = names.content_versions_in(rows).take(order).to_pylist()
+    versions = names.content_versions_in(rows, camera).take(order).to_pylist()
     return [
         Requests(
             *video,
@@ -138,6 +155,17 @@ class Samples:
     frames: Ints
     times: Floats
     is_pad: NDArray[np.bool_]
+    length: Ints
+    """Each sample's frames. Where clips differ in length, the shorter repeat their last up to T."""
+    span: Floats
+    """``[N, 2]``: the start and end of the time that each stands for. NaN if nothing needs it."""
+
+    @staticmethod
+    def of(
+        row: Ints, index: Ints, frames: Ints, times: Floats, is_pad: NDArray[np.bool_]
+    ) -> Samples:
+        length, span = np.full(len(row), frames.shape[1]), np.broadcast_to(np.nan, (len(row), 2))
+        return Samples(row, index, frames, times, is_pad, length, span)
 
     def __len__(self) -> int:
         return len(self.row)
@@ -149,14 +177,22 @@ class Samples:
     def join(parts: Sequence[Samples], length: int) -> Samples:
         if len(parts) == 1:
             return parts[0]
-        parts = parts or [Samples.unknown([], [], length)]
+        longest = max((part.frames.shape[1] for part in parts), default=length)
+        parts = [part._padded(longest) for part in parts] or [Samples.unknown([], [], length)]
         return Samples(*(np.concatenate([getattr(p, name) for p in parts]) for name in _FIELDS))
+
+    def _padded(self, length: int) -> Samples:
+        if (own := self.frames.shape[1]) == length:
+            return self
+        steps = np.minimum(np.arange(length), own - 1)
+        frames, times, is_pad = self.frames[:, steps], self.times[:, steps], self.is_pad[:, steps]
+        return replace(self, frames=frames, times=times, is_pad=is_pad)
 
     @staticmethod
     def unknown(rows: Sequence[int], indices: Sequence[int], length: int) -> Samples:
         """Samples for which no frames were chosen. Their times are NaN."""
         shape = len(rows), length
-        return Samples(
+        return Samples.of(
             np.array(rows, np.int64),
             np.array(indices, np.int64),
             np.zeros(shape, np.int64),
@@ -178,6 +214,45 @@ class Batch:
     samples: Samples
     pixels: tuple[Sequence[Any], ...]
     nbytes: int
+    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """By name, what else each sample has: its sound, its measures, its scene."""
+    results: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Likewise, a transform's named results. If the frame isn't one, ``pixels`` is empty."""
+    dropped: str | None = None
+    """Why these samples are left out. Only counters and `preview` look at such a batch."""
+
+    def __getitem__(self, which: slice | NDArray[Any]) -> Batch:
+        places = np.arange(len(self.samples))[which].tolist()
+
+        def taken(items: Sequence[Any]) -> Sequence[Any]:
+            return items[which] if isinstance(which, slice) else [items[at] for at in places]
+
+        return Batch(
+            self.samples[which],
+            tuple(map(taken, self.pixels)),
+            self.nbytes * len(places) // len(self.samples),
+            {name: taken(items) for name, items in self.values.items()},
+            {name: taken(items) for name, items in self.results.items()},
+            self.dropped,
+        )
+
+    @staticmethod
+    def join(parts: Sequence[Batch]) -> Batch:
+        """Of one pixel column, before a transform."""
+        return Batch(
+            Samples.join([part.samples for part in parts], 1),
+            ([sample for part in parts for sample in part.pixels[0]],),
+            sum(part.nbytes for part in parts),
+            {name: [v for part in parts for v in part.values[name]] for name in parts[0].values},
+        )
+
+    def by_reason(self, reasons: Sequence[str | None]) -> Iterator[Batch]:
+        """Its runs of samples that are kept, or dropped for one reason."""
+        start = 0
+        for reason, run in itertools.groupby(reasons):
+            stop = start + len(list(run))
+            yield replace(self[start:stop], dropped=reason)
+            start = stop
 
 
 @dataclass(frozen=True)
@@ -209,10 +284,17 @@ class Selection:
 
     samples: Samples
     failures: list[Failure]
+    open_rows: Sequence[int] = ()
+    """The rows whose samples are chosen only while decoding. Each ends with a `RowEnd`."""
+
+
+@dataclass(frozen=True)
+class RowEnd:
+    row: int
 
 
 Outcome = Batch | Failure
-Event = Selection | Outcome
+Event = Selection | RowEnd | Outcome
 
 
 def sample_failed(samples: Samples, at: int, error: VideoError) -> Failure:
@@ -233,13 +315,20 @@ def row_failed(requests: Requests, at: int, error: VideoError) -> Failure:
 def outcomes_of(events: Iterator[Event], requests: Requests) -> Iterator[Outcome]:
     """An outcome for all that was asked of a video, even if reading it ends in an error."""
     selection, done = None, 0
+    next_index: dict[int, int | None] = {}
     try:
         for event in events:
             if isinstance(event, Selection):
-                selection = event
+                selection, next_index = event, dict.fromkeys(event.open_rows)
                 yield from event.failures
+            elif isinstance(event, RowEnd):
+                del next_index[event.row]
             else:
                 done += len(event.samples) if isinstance(event, Batch) else 1
+                if next_index and isinstance(event, Batch):
+                    next_index[int(event.samples.row[-1])] = int(event.samples.index[-1]) + 1
+                elif next_index and isinstance(event, Failure):
+                    next_index[event.row] = event.stop
                 yield event
     except VideoError as raised:
         error = raised.of(requests.video) if requests.video.uri else raised
@@ -248,6 +337,25 @@ def outcomes_of(events: Iterator[Event], requests: Requests) -> Iterator[Outcome
         else:
             samples = selection.samples
             yield from (sample_failed(samples, at, error) for at in range(done, len(samples)))
+            yield from (Failure(row, start, None, error) for row, start in next_index.items())
+
+
+def only_wanted(
+    outcomes: Iterator[Outcome], requests: Requests, on_error: str
+) -> Iterator[Outcome]:
+    """Leaves out what was made only for later samples to be compared with, or has been consumed."""
+    for outcome in outcomes:
+        if isinstance(outcome, Batch):
+            if (wanted := requests.wants(outcome.samples)).any():
+                yield outcome if wanted.all() else outcome[wanted]
+            continue
+        samples = outcome.as_samples(1)
+        is_open = outcome.stop is None and (requests.consumed is None or on_error != "keep")
+        if is_open or (wanted := requests.wants(samples)).all():
+            yield outcome
+        else:
+            for index in samples.index[wanted].tolist():
+                yield replace(outcome, start=index, stop=index + 1)
 
 
 _log = logging.getLogger("raydecode")

@@ -20,7 +20,7 @@ from raydecode.reader.samples import (
     sample_failed,
 )
 from raydecode.reader.spec import JobSpec
-from raydecode.sampling import Every, Window
+from raydecode.sampling import Every, Window, spans_of
 from raydecode.video import limits
 from raydecode.video.index import Ints, Loss
 from raydecode.video.timeline import Timeline, between
@@ -32,8 +32,15 @@ def select(
     selector = _Selector(spec.options, column, requests, video.timeline, video.index.survey.loss)
     parts = selector.named() if spec.wants_frames else selector.sampled(epoch)
     samples = Samples.join(parts, column.frames)
+    if requests.consumed is not None and not spec.options.compares_samples:
+        samples = samples[requests.wants(samples)]
     order = np.argsort(samples.frames.max(axis=1), kind="stable")
     return Selection(samples[order], selector.failures)
+
+
+def span_of(requests: Requests, at: int, whole: Timeline) -> Timeline:
+    start, end = float(requests.start[at]), float(requests.end[at])
+    return between(whole, None if math.isnan(start) else start, None if math.isnan(end) else end)
 
 
 @dataclass
@@ -73,7 +80,21 @@ class _Selector:
             frames = frames + np.array(window.offsets)
         inside = np.clip(frames, low[:, None], high[:, None])
         index = np.zeros(len(frames), np.int64)
-        return [Samples(requests.row, index, inside, whole.times[inside], inside != frames)[good]]
+        samples = Samples.of(requests.row, index, inside, whole.times[inside], inside != frames)
+        if self.options.audio:
+            span = spans_of(self.options.sample, whole, samples.times, samples.length)
+            given = np.column_stack([requests.start, requests.end])
+            has_own = np.isfinite(given).all(axis=1) & (inside.shape[1] == 1)
+            samples = replace(samples, span=np.where(has_own[:, None], given, span))
+        samples = self._in_views(samples[good])
+        return [samples[requests.wants(samples)] if self.options.views > 1 else samples]
+
+    def _in_views(self, samples: Samples) -> Samples:
+        """Each sample once for each view. `Framing` tells them apart by their index."""
+        if (views := self.options.views) == 1:
+            return samples
+        repeated = samples[np.repeat(np.arange(len(samples)), views)]
+        return replace(repeated, index=repeated.index * views + np.arange(len(repeated)) % views)
 
     def sampled(self, epoch: int) -> list[Samples]:
         requests, options = self.requests, self.options
@@ -81,7 +102,7 @@ class _Selector:
         parts = []
         for at, row_id in enumerate(requests.row_id.tolist()):
             try:
-                span = self._span(at)
+                span = span_of(requests, at, self.whole)
                 generator = rng.generator(options.seed, epoch, row_id)
                 chosen = call_user_code("sampler", requests.video, sampler, span, generator)
                 parts.append(self._samples(at, span, self._checked(chosen)))
@@ -94,22 +115,27 @@ class _Selector:
         if self.options.tolerance:
             frames = _snapped(frames, span, self.options.tolerance)
         inside = np.clip(frames, 0, span.num_frames - 1)
-        samples = Samples(
+        samples = Samples.of(
             np.full(len(frames), requests.row[at]),
             np.arange(len(frames)),
             inside + span.first_frame,
             span.times[inside],
             inside != frames,
         )
-        stop = int(requests.sample_stop[at])
-        samples = samples[
-            max(int(requests.sample_start[at]), 0) : None if stop == OPEN_END else stop
-        ]
+        if self.options.audio and len(samples):
+            spans = spans_of(self.options.sample or Every(), span, samples.times, samples.length)
+            samples = replace(samples, span=spans)
+        samples, stop = self._in_views(samples), int(requests.sample_stop[at])
+        if not self.options.compares_samples:
+            first = max(int(requests.sample_start[at]), 0)
+            samples = samples[first : None if stop == OPEN_END else stop]
         if self.column.clip_length or not samples.is_pad.any():
             return samples
         # Only a clip has padding. A lone frame outside the span is a mistake.
         for bad in np.flatnonzero(samples.is_pad[:, 0]).tolist():
-            error = self._no_such_frame(int(frames[samples.index[bad], 0]), span)
+            error = self._no_such_frame(
+                int(frames[samples.index[bad] // self.options.views, 0]), span
+            )
             failure = sample_failed(samples, bad, error.of(requests.video))
             self.failures.append(replace(failure, sample=None))
         return samples[~samples.is_pad[:, 0]]
@@ -118,6 +144,8 @@ class _Selector:
         """A sampler's answer as ``[samples, frames]``."""
         length = self.column.clip_length
         try:
+            if self.column.is_variable:
+                length = np.atleast_1d(chosen).shape[-1] or 1  # type: ignore[call-overload]
             frames = np.atleast_1d(np.asarray(chosen))
         except ValueError:
             raise OptionError("the sampler returned clips of different lengths") from None
@@ -143,14 +171,8 @@ class _Selector:
         frames = np.searchsorted((whole.times[1:] + whole.times[:-1]) / 2, times)
         return np.where(abs(whole.times[frames] - times) <= 0.5 / whole.fps, frames, -1)
 
-    def _span(self, at: int) -> Timeline:
-        start, end = float(self.requests.start[at]), float(self.requests.end[at])
-        return between(
-            self.whole, None if math.isnan(start) else start, None if math.isnan(end) else end
-        )
-
     def _bounds_around(self, at: int, frame: int) -> tuple[int, int]:
-        span = self._span(at)
+        span = span_of(self.requests, at, self.whole)
         low, high = span.first_frame, span.first_frame + span.num_frames - 1
         if not low <= frame <= high:
             raise VideoError(

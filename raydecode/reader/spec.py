@@ -11,21 +11,26 @@ import pyarrow as pa
 from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
 from raydecode.manifest.rows import ROW_ID, user_columns
+from raydecode.manifest.table_videos import TableVideos
 from raydecode.manifest.urls import witnesses_of
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
-from raydecode.reader import columns
+from raydecode.reader import columns, optional_columns
 from raydecode.reader.columns import ManifestColumns, OutputColumn, PixelColumn
-from raydecode.reader.opener import converter_for
+from raydecode.reader.samples import Samples
 from raydecode.sampling import samples_per_row
 from raydecode.video.backends import BackendName
-from raydecode.video.convert import Converter
 
 OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
     columns.SampleIndex,
     columns.Epoch,
     columns.FramePosition,
     columns.ClipPosition,
+    optional_columns.View,
+    optional_columns.Value,
+    optional_columns.FileName,
     columns.PixelColumn,
+    optional_columns.Audio,
+    optional_columns.Results,
     columns.ErrorColumns,
 )
 """Every kind of column, in the order in which they follow the manifest's."""
@@ -49,6 +54,8 @@ class WorkUnit:
     """For a segment of a large video: the index entry by which the video was split."""
     attempt: int = 0
     """Above 0, only the samples that failed in the attempt before are wanted."""
+    entries: Mapping[bytes, bytes] = field(default_factory=dict)
+    """In place of ``entry``, by video key, where a shuffled unit has segments of several."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +64,13 @@ class JobSpec:
 
     options: FrameOptions
     columns: tuple[OutputColumn, ...]
-    converter: Converter
     wants_frames: bool
     """The rows name their frames, so no sampler chooses them."""
     content_versions: Mapping[str, str] = field(default_factory=dict, repr=False)
     """By URI, the version of the file in which the manifest's byte ranges were found."""
     witnesses: tuple[str, ...] = field(default=(), repr=False)
     """URLs on some of the job's hosts, by which `storage.hosts` tells a dead one from an outage."""
+    table_videos: TableVideos | None = field(default=None, repr=False)
     leave_on_device: bool = False
 
     @cached_property
@@ -82,16 +89,33 @@ class JobSpec:
     @property
     def samples_per_row(self) -> int | None:
         """None if that depends on the video."""
-        return 1 if self.wants_frames else samples_per_row(self.options.sample)
+        count = 1 if self.wants_frames else samples_per_row(self.options.sample)
+        return count and count * self.options.views
+
+    @property
+    def frames_per_row(self) -> int | None:
+        is_known = self.samples_per_row and not self.pixel_columns[0].is_variable
+        return (self.samples_per_row or 0) * self.frames_per_sample if is_known else None
+
+    def frames_in(self, samples: Samples) -> int:
+        return (
+            len(samples) * self.frames_per_sample if self.has_cameras else int(samples.length.sum())
+        )
 
     @property
     def row_bytes(self) -> int:
         """About how many bytes of pixels a manifest row gives."""
-        size, frames, samples = self.options.size, self.frames_per_sample, self.samples_per_row
+        most = getattr(self.options.sample, "max_frames", None) or _TYPICAL_FRAMES
+        usual = max(self.frames_per_sample, min(most, _TYPICAL_FRAMES))
+        return self.frame_bytes * (self.frames_per_row or usual)
+
+    @property
+    def frame_bytes(self) -> int:
+        side = self.options.shorter_side
         height, width = self.options.fixed_shape or (
-            (size, size * 16 // 9) if isinstance(size, int) else _TYPICAL_SHAPE
+            (side, side * 16 // 9) if side else _TYPICAL_SHAPE
         )
-        return 3 * height * width * (frames * samples if samples else max(frames, _TYPICAL_FRAMES))
+        return self.pixel_columns[0].converter.pixel_bytes * height * width
 
     @property
     def backend(self) -> BackendName:
@@ -137,9 +161,10 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
     if isinstance(manifest, LeRobotManifest):
         wanted |= {f"{name}_is_pad" for name in (*names, *manifest.cameras)}
     kept = ManifestColumns(tuple(name for name in manifest.schema.names if name in wanted))
-    converter = converter_for(options)
     versions, witnesses = manifest.content_versions, witnesses_of(manifest)
-    return JobSpec(options, (kept, *added), converter, manifest.wants_frames, versions, witnesses)
+    return JobSpec(
+        options, (kept, *added), manifest.wants_frames, versions, witnesses, manifest.table_videos
+    )
 
 
 def manifest_of(
@@ -150,14 +175,22 @@ def manifest_of(
     if lerobot or is_lerobot(source, options.storage_options):
         if options.columns or options.root:
             raise OptionError("a LeRobot dataset says where its videos are; drop columns and root")
+        if options.column_names or options.uri_template:
+            raise OptionError("column_names and uri_template are for tables, not LeRobot datasets")
         return open_lerobot(source, storage_options=options.storage_options, **given)
     for name, value in given.items():
         if value is not None:
             raise OptionError(f"{name} is for LeRobot datasets, and this has no meta/info.json")
-    return open_manifest(
+    manifest = open_manifest(
         source,
         columns=options.columns,
+        column_names=options.column_names,
+        uri_template=options.uri_template,
         root=options.root,
         storage_options=options.storage_options,
         allow_empty=allow_empty,
     )
+    reads_files = not isinstance(options, FrameOptions) or options.index or options.proxies
+    if manifest.table_videos and reads_files:
+        raise OptionError("indexes and proxies are for files, and these videos lie in a table")
+    return manifest

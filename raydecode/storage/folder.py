@@ -107,7 +107,7 @@ class Folder:
             found = self._call("list", inside, lambda store, path: store.find(path))
         except FileNotFoundError:
             return []
-        return sorted(inside + path.rpartition(f"/{inside}")[2] for path in found)
+        return sorted(f"{inside}/{path.rpartition(f'/{inside}/')[2]}" for path in found)
 
     def write(self, name: str, data: bytes | pa.Buffer, *, only_if_new: bool = False) -> bool:
         """False if ``only_if_new`` and another writer came first."""
@@ -140,6 +140,14 @@ class Folder:
                 self._call("delete", name, lambda store, path: store.rm_file(path))
 
         self.each(one, list(names))
+
+    def prune(self, inside: str) -> None:
+        """Removes the empty folders in one inside this, and then that. A store has no folders."""
+        for path, _, _ in (
+            os.walk(f"{self.location}/{inside}", topdown=False) if self.is_local else ()
+        ):
+            with suppress(OSError):
+                os.rmdir(path)
 
     def each(self, function: Callable[[str], T], names: Sequence[str]) -> list[T]:
         """Map over names, on many threads if that hides a store's latency."""

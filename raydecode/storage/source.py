@@ -4,11 +4,13 @@ import errno
 import hashlib
 import os
 import stat
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import IO, cast
 
-from raydecode.errors import RaydecodeError, StorageError, VideoError
+from raydecode.errors import OptionError, RaydecodeError, StorageError, VideoError
 from raydecode.stats import Stats
 from raydecode.storage.file_names import local_path
 from raydecode.storage.urls import redact
@@ -25,8 +27,15 @@ class VideoId:
     offset: int = 0
     length: int | None = None
 
+    @property
+    def is_embedded(self) -> bool:
+        """A length of 0 means the video in a table's row ``offset`` or, below 0, a caller's."""
+        return self.length == 0
+
     def __str__(self) -> str:
         name = redact(self.uri)
+        if self.is_embedded:
+            return name if self.offset < 0 else f"{name}, row {self.offset + 1}"
         if self.length is not None:
             return f"{name} (bytes {self.offset} to {self.offset + self.length})"
         return f"{name} (bytes {self.offset} to the end)" if self.offset else name
@@ -86,6 +95,44 @@ class MemorySource(ByteSource):
 
     def close(self) -> None:
         pass
+
+
+class FileSource(ByteSource):
+    """A caller's seekable file object, which is left open, at the position that it had."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._lock = file, threading.Lock()
+        position = file.tell()
+        file.seek(0, os.SEEK_END)
+        self.size = file.tell()
+        file.seek(position)
+        self.version, self.is_small = f"{self.size}-", self.size <= SMALL_BYTES
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self._lock:
+            position, data = self._file.tell(), b""
+            self._file.seek(start)
+            while (left := min(stop, self.size) - start - len(data)) > 0:
+                if not (more := self._file.read(left)):
+                    raise replaced()
+                data += more
+            self._file.seek(position)
+        return data
+
+    def close(self) -> None:
+        pass
+
+
+def source_of(video: object) -> ByteSource | None:
+    """That of bytes or a binary file object. None for anything else."""
+    if isinstance(video, bytes | bytearray | memoryview):
+        return MemorySource(bytes(video))
+    if not hasattr(video, "read"):
+        return None
+    file = cast(IO[bytes], video)
+    if getattr(file, "closed", False) or not isinstance(file.read(0), bytes):
+        raise OptionError("a video's file object must be open, and binary")
+    return FileSource(file) if getattr(file, "seekable", bool)() else MemorySource(file.read())
 
 
 def same_version(one: str, other: str) -> bool:

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-import platform
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import VideoError
-from raydecode.video import limits, scale
-from raydecode.video.backends import Picture, Pixels
+from raydecode.sizing import Size, resized_shape
+from raydecode.video import limits, resize, scale
+from raydecode.video.backends import Picture, Pixels, raw_picture
 from raydecode.video.index import START, Stream, VideoIndex
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-Size = int | tuple[int, int] | None
 Image: TypeAlias = "Pixels | Tensor"
-"""uint8 ``[H, W, 3]``: an array on the host, or a tensor on a GPU."""
+"""``[H, W, C]``: an array on the host, or a tensor on a GPU."""
 
+_BT2020 = 9
 _LEAST_REDUCTION = 2.8
 _MOST_DRIFT = 2500
 """A GOP's length over its bits a pixel. Some footage falls below 32 dB from about 4,000."""
@@ -37,6 +36,8 @@ class Converted:
     shape: tuple[int, int]
     """That of the source's picture."""
     image: Any
+    loses: str | None = None
+    """What `lost_in_rgb` said of the picture."""
     packet = None
 
     def checksum(self) -> int:
@@ -50,10 +51,21 @@ class Converted:
 class Converter(ABC):
     """Turns a decoded picture into pixels. `raydecode.reader.opener.converter_for` picks one."""
 
-    size: Size
+    size: Size | None
+    _: KW_ONLY
+    interpolation: str = "bilinear"
+    pixel_aspect: float = 1.0
+    """Stored pixels are stretched by this much in width."""
+
+    @property
+    def pixel_bytes(self) -> int:
+        return 3
 
     def output_shape(self, shape: tuple[int, int], stream: Stream) -> tuple[int, int]:
         """The height and width that a picture of this shape will have."""
+        if self.pixel_aspect != 1:
+            shape = shape[0], max(1, round(shape[1] * self.pixel_aspect))
+            limits.check_pixels(*shape)
         return resized_shape(upright_shape(shape, stream), self.size)
 
     def skips_loop_filter(self, index: VideoIndex) -> str | None:
@@ -64,24 +76,32 @@ class Converter(ABC):
     def convert(self, picture: Picture, stream: Stream) -> Image:
         """The upright, resized image, in memory that the decoder won't touch."""
 
+    @abstractmethod
+    def resized(self, image: Image, shape: tuple[int, int]) -> Image:
+        """A part of a converted image at another size."""
+
 
 @dataclass(frozen=True)
 class ExactRgb(Converter):
     """Converts to RGB at full size, then resizes as `torchvision.transforms.v2` would."""
 
     device: str
+    _: KW_ONLY
+    antialias: bool = True
+
+    def pixels(self, picture: Picture) -> Image:
+        return on_device(picture.to_rgb(), self.device)
 
     def convert(self, picture: Picture, stream: Stream) -> Image:
-        image = upright(on_device(picture.to_rgb(), self.device), stream)
-        height, width, _ = image.shape
-        shape = resized_shape((height, width), self.size)
-        if shape == (height, width):
-            return image
-        if not isinstance(image, np.ndarray):
-            return resize(image, shape)
-        import torch
+        image, shape = (
+            upright(self.pixels(picture), stream),
+            self.output_shape(picture.shape, stream),
+        )
+        return image if shape == tuple(image.shape[:2]) else self.resized(image, shape)
 
-        return copied(resize(torch.from_numpy(np.ascontiguousarray(image)), shape).numpy())
+    def resized(self, image: Image, shape: tuple[int, int]) -> Image:
+        small: Image = resize.resized(image, shape, self.interpolation, self.antialias)
+        return copied(small) if isinstance(small, np.ndarray) else small
 
 
 class FastRgb(Converter):
@@ -89,7 +109,10 @@ class FastRgb(Converter):
 
     def convert(self, picture: Picture, stream: Stream) -> Pixels:
         shape = upright_shape(self.output_shape(picture.shape, stream), stream)
-        return np.asarray(upright(scale.resized(picture, shape), stream))
+        return np.asarray(upright(scale.resized(picture, shape, self.interpolation), stream))
+
+    def resized(self, image: Image, shape: tuple[int, int]) -> Pixels:
+        return scale.resized_rgb(np.asarray(image), shape, self.interpolation)
 
     def skips_loop_filter(self, index: VideoIndex) -> str | None:
         """Pictures drift from unfiltered references: more in long GOPs, with few bits, and in HEVC.
@@ -120,13 +143,13 @@ def upright_shape(shape: tuple[int, int], stream: Stream) -> tuple[int, int]:
     return (shape[1], shape[0]) if stream.quarter_turns % 2 else shape
 
 
-def resized_shape(shape: tuple[int, int], size: Size) -> tuple[int, int]:
-    if not isinstance(size, int):
-        return size or shape
-    height, width = shape
-    longer = int(size * max(shape) / min(shape))
-    limits.check_pixels(size, longer)
-    return (longer, size) if width <= height else (size, longer)
+def lost_in_rgb(picture: Picture, stream: Stream) -> str | None:
+    """``"hdr"`` or ``"deep"`` if plain 8-bit RGB would misrepresent the picture."""
+    if (raw := raw_picture(picture)) is None:
+        return picture.loses if isinstance(picture, Converted) else None
+    if raw.is_hdr or (raw.bit_depth == 10 and stream.codec.color_space == _BT2020):
+        return "hdr"
+    return "deep" if raw.bit_depth > 10 else None
 
 
 def check_crop(shape: tuple[int, ...], crop: tuple[int, int]) -> None:
@@ -156,27 +179,16 @@ def copied(image: Image) -> Image:
     """
     if not isinstance(image, np.ndarray):
         return image.clone()
-    copy: Pixels = np.ndarray(image.shape, np.uint8, pa.allocate_buffer(image.size))
-    copy[...] = image
+    copy: Pixels = np.ndarray(image.shape, image.dtype, pa.allocate_buffer(image.nbytes))
+    copy_into(copy, image)
     return copy
 
 
-def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
-    """Resize uint8 ``[H, W, 3]``, on whichever device it lies."""
-    import torch
-
-    batch = image.unsqueeze(0).permute(0, 3, 1, 2)
-    as_bytes = image.is_cpu and _resizes_bytes()
-    batch = torch.nn.functional.interpolate(
-        batch if as_bytes else batch.float(), shape, mode="bilinear", antialias=True
-    )
-    return (batch if as_bytes else batch.round_().byte())[0].permute(1, 2, 0)
-
-
-@functools.cache
-def _resizes_bytes() -> bool:
-    """torchvision goes through float32 on other CPUs, which rounds differently."""
-    import torch
-
-    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return vectors or platform.machine() in ("aarch64", "arm64")
+def copy_into(target: Any, source: Any) -> None:
+    is_packed = source.ndim != 3 or (source.strides[1] > 0 and source.strides[2] == source.itemsize)
+    if is_packed or source.shape[2] > 4:
+        target[...] = source
+    else:
+        # NumPy would copy a mirrored or planar image three bytes at a time, which is much slower.
+        for channel in range(source.shape[2]):
+            target[..., channel] = source[..., channel]

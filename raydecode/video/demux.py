@@ -181,12 +181,20 @@ def open_container(
                 raise refusal
             return container, stream
         kinds = {each.type for each in container.streams}
+        numbers = sorted(each.index for each in ranked_streams(container))
         container.close()
         file.check()
+    if numbers and number is not None:
+        raise no_such_stream(number, numbers)
     holds = (
         "only cover art" if "video" in kinds else "sound only" if "audio" in kinds else "nothing"
     )
     raise VideoError("no_video_stream", f"the file has no video stream: it holds {holds}")
+
+
+def no_such_stream(number: int, videos: Sequence[int]) -> VideoError:
+    listed = ", ".join(map(str, videos))
+    return VideoError("no_video_stream", f"stream {number} is no video; the file's are {listed}")
 
 
 def still_picture() -> VideoError:

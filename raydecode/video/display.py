@@ -86,14 +86,17 @@ class CroppedPicture:
     """The visible part of a back end's `Picture`."""
 
     def __init__(self, whole: Picture, stream: Stream) -> None:
-        self._whole = whole
+        self.whole = whole
         self._rows, self._columns = visible(whole.shape, stream)
         self.packet = whole.packet
         self.shape = len(self._rows), len(self._columns)
 
     def checksum(self) -> int:
-        return self._whole.checksum()
+        return self.whole.checksum()
 
     def to_rgb(self) -> Pixels:
+        return self.cropped(self.whole.to_rgb())
+
+    def cropped(self, pixels: Pixels) -> Pixels:
         rows, columns = self._rows, self._columns
-        return self._whole.to_rgb()[rows.start : rows.stop, columns.start : columns.stop]
+        return pixels[rows.start : rows.stop, columns.start : columns.stop]

@@ -52,14 +52,20 @@ class GpuVideo(OpenVideo):
     """Its pictures give tensors on ``device``, or arrays where the CPU had to decode them."""
 
     def __init__(
-        self, name: VideoId, source: ByteSource, device: str, stats: Stats, known: VideoIndex | None
+        self,
+        name: VideoId,
+        source: ByteSource,
+        device: str,
+        stats: Stats,
+        known: VideoIndex | None,
+        stream: int | None = None,
     ) -> None:
         self._name = name
         self._device = device
         self._nvdec: tuple[NvdecDecoder, StreamDecoder] | None = None
         self._problem: str | None = None
         self._is_counted = False
-        super().__init__(source, "torchcodec", stats, known)
+        super().__init__(source, "torchcodec", stats, known, stream=stream)
 
     def close(self) -> None:
         self._nvdec = None

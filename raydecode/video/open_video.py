@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource, VideoId
 from raydecode.video import threads
+from raydecode.video.appearance import Appearance, appearance_of
 from raydecode.video.backends import BackendName, Picture, StreamDecoder, build_of, pyav_decoder
 from raydecode.video.bitstream import Inspection
 from raydecode.video.convert import Converter
@@ -39,7 +41,7 @@ class OpenVideo:
     """Decodes any frames of one video. It is not thread-safe, and it owns ``source``.
 
     ``known`` is an earlier index of the same bytes. It is ignored if another decoder build made
-    its checksums. Given a ``converter``, runs may be decoded and converted on several ``threads``.
+    its checksums, or if it is of another stream than ``stream``.
     """
 
     index: VideoIndex
@@ -56,10 +58,11 @@ class OpenVideo:
         backend: BackendName,
         stats: Stats,
         known: VideoIndex | None = None,
-        converter: Converter | None = None,
         threads: int = 1,
+        stream: int | None = None,
     ) -> None:
-        self._converter = converter
+        self._converter: Converter | None = None
+        self._stream = stream
         self._threads = threads
         self._counted: list[Picture] = []
         """The first pictures, kept from counting for the next `decode`."""
@@ -70,8 +73,12 @@ class OpenVideo:
         self._leads_in = False
         began = time.thread_time()  # CPU time, which leaves out waits for storage.
         try:
-            if known is None or (known.counted_by and known.counted_by != build_of(backend)):
-                known = self._build_index(probe(source))
+            if (
+                known is None
+                or (known.counted_by and known.counted_by != build_of(backend))
+                or stream not in (None, known.survey.stream.number)
+            ):
+                known = self._build_index(probe(source, stream=stream))
             self._use_index(known)
         except BaseException:
             self.close()
@@ -85,6 +92,15 @@ class OpenVideo:
         decoder = _DECODER_BYTES_PER_PIXEL * height * width
         counted = _KEPT_BYTES_PER_PIXEL * height * width * len(self._counted)
         return self.index.nbytes + self.source.held_bytes + decoder + counted
+
+    @cached_property
+    def appearance(self) -> Appearance:
+        return appearance_of(self.source, self.index.survey)
+
+    def use(self, converter: Converter | None) -> None:
+        """With a converter, `decode` may convert on several threads, and skip the loop filter."""
+        if converter != self._converter:
+            self._converter, self._decoder = converter, None
 
     def close(self) -> None:
         self._decoder = self._sequential = None
@@ -191,7 +207,9 @@ class OpenVideo:
         if mismatch.likely_cause is LikelyCause.DRAINING and not self._leads_in:
             self._leads_in = True
         elif not old.survey.inspected:
-            self._use_index(self._build_index(probe(self.source, inspect_all=True)))
+            self._use_index(
+                self._build_index(probe(self.source, inspect_all=True, stream=self._stream))
+            )
         elif counted := self._count_if_intact(mismatch):
             self._use_index(counted)
         else:
@@ -319,6 +337,11 @@ class VideoCache(Generic[V]):
             self._videos[key] = video, video.nbytes
             self._bytes += video.nbytes
             self._shrink(self._max_videos)
+
+    def discard(self, key: VideoId) -> None:
+        with self._lock:
+            if (video := self._remove(key)) is not None:
+                video.close()
 
     def clear(self) -> None:
         with self._lock:

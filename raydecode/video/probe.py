@@ -39,21 +39,26 @@ _KEYFRAMES_TO_TRY = 8
 _STREAMS_TO_TRY = 4
 
 
-def probe(source: ByteSource, *, inspect_all: bool = False) -> Survey:
-    """Of a large MP4 or MOV only the header is read, unless it is suspect or ``inspect_all``."""
+def probe(source: ByteSource, *, inspect_all: bool = False, stream: int | None = None) -> Survey:
+    """Of a large MP4 or MOV only the header is read, unless it is suspect or ``inspect_all``.
+
+    ``stream`` is the number of the one to read, in place of the main one.
+    """
     file = SourceFile(source)
     head = file.peek(0, 12)
     if webp.is_webp(head):
+        if stream:
+            raise demux.no_such_stream(stream, [0])
         return webp.survey(file)
     if demux.is_mp4(head):
         file = mp4.header_only(file) or file
     try:
-        survey, others = _probe_stream(file, None, inspect_all)
+        survey, others = _probe_stream(file, stream, inspect_all)
     except VideoError as error:
         if error.kind == "damaged" and demux.is_mp4(head) and mp4.is_encrypted(SourceFile(source)):
             raise demux.encrypted() from None
         raise
-    if len(survey.packets) > 1:
+    if len(survey.packets) > 1 or stream is not None:
         return survey
     if survey.stream.container in ("mjpeg", "png_pipe"):
         raise demux.still_picture()

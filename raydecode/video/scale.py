@@ -26,24 +26,35 @@ _TO_RGB = {
     True: np.array([[1, 0, 1.575], [1, -0.187, -0.468], [1, 1.856, 0]], np.float32),
 }
 """By whether the matrix is BT.709."""
+_KERNELS = {
+    "bilinear": Interpolation.BILINEAR,
+    "bicubic": Interpolation.BICUBIC,
+    "nearest": Interpolation.POINT,
+}
 _FULL_CHROMA = Interpolation.FULL_CHR_H_INP | Interpolation.FULL_CHR_H_INT
 
 
-def resized(picture: Picture, shape: tuple[int, int]) -> Pixels:
+def resized(picture: Picture, shape: tuple[int, int], interpolation: str = "bilinear") -> Pixels:
     """In YUV, unless the picture has the sharp edges on which that would show."""
     if shape == picture.shape:
         return picture.to_rgb()
     if isinstance(picture, PyavPicture) and _suits_yuv(picture.frame, shape):
-        return resized_in_yuv(picture, shape)
-    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture.to_rgb()))
-    small = reformatted(frame, shape, "rgb24", Interpolation.BILINEAR | _FULL_CHROMA)
+        return resized_in_yuv(picture, shape, interpolation)
+    return resized_rgb(picture.to_rgb(), shape, interpolation)
+
+
+def resized_rgb(image: Pixels, shape: tuple[int, int], interpolation: str) -> Pixels:
+    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image))
+    small = reformatted(frame, shape, "rgb24", _KERNELS[interpolation] | _FULL_CHROMA)
     return cast(Pixels, small.to_ndarray())
 
 
-def resized_in_yuv(picture: Picture, shape: tuple[int, int]) -> Pixels:
+def resized_in_yuv(
+    picture: Picture, shape: tuple[int, int], interpolation: str = "bilinear"
+) -> Pixels:
     assert isinstance(picture, PyavPicture)
     planar = "yuvj444p" if "j" in picture.frame.format.name else "yuv444p"
-    small = reformatted(picture.frame, shape, planar, Interpolation.BILINEAR)
+    small = reformatted(picture.frame, shape, planar, _KERNELS[interpolation])
     return cast(Pixels, reformatted(small, shape, "rgb24", Interpolation.BILINEAR).to_ndarray())
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from raydecode.stats import Stats, add_counts, take_counts
 from raydecode.video.backends import Picture, StreamDecoder
 from raydecode.video.bitstream import Inspection
-from raydecode.video.convert import Converted, Converter
+from raydecode.video.convert import Converted, Converter, lost_in_rgb
 from raydecode.video.index import VideoIndex
 from raydecode.video.plan import Run
 from raydecode.video.seek import decode_run
@@ -29,7 +29,10 @@ class _Stopped(Exception):
 def bytes_held(index: VideoIndex, runs: Sequence[Run], converter: Converter) -> list[int]:
     height, width = converter.output_shape(index.survey.picture_size, index.survey.stream)
     sizes = index.packets.size
-    return [3 * height * width * len(run.frames) + int(sizes[run.packets].sum()) for run in runs]
+    return [
+        converter.pixel_bytes * height * width * len(run.frames) + int(sizes[run.packets].sum())
+        for run in runs
+    ]
 
 
 def decode_runs(
@@ -59,7 +62,12 @@ def decode_runs(
             for frame, picture in decode_run(index, run, unless_stopped(packets), *own.decoder):
                 began = time.perf_counter()
                 image = converter.convert(picture, index.survey.stream)
-                done.append((frame, Converted(picture.shape, image)))
+                done.append(
+                    (
+                        frame,
+                        Converted(picture.shape, image, lost_in_rgb(picture, index.survey.stream)),
+                    )
+                )
                 own.stats.convert_seconds += time.perf_counter() - began
         except Exception as error:
             return done, error, take_counts(own.stats)

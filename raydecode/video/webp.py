@@ -9,11 +9,12 @@ import io
 import zlib
 from fractions import Fraction
 
+import av
 import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.video import limits
-from raydecode.video.backends import DecodeError, Picture, Pixels
+from raydecode.video.backends import DecodeError, Picture, Pixels, RawPicture
 from raydecode.video.demux import SourceFile, still_picture
 from raydecode.video.index import (
     KEY,
@@ -86,17 +87,25 @@ def survey(file: SourceFile) -> Survey:
     )
 
 
-class _Picture:
-    def __init__(self, packet: int, pixels: Pixels) -> None:
+class _Picture(RawPicture):
+    bit_depth, is_hdr = 8, False
+
+    def __init__(self, packet: int, rgba: Pixels) -> None:
         self.packet = packet
-        self.shape = pixels.shape[0], pixels.shape[1]
-        self._pixels = pixels
+        self.shape = rgba.shape[0], rgba.shape[1]
+        self._rgba = rgba
 
     def checksum(self) -> int:
-        return zlib.crc32(self._pixels.data)
+        return zlib.crc32(self.to_rgb().data)
 
     def to_rgb(self) -> Pixels:
-        return self._pixels.copy()
+        return self._rgba[..., :3].copy()
+
+    def yuv_planes(self) -> None:
+        return None
+
+    def as_frame(self) -> av.VideoFrame:
+        return av.VideoFrame.from_ndarray(self._rgba, "rgba")
 
 
 class WebpDecoder:
@@ -123,7 +132,7 @@ class WebpDecoder:
             self._canvas.paste(image, box)
         else:
             self._canvas.alpha_composite(image, box[:2])
-        picture = _Picture(number, np.asarray(self._canvas.convert("RGB")))
+        picture = _Picture(number, np.asarray(self._canvas))
         if data[15] & _DISPOSES:
             self._canvas.paste((0, 0, 0, 0), box)
         return [picture]

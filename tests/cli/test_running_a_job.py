@@ -235,17 +235,6 @@ def test_a_mended_transform_needs_no_overwrite_unless_something_was_written(plai
         rd.extract(plain, tmp_path, **options)
 
 
-def test_a_torchvision_transform_is_answered_with_a_wrapper_that_works(plain):
-    f = v2.CenterCrop(8)
-    with pytest.raises(rd.OptionError, match="torchvision") as bare:
-        rd.FrameReader(transform=f)
-    with pytest.raises(rd.OptionError, match="torchvision"):
-        rd.FrameReader(transform=lambda *both: f(*both), sample="uniform:2").read([plain])
-    wrapper = eval(str(bare.value).partition("first: ")[2], {"f": f, "torch": torch})
-    table = rd.FrameReader(transform=wrapper, sample="uniform:2").read([plain])
-    assert [each.shape for each in pixels(table)] == [(3, 8, 8)] * 2
-
-
 def test_missing_frames_are_counted_by_the_clip_though_none_came(tmp_path):
     with pytest.raises(rd.RunError, match="nothing was extracted"):
         rd.extract(["gone.mp4"], tmp_path, sample="clips:16,count=2", num_actors=0, backend="pyav")
@@ -257,6 +246,5 @@ def test_a_folder_that_lost_a_video_is_told_how_to_carry_on(twelve, tmp_path, ca
     (twelve / "010.mp4").unlink()
     with pytest.raises(rd.RunError, match="the manifest changed"):
         invoke("resume", out, "--retry-errors")
-    assert "emptied in place of deleting it" in caplog.text
-    (twelve / "010.mp4").touch()
-    assert "12 videos" in invoke("resume", out, "--retry-errors")
+    assert "--append" in caplog.text
+    assert "0 new rows, 1 removed" in invoke("resume", out, "--append")

@@ -57,7 +57,10 @@ def test_samplers_have_the_released_arguments_and_defaults(golden):
     assert rd.Uniform(n=4, **golden["defaults/Uniform"]) == rd.Uniform(4)
     assert rd.Clips(length=4, **golden["defaults/Clips"]) == rd.Clips(4)
     assert (rd.Fps(rate=2), rd.Window(offsets=[0])) == (rd.Fps(2), rd.Window([0]))
-    golden.check("api/samplers", [[repr(s), getattr(s, "clip_length", None)] for s in SAMPLERS])
+    now = [[repr(s), getattr(s, "clip_length", None)] for s in SAMPLERS]
+    for sampler, (text, length) in zip(SAMPLERS, golden.expected("api/samplers", now), strict=True):
+        released = eval(text, {name: getattr(rd, name) for name in rd.__all__})
+        assert (sampler, getattr(sampler, "clip_length", None)) == (released, length)
 
 
 def test_the_releases_pickled_samplers_load():

@@ -14,10 +14,9 @@ from raydecode.manifest import open_manifest
 from raydecode.options import validated
 from raydecode.options.models import ExtractOptions
 from raydecode.output.commit import UnitWriter
-from raydecode.output.read import Part
+from raydecode.output.read import part_of
 from raydecode.output.receipts import Receipt
 from raydecode.output.run import RunRecord, recorded_options
-from raydecode.output.writers.parquet import ParquetWriter
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.reader import budget
 from raydecode.reader.engine import Engine
@@ -37,8 +36,7 @@ def write(source, path, **given):
     writer = UnitWriter(folder, record.run, spec, unit, Receipt(unit.name, -1, 1), engine.stats)
     for outcome in engine.read(spec, unit):
         writer.add(outcome)
-    reading = record.pixel_columns, options.chosen_encoding, ParquetWriter
-    return [list(Part(folder, name, *reading).tables()) for name in writer.commit().all_parts]
+    return [list(part_of(folder, record, name).tables()) for name in writer.commit().all_parts]
 
 
 @pytest.mark.parametrize("encoding", ["tensor", "raw", "png", "jpeg"])

@@ -98,7 +98,7 @@ def test_shuffled_frame_rows_come_from_many_videos_and_from_all_over_each():
 def test_segments_ask_for_each_sample_once_whatever_the_sampler(frames_by_row, cuts):
     chosen = [(row, *each) for row, some in enumerate(frames_by_row) for each in enumerate(some)]
     row, index, frames = np.array(chosen, np.int64).reshape(-1, 3).T
-    samples = Samples(row, index, frames[:, None], frames[:, None] / 25, frames[:, None] < 0)
+    samples = Samples.of(row, index, frames[:, None], frames[:, None] / 25, frames[:, None] < 0)
     rows = pa.table({"row_id": range(len(frames_by_row))})
     asked = Counter(
         (each["row_id"], sample)

@@ -65,7 +65,7 @@ def job(source, **given):
 
 def blocks(spec, unit):
     """What an actor of `read_frames` yields."""
-    return list(_StreamWorker(spec)(unit, Protection.NONE))
+    return list(_StreamWorker(spec, "job")(unit, Protection.NONE))
 
 
 def consume(spec, unit):

@@ -3,6 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+from raydecode.output.read import parts_in
+from raydecode.storage.folder import Folder
 from tests.support import oracle
 from tests.support.awkward import read_number
 
@@ -61,3 +63,20 @@ def psnrs(found, right, column="frame"):
     pairs = zip(pixels(found, column), pixels(right, column), strict=True)
     errors = [np.square(a.astype(float) - b).mean() for a, b in pairs if a is not None]
     return [10 * np.log10(255**2 / max(error, 1)) for error in errors]
+
+
+def extracted(folder, storage_options=None):
+    """The tables that `read_extracted` would give, without Ray."""
+    parts = parts_in(Folder(folder, storage_options), allow_incomplete=False)
+    return [table for part in parts for table in part.tables()]
+
+
+def extracted_rows(folder, storage_options=None):
+    """Likewise as dicts, in which tensors are arrays."""
+    rows = [row for table in extracted(folder, storage_options) for row in rows_of(table)]
+    return sorted(rows, key=lambda row: (row["row_id"], row["sample_index"]))
+
+
+def rows_of(table):
+    columns = {name: pixels(table, name) for name in table.schema.names}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -5,7 +5,7 @@ To add a format, subclass `Format` in a new file here, and list it in `discover.
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -23,6 +23,9 @@ _VIDEO_SUFFIXES = (
     "mjpeg mjpg mkv mov mp4 mpeg mpg mts mxf nut obu ogm ogv qt rm rmvb ts vob webm wmv y4m"
 )
 VIDEO_EXTENSIONS = tuple(f".{suffix}" for suffix in _VIDEO_SUFFIXES.split())
+
+Cells = Callable[[str, int], Generator[pa.Scalar]]
+"""Yields the cells of one file's column, from a row on."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Scan:
     content_versions: Mapping[str, str] = field(default_factory=dict)
     # Estimates the bytes that each column's values take in memory, over all the rows.
     column_bytes: Callable[[], Mapping[str, int]] = dict
+    # By file, or under `IN_MEMORY`, for the formats whose cells can hold videos.
+    cells: Mapping[str, Cells] = field(default_factory=dict)
 
 
 class Rank(enum.IntEnum):
@@ -82,6 +87,14 @@ class Format(ABC):
 
 def bytes_by_column(table: pa.Table) -> dict[str, int]:
     return dict(zip(table.schema.names, (column.nbytes for column in table.columns), strict=True))
+
+
+def cells_from(
+    tables: Iterable[pa.Table | pa.RecordBatch], name: str, row: int
+) -> Generator[pa.Scalar]:
+    for table in tables:
+        yield from table[name][row:]
+        row = max(row - len(table), 0)
 
 
 def text_pieces(

@@ -8,7 +8,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -19,19 +18,24 @@ import pyarrow.csv
 from raydecode.errors import ManifestError
 from raydecode.manifest import inputs
 from raydecode.manifest.formats import (
-    VIDEO_EXTENSIONS,
     Format,
     Piece,
     Scan,
     bytes_by_column,
     text_pieces,
 )
+from raydecode.manifest.formats.csv_header import (
+    EXTENSIONS,
+    Header,
+    delimited,
+    find_header,
+    split_line,
+)
 from raydecode.manifest.inference import ANY_TYPE, cast_text, choose_type, narrow_types
 from raydecode.manifest.inputs import MAX_ROW_CHARS, InputFile, TextPosition, TextRange, text_blocks
 from raydecode.manifest.schema import (
     ColumnRoles,
     Roles,
-    normalised,
     observed_schema,
     plain,
     unify,
@@ -41,14 +45,11 @@ from raydecode.manifest.values import BadCell, parse_roles, shown
 
 _Rows = tuple[pa.Table, npt.NDArray[np.int64]]  # With each row's number as a spreadsheet shows it.
 
-_DELIMITERS = (",", "\t", ";", "|")
-_NO_DELIMITER = "\x1f"  # For files of one column, where a comma belongs to the path.
-_LINES_SEARCHED = 50
 _QUOTING = "put a cell that holds a quote in quotes, and double the one inside"
 
 
 class Csv(Format):
-    extensions = (".csv", ".csv.gz", ".tsv", ".tsv.gz")
+    extensions = EXTENSIONS
     generic_extensions = (".list", ".lst", ".txt", ".txt.gz")
 
     def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
@@ -60,6 +61,9 @@ class Csv(Format):
             for name, candidates in scan.possible.items():
                 possible[name] = possible.get(name, ANY_TYPE) & candidates
         types = {name: choose_type(each, rounds=columns.legacy) for name, each in possible.items()}
+        for name, is_verbatim in columns.fields.items():  # In a path, 1.50 is not 1.5.
+            if is_verbatim and types.get(name, pa.int64()) != pa.int64():
+                types[name] = pa.string()
         schema = unify((file, scan.schema) for file, scan in zip(files, scans, strict=True))
         schema = pa.schema((field.name, types.get(field.name, field.type)) for field in schema)
         roles = columns.present(schema.names)
@@ -73,19 +77,8 @@ class Csv(Format):
 
 
 @dataclass(frozen=True)
-class _Header:
-    names: tuple[str, ...]  # As they will be output.
-    lines: int = 0  # Before the first row of data.
-    delimiter: str = _NO_DELIMITER
-    cells: tuple[str, ...] = ()  # As typed. Empty for a list of paths, which has no header.
-    padded: bool = True  # Written as `uri, label`, so spaces around cells mean nothing.
-    has_raw_names: bool = False  # As in `TextRange`.
-    legacy: bool = False  # As in `ColumnRoles`.
-
-
-@dataclass(frozen=True)
 class _FileScan:
-    header: _Header
+    header: Header
     blocks: Sequence[tuple[int, TextPosition]]
     schema: pa.Schema
     possible: Mapping[str, frozenset[str]]  # The types that each column without a role could have.
@@ -105,7 +98,7 @@ def _scan_file(file: InputFile, columns: ColumnRoles) -> _FileScan:
         # A table has an encoding, but a list such as `find` writes has each name's own bytes.
         part = TextRange(file, has_raw_names=True)
         try:
-            header = _find_header(file, next(text_blocks(part))[0], columns)
+            header = find_header(file, next(text_blocks(part))[0], columns)
         except ManifestError:
             raise error from None
         is_named_table = file.path.lower().endswith(Csv.extensions)
@@ -117,7 +110,7 @@ def _scan_file(file: InputFile, columns: ColumnRoles) -> _FileScan:
 def _scan_text(part: TextRange, columns: ColumnRoles, padded: bool = False) -> _FileScan:
     file, blocks = part.file, text_blocks(part)
     first = next(blocks, ("", part.start))
-    header = _find_header(file, first[0], columns)
+    header = find_header(file, first[0], columns)
     header = replace(
         header,
         padded=padded or header.padded,
@@ -151,7 +144,7 @@ def _scan_text(part: TextRange, columns: ColumnRoles, padded: bool = False) -> _
 
 
 def _read(
-    header: _Header,
+    header: Header,
     roles: Roles,
     types: Mapping[str, pa.DataType],
     part: TextRange,
@@ -180,7 +173,7 @@ def _in_columns(cells: pa.Array, count: int) -> list[pa.Array]:
 
 
 def _tables(
-    part: TextRange, blocks: Iterator[tuple[str, TextPosition]], header: _Header, roles: Roles
+    part: TextRange, blocks: Iterator[tuple[str, TextPosition]], header: Header, roles: Roles
 ) -> Iterator[tuple[pa.Table, TextPosition]]:
     """The rows that aren't blank, with numbers in the role columns and text in the others."""
     file, text, open_row = part.file, "", None
@@ -192,6 +185,7 @@ def _tables(
             if len(text) > MAX_ROW_CHARS:
                 break
         elif text:
+            text = delimited(file, text, before, header) if header.spaced else text
             rows, last = _parse(file, text, before, header)
             table, numbers = _drop_blanks(rows, header)
             try:
@@ -205,7 +199,7 @@ def _tables(
         raise ManifestError(f"{file}, row {open_row}: {cause}; {_QUOTING}")
 
 
-def _check_quotes(file: InputFile, text: str, before: int, header: _Header) -> int | None:
+def _check_quotes(file: InputFile, text: str, before: int, header: Header) -> int | None:
     """Refuses bad quoting, and returns the number of a last row whose quote is still open.
 
     Arrow's parser has no strict mode: given a stray quote, it silently swallows whole rows.
@@ -236,7 +230,7 @@ def _check_quotes(file: InputFile, text: str, before: int, header: _Header) -> i
     return None
 
 
-def _parse(file: InputFile, text: str, before: int, header: _Header) -> tuple[_Rows, int]:
+def _parse(file: InputFile, text: str, before: int, header: Header) -> tuple[_Rows, int]:
     """Parses whole rows into strings, and also returns the last row's number."""
     misfits = []
 
@@ -266,7 +260,9 @@ def _parse(file: InputFile, text: str, before: int, header: _Header) -> tuple[_R
     for row in misfits:
         if row.text.strip(f' \t"{header.delimiter}'):
             # Arrow doesn't see a quote that follows a space, as in `a.mp4, "dog,cat"`.
-            cells = _split(row.text.rstrip(), header.delimiter, skipinitialspace=True, strict=True)
+            cells = split_line(
+                row.text.rstrip(), header.delimiter, skipinitialspace=True, strict=True
+            )
             where = f"{file}, row {before + row.number}"
             if len(cells) != len(names) or len(names) == 1:
                 raise ManifestError(
@@ -284,7 +280,7 @@ def _parse(file: InputFile, text: str, before: int, header: _Header) -> tuple[_R
     return (table, numbers), last
 
 
-def _check_spaced_quotes(file: InputFile, rows: _Rows, header: _Header) -> None:
+def _check_spaced_quotes(file: InputFile, rows: _Rows, header: Header) -> None:
     """Of rows that Arrow found the right number of cells in, taking such a quote for text."""
     table, numbers = rows
     cells = pa.concat_arrays(list(map(plain, table.columns)))
@@ -297,7 +293,7 @@ def _check_spaced_quotes(file: InputFile, rows: _Rows, header: _Header) -> None:
         raise _SpaceBeforeQuote(f"{file}: there is a space before a quote")
 
 
-def _drop_blanks(rows: _Rows, header: _Header) -> _Rows:
+def _drop_blanks(rows: _Rows, header: Header) -> _Rows:
     """Makes blank cells null, and drops blank rows and the headers that joined files repeat."""
     table, numbers = rows
     shape = table.num_columns, len(table)
@@ -316,67 +312,3 @@ def _drop_blanks(rows: _Rows, header: _Header) -> _Rows:
     cells = pc.if_else(blank, None, cells) if blank.true_count else cells
     table = pa.Table.from_arrays(_in_columns(cells, shape[0]), header.names)
     return (table, numbers) if keep.all() else (table.filter(keep), numbers[keep])
-
-
-def _find_header(file: InputFile, text: str, columns: ColumnRoles) -> _Header:
-    """Finds the header, and with it the delimiter: the line that names the video column."""
-    lines = text.split("\n", _LINES_SEARCHED)[:_LINES_SEARCHED]
-    video = normalised(columns.video)
-    # The first line with several names wins, since a title may be just the column's name.
-    candidates = [
-        ((sum(bool(cell.strip()) for cell in cells) == 1, number, -len(cells)), delimiter, cells)
-        for number, line in enumerate(lines, 1)
-        if video in normalised(line)
-        for delimiter in _DELIMITERS
-        if video in map(normalised, cells := _split(line, delimiter))
-    ]
-    if candidates:
-        (_, number, _), delimiter, cells = min(candidates, key=lambda candidate: candidate[0])
-        names = [cell.strip().strip('"') or f"column_{at}" for at, cell in enumerate(cells, 1)]
-        # A delimiter at the end of the line has no space after it.
-        later = cells[1:] if columns.legacy else list(filter(None, cells[1:]))
-        padded = bool(later) and all(cell != cell.strip() for cell in later)
-        delimiter = delimiter if len(cells) > 1 else _NO_DELIMITER
-        return _Header(tuple(columns.rename(names, file)), number, delimiter, tuple(cells), padded)
-
-    filled = [line for line in lines if line.strip(' \t,;"')]
-    splits = [_split(*pair) for pair in itertools.product(filled[:5], _DELIMITERS)]
-    widest = [cell.strip() for cell in max(splits, key=len, default=[])]
-    fix = f"add a first line that names the columns, with {columns.video} for the videos' paths"
-    if filled and all(map(_has_spaced_columns, filled[:5])):
-        raise ManifestError(
-            f"{file} has more than a path on each line; put commas or tabs between cells, and {fix}"
-        )
-    if not filled or _is_path_list(file, filled, widest):
-        return _Header((columns.video,))
-    if any(_is_video(cell) for cell in widest) and not any(
-        len(cells) == len(widest) and not any(map(_is_video, cells)) for cells in splits
-    ):
-        raise ManifestError(f"{file} has no header; {fix}")
-    columns.roles(widest, file)  # Raises, listing the columns that the file does have.
-    raise ManifestError(f"{file} has no header with a {columns.video} column")
-
-
-def _has_spaced_columns(line: str) -> bool:
-    """Whether a line is like ``clips/a.mp4 17``, as in the lists of Kinetics and UCF101."""
-    return not _is_video(line) and any(map(_is_video, line.split(" ")[:-1]))
-
-
-def _is_path_list(file: InputFile, lines: list[str], widest: list[str]) -> bool:
-    if any(map(_is_video, widest[:-1])):  # A label follows the path.
-        return False
-    # Paths need no extension, unless the file is named as a table or its first line is a name.
-    has_header = len(lines) > 1 and _is_video(lines[1]) and lines[0].strip().isidentifier()
-    return _is_video(lines[0]) or not (has_header or file.path.lower().endswith(Csv.extensions))
-
-
-def _is_video(cell: str) -> bool:
-    cell = cell.strip().strip('"').lower()
-    return (cell.partition("?")[0] if "://" in cell else cell).endswith(VIDEO_EXTENSIONS)
-
-
-def _split(line: str, delimiter: str, **dialect: Any) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, **dialect), [])
-    except csv.Error:
-        return [line]

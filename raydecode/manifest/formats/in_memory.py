@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from raydecode.manifest.formats import (
     Rank,
     Scan,
     bytes_by_column,
+    cells_from,
 )
 from raydecode.manifest.inputs import InputFile
 from raydecode.manifest.rows import SIZE
@@ -71,7 +72,15 @@ def scan_object(source: object, columns: ColumnRoles) -> Scan:
     if videos.type == pa.float64() and not plain(videos).is_null(nan_is_null=True).false_count:
         table = table.set_column(names.index(columns.video), columns.video, pa.nulls(len(table)))
     schema = pa.schema(zip(names, table.schema.types, strict=True))
-    return Scan(schema, _pieces(table, texts), column_bytes=partial(_column_bytes, table, texts))
+    pieces, sizes = _pieces(table, texts), partial(_column_bytes, table, texts)
+    videos = [piece.select([columns.video]) for piece in pieces] if "data" in columns.named else []
+    return Scan(schema, pieces, column_bytes=sizes, cells={IN_MEMORY: partial(_cells, videos)})
+
+
+def _cells(pieces: Sequence[Piece], name: str, row: int) -> Generator[pa.Scalar]:
+    for piece in pieces:
+        if row < piece.first_row + piece.num_rows:
+            yield from cells_from(piece.tables([name]), name, max(row - piece.first_row, 0))
 
 
 def _column_bytes(table: pa.Table, texts: _LongTexts) -> dict[str, int]:
@@ -177,6 +186,8 @@ def _to_table(source: Any, columns: ColumnRoles) -> tuple[pa.Table, _LongTexts]:
         return _from_columns([*index, *source.items()])
     if hasattr(source, "columns") and hasattr(source, "to_arrow"):  # Polars
         return source.to_arrow(), {}
+    if hasattr(source, "cache_files") and hasattr(source, "features"):  # Hugging Face
+        return source.with_format("arrow")[:], {}
     if isinstance(source, pa.RecordBatchReader):
         return source.read_all(), {}
     if isinstance(source, set | frozenset):

@@ -1,4 +1,4 @@
-"""JSON Lines files: one object for each row."""
+"""JSON Lines files and JSON arrays: one object for each row."""
 
 import contextlib
 import json
@@ -14,7 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from raydecode.errors import ManifestError
 from raydecode.manifest.formats import Format, Piece, Scan, bytes_by_column, text_pieces
+from raydecode.manifest.formats.json_array import array_blocks, is_array
 from raydecode.manifest.inference import is_rounded, rounded
 from raydecode.manifest.inputs import InputFile, TextPosition, TextRange, map_files, text_blocks
 from raydecode.manifest.schema import (
@@ -31,6 +33,7 @@ _MAX_CELLS = 4 << 20
 """Objects times keys, in text that is parsed at once: every object gets every key."""
 _KEY = re.compile(r'"[^"]*+"(?=\s*+:)')
 _ROW_START = re.compile(r"^\{", re.MULTILINE)
+_NESTED = "make a list of rows of it in Python, as docs/recipes.md does for ActivityNet"
 _SPACE = re.compile(r"\s*")
 # Numbers that a float may not hold. This is quick to look for, and `_FLOAT` finds them whole.
 _LONG_FLOAT = r"[:,\[]\s*-?(?:[0-9.]{16}|[0-9.]+[eE][+-]?[0-9]{3})"
@@ -42,7 +45,7 @@ class JsonLines(Format):
     generic_extensions = (".json", ".json.gz")
 
     def recognises(self, head: bytes) -> bool:
-        return head.lstrip().startswith(b"{")
+        return bool(re.match(rb'\s*(\{|\[\s*[{"])', head))
 
     def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
         inexact: set[str] = set()  # Columns with an integer that float64 would round.
@@ -50,7 +53,9 @@ class JsonLines(Format):
 
         def scan_file(file: InputFile) -> tuple[pa.Schema, Iterator[Piece], Counter[str]]:
             schema, counts, sizes = pa.schema([]), [], Counter[str]()
-            for block, start, end in _blocks(TextRange(file)):
+            if in_array := is_array(file):
+                reader.arrays.add(file.location)
+            for block, start, end in reader.blocks(TextRange(file)):
                 rows = 0
                 for table in reader.learn(file, block, start):
                     both = (_with_text(schema, reader.verbatim), observed_schema(table))
@@ -61,6 +66,16 @@ class JsonLines(Format):
                     sizes.update(bytes_by_column(table))
                     rows += len(table)
                 counts.append((rows, end))
+            is_one_object = not in_array and sum(rows for rows, _ in counts) == 1
+            is_nested = is_one_object and any(map(pa.types.is_nested, schema.types))
+            if (
+                is_nested
+                and columns.video not in schema.names
+                and file.path.endswith(self.generic_extensions)
+            ):
+                raise ManifestError(
+                    f"{file} is one JSON object, with no {columns.video}; {_NESTED}"
+                )
             return schema, text_pieces(file, counts, reader.read), sizes
 
         schemas, pieces, sizes = zip(*map_files(scan_file, files), strict=True)
@@ -87,14 +102,6 @@ def _count_keys(kind: pa.DataType) -> int:
     return sum(_count_keys(kind.field(at).type) for at in range(kind.num_fields)) or 1
 
 
-def _blocks(part: TextRange) -> Iterator[tuple[str, int, TextPosition]]:
-    """Each block, how many lines come before it, and the position after it."""
-    before = part.start.lines
-    for block, end in text_blocks(part):
-        yield block, before, end
-        before = end.lines
-
-
 @dataclass
 class _Reader:
     """Parses blocks. The scan learns which slow steps are needed, and shards take only those."""
@@ -103,6 +110,14 @@ class _Reader:
     verbatim: set[str] = field(default_factory=set)  # Columns with a number too long for a float.
     is_sparse: bool = False  # Some block has too many keys to be parsed at once.
     keys_per_row: float = 0  # On average, in the block that has the most.
+    arrays: set[str] = field(default_factory=set)  # The files that hold one.
+
+    def blocks(self, part: TextRange) -> Iterator[tuple[str, int, TextPosition]]:
+        """Each block, how many lines come before it, and the position after it."""
+        before, in_array = part.start.lines, part.file.location in self.arrays
+        for block, end in array_blocks(part, self.columns.video) if in_array else text_blocks(part):
+            yield block, before, end
+            before = end.lines
 
     def check_keys(self, schema: pa.Schema, source: object) -> None:
         if not self.columns.legacy:
@@ -122,7 +137,7 @@ class _Reader:
         return self._tables(file, parts, before)
 
     def read(self, part: TextRange, _needed: object) -> Iterator[pa.Table]:
-        for block, before, _ in _blocks(part):
+        for block, before, _ in self.blocks(part):
             parts = _in_parts(part.file, block) if self.is_sparse else [block]
             yield from self._tables(part.file, parts, before)
 
@@ -249,6 +264,7 @@ def _objects(block: str) -> Iterator[dict[str, Any]]:
             *earlier, head = block[:start].split("\n")
             line = head + block[start : block.index("\n", start)]
             cause = f"{shown(line)} is not a JSON object; JSON Lines has a whole one on each line"
+            cause += f". If the file is one object, {_NESTED}" * (line.strip() == "{")
             raise BadCell(sum(bool(each.strip()) for each in earlier), cause)
         yield row
         start = stop

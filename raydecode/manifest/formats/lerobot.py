@@ -4,9 +4,11 @@ A dataset is a folder with options of its own, so it has `open_lerobot` and is n
 is the steps around a row's own that ``delta_timestamps`` asks for.
 """
 
+import itertools
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +42,7 @@ _REQUIRED = ("episode_index", "frame_index", "timestamp", "task_index")
 class LeRobotManifest(Manifest):
     cameras: Mapping[str, int | None]  # The length of each one's window, if it has one.
     rows_in_memory: int  # How many rows to hold at once. Windows can make a row kilobytes long.
+    depth_levels: Mapping[str, tuple[float, ...]]  # By depth camera: each stored level's metres.
 
 
 def open_lerobot(
@@ -69,7 +72,7 @@ def open_lerobot(
         if feature["dtype"].startswith(("float", "int", "uint", "bool"))
         and all(isinstance(side, int) and side > 0 for side in feature["shape"])
     }
-    stored = _read_table(folder, chosen[0].data_file).schema.remove_metadata()
+    stored = _stored_steps(folder, chosen[:1])[0][1].schema
     reader = _StepReader(folder, meta.fps, shapes, meta.tasks, cameras, windows, stored)
 
     first = next(reader.tables(chosen[:1]))
@@ -91,6 +94,7 @@ def open_lerobot(
         num_rows=count,
         local_paths=(folder.location,) if folder.is_local else (),
         rows_in_memory=rows_in_memory,
+        depth_levels={key: meta.depth_levels[key] for key in cameras if key in meta.depth_levels},
         cameras={key: len(windows[key]) if key in windows else None for key in cameras},
     )
 
@@ -125,6 +129,7 @@ class _Metadata:
     cameras: list[str]
     tasks: dict[int, str]
     episodes: list[_Episode]
+    depth_levels: dict[str, tuple[float, ...]]
 
 
 def _read_metadata(folder: Folder) -> _Metadata:
@@ -135,11 +140,19 @@ def _read_metadata(folder: Folder) -> _Metadata:
         version = str(info["codebase_version"])
         if version not in ("v2.0", "v2.1", "v3.0"):
             raise ManifestError(f"{folder} is a LeRobot {version} dataset; v2.1 and v3.0 are known")
+        if (storage := info.get("storage_format", "parquet")) == "lance":
+            raise ManifestError(
+                f"{folder} has storage_format {storage}, which can't be read; use the dataset's "
+                "copy in Parquet and MP4 files"
+            )
         cameras = [name for name, each in info["features"].items() if each["dtype"] == "video"]
         tasks, episodes = (_version_3 if version == "v3.0" else _version_2)(folder, info, cameras)
         episodes.sort(key=lambda episode: episode.index)
         texts = {index: str(task) for index, task in tasks.items()}
-        return _Metadata(float(info["fps"]), info["features"], cameras, texts, episodes)
+        depths = {
+            key: levels for key in cameras if (levels := _depth_levels(info["features"][key]))
+        }
+        return _Metadata(float(info["fps"]), info["features"], cameras, texts, episodes, depths)
     except ManifestError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -147,11 +160,70 @@ def _read_metadata(folder: Folder) -> _Metadata:
         raise ManifestError(f"{folder}/meta is malformed: {fault}") from None
 
 
+def _depth_levels(feature: Mapping[str, Any]) -> tuple[float, ...] | None:
+    """LeRobot stores depth in 12 bits, spread evenly over the metres or over their logarithm."""
+    given = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    info = {
+        name.removeprefix("video."): value for name, value in given.items() if value is not None
+    }
+    # Older datasets mark 8-bit pictures of depth like this too. Those have no scale.
+    if not (info.get("is_depth_map") and info.get("pix_fmt", "gray12le").startswith("gray12")):
+        return None
+    near, far, shift = (
+        info.get("depth_min", 0.01),
+        info.get("depth_max", 10),
+        info.get("shift", 3.5),
+    )
+    if info.get("use_log", True):
+        return tuple(np.geomspace(near + shift, far + shift, 4096) - shift)
+    return tuple(np.linspace(near, far, 4096))
+
+
 def _read_table(folder: Folder, name: str) -> pa.Table:
     try:
         return formats.from_parquet(folder.read(name), f"{folder}/{name}")
     except RunError as error:
         raise ManifestError(str(error)) from None
+
+
+def _stored_steps(folder: Folder, episodes: Sequence[_Episode]) -> list[tuple[str, pa.Table]]:
+    """The episodes' rows, by data file. Some datasets' metadata names the wrong files."""
+    indices = [episode.index for episode in episodes]
+
+    def read(name: str) -> tuple[str, pa.Table]:
+        table = _read_table(folder, name).replace_schema_metadata()
+        if missing := [column for column in _REQUIRED if column not in table.schema.names]:
+            raise ManifestError(f"{folder}/{name} has no column {missing[0]}")
+        return name, table.filter(np.isin(table["episode_index"].to_numpy(), indices))
+
+    def checked(names: Sequence[str]) -> list[tuple[str, pa.Table]]:
+        tables = folder.each(read, names)
+        found = Counter(
+            index for _, table in tables for index in table["episode_index"].to_pylist()
+        )
+        for episode in episodes:
+            if (count := found[episode.index]) != episode.length:
+                raise ManifestError(
+                    f"{folder}/{episode.data_file} has {count} steps of episode {episode.index}, "
+                    f"but meta says {episode.length}"
+                )
+        return tables
+
+    def has_some(name: str) -> bool:
+        with folder.open(name) as file:
+            groups = formats.row_groups(file, f"{folder}/{name}", ["episode_index"])
+            return any(
+                np.isin(group["episode_index"].to_numpy(), indices).any() for group in groups
+            )
+
+    try:
+        return checked(list(dict.fromkeys(episode.data_file for episode in episodes)))
+    except ManifestError as error:
+        names = [name for name in folder.files_under("data") if name.endswith(".parquet")]
+        try:
+            return checked(list(itertools.compress(names, folder.each(has_some, names))))
+        except (ManifestError, RunError, KeyError):
+            raise error from None
 
 
 def _version_2(
@@ -263,26 +335,10 @@ class _StepReader:
 
     def _steps(self, episodes: Sequence[_Episode]) -> pa.Table:
         folder, schema = self.folder, self.stored
-        in_file: dict[str, list[_Episode]] = {}
-        for episode in episodes:
-            in_file.setdefault(episode.data_file, []).append(episode)
-
-        def read(name: str) -> pa.Table:
-            table = _read_table(folder, name).replace_schema_metadata()
-            if missing := [column for column in _REQUIRED if column not in table.schema.names]:
-                raise ManifestError(f"{folder}/{name} has no column {missing[0]}")
-            indices = table["episode_index"].to_numpy()
-            found = dict(zip(*np.unique(indices, return_counts=True), strict=True))
-            for episode in in_file[name]:
-                if (count := found.get(episode.index, 0)) != episode.length:
-                    raise ManifestError(
-                        f"{folder}/{name} has {count} steps of episode {episode.index}, but meta "
-                        f"says {episode.length}"
-                    )
-            table = table.filter(np.isin(indices, [episode.index for episode in in_file[name]]))
-            return pa.Table.from_arrays(conform(table, schema, f"{folder}/{name}"), schema=schema)
-
-        steps = pa.concat_tables(folder.each(read, list(in_file)))
+        steps = pa.concat_tables(
+            pa.Table.from_arrays(conform(table, schema, f"{folder}/{name}"), schema=schema)
+            for name, table in _stored_steps(folder, episodes)
+        )
         steps = steps.drop_columns([key for key in episodes[0].videos if key in schema.names])
         return steps.sort_by([("episode_index", "ascending"), ("frame_index", "ascending")])
 

@@ -3,8 +3,8 @@
 import itertools
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 from urllib.parse import unquote
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raydecode.errors import ManifestError
 from raydecode.manifest.formats import (
     MAX_TABLE_ROWS,
     SHARD_TABLES,
@@ -20,6 +21,7 @@ from raydecode.manifest.formats import (
     Format,
     Piece,
     Scan,
+    cells_from,
 )
 from raydecode.manifest.inference import choose_type, possible_types
 from raydecode.manifest.inputs import InputFile, file_changed, map_files
@@ -45,7 +47,7 @@ class Parquet(Format):
         return head.startswith(b"PAR1")
 
     def scan(self, files: Sequence[InputFile], columns: ColumnRoles) -> Scan:
-        schemas, pieces = [], []
+        schemas, pieces, cells = [], [], {}
         groups_of_all: list[tuple[_ParquetReader, int]] = []
         footers = map_files(_read_footer, files)
         for file, footer, folders in zip(files, footers, _partitions(files, columns), strict=True):
@@ -58,7 +60,10 @@ class Parquet(Format):
             stored_names = dict(zip(names, stored, strict=False))
             partition = dict(zip(names[len(stored) :], folders.values(), strict=True))
             reader = _ParquetReader(file, sum(group_rows), stored_names, partition)
-            groups_of_all += [(reader, number) for number, rows in enumerate(group_rows) if rows]
+            cells[file.location] = reader.cells
+            measured = {k: v for k, v in stored_names.items() if k != columns.named.get("data")}
+            sampler = replace(reader, stored_names=measured)
+            groups_of_all += [(sampler, number) for number, rows in enumerate(group_rows) if rows]
             # Fewer rows where they are wide, as with embeddings.
             fitting = _SHARD_BYTES * sum(group_rows) // max(num_bytes, 1)
             shard_rows, first_row = min(max(fitting, 1), SHARD_TABLES * MAX_TABLE_ROWS), 0
@@ -67,7 +72,8 @@ class Parquet(Format):
                 pieces.append(Piece(file, first_row, count, read))
                 first_row += count
         total = sum(piece.num_rows for piece in pieces)
-        return Scan(unify(schemas), pieces, column_bytes=partial(_estimate, groups_of_all, total))
+        estimate = partial(_estimate, groups_of_all, total)
+        return Scan(unify(schemas), pieces, column_bytes=estimate, cells=cells)
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,17 @@ class _ParquetReader:
                 start, stop = start - len(batch), stop - len(batch)
                 if stop <= 0:
                     return
+
+    def cells(self, name: str, row: int) -> Generator[pa.Scalar]:
+        if (stored := self.stored_names.get(name)) is None:
+            raise ManifestError(f"{self.file} has no column {name!r}")
+        with self.file.open() as stream:
+            reader = self._opened(stream, [stored])
+            for group in range(reader.num_row_groups):
+                if row < (count := reader.metadata.row_group(group).num_rows):
+                    batches = reader.iter_batches(1, [group], [stored], use_threads=False)
+                    yield from cells_from(batches, stored, row)
+                row = max(row - count, 0)
 
     def measure(self, group: int) -> tuple[int, dict[str, float]]:
         """A row group's number of rows, and about what each column takes in memory."""

@@ -1,10 +1,23 @@
-"""`Writer`, the interface of the file formats in which `extract` stores samples."""
+"""`Writer`, the interface of the formats in which `extract` lays samples out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import IO, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar
 
 import pyarrow as pa
+
+from raydecode.options.models import Encoding
+from raydecode.storage.folder import Folder
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What all the parts of a run have in common."""
+
+    folder: Folder
+    pixel_columns: Sequence[str]
+    encoding: Encoding
 
 
 class Writer(ABC):
@@ -15,9 +28,15 @@ class Writer(ABC):
     """
 
     suffix: ClassVar[str]
+    data_files: ClassVar[str | list[str]] = "part-*"
+    """Where Hugging Face's ``load_dataset`` finds the samples."""
+    own_files: ClassVar[tuple[str, ...]] = ()
+    """What `finish` writes at the top of the folder."""
+    media_bytes = 0
+    """Of the files that the part refers to."""
 
     @abstractmethod
-    def __init__(self, sink: pa.NativeFile, schema: pa.Schema, pixel_columns: Sequence[str]): ...
+    def __init__(self, sink: pa.NativeFile, schema: pa.Schema, destination: Destination): ...
 
     @abstractmethod
     def write(self, table: pa.Table) -> None:
@@ -29,9 +48,30 @@ class Writer(ABC):
 
     @staticmethod
     @abstractmethod
-    def read(file: IO[bytes], where: str, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+    def read(
+        file: IO[bytes], where: str, columns: Sequence[str] | None, destination: Destination
+    ) -> Iterator[pa.Table]:
         """The tables that were written. It may leave out whatever ``columns`` doesn't name."""
 
     @staticmethod  # noqa: B027
-    def check(schema: pa.Schema) -> None:
-        """Raises `ManifestError` if the format can't hold these columns of the manifest."""
+    def finish(folder: Folder, parts: Sequence[str]) -> None:
+        """Called with all the parts, each time that a run is about to be complete."""
+
+    @staticmethod  # noqa: B027
+    def delete(folder: Folder) -> None:
+        """Deletes what a run has written besides its parts."""
+
+
+def files_in(column: pa.ChunkedArray) -> pa.Array:
+    """A pixel column's cells, or for clips those of all their frames."""
+    cells = column.combine_chunks()
+    return cells.flatten() if pa.types.is_list(cells.type) else cells
+
+
+def with_files(table: pa.Table, name: str, change: Callable[[pa.Array], Any]) -> pa.Table:
+    """The table, with what ``change`` makes of `files_in` a column in their place."""
+    old, new = table[name].combine_chunks(), change(files_in(table[name]))
+    if pa.types.is_list(old.type):
+        offsets = old.offsets.to_numpy()
+        new = pa.ListArray.from_arrays(offsets - offsets[0], new, mask=old.is_null())
+    return table.set_column(table.schema.get_field_index(name), name, new)

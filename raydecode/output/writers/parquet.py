@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from raydecode import formats
 from raydecode.errors import ManifestError
-from raydecode.output.writers import Writer
+from raydecode.output.writers import Destination, Writer
 
 _PAGE_BYTES = 1 << 20
 _CHUNK_BYTES = 256 << 10
@@ -22,8 +22,9 @@ class ParquetWriter(Writer):
 
     suffix = ".parquet"
 
-    def __init__(self, sink: pa.NativeFile, schema: pa.Schema, pixel_columns: Sequence[str]):
+    def __init__(self, sink: pa.NativeFile, schema: pa.Schema, destination: Destination):
         stamped = formats.stamped(schema, formats.RUN_FORMAT)
+        pixel_columns = [name for name in destination.pixel_columns if name in schema.names]
         self._writer = pq.ParquetWriter(sink, stamped, **_settings(schema, pixel_columns))
 
     def write(self, table: pa.Table) -> None:
@@ -40,23 +41,26 @@ class ParquetWriter(Writer):
             self._writer.is_open = False  # Or its finalizer fails again on a full disk.
 
     @staticmethod
-    def read(file: IO[bytes], where: str, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+    def read(
+        file: IO[bytes], where: str, columns: Sequence[str] | None, destination: Destination
+    ) -> Iterator[pa.Table]:
         return formats.row_groups(file, where, columns)
 
-    @staticmethod
-    def check(schema: pa.Schema) -> None:
-        for field in schema:
-            if getattr(field.type, "extension_name", None) == "ray.data.arrow_pickled_object":
-                raise ManifestError(
-                    f"the manifest's column {field.name!r} holds Python objects, which Parquet "
-                    "could store only as pickles; drop it, or turn it into plain values"
-                )
-            try:
-                _leaves(pa.schema([field]))
-            except pa.ArrowException as error:
-                raise ManifestError(
-                    f"Parquet can't store the manifest's column {field.name!r}: {error}"
-                ) from None
+
+def check_columns(schema: pa.Schema) -> None:
+    """Of a manifest. Every format has its error files in Parquet."""
+    for field in schema:
+        if getattr(field.type, "extension_name", None) == "ray.data.arrow_pickled_object":
+            raise ManifestError(
+                f"the manifest's column {field.name!r} holds Python objects, which Parquet "
+                "could store only as pickles; drop it, or turn it into plain values"
+            )
+        try:
+            _leaves(pa.schema([field]))
+        except pa.ArrowException as error:
+            raise ManifestError(
+                f"Parquet can't store the manifest's column {field.name!r}: {error}"
+            ) from None
 
 
 def _settings(schema: pa.Schema, pixel_columns: Sequence[str]) -> dict[str, Any]:
@@ -68,7 +72,8 @@ def _settings(schema: pa.Schema, pixel_columns: Sequence[str]) -> dict[str, Any]
     values_at_once = 1024
     for name in pixel_columns:
         kind = schema.field(name).type
-        path = name if name in leaves else f"{name}.list.element"
+        paths = (f"{name}{inner}{end}" for inner in ("", ".list.element") for end in ("", ".bytes"))
+        path = next(filter(leaves.__contains__, paths), name)
         is_tensor = isinstance(kind, pa.FixedShapeTensorType)
         # Parquet widens a byte to 32 bits. Split by byte, the zeros vanish at once.
         compression[path] = "lz4" if is_tensor else "none"

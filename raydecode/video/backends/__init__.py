@@ -8,9 +8,10 @@ import logging
 import platform
 import re
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,9 @@ from raydecode.stats import Stats
 from raydecode.video import limits
 from raydecode.video.display import CroppedPicture
 from raydecode.video.index import KEY, NO_CROP, SideData, Stream, Survey
+
+if TYPE_CHECKING:
+    from av import VideoFrame
 
 BackendName = Literal["torchcodec", "pyav"]
 
@@ -113,6 +117,33 @@ class Picture(Protocol):
 
     def to_rgb(self) -> Pixels:
         """Its pixels, not yet upright, in memory that the decoder won't touch."""
+
+
+class RawPicture(ABC):
+    """A `Picture` on the host, which can give more than 8-bit RGB."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def bit_depth(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def is_hdr(self) -> bool:
+        """Whether the bitstream names the HLG or the PQ transfer."""
+
+    @abstractmethod
+    def yuv_planes(self) -> list[NDArray[Any]] | None:
+        """Views of Y, U and V, if it is planar YUV."""
+
+    @abstractmethod
+    def as_frame(self) -> VideoFrame: ...
+
+
+def raw_picture(picture: Picture) -> RawPicture | None:
+    whole = picture.whole if isinstance(picture, CroppedPicture) else picture
+    return whole if isinstance(whole, RawPicture) else None
 
 
 class Decoder(Protocol):

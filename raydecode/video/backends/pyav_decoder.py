@@ -1,5 +1,6 @@
 """PyAV's decoder, on the FFmpeg in its wheel."""
 
+import re
 import threading
 import zlib
 from collections import defaultdict
@@ -13,7 +14,7 @@ from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from raydecode.errors import VideoError
 from raydecode.video import demux
-from raydecode.video.backends import DecodeError, Picture, Pixels, raise_if_damaged
+from raydecode.video.backends import DecodeError, Picture, Pixels, RawPicture, raise_if_damaged
 from raydecode.video.index import SideData, Stream
 
 # A reformatter keeps its scaler from one video to the next, but only one thread may use it.
@@ -23,13 +24,16 @@ _thread = threading.local()
 # BT.2020 for that standard's constant luminance.
 _MATRICES = (1, 2, 4, 5, 6, 7, 9)
 _CONSTANT_LUMINANCE = 10
+TRANSFERS = {16: "pq", 18: "hlg"}
+"""HDR's, by FFmpeg's numbers."""
+PLANAR_YUV = re.compile(r"yuvj?4\d\dp(\d+le)?").fullmatch
 
 
 def ffmpeg_version() -> str:
     return str(av.ffmpeg_version_info)
 
 
-class PyavPicture:
+class PyavPicture(RawPicture):
     __slots__ = ("frame", "packet")
 
     def __init__(self, frame: av.VideoFrame) -> None:
@@ -52,6 +56,29 @@ class PyavPicture:
 
     def to_rgb(self) -> Pixels:
         return rgb_of(self.frame)
+
+    @property
+    def bit_depth(self) -> int:
+        return self.frame.format.components[0].bits
+
+    @property
+    def is_hdr(self) -> bool:
+        return self.frame.color_trc in TRANSFERS
+
+    def yuv_planes(self) -> list[Any] | None:
+        return planes_of(self.frame) if PLANAR_YUV(self.frame.format.name) else None
+
+    def as_frame(self) -> av.VideoFrame:
+        return self.frame
+
+
+def planes_of(frame: av.VideoFrame) -> list[Any]:
+    """Views of a planar, little-endian frame's samples."""
+    kind = np.uint16 if frame.format.components[0].bits > 8 else np.uint8
+    return [
+        np.frombuffer(cast(bytes, plane), kind).reshape(plane.height, -1)[:, : plane.width]
+        for plane in frame.planes
+    ]
 
 
 def rgb_of(frame: av.VideoFrame) -> Pixels:

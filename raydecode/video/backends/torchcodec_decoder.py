@@ -6,7 +6,9 @@ import threading
 import weakref
 import zlib
 from fractions import Fraction
+from typing import Any
 
+import av
 import numpy as np
 from torchcodec.decoders import (  # type: ignore[attr-defined]
     ColorConverter,
@@ -21,9 +23,11 @@ from raydecode.video.backends import (
     DecodeError,
     Picture,
     Pixels,
+    RawPicture,
     _torchcodec_compat,
     raise_if_damaged,
 )
+from raydecode.video.backends.pyav_decoder import PLANAR_YUV, planes_of
 from raydecode.video.index import SideData, Stream
 
 _SIDE_DATA = {"new_extradata": "New Extradata", "palette": "Palette"}
@@ -53,7 +57,7 @@ def self_test() -> None:
     VideoPacketDecoder(VideoCodecParameters("h264", time_base=Fraction(1)), "cpu")
 
 
-class _Picture:
+class _Picture(RawPicture):
     __slots__ = ("_frame", "packet")
 
     def __init__(self, frame: RawFrame) -> None:
@@ -85,6 +89,29 @@ class _Picture:
             del _thread.converter
             raise VideoError("unsupported_codec", f"can't convert to RGB: {error}") from None
         return pixels.transpose(1, 2, 0)
+
+    @property
+    def bit_depth(self) -> int:
+        return self._frame.bit_depth
+
+    @property
+    def is_hdr(self) -> bool:
+        return self._frame.color_transfer_characteristic in ("smpte2084", "arib-std-b67")
+
+    def yuv_planes(self) -> list[Any] | None:
+        frame = self._frame
+        return [each.numpy() for each in frame.planes] if PLANAR_YUV(frame.pixel_format) else None
+
+    def as_frame(self) -> av.VideoFrame:
+        if not (planes := self.yuv_planes()):
+            return av.VideoFrame.from_ndarray(np.ascontiguousarray(self.to_rgb()))
+        raw = self._frame
+        frame = av.VideoFrame(raw.width, raw.height, raw.pixel_format)
+        for target, plane in zip(planes_of(frame), planes, strict=True):
+            target[...] = plane
+        frame.color_range = next((n for n, name in _RANGES.items() if name == raw.color_range), 0)
+        frame.colorspace = next((n for n, name in _SPACES.items() if name == raw.color_space), 2)
+        return frame
 
 
 def _with_a_matrix(frame: RawFrame) -> RawFrame:

@@ -1,0 +1,256 @@
+"""decord's `VideoReader`, on raydecode's engine.
+
+>>> import raydecode.decord as decord
+>>> frames = decord.VideoReader("a.mp4", width=224, height=224).get_batch([0, 8, 16]).asnumpy()
+
+Frame ``i`` is always the ``i``-th of a start-to-end decode, and a damaged frame raises.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydecode.errors import OptionError, RaydecodeError, VideoError
+from raydecode.manifest.values import resolve_uri
+from raydecode.options.models import FrameOptions
+from raydecode.reader.opener import Opener, choose_backend
+from raydecode.storage.source import VideoId, source_of
+from raydecode.video import convert
+from raydecode.video.open_video import Decoded, Renumbered
+
+__all__ = ["DECORDError", "NDArray", "VideoReader", "bridge", "cpu", "gpu"]
+
+_MOST_THREADS = 4
+
+
+class DECORDError(RaydecodeError, RuntimeError):
+    """A video can't be opened, or a frame of it can't be decoded."""
+
+
+class Context(NamedTuple):
+    device_type: str
+    device_id: int
+
+
+def cpu(dev_id: int = 0) -> Context:
+    return Context("cpu", dev_id)
+
+
+def gpu(dev_id: int = 0) -> Context:
+    return Context("cuda", dev_id)
+
+
+class NDArray:
+    """Frames, where no bridge is set."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.shape, self.dtype = tuple(array.shape), "uint8"
+
+    def asnumpy(self) -> Any:
+        return self._array if isinstance(self._array, np.ndarray) else self._array.cpu().numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self.asnumpy(), dtype, copy=copy)
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+
+class _Bridge(threading.local):
+    """As in decord, each thread starts from the bridge that was last set."""
+
+    latest = "native"
+
+    def __init__(self) -> None:
+        self.name = _Bridge.latest
+
+    def set_bridge(self, new_bridge: str) -> None:
+        if new_bridge not in ("native", "torch"):
+            raise OptionError(f"the bridges are native and torch, not {new_bridge!r}")
+        self.name = _Bridge.latest = new_bridge
+
+    def reset_bridge(self) -> None:
+        self.set_bridge("native")
+
+    def use_torch(self) -> ExitStack:
+        """For good, or until the end of a ``with`` block."""
+        scope = ExitStack()
+        scope.callback(self.set_bridge, self.name)
+        self.set_bridge("torch")
+        return scope
+
+    def bridge_out(self, array: Any) -> Any:
+        if self.name == "native":
+            return NDArray(array)
+        import torch
+
+        return torch.as_tensor(array)
+
+
+bridge = _Bridge()
+
+
+class VideoReader:
+    """Random access to one video. Like decord's, it is for one thread at a time.
+
+    Args:
+        uri: A path or URL, a binary file object, or bytes.
+        ctx: `cpu` or `gpu`.
+        width, height: Of the frames. -1 leaves that side as it is.
+        num_threads: 0 chooses up to 4.
+        fault_tol: Ignored: no other frame ever stands in for a damaged one.
+
+    Raises:
+        DECORDError: The video can't be opened.
+    """
+
+    def __init__(
+        self,
+        uri: Any,
+        ctx: Context | None = None,
+        width: int = -1,
+        height: int = -1,
+        num_threads: int = 0,
+        fault_tol: object = -1,
+    ) -> None:
+        on_gpu = ctx is not None and ctx.device_type == "cuda"
+        threads = num_threads if num_threads > 0 else min(os.cpu_count() or 1, _MOST_THREADS)
+        options = (
+            FrameOptions(device=f"cuda:{ctx.device_id}")
+            if ctx and on_gpu
+            else FrameOptions(num_threads=threads)
+        )
+        opener, source = Opener(options, choose_backend(options)), source_of(uri)
+        with (
+            opener.lent(source)
+            if source
+            else nullcontext(VideoId(resolve_uri(os.fspath(uri), os.getcwd()))) as key
+        ):
+            try:
+                self._key, self._video = key, opener.take(key)
+            except VideoError as error:
+                raise DECORDError(str(error.of(key))) from None
+        weakref.finalize(self, self._video.close)
+        survey = self._video.index.survey
+        own = convert.upright_shape(survey.picture_size, survey.stream)
+        self._shape = int(height) if height > 0 else own[0], int(width) if width > 0 else own[1]
+        self._converter = convert.ExactRgb(self._shape, options.device)
+        self._position, self._latest = 0, -1
+        self._ahead: Iterator[Decoded] | None = None
+
+    def __len__(self) -> int:
+        return self._video.index.num_frames
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self.get_batch(range(*index.indices(len(self))))
+        self._position = self._checked(index)
+        return self.next()
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def next(self) -> Any:
+        """The frame at the position, which then moves on. Raises `StopIteration` at the end."""
+        if self._position >= len(self):
+            raise StopIteration
+        image = self._decoding(lambda: self._step_to(self._position))
+        self._position += 1
+        return bridge.bridge_out(
+            np.ascontiguousarray(image) if isinstance(image, np.ndarray) else image
+        )
+
+    def get_batch(self, indices: Iterable[int]) -> Any:
+        """uint8 ``[N, H, W, 3]``, in the order of ``indices``."""
+        wanted = np.array([self._checked(index) for index in indices], np.int64)
+        frames = self._decoding(lambda: self._batch(wanted))
+        self._position = int(wanted[-1]) + 1 if len(wanted) else self._position
+        return bridge.bridge_out(frames)
+
+    def seek(self, pos: int) -> None:
+        """Moves to the keyframe at or before a frame."""
+        self._position = self._keyframe_of(self._checked(pos))
+
+    def seek_accurate(self, pos: int) -> None:
+        self._position = self._checked(pos)
+
+    def skip_frames(self, num: int = 1) -> None:
+        self._position = min(self._position + max(num, 0), len(self))
+
+    def get_avg_fps(self) -> float:
+        """Coarse timestamps don't show: 30000/1001 comes out as such."""
+        index = self._video.index
+        fps, error = self._video.timeline.fps, float(index.survey.stream.time_base) / index.duration
+        usual = (Fraction(round(fps)), Fraction(1000 * round(fps * 1.001), 1001))
+        return float(next((each for each in usual if abs(each / fps - 1) <= min(error, 4e-4)), fps))
+
+    def get_key_indices(self) -> list[int]:
+        return list(self._video.index.keyframes.tolist())
+
+    def get_frame_timestamp(self, idx: int | slice | Iterable[int]) -> Any:
+        """float32 ``[N, 2]``, or ``[2]`` for one index: when each frame starts and ends."""
+        index = self._video.index
+        spans = np.column_stack([index.times, np.append(index.times[1:], index.duration)])
+        chosen: Any = list(idx) if isinstance(idx, Iterable) else idx
+        return spans[chosen].astype(np.float32)
+
+    def _checked(self, index: Any) -> int:
+        number = int(index) if isinstance(index, float | np.floating) else operator.index(index)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"frame {number} was asked for, but the video has {len(self)}")
+        return number % len(self)
+
+    def _keyframe_of(self, frame: int) -> int:
+        keys = self._video.index.keyframes
+        return int(keys[: np.searchsorted(keys, frame, side="right")].max(initial=0))
+
+    def _decoding(self, work: Callable[[], Any]) -> Any:
+        try:
+            try:
+                return work()
+            except Renumbered:
+                self._ahead = None
+                return work()
+        except VideoError as error:
+            self._ahead = None
+            raise DECORDError(str(error.of(self._key))) from None
+
+    def _step_to(self, frame: int) -> Any:
+        """A step forward within a GOP goes on from the last frame, so a loop decodes each once."""
+        goes_on = 0 <= self._latest < frame and self._keyframe_of(frame) <= self._latest + 1
+        self._latest = frame
+        self._video.use(None)
+        if not goes_on:
+            self._ahead = None
+            ((_, picture),) = self._video.decode(np.array([frame]))
+            return self._image(picture)
+        self._ahead = self._ahead or self._video.decode(np.arange(frame, len(self)))
+        return self._image(next(picture for number, picture in self._ahead if number == frame))
+
+    def _batch(self, wanted: Any) -> Any:
+        self._ahead, self._latest = None, -1
+        self._video.use(self._converter)
+        frames: Any = np.empty((len(wanted), *self._shape, 3), np.uint8)
+        frames = convert.on_device(frames, self._converter.device)
+        for frame, picture in self._video.decode(wanted):
+            image = self._image(picture)
+            for at in np.flatnonzero(wanted == frame):
+                frames[at] = image
+        return frames
+
+    def _image(self, picture: Any) -> Any:
+        if isinstance(picture, VideoError):
+            raise picture
+        if isinstance(picture, convert.Converted):
+            return picture.image
+        return self._converter.convert(picture, self._video.index.survey.stream)

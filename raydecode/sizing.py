@@ -1,0 +1,81 @@
+"""`PixelBudget`, and the shape to which a ``size`` resizes a frame."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, fields, replace
+
+from raydecode.errors import OptionError
+from raydecode.sampling import is_whole
+from raydecode.video import limits
+
+_ROOM = 1.05
+"""Qwen-VL never lowers its upper bound further than this, times its lower one."""
+
+
+@dataclass(frozen=True)
+class PixelBudget:
+    """A ``size`` that keeps a frame's proportions and bounds its area, as Qwen-VL's does.
+
+    >>> PixelBudget(max_pixels=360 * 420, multiple_of=28)
+
+    Each side becomes a multiple of ``multiple_of``. ``max_clip_pixels`` bounds the sum over a
+    clip's frames, so a long clip gets smaller ones, down to about ``min_pixels``.
+    """
+
+    max_pixels: int
+    _: KW_ONLY
+    min_pixels: int = 0
+    multiple_of: int = 1
+    max_clip_pixels: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            most = limits.MAX_PIXELS if field.name != "max_clip_pixels" else 1 << 62
+            if value is None and field.default is None:
+                continue
+            if not is_whole(value) or not (field.name != "min_pixels") <= value <= most:
+                raise OptionError(
+                    f"PixelBudget's {field.name} must be a whole number above 0 and at most "
+                    f"{most:,}, not {value!r:.80}"
+                )
+            object.__setattr__(self, field.name, int(value))
+        if self.max_pixels < (least := max(self.min_pixels, self.multiple_of**2)):
+            raise OptionError(
+                f"PixelBudget's max_pixels is {self.max_pixels:,}, but min_pixels and multiple_of "
+                f"ask for at least {least:,}"
+            )
+
+    def for_clip(self, length: int) -> "PixelBudget":
+        """The budget of each frame of a clip of this length."""
+        if not self.max_clip_pixels:
+            return self
+        share = max(
+            self.max_clip_pixels // length, int(self.min_pixels * _ROOM), self.multiple_of**2
+        )
+        return self if share >= self.max_pixels else replace(self, max_pixels=share)
+
+    def shape_for(self, shape: tuple[int, int]) -> tuple[int, int]:
+        step, area = self.multiple_of, shape[0] * shape[1]
+        steps = [max(round(side / step), 1) for side in shape]
+        if math.prod(steps) * step**2 > self.max_pixels:
+            scale = math.sqrt(area / self.max_pixels)
+            steps = [max(math.floor(side / scale / step), 1) for side in shape]
+        elif math.prod(steps) * step**2 < self.min_pixels:
+            scale = math.sqrt(self.min_pixels / area)
+            steps = [math.ceil(side * scale / step) for side in shape]
+        return steps[0] * step, steps[1] * step
+
+
+Size = int | tuple[int, int] | PixelBudget
+"""The shorter side, the height and width, or a budget."""
+
+
+def resized_shape(shape: tuple[int, int], size: Size | None) -> tuple[int, int]:
+    if isinstance(size, PixelBudget):
+        return size.shape_for(shape)
+    if not isinstance(size, int):
+        return size or shape
+    height, width = shape
+    longer = int(size * max(shape) / min(shape))
+    limits.check_pixels(size, longer)
+    return (longer, size) if width <= height else (size, longer)
