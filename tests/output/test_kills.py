@@ -1,22 +1,27 @@
 """Seeded kills in first runs, retries and overwrites. RAYDECODE_TEST_KILLS=200 runs 200."""
 
+import io
 import itertools
 import json
 import os
 import random
 import shutil
 import signal
+import tarfile
 from pathlib import Path
 
+import fsspec
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
 from raydecode.output.read import parts_in
 from raydecode.storage.folder import Folder
 from tests.support import oracle
+from tests.support.awkward import read_number
 from tests.support.command import run
-from tests.support.tables import in_order, pixels
+from tests.support.tables import extracted_rows, in_order, pixels
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +124,54 @@ def holed(video):
     at = len(data) * 3 // 4
     data[at : at + 50_000] = bytes(50_000)
     return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("format", "encoding", "store"),
+    [
+        ("images", "png", "local"),
+        ("webdataset", "png", "s3"),
+        ("huggingface", "png", "local"),
+        ("parquet", "mp4", "local"),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [("images", "png", "s3"), ("images", "mp4", "local"), ("webdataset", "mp4", "local"), ("huggingface", "png", "s3")]
+        ),
+    ],
+)
+def test_each_format_survives_kills_as_it_grows(format, encoding, store, copies, plain, s3, tmp_path, deaths):
+    rng, count = random.Random(format + store), max(KILLS // 5, 1)
+    out = s3.url("out") if store == "s3" else str(tmp_path / "out")
+    sampler = "tests.support.kills:clips" if encoding == "mp4" else SAMPLER
+    flags = ["--format", format, "--encoding", encoding, "--sample", sampler, "--num-actors", 0]
+    flags += ["--append", "--backend", "pyav", "--storage-options", json.dumps(s3.options)]
+    copies(3)
+    for name in ("!", "~"):  # Kills come in the first run, and in the one that appends.
+        shutil.copy(plain, tmp_path / "videos" / f"{name}.mp4")
+        before = deaths()
+        while True:
+            (STATE / "steps").write_bytes(b"")
+            (STATE / "points").write_text(str(rng.randint(1, 7)) if deaths() < before + count else "")
+            result = run("extract", tmp_path / "videos", out, *flags)
+            if not result.returncode:
+                break
+            assert result.returncode == -signal.SIGKILL, result.stderr
+        assert deaths() > before
+    rows, column = extracted_rows(out, s3.options), "clip" if encoding == "mp4" else "frame"
+    shown = [read_number(row[column][0] if encoding == "mp4" else row[column]) for row in rows]
+    assert shown == [*range(0, 100, 10)] * 5
+    assert [Path(row["uri"]).name for row in rows[::40]] == ["!.mp4", "~.mp4"]
+    # What other programs find in the folder is the same.
+    assert samples_in_files(out, format, encoding, s3.options) == 50
+
+
+def samples_in_files(out, format, encoding, options):
+    store, root = fsspec.url_to_fs(out, skip_instance_cache=True, **options)
+    paths = [path for path in store.find(root) if "/_" not in path.removeprefix(root)]
+    if format == "images":
+        return sum(path.endswith(encoding) for path in paths)
+    files = [io.BytesIO(store.cat_file(path)) for path in paths if path.endswith((".tar", ".parquet"))]
+    if format == "webdataset":
+        names = [name for file in files for name in tarfile.TarFile(fileobj=file).getnames()]
+        return sum(name.endswith(encoding) for name in names)
+    return sum(pq.read_metadata(file).num_rows for file in files)

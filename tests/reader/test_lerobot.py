@@ -15,6 +15,7 @@ from raydecode.reader.columns import to_table
 from raydecode.reader.engine import Engine
 from raydecode.reader.samples import apply_on_error
 from raydecode.reader.spec import WorkUnit, make_spec, manifest_of
+from tests.support.awkward import ffmpeg
 from tests.support.tables import collected, in_order, pixels
 
 DATA = Path(__file__).parents[1] / "data" / "lerobot"
@@ -163,3 +164,51 @@ def test_extract_recognises_a_dataset(ray_cluster, tmp_path):
     table = in_order(collected(rd.read_extracted(tmp_path)))
     assert shown(table, TOP)[10] == [10, 10, 11]
     assert shown(table, WRIST) == list(range(128, 158))
+
+
+def changed_info(root, change):
+    info = json.loads((root / "meta/info.json").read_text())
+    change(info)
+    (root / "meta/info.json").write_text(json.dumps(info))
+
+
+@pytest.mark.parametrize("use_log", [True, False])
+def test_a_depth_camera_comes_out_in_metres(tmp_path, use_log):
+    root = shutil.copytree(DATA / "v3.0", tmp_path / "set")
+    levels = np.random.default_rng(0).integers(0, 4096, (30, 64, 128), np.uint16)
+    (video,) = (root / "videos" / WRIST).rglob("*.mp4")
+    source = "-f rawvideo -pix_fmt gray12le -s 128x64 -r 30 -i -"
+    ffmpeg(f"{source} -c:v libx265 -preset ultrafast -x265-params lossless=1:log-level=none", video, levels.tobytes())
+    near, far, shift = 0.1, 4.0, 2.0
+    given = {"depth_min": near, "depth_max": far, "shift": shift, "use_log": use_log, "pix_fmt": "gray12le"}
+    depth = {"is_depth_map": True} | {f"video.{name}": value for name, value in given.items()}
+    changed_info(root, lambda info: info["features"][WRIST].update(info=depth))
+    table, share = read(root), levels / 4095
+    low, high = np.log(near + shift), np.log(far + shift)
+    metres = np.exp(low + share * (high - low)) - shift if use_log else near + share * (far - near)
+    np.testing.assert_allclose(pixels(table, WRIST), metres[..., None], rtol=1e-6)
+    assert shown(table, TOP) == list(range(30))
+
+
+def test_a_stale_file_index_is_no_obstacle(tmp_path):
+    root = shutil.copytree(DATA / "v3.0", tmp_path / "set")
+    (path,) = (root / "meta/episodes").rglob("*.parquet")
+    episodes = pq.read_table(path).drop_columns("data/file_index")
+    pq.write_table(episodes.append_column("data/file_index", [[0, 1, 2]]), path)
+    assert shown(read(root), TOP) == list(range(30))
+
+
+def test_lance_storage_is_refused_by_name(tmp_path):
+    root = shutil.copytree(DATA / "v3.0", tmp_path / "set")
+    changed_info(root, lambda info: info.update(storage_format="lance"))
+    with pytest.raises(rd.ManifestError, match="storage_format lance"):
+        read(root)
+
+
+def test_a_file_that_is_replaced_during_a_job_is_noticed(tmp_path):
+    root = shutil.copytree(DATA / "v3.0", tmp_path / "set")
+    manifest = manifest_of(root, validated(DatasetOptions, {}), lerobot=True)
+    (path,) = (root / "data").rglob("*.parquet")
+    pq.write_table(pq.read_table(path), path, compression="none")
+    with pytest.raises(rd.ManifestError, match="changed"):
+        list(manifest.shards[0].read())

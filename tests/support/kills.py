@@ -18,6 +18,13 @@ def sampler(timeline, rng):
     return range(0, timeline.num_frames, 10)
 
 
+def clips(timeline, rng):
+    return [[first, first + 1] for first in sampler(timeline, rng)]
+
+
+clips.clip_length = 2
+
+
 def _step():
     try:
         points = (STATE / "points").read_text().split()
