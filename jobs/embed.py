@@ -22,7 +22,9 @@ class Embed:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.model = timm.create_model(name, pretrained=True, num_classes=0).eval().to(self.device)
         config = timm.data.resolve_model_data_config(self.model)
-        self.mean, self.std = (torch.tensor(config[key], device=self.device) for key in ("mean", "std"))
+        self.mean, self.std = (
+            torch.tensor(config[key], device=self.device) for key in ("mean", "std")
+        )
 
     @torch.inference_mode()
     def __call__(self, frames: torch.Tensor, rows: pa.Table) -> dict[str, torch.Tensor]:
@@ -35,7 +37,11 @@ def frame_options(name: str) -> dict[str, Any]:
     config = timm.data.resolve_model_data_config(timm.create_model(name))
     side = config["input_size"][-1]
     interpolation = "bicubic" if config["interpolation"] == "bicubic" else "bilinear"
-    return {"size": max(int(side / config["crop_pct"]), side), "crop": side, "interpolation": interpolation}
+    return {
+        "size": max(int(side / config["crop_pct"]), side),
+        "crop": side,
+        "interpolation": interpolation,
+    }
 
 
 def main() -> None:

@@ -3,9 +3,11 @@
 from benchmarks.suites import (
     budget,
     clips,
+    dataset_making,
     decode_less,
     lerobot,
     manifests,
+    model_input,
     one_core,
     scale,
     scattered,
@@ -28,5 +30,7 @@ SUITES = tuple(
         manifests,
         clips,
         lerobot,
+        model_input,
+        dataset_making,
     )
 )

@@ -46,6 +46,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         ("spans", "extract", "16 frames from each of 40 overlapping spans of 1080p", _spans),
         ("crop-4k", "extract", "A clip of 64 frames of 4K, cropped to 224", _cropped),
         ("reader-4k", "FrameReader", "A read of a clip of 96 frames of 4K, at size 256", _resized),
+        ("table", "extract", "300 videos of 0.5 MB in a Parquet column", _in_a_table),
+        ("scenes", "extract", "A measured frame of each scene of 1 minute of 1080p", _scenes),
     ]
     for name, way, what, make in jobs:
         yield Case(
@@ -97,11 +99,23 @@ def _resized(times: int) -> _Job:
     return replace(job, samples=times, reads=times)
 
 
+def _in_a_table(times: int) -> _Job:
+    """Bytes after a video's end make each cell differ, so that Parquet stores them all."""
+    video, rng = numbered_square(64, 64, 3).path.read_bytes(), np.random.default_rng(0)
+    cells = [video + rng.bytes(500_000) for _ in range(300 * times)]
+    return _Job({"video": cells}, {"columns": "data=video", "sample": "uniform:1"}, len(cells))
+
+
+def _scenes(times: int) -> _Job:
+    options = {"sample": "scenes:1", "measure": "sharpness,phash", "size": 256}
+    return _Job({"uri": [str(numbered_square(1920, 1080, 60 * times).path)]}, options, 1)
+
+
 def _run(way: str, make: Callable[[], _Job], _: object) -> Figures:
     job, memory = make(), PeakMemory()
     with scratch_folder() as scratch:
         manifest, output = str(scratch / "manifest.parquet"), scratch / "output"
-        pq.write_table(pa.table(job.manifest), manifest)
+        pq.write_table(pa.table(job.manifest), manifest, row_group_size=100)
         if way == "extract":
             flags = [f"--{name.replace('_', '-')}={value}" for name, value in job.options.items()]
             launch(["raydecode", "extract", manifest, str(output), *flags], memory=memory)

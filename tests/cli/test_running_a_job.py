@@ -10,13 +10,11 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-import torch
-from torchvision.transforms import v2
 
 import raydecode as rd
 from raydecode.video import synthetic
 from tests.support.command import invoke, run
-from tests.support.tables import in_order, keys_of, pixels
+from tests.support.tables import in_order, keys_of
 
 HERE = ["--backend", "pyav", "--num-actors", 0]
 STORED = Path(__file__).parents[1] / "data/stored"

@@ -1,6 +1,7 @@
 """`FrameReader` gives the release's rows, pixels, random draws and errors."""
 
 import re
+
 import pytest
 
 import raydecode as rd

@@ -93,7 +93,11 @@ def test_a_refusal_names_what_would_help(tmp_path, name, text, message):
 
 @pytest.mark.parametrize(
     ("name", "text", "option"),
-    [("m.txt", "a.mp4 1\nb.mp4 2\n", "column_names"), ("m.csv", "uri\nabc\n", "uri_template"), ("m.csv", "uri\na.mp4\n", "root")],
+    [
+        ("m.txt", "a.mp4 1\nb.mp4 2\n", "column_names"),
+        ("m.csv", "uri\nabc\n", "uri_template"),
+        ("m.csv", "uri\na.mp4\n", "root"),
+    ],
 )
 def test_if_no_file_exists_the_error_names_an_option(tmp_path, name, text, option):
     with pytest.raises(rd.RaydecodeError, match=option):

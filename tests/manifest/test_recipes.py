@@ -49,7 +49,8 @@ DATASETS = {
     "Kinetics": (
         "annotations/train.csv",
         "label,youtube_id,time_start,time_end,split,is_cc\n"
-        'abseiling,--3ouPhoy2A,20,30,train,0\n"tying knot (not on a tie)",01234567e89,0,10,train,1\n',
+        "abseiling,--3ouPhoy2A,20,30,train,0\n"
+        '"tying knot (not on a tie)",01234567e89,0,10,train,1\n',
         ["train/--3ouPhoy2A_000020_000030.mp4", "train/01234567e89_000000_000010.mp4"],
         ("label", ["abseiling", "tying knot (not on a tie)"]),
         BOTH,
@@ -67,15 +68,16 @@ DATASETS = {
     "Charades": (
         "Charades_v1_train.csv",
         "id,subject,scene,quality,verified,script,objects,actions,length\n"
-        '46GP8,HR43,Kitchen,6,Yes,"Cooks, then sits.",food;stove,c092 1.90 2.20;c147 0.00 1.60,2.00\n'
+        '46GP8,HR43,Kitchen,6,Yes,"Cooks, then sits.",food;stove,c092 1.9 2.2;c147 0 1.6,2.00\n'
         "001E5,0KZ7,Stairs,,No,Waits.,,,2.00\n",
         ["Charades_v1/46GP8.mp4", "Charades_v1/001E5.mp4"],
-        ("actions", ["c092 1.90 2.20;c147 0.00 1.60", None]),
+        ("actions", ["c092 1.9 2.2;c147 0 1.6", None]),
         BOTH,
     ),
     "MSR-VTT": (
         "MSRVTT_JSFUSION_test.csv",
-        "key,vid_key,video_id,sentence\nret0,msr9770,video9770,a cat\nret1,msr9771,video9771,a dog\n",
+        "key,vid_key,video_id,sentence\n"
+        "ret0,msr9770,video9770,a cat\nret1,msr9771,video9771,a dog\n",
         ["videos/video9770.mp4", "videos/video9771.mp4"],
         ("sentence", ["a cat", "a dog"]),
         BOTH,
@@ -103,8 +105,10 @@ DATASETS = {
     ),
     "Something-Something": (
         "labels/train.json",
-        '[\n{"id":"78687","label":"holding a pen","template":"Holding [something]","placeholders":["a pen"]},\n'
-        '{"id":"42","label":"pushing a cup","template":"Pushing [something]","placeholders":["a cup"]}\n]',
+        '[\n{"id":"78687","label":"holding a pen",'
+        '"template":"Holding [something]","placeholders":["a pen"]},\n'
+        '{"id":"42","label":"pushing a cup",'
+        '"template":"Pushing [something]","placeholders":["a cup"]}\n]',
         ["20bn-something-something-v2/78687.webm", "20bn-something-something-v2/42.webm"],
         ("label", ["holding a pen", "pushing a cup"]),
         BOTH,
@@ -112,7 +116,10 @@ DATASETS = {
     "LLaVA-Video": (
         "0_30_s_academic_v0_1_cap_processed.json",
         json.dumps(
-            [{"id": name, "conversations": turns(name), "video": f"academic_source/{name}.mp4"} for name in "ab"],
+            [
+                {"id": name, "conversations": turns(name), "video": f"academic_source/{name}.mp4"}
+                for name in "ab"
+            ],
             indent=2,
         ),
         ["academic_source/a.mp4", "academic_source/b.mp4"],
@@ -153,7 +160,9 @@ def test_a_recipe_gives_the_right_frames_and_labels(name, tmp_path, monkeypatch)
     file, text, videos, (column, labels), frames = DATASETS[name]
     write(tmp_path / file, text)
     for first, video in zip((0, 50), videos, strict=True):
-        encode("-pix_fmt yuv420p -q:v 2 -deadline realtime", first=first, count=50)(write(tmp_path / video))
+        encode("-pix_fmt yuv420p -q:v 2 -deadline realtime", first=first, count=50)(
+            write(tmp_path / video)
+        )
     monkeypatch.chdir(tmp_path)
     language, code = RECIPES[name]
     if language == "bash":

@@ -21,16 +21,27 @@ def ids_of(out):
 
 
 @pytest.mark.parametrize("format", ["parquet", "images"])
-def test_three_videos_more_than_a_hundred_decode_three(copies, plain, tmp_path, format, monkeypatch):
+def test_three_videos_more_than_a_hundred_decode_three(
+    copies, plain, tmp_path, format, monkeypatch
+):
     monkeypatch.setattr(planner, "BUCKET_ROWS", 40)
     copies(100)
-    videos, out, options = tmp_path / "videos", tmp_path / "out", {"format": format, "append": True, **HERE}
+    videos, out, options = (
+        tmp_path / "videos",
+        tmp_path / "out",
+        {"format": format, "append": True, **HERE},
+    )
     rd.extract(videos, out, **options)
     before = ids_of(out)
     for name in ("!first", "050b", "last"):
         shutil.copy(plain, videos / f"{name}.mp4")
     report = rd.extract(videos, out, **options)
-    assert (report.stats.videos, report.rows_added, report.videos, report.samples) == (3, 3, 103, 206)
+    assert (report.stats.videos, report.rows_added, report.videos, report.samples) == (
+        3,
+        3,
+        103,
+        206,
+    )
     assert ids_of(out) == before | {100: "!first.mp4", 101: "050b.mp4", 102: "last.mp4"}
     assert rd.extract(videos, out, format=format, **HERE).units_run == 0
 
@@ -39,7 +50,9 @@ def test_removed_and_changed_rows_are_reported_and_block_nothing(copies, tmp_pat
     a, b, c, d = copies(4)
 
     def extract(*rows):
-        (tmp_path / "m.csv").write_text("uri,label\n" + "".join(f"{uri},{label}\n" for uri, label in rows))
+        (tmp_path / "m.csv").write_text(
+            "uri,label\n" + "".join(f"{uri},{label}\n" for uri, label in rows)
+        )
         report = rd.extract(tmp_path / "m.csv", tmp_path / "out", append=True, **HERE)
         return report.rows_added, report.rows_removed, report.rows_changed
 
@@ -47,7 +60,14 @@ def test_removed_and_changed_rows_are_reported_and_block_nothing(copies, tmp_pat
     assert extract((d, 1), (c, 7), (a, 2), (a, 3)) == (2, 1, 2)
     assert "lacks 1 and has changed 2" in caplog.text
     assert extract((a, "cat"), (b, "dog"), (c, "cow"), (d, 1), (a, 3), (a, 3)) == (1, 0, 0)
-    assert [row["label"] for row in extracted_rows(tmp_path / "out")[::2]] == ["cat", "dog", "cow", "1", "3", "3"]
+    assert [row["label"] for row in extracted_rows(tmp_path / "out")[::2]] == [
+        "cat",
+        "dog",
+        "cow",
+        "1",
+        "3",
+        "3",
+    ]
 
 
 def test_what_the_folder_could_not_hold_is_refused_and_nothing_changes(copies, tmp_path):

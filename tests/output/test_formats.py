@@ -30,16 +30,23 @@ def labelled(copies):
 def load_dataset(tmp_path):
     import datasets
 
-    return lambda folder: datasets.load_dataset(str(folder), split="train", cache_dir=tmp_path / "cache")
+    return lambda folder: datasets.load_dataset(
+        str(folder), split="train", cache_dir=tmp_path / "cache"
+    )
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("sample", ["uniform:3", "clips:2,count=2"])
 def test_every_format_reads_back_and_previews(labelled, tmp_path, format, sample):
     options = {"sample": sample, "audio": 8000, "measure": "phash", "backend": "pyav"}
-    report = rd.extract(labelled, out := tmp_path / "out", format=format, encoding="png", num_actors=0, **options)
+    report = rd.extract(
+        labelled, out := tmp_path / "out", format=format, encoding="png", num_actors=0, **options
+    )
     wanted = rows_of(rd.FrameReader(**options).read(labelled))
-    found = [{k: v for k, v in row.items() if not k.startswith("file_name")} for row in extracted_rows(out)]
+    found = [
+        {k: v for k, v in row.items() if not k.startswith("file_name")}
+        for row in extracted_rows(out)
+    ]
     np.testing.assert_equal(found, wanted)
     assert report.bytes_written > 5000 * report.frames
     assert f"Drew {report.frames} pictures" in invoke("preview", out, tmp_path / "sheet.png")
@@ -50,13 +57,23 @@ def test_every_format_reads_back_and_previews(labelled, tmp_path, format, sample
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("format", "column"), [("images", "image"), ("webdataset", "jpg"), ("huggingface", "frame")])
+@pytest.mark.parametrize(
+    ("format", "column"), [("images", "image"), ("webdataset", "jpg"), ("huggingface", "frame")]
+)
 def test_datasets_opens_the_frames_as_images(labelled, tmp_path, load_dataset, format, column):
     def with_colour(frames, rows):
         return {"frame": frames, "colour": frames.float().mean((1, 2))}
 
     for name, transform in (("plain", None), ("tensors", with_colour)):
-        rd.extract(labelled, out := tmp_path / name, sample="uniform:3", format=format, transform=transform, measure="phash", **HERE)
+        rd.extract(
+            labelled,
+            out := tmp_path / name,
+            sample="uniform:3",
+            format=format,
+            transform=transform,
+            measure="phash",
+            **HERE,
+        )
         rows = [row | row.get("json", {}) for row in load_dataset(out)]
         assert sorted((row["label"], read_number(np.asarray(row[column]))) for row in rows) == [
             (row["label"], n) for row in labelled for n in (16, 50, 83)
@@ -66,7 +83,9 @@ def test_datasets_opens_the_frames_as_images(labelled, tmp_path, load_dataset, f
 @pytest.mark.slow
 @pytest.mark.parametrize(("format", "column"), [("images", "video"), ("huggingface", "clip")])
 def test_datasets_opens_mp4_clips_as_videos(labelled, tmp_path, load_dataset, format, column):
-    rd.extract(labelled, out := tmp_path / "out", sample="clips:5", format=format, encoding="mp4", **HERE)
+    rd.extract(
+        labelled, out := tmp_path / "out", sample="clips:5", format=format, encoding="mp4", **HERE
+    )
     for row in (dataset := load_dataset(out)):
         assert read_number(row[column][0].permute(1, 2, 0).numpy()) == row["clip_frame_index"][0]
     assert len(dataset) == 2
@@ -75,12 +94,21 @@ def test_datasets_opens_mp4_clips_as_videos(labelled, tmp_path, load_dataset, fo
 def test_webdataset_groups_each_samples_members(labelled, tmp_path):
     import webdataset
 
-    rd.extract(labelled, tmp_path / "out", sample="clips:2,count=2", format="webdataset", audio=8000, **HERE)
+    rd.extract(
+        labelled,
+        tmp_path / "out",
+        sample="clips:2,count=2",
+        format="webdataset",
+        audio=8000,
+        **HERE,
+    )
     shards = sorted(map(str, tmp_path.glob("out/*.tar")))
     samples = list(webdataset.WebDataset(shards, shardshuffle=False).decode("rgb8"))
     assert len({sample["__key__"] for sample in samples}) == len(samples) == 4
     for sample in samples:
-        assert [read_number(sample[f"00{n}.jpg"]) for n in range(2)] == sample["json"]["clip_frame_index"]
+        assert [read_number(sample[f"00{n}.jpg"]) for n in range(2)] == sample["json"][
+            "clip_frame_index"
+        ]
         assert sample["audio.npy"].shape == (1, 640)
 
 
@@ -91,13 +119,29 @@ def test_an_mp4_clip_plays_from_the_exact_frame_with_its_sound(plain, tmp_path):
     (clip,) = tmp_path.glob("out/images/*/*.mp4")
     command = ["ffprobe", "-v", "error", "-count_frames", "-show_streams", "-of", "json", clip]
     picture, sound = json.loads(subprocess.check_output(command))["streams"]
-    assert (picture["codec_name"], picture["nb_read_frames"], picture["start_time"]) == ("h264", "20", "0.000000")
-    assert (picture["avg_frame_rate"], float(sound["duration"])) == ("25/1", pytest.approx(0.8, abs=0.03))
-    assert [*map(read_number, rd.FrameReader().get_frames_at(clip, range(20)).numpy())] == [*range(33, 53)]
+    assert (picture["codec_name"], picture["nb_read_frames"], picture["start_time"]) == (
+        "h264",
+        "20",
+        "0.000000",
+    )
+    assert (picture["avg_frame_rate"], float(sound["duration"])) == (
+        "25/1",
+        pytest.approx(0.8, abs=0.03),
+    )
+    assert [*map(read_number, rd.FrameReader().get_frames_at(clip, range(20)).numpy())] == [
+        *range(33, 53)
+    ]
 
 
 def test_names_stay_in_the_folder_and_apart(plain, tmp_path):
-    names = ["a/clip.mp4", "b/clip.mp4", "b/CLIP.mp4", "b/..mp4", "b/猫 と\n犬.mp4", f"b/{'é' * 120}.mp4"]
+    names = [
+        "a/clip.mp4",
+        "b/clip.mp4",
+        "b/CLIP.mp4",
+        "b/..mp4",
+        "b/猫 と\n犬.mp4",
+        f"b/{'é' * 120}.mp4",
+    ]
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(plain, tmp_path / name)
@@ -116,8 +160,12 @@ def test_a_retry_and_an_overwrite_leave_no_stray_image_and_spare_other_files(pla
     awkward.encode("-pix_fmt yuv420p", count=16)(video)
     report = rd.extract([video], out, retry_errors=True, **options)
     images = sorted(out.rglob("*.jpg"))
-    assert [path.name.partition("_")[0] for path in images] == [f"frame-{n:06d}" for n in (2, 6, 10, 14)]
-    assert report.bytes_written == sum(path.stat().st_size for path in [*images, *out.glob("part-*")])
+    assert [path.name.partition("_")[0] for path in images] == [
+        f"frame-{n:06d}" for n in (2, 6, 10, 14)
+    ]
+    assert report.bytes_written == sum(
+        path.stat().st_size for path in [*images, *out.glob("part-*")]
+    )
 
     (out / "images/mine.jpg").touch()
     rd.extract([video], out, overwrite=True, **HERE)

@@ -135,11 +135,18 @@ def holed(video):
         ("parquet", "mp4", "local"),
         *(
             pytest.param(*case, marks=pytest.mark.long)
-            for case in [("images", "png", "s3"), ("images", "mp4", "local"), ("webdataset", "mp4", "local"), ("huggingface", "png", "s3")]
+            for case in [
+                ("images", "png", "s3"),
+                ("images", "mp4", "local"),
+                ("webdataset", "mp4", "local"),
+                ("huggingface", "png", "s3"),
+            ]
         ),
     ],
 )
-def test_each_format_survives_kills_as_it_grows(format, encoding, store, copies, plain, s3, tmp_path, deaths):
+def test_each_format_survives_kills_as_it_grows(
+    format, encoding, store, copies, plain, s3, tmp_path, deaths
+):
     rng, count = random.Random(format + store), max(KILLS // 5, 1)
     out = s3.url("out") if store == "s3" else str(tmp_path / "out")
     sampler = "tests.support.kills:clips" if encoding == "mp4" else SAMPLER
@@ -151,7 +158,9 @@ def test_each_format_survives_kills_as_it_grows(format, encoding, store, copies,
         before = deaths()
         while True:
             (STATE / "steps").write_bytes(b"")
-            (STATE / "points").write_text(str(rng.randint(1, 7)) if deaths() < before + count else "")
+            (STATE / "points").write_text(
+                str(rng.randint(1, 7)) if deaths() < before + count else ""
+            )
             result = run("extract", tmp_path / "videos", out, *flags)
             if not result.returncode:
                 break
@@ -170,7 +179,9 @@ def samples_in_files(out, format, encoding, options):
     paths = [path for path in store.find(root) if "/_" not in path.removeprefix(root)]
     if format == "images":
         return sum(path.endswith(encoding) for path in paths)
-    files = [io.BytesIO(store.cat_file(path)) for path in paths if path.endswith((".tar", ".parquet"))]
+    files = [
+        io.BytesIO(store.cat_file(path)) for path in paths if path.endswith((".tar", ".parquet"))
+    ]
     if format == "webdataset":
         names = [name for file in files for name in tarfile.TarFile(fileobj=file).getnames()]
         return sum(name.endswith(encoding) for name in names)

@@ -39,7 +39,9 @@ def test_a_resumed_dataset_gives_and_decodes_only_what_is_left(copies, tmp_path,
         whole += samples(batch)
     saved = json.loads(json.dumps(state.state_dict()))
     (tmp_path / "calls").unlink()
-    rest = all_samples(rd.read_frames(videos, sample=counted, resume=saved, num_actors=1, **OPTIONS))
+    rest = all_samples(
+        rd.read_frames(videos, sample=counted, resume=saved, num_actors=1, **OPTIONS)
+    )
     assert sorted(rest) == sorted(whole[54:])
     assert (tmp_path / "calls").stat().st_size == len({row for _, row, *_ in rest})
 
@@ -59,7 +61,9 @@ def test_what_is_no_state_is_refused(state):
         rd.ResumeState().load_state_dict(state)
 
 
-def test_train_killed_on_two_workers_and_resumed_on_one_trains_on_each_sample_once(copies, tmp_path, ray_cluster):
+def test_train_killed_on_two_workers_and_resumed_on_one_trains_on_each_sample_once(
+    copies, tmp_path, ray_cluster
+):
     import ray.train
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -84,7 +88,9 @@ def test_train_killed_on_two_workers_and_resumed_on_one_trains_on_each_sample_on
     def fit(workers, **settings):
         DataParallelTrainer(
             train,
-            datasets={"train": rd.read_frames(videos, resume=partial(checkpoints, "state"), **options)},
+            datasets={
+                "train": rd.read_frames(videos, resume=partial(checkpoints, "state"), **options)
+            },
             scaling_config=ray.train.ScalingConfig(num_workers=workers),
             run_config=ray.train.RunConfig(storage_path=str(tmp_path / "results"), **settings),
         ).fit()
@@ -113,6 +119,8 @@ def test_shuffling_mixes_the_frames_of_a_few_long_videos(long_video, tmp_path, r
     for name in "abcd":
         (tmp_path / f"{name}.mp4").symlink_to(long_video)
     table = collected(rd.read_frames(tmp_path, ordered=True, **OPTIONS))
-    videos, frames = (table[name].to_numpy()[:1024].reshape(-1, 32) for name in ("row_id", "frame_index"))
+    videos, frames = (
+        table[name].to_numpy()[:1024].reshape(-1, 32) for name in ("row_id", "frame_index")
+    )
     assert np.mean([len(set(batch)) for batch in videos]) > 3
     assert np.ptp(frames, axis=1).mean() > table["frame_index"].to_numpy().max() / 2

@@ -28,7 +28,9 @@ def beeping(plain, tmp_path_factory):
     folder = tmp_path_factory.mktemp("beeping")
     for name, codecs in FILES.items():
         offset = "-itsoffset 0.4" * name.startswith("late")
-        awkward.ffmpeg(f'-i {plain} {offset} -f lavfi -i "{BEEPS}" -c:v copy {codecs}', folder / name)
+        awkward.ffmpeg(
+            f'-i {plain} {offset} -f lavfi -i "{BEEPS}" -c:v copy {codecs}', folder / name
+        )
     awkward.remux(before="-ss 0.4")(folder / "edited.mp4")
     return folder
 
@@ -53,25 +55,44 @@ def true_onsets(path):
 def test_beeps_lie_where_a_start_to_end_decode_puts_them(beeping, name):
     true, errors = true_onsets(beeping / name), []
     rows = rows_of(rd.FrameReader(sample=rd.Clips(12, count=40), audio=RATE).read([beeping / name]))
-    assert {(row["audio"].shape, row["has_audio"]) for row in rows} == {((1, 12 * RATE // 25), True)}
+    assert {(row["audio"].shape, row["has_audio"]) for row in rows} == {
+        ((1, 12 * RATE // 25), True)
+    }
     for row in rows:
-        start, found = row["clip_frame_time"][0], onsets(row["audio"][0], RATE, row["clip_frame_time"][0])
+        start, found = (
+            row["clip_frame_time"][0],
+            onsets(row["audio"][0], RATE, row["clip_frame_time"][0]),
+        )
         errors += [abs(found - time).min() for time in true if start + 0.06 < time < start + 0.46]
     assert len(errors) > 25
     assert max(errors) < 0.005
 
 
 def test_a_silent_video_gives_silence_and_says_so(plain, beeping, tmp_path):
-    rows = [{"uri": plain, "start": 1, "end": 3}, {"uri": beeping / "aac.mp4", "start": 1, "end": 3}]
+    rows = [
+        {"uri": plain, "start": 1, "end": 3},
+        {"uri": beeping / "aac.mp4", "start": 1, "end": 3},
+    ]
     options = {"sample": "uniform:2,stack", "audio": 8000, "audio_channels": 2}
     rd.extract(rows, tmp_path, num_actors=0, **options)
     silent, beeps = extracted_rows(tmp_path)
-    assert (silent["has_audio"], silent["audio"].shape, silent["audio"].any()) == (False, (2, 16000), False)
-    assert (beeps["has_audio"], beeps["audio"].shape, beeps["audio"].any()) == (True, (2, 16000), True)
+    assert (silent["has_audio"], silent["audio"].shape, silent["audio"].any()) == (
+        False,
+        (2, 16000),
+        False,
+    )
+    assert (beeps["has_audio"], beeps["audio"].shape, beeps["audio"].any()) == (
+        True,
+        (2, 16000),
+        True,
+    )
 
 
 def test_proxies_give_the_same_sound(beeping, tmp_path):
-    videos, options = [beeping / "late.mp4"], {"sample": "clips:8,count=3", "size": 48, "audio": RATE}
+    videos, options = (
+        [beeping / "late.mp4"],
+        {"sample": "clips:8,count=3", "size": 48, "audio": RATE},
+    )
     rd.build_proxies(videos, tmp_path, size=48, num_actors=0)
     reader = rd.FrameReader(proxies=tmp_path, **options)
     assert reader.read(videos)["audio"].equals(rd.FrameReader(**options).read(videos)["audio"])
@@ -79,7 +100,9 @@ def test_proxies_give_the_same_sound(beeping, tmp_path):
 
 
 def test_only_a_clips_own_bytes_are_fetched(long_video, tmp_path, s3):
-    sources = f"-stream_loop 4 -i {long_video} -f lavfi -i anoisesrc=d=600:r=8000 -c:v copy -c:a alac"
+    sources = (
+        f"-stream_loop 4 -i {long_video} -f lavfi -i anoisesrc=d=600:r=8000 -c:v copy -c:a alac"
+    )
     awkward.ffmpeg(f"{sources} -movflags faststart", path := tmp_path / "long.mp4")
     Folder(s3.url("sound"), s3.options).write("long.mp4", path.read_bytes())
     reader = rd.FrameReader(sample="clips:16", audio=8000, storage_options=s3.options)

@@ -178,9 +178,19 @@ def test_a_depth_camera_comes_out_in_metres(tmp_path, use_log):
     levels = np.random.default_rng(0).integers(0, 4096, (30, 64, 128), np.uint16)
     (video,) = (root / "videos" / WRIST).rglob("*.mp4")
     source = "-f rawvideo -pix_fmt gray12le -s 128x64 -r 30 -i -"
-    ffmpeg(f"{source} -c:v libx265 -preset ultrafast -x265-params lossless=1:log-level=none", video, levels.tobytes())
+    ffmpeg(
+        f"{source} -c:v libx265 -preset ultrafast -x265-params lossless=1:log-level=none",
+        video,
+        levels.tobytes(),
+    )
     near, far, shift = 0.1, 4.0, 2.0
-    given = {"depth_min": near, "depth_max": far, "shift": shift, "use_log": use_log, "pix_fmt": "gray12le"}
+    given = {
+        "depth_min": near,
+        "depth_max": far,
+        "shift": shift,
+        "use_log": use_log,
+        "pix_fmt": "gray12le",
+    }
     depth = {"is_depth_map": True} | {f"video.{name}": value for name, value in given.items()}
     changed_info(root, lambda info: info["features"][WRIST].update(info=depth))
     table, share = read(root), levels / 4095

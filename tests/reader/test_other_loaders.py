@@ -49,9 +49,13 @@ def test_a_decord_script_runs(plain):
     video = decord.VideoReader(plain, ctx=decord.cpu(0), num_threads=1)
     assert (len(video), video.get_avg_fps()) == (100, 25)
     assert video.get_key_indices() == [0, 24, 48, 72, 96]
-    np.testing.assert_allclose(video.get_frame_timestamp([0, 50]), [[0, 0.04], [2, 2.04]], rtol=1e-6)
+    np.testing.assert_allclose(
+        video.get_frame_timestamp([0, 50]), [[0, 0.04], [2, 2.04]], rtol=1e-6
+    )
     true = oracle.decode_all(plain, "torchcodec")
-    np.testing.assert_array_equal(video.get_batch(np.array([70, 3, 3, -1])).asnumpy(), [true[n] for n in (70, 3, 3, 99)])
+    np.testing.assert_array_equal(
+        video.get_batch(np.array([70, 3, 3, -1])).asnumpy(), [true[n] for n in (70, 3, 3, 99)]
+    )
     assert [*map(read_number, video[10:40:10].asnumpy())] == [10, 20, 30]
     assert [read_number(video[n].asnumpy()) for n in (5, 6, 9, 30, 2, -2)] == [5, 6, 9, 30, 2, 98]
     video.seek(30)
@@ -68,7 +72,11 @@ def test_a_decord_script_runs(plain):
 def test_decords_file_objects_sizes_bridge_and_errors(plain, tmp_path):
     with open(plain, "rb") as file, decord.bridge.use_torch():
         frames = decord.VideoReader(file, width=80, height=48).get_batch([7])
-    assert (type(frames), frames.shape, read_number(frames[0].numpy())) == (torch.Tensor, (1, 48, 80, 3), 7)
+    assert (type(frames), frames.shape, read_number(frames[0].numpy())) == (
+        torch.Tensor,
+        (1, 48, 80, 3),
+        7,
+    )
     with pytest.raises(RuntimeError, match="does not exist"):
         decord.VideoReader(tmp_path / "gone.mp4")
 

@@ -41,7 +41,10 @@ def test_a_random_frame_comes_from_each_segment(plain):
 
 
 def test_views_are_the_ends_and_the_middle_from_one_decode(plain):
-    whole, views = rd.FrameReader(sample="clips:4,count=2"), rd.FrameReader(sample="clips:4,count=2", crop=96, views=3)
+    whole, views = (
+        rd.FrameReader(sample="clips:4,count=2"),
+        rd.FrameReader(sample="clips:4,count=2", crop=96, views=3),
+    )
     clips, table = pixels(whole.read([plain]), "clip"), views.read([plain])
     assert table["view"].to_pylist() == [0, 1, 2] * 2
     wanted = [clip[:, :, left : left + 96] for clip in clips for left in (0, 32, 64)]
@@ -50,7 +53,7 @@ def test_views_are_the_ends_and_the_middle_from_one_decode(plain):
 
 
 class Describe:
-    built, sizes = 0, []  # noqa: RUF012
+    built, sizes = 0, []
 
     def __init__(self, prefix, seconds=0):
         time.sleep(seconds)
@@ -81,11 +84,22 @@ def test_a_class_is_built_once_and_gets_batches_across_videos(copies):
 @pytest.mark.parametrize("format", ["parquet", "webdataset", "huggingface"])
 def test_named_results_are_stored_and_drops_counted(copies, tmp_path, format):
     options = {"transform": Describe, "transform_kwargs": {"prefix": "é"}, "format": format}
-    report = rd.extract(copies(3), out := tmp_path / "out", sample="uniform:3", num_actors=0, **options)
+    report = rd.extract(
+        copies(3), out := tmp_path / "out", sample="uniform:3", num_actors=0, **options
+    )
     assert (report.samples, report.dropped) == (6, {"transform": 3})
-    assert [(row["caption"], row["colour"].shape) for row in extracted_rows(out)] == [("é 16", (3,)), ("é 83", (3,))] * 3
+    assert [(row["caption"], row["colour"].shape) for row in extracted_rows(out)] == [
+        ("é 16", (3,)),
+        ("é 83", (3,)),
+    ] * 3
     with pytest.raises(rd.RunError, match="different run"):
-        rd.extract(tmp_path / "videos", out, sample="uniform:3", num_actors=0, **options | {"transform_kwargs": {"prefix": "x"}})
+        rd.extract(
+            tmp_path / "videos",
+            out,
+            sample="uniform:3",
+            num_actors=0,
+            **options | {"transform_kwargs": {"prefix": "x"}},
+        )
 
 
 def test_a_model_that_loads_slowly_is_no_hang(plain, tmp_path, ray_cluster):
@@ -96,7 +110,15 @@ def test_a_model_that_loads_slowly_is_no_hang(plain, tmp_path, ray_cluster):
         def __call__(self, frames, rows):
             return {"height": [frames.shape[1]] * len(frames)}
 
-    report = rd.extract([plain], tmp_path, sample="uniform:2", transform=Slow, hang_timeout=2, num_actors=1, backend="pyav")
+    report = rd.extract(
+        [plain],
+        tmp_path,
+        sample="uniform:2",
+        transform=Slow,
+        hang_timeout=2,
+        num_actors=1,
+        backend="pyav",
+    )
     assert (report.errors, [row["height"] for row in extracted_rows(tmp_path)]) == (0, [96, 96])
 
 
@@ -115,11 +137,17 @@ def test_a_transforms_rng_goes_by_the_sample_and_not_by_its_batch(copies):
 
 def test_a_torchvision_transform_works_as_it_is_and_is_seeded(plain):
     steps = v2.Compose([v2.RandomCrop(32), v2.ToDtype(torch.float32, scale=True)])
-    first, again = (rd.FrameReader(sample="clips:2,count=3", transform=steps).read([plain]) for _ in range(2))
-    assert [(clip.shape, clip.dtype) for clip in pixels(first, "clip")] == [((2, 3, 32, 32), np.float32)] * 3
+    first, again = (
+        rd.FrameReader(sample="clips:2,count=3", transform=steps).read([plain]) for _ in range(2)
+    )
+    assert [(clip.shape, clip.dtype) for clip in pixels(first, "clip")] == [
+        ((2, 3, 32, 32), np.float32)
+    ] * 3
     assert first.equals(again)
     centre = pixels(rd.FrameReader(sample="uniform:1", transform=v2.CenterCrop(32)).read([plain]))
-    np.testing.assert_array_equal(centre[0].transpose(1, 2, 0), rd.FrameReader(crop=32).get_frames_at(plain, [50])[0])
+    np.testing.assert_array_equal(
+        centre[0].transpose(1, 2, 0), rd.FrameReader(crop=32).get_frames_at(plain, [50])[0]
+    )
 
 
 @pytest.mark.slow
@@ -131,11 +159,20 @@ def test_the_embedding_job_equals_the_model_run_by_hand(copies, tmp_path, monkey
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
     config = {"architecture": "test_resnet", "pretrained_cfg": model.pretrained_cfg}
     (folder / "config.json").write_text(json.dumps(config))
-    arguments = [tmp_path / "videos", tmp_path / "out", "--model", f"local-dir:{folder}", "--num-actors", 0]
+    arguments = [
+        tmp_path / "videos",
+        tmp_path / "out",
+        "--model",
+        f"local-dir:{folder}",
+        "--num-actors",
+        0,
+    ]
     monkeypatch.setattr(sys, "argv", ["embed.py", *map(str, arguments)])
     job = runpy.run_path(str(Path(__file__).parents[2] / "jobs/embed.py"), run_name="__main__")
 
-    rows = rows_of(rd.FrameReader(sample="fps:1", **job["frame_options"]("test_resnet")).read(videos))
+    rows = rows_of(
+        rd.FrameReader(sample="fps:1", **job["frame_options"]("test_resnet")).read(videos)
+    )
     frames = torch.tensor(np.array([row["frame"] for row in rows])).permute(0, 3, 1, 2) / 255
     model.reset_classifier(0)
     wanted = model(v2.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])(frames))

@@ -42,7 +42,9 @@ def test_cuts_are_found_and_flashes_and_pans_are_not(film, backend):
     assert table["scene_end"].to_pylist() == [*table["scene_start"].to_pylist()[1:], 4.8]
     indices = table["frame_index"].to_pylist()
     np.testing.assert_allclose(indices, [15, 50, 72, 97], atol=2)
-    np.testing.assert_array_equal(pixels(table), rd.FrameReader(backend=backend).get_frames_at(film, indices))
+    np.testing.assert_array_equal(
+        pixels(table), rd.FrameReader(backend=backend).get_frames_at(film, indices)
+    )
 
 
 def test_scenes_keep_within_their_bounds_and_their_rows_span(film):
@@ -68,11 +70,17 @@ def test_scenes_measures_and_clips_decode_each_packet_once(film, tmp_path):
 def flawed(tmp_path_factory):
     good, other = (landscape(seed)[:, :160] for seed in (0, 1))
     blurred = np.asarray(Image.fromarray(landscape(2)[:, :160]).filter(ImageFilter.GaussianBlur(6)))
-    return saved([good, good, good // 20, blurred, other], tmp_path_factory.mktemp("flawed") / "a.mp4")
+    return saved(
+        [good, good, good // 20, blurred, other], tmp_path_factory.mktemp("flawed") / "a.mp4"
+    )
 
 
 def test_measures_tell_the_frames_apart(flawed):
-    found = rd.FrameReader(measure=["brightness", "sharpness", "motion", "phash"]).read([flawed]).to_pydict()
+    found = (
+        rd.FrameReader(measure=["brightness", "sharpness", "motion", "phash"])
+        .read([flawed])
+        .to_pydict()
+    )
     assert np.argmin(found["brightness"]) == 2
     assert found["sharpness"][3] < found["sharpness"][0] / 50
     assert np.isnan(found["motion"][0])
@@ -83,7 +91,9 @@ def test_measures_tell_the_frames_apart(flawed):
 
 def test_filters_drop_and_count_by_thresholds_that_can_be_set(flawed, tmp_path):
     flags = ["--drop", "black,blurred,duplicate", "--num-actors", 0]
-    assert "3 samples: 1 duplicate, 1 black, 1 blurred" in invoke("extract", flawed, tmp_path / "out", *flags)
+    assert "3 samples: 1 duplicate, 1 black, 1 blurred" in invoke(
+        "extract", flawed, tmp_path / "out", *flags
+    )
     assert [row["frame_index"] for row in extracted_rows(tmp_path / "out")] == [0, 4]
     assert len(rd.FrameReader(drop={"black": 1}).read([flawed])) == 5
     with pytest.raises(rd.RunError, match="every sample was dropped, 5 as black"):

@@ -31,14 +31,20 @@ def hub_dataset(files):
 def test_a_video_column_of_datasets_gives_its_files_frames(kind, files, hub_dataset, tmp_path, s3):
     hub_dataset.to_parquet(tmp_path / "a.parquet", batch_size=2)
     hub_dataset.save_to_disk(tmp_path / "saved")
-    source = {"parquet": tmp_path / "a.parquet", "arrow": tmp_path / "saved", "object": hub_dataset}.get(kind)
+    source = {
+        "parquet": tmp_path / "a.parquet",
+        "arrow": tmp_path / "saved",
+        "object": hub_dataset,
+    }.get(kind)
     if kind == "s3":
         with fsspec.open(source := s3.url("a.parquet"), "wb", **s3.options) as file:
             file.write((tmp_path / "a.parquet").read_bytes())
     options = {"sample": "uniform:3", "backend": "pyav", "storage_options": s3.options}
     rd.extract(source, tmp_path / "out", num_actors=0, **options)
     rows = extracted_rows(tmp_path / "out")
-    np.testing.assert_array_equal([row["frame"] for row in rows], pixels(rd.FrameReader(**options).read(files)))
+    np.testing.assert_array_equal(
+        [row["frame"] for row in rows], pixels(rd.FrameReader(**options).read(files))
+    )
     assert [row["label"] for row in rows] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
     assert "video" not in rows[0]
 

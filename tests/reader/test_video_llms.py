@@ -34,9 +34,15 @@ def test_qwens_indices_and_shapes_are_its_loaders(preset, patch, monkeypatch):
 
     monkeypatch.setattr(qwen, "get_video_reader_backend", lambda: "empty")
     monkeypatch.setitem(qwen.VIDEO_READER_BACKENDS, "empty", read)
-    monkeypatch.setattr(qwen.transforms.functional, "resize", lambda video, size, **_: torch.empty(*size, device="meta"))
+    monkeypatch.setattr(
+        qwen.transforms.functional,
+        "resize",
+        lambda video, size, **_: torch.empty(*size, device="meta"),
+    )
     for length, rate, shape in itertools.product(LENGTHS, RATES, SHAPES):
-        resized, metadata = qwen.fetch_video({"video": "a"}, image_patch_size=patch, return_video_metadata=True)
+        resized, metadata = qwen.fetch_video(
+            {"video": "a"}, image_patch_size=patch, return_video_metadata=True
+        )
         indices = chosen(preset, length, rate)
         assert indices == metadata["frames_indices"], (length, rate)
         budget = PRESETS[preset]["size"].for_clip(len(indices))
@@ -45,10 +51,17 @@ def test_qwens_indices_and_shapes_are_its_loaders(preset, patch, monkeypatch):
 
 def test_llava_and_internvl_take_the_frames_of_their_model_cards():
     for length, rate, shape in itertools.product(LENGTHS, RATES, SHAPES):
-        assert chosen("llava-video", length, rate) == np.linspace(0, length - 1, 64, dtype=int).tolist()
+        assert (
+            chosen("llava-video", length, rate)
+            == np.linspace(0, length - 1, 64, dtype=int).tolist()
+        )
         part = (length - 1) / 32
-        assert chosen("internvl", length, rate) == [int(part / 2 + np.round(part * n)) for n in range(32)]
-        sizes = [resized_shape(shape, PRESETS[name]["size"]) for name in ("llava-video", "internvl")]
+        assert chosen("internvl", length, rate) == [
+            int(part / 2 + np.round(part * n)) for n in range(32)
+        ]
+        sizes = [
+            resized_shape(shape, PRESETS[name]["size"]) for name in ("llava-video", "internvl")
+        ]
         assert sizes == [(384, 384), (448, 448)]
 
 
@@ -75,7 +88,9 @@ def test_a_processor_takes_a_row_and_gets_true_times_at_a_variable_rate(tmp_path
         do_resize=False,
         return_metadata=True,
     )
-    assert result["video_grid_thw"].tolist() == [[3, row["clip"].shape[1] // 16, row["clip"].shape[2] // 16]]
+    assert result["video_grid_thw"].tolist() == [
+        [3, row["clip"].shape[1] // 16, row["clip"].shape[2] // 16]
+    ]
     true = [n / 25 if n < 50 else (4 * n - 150) / 25 for n in row["clip_frame_index"]]
     np.testing.assert_allclose(result["video_metadata"][0].timestamps, true, atol=1e-3)
 
@@ -83,11 +98,17 @@ def test_a_processor_takes_a_row_and_gets_true_times_at_a_variable_rate(tmp_path
 @pytest.mark.parametrize("encoding", [None, "png", "mp4"])
 def test_clips_of_any_length_and_size_are_stored_and_planned(plain, tmp_path, encoding):
     awkward.encode("-pix_fmt yuv420p", count=40, size=(192, 192))(short := tmp_path / "short.mp4")
-    options = {"sample": "fps:2,stack", "size": "pixelbudget:20000,multiple_of=16", "encoding": encoding}
+    options = {
+        "sample": "fps:2,stack",
+        "size": "pixelbudget:20000,multiple_of=16",
+        "encoding": encoding,
+    }
     report = rd.extract([plain, short], tmp_path / "out", num_actors=0, **options)
     rows = extracted_rows(tmp_path / "out")
     assert [row["clip"].shape for row in rows] == [(8, 96, 160, 3), (4, 128, 128, 3)]
-    assert [[*map(awkward.read_number, row["clip"])] for row in rows] == [row["clip_frame_index"] for row in rows]
+    assert [[*map(awkward.read_number, row["clip"])] for row in rows] == [
+        row["clip_frame_index"] for row in rows
+    ]
     assert report.frames == rd.plan([plain, short], num_actors=0, **options).frames == 12
 
 
@@ -95,4 +116,7 @@ def test_collate_gives_ragged_clips_as_a_list(plain):
     rows = [{"uri": plain, "end": 1}, {"uri": plain, "end": 2}]
     table = rd.FrameReader(sample=rd.Fps(2, stack=True)).read(rows)
     assert numbers(table, "clip") == [[0, 12], [0, 12, 25, 37]]
-    assert [tuple(clip.shape) for clip in rd.collate(table)["clip"]] == [(2, 96, 160, 3), (4, 96, 160, 3)]
+    assert [tuple(clip.shape) for clip in rd.collate(table)["clip"]] == [
+        (2, 96, 160, 3),
+        (4, 96, 160, 3),
+    ]
