@@ -302,7 +302,8 @@ def _check_cells(pieces: Sequence[Piece], layout: RowLayout) -> None:
     roles = {
         role: name
         for role, name in layout.roles.items()
-        if (both and role in FRAME_ROLES) or needs_checking(role, layout.schema.field(name).type)
+        if role != "data"
+        and ((both and role in FRAME_ROLES) or needs_checking(role, layout.schema.field(name).type))
     }
     for piece in pieces if roles else ():
         row = piece.first_row + 1

@@ -40,10 +40,10 @@ def test_hdr_is_tone_mapped_as_ffmpeg_does_it(plain, tmp_path, backend, transfer
     frames, info = reader.get_frames_at(path, range(5)).numpy(), reader.probe(path)
     assert (info.hdr_transfer, info.bit_depth, caplog.text) == (name, 10, "")
     wanted = by_ffmpeg(path, frames.shape)
-    assert np.abs(frames - wanted).mean() < 8
+    assert (error := np.abs(frames - wanted).mean()) < 5
 
     without = rd.FrameReader(backend=backend)
-    assert np.abs(without.get_frames_at(path, range(5)).numpy() - wanted).mean() > 8
+    assert np.abs(without.get_frames_at(path, range(5)).numpy() - wanted).mean() > 1.5 * error
     without.get_frames_at(path, [0])
     assert caplog.text.count("tone_map") == 1
     assert reader.get_frames_at(plain, [9]).equal(without.get_frames_at(plain, [9]))

@@ -29,7 +29,8 @@ def beeping(plain, tmp_path_factory):
     for name, codecs in FILES.items():
         offset = "-itsoffset 0.4" * name.startswith("late")
         awkward.ffmpeg(
-            f'-i {plain} {offset} -f lavfi -i "{BEEPS}" -c:v copy {codecs}', folder / name
+            f'-i {plain} {offset} -f lavfi -i "{BEEPS}" -map 0:v -map 1:a -c:v copy {codecs}',
+            folder / name,
         )
     awkward.remux(before="-ss 0.4")(folder / "edited.mp4")
     return folder
@@ -69,13 +70,14 @@ def test_beeps_lie_where_a_start_to_end_decode_puts_them(beeping, name):
 
 
 def test_a_silent_video_gives_silence_and_says_so(plain, beeping, tmp_path):
+    awkward.ffmpeg(f"-i {plain} -an -c copy", mute := tmp_path / "mute.mp4")
     rows = [
-        {"uri": plain, "start": 1, "end": 3},
+        {"uri": mute, "start": 1, "end": 3},
         {"uri": beeping / "aac.mp4", "start": 1, "end": 3},
     ]
     options = {"sample": "uniform:2,stack", "audio": 8000, "audio_channels": 2}
-    rd.extract(rows, tmp_path, num_actors=0, **options)
-    silent, beeps = extracted_rows(tmp_path)
+    rd.extract(rows, tmp_path / "out", num_actors=0, **options)
+    silent, beeps = extracted_rows(tmp_path / "out")
     assert (silent["has_audio"], silent["audio"].shape, silent["audio"].any()) == (
         False,
         (2, 16000),

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -16,7 +17,7 @@ from raydecode.reader.engine import Engine
 from raydecode.reader.samples import apply_on_error
 from raydecode.reader.spec import WorkUnit, make_spec, manifest_of
 from tests.support.awkward import ffmpeg
-from tests.support.tables import collected, in_order, pixels
+from tests.support.tables import collected, extracted, in_order, pixels
 
 DATA = Path(__file__).parents[1] / "data" / "lerobot"
 TOP, WRIST = "observation.images.top", "observation.images.wrist"
@@ -215,10 +216,12 @@ def test_lance_storage_is_refused_by_name(tmp_path):
         read(root)
 
 
-def test_a_file_that_is_replaced_during_a_job_is_noticed(tmp_path):
-    root = shutil.copytree(DATA / "v3.0", tmp_path / "set")
-    manifest = manifest_of(root, validated(DatasetOptions, {}), lerobot=True)
-    (path,) = (root / "data").rglob("*.parquet")
-    pq.write_table(pq.read_table(path), path, compression="none")
-    with pytest.raises(rd.ManifestError, match="changed"):
-        list(manifest.shards[0].read())
+def test_a_retry_takes_all_of_a_camera_file_that_was_replaced(tmp_path):
+    root, out = shutil.copytree(DATA / "v2.1", tmp_path / "set"), tmp_path / "out"
+    video = root / "videos/chunk-000" / WRIST / "episode_000000.mp4"
+    whole = video.read_bytes()
+    ffmpeg(f"-i {str(video).replace(WRIST, TOP)} -frames:v 6", video)  # Short, and the wrong view.
+    assert rd.extract(root, out, num_actors=0).errors == 4
+    video.write_bytes(whole)
+    assert rd.extract(root, out, num_actors=0, retry_errors=True).errors == 0
+    assert shown(in_order(pa.concat_tables(extracted(out))), WRIST) == list(range(128, 158))

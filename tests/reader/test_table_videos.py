@@ -12,6 +12,7 @@ import pytest
 import raydecode as rd
 from tests.support.tables import collected, extracted_rows, in_order, numbers, pixels
 
+DATA = {"data": "video"}
 NAMES = ["h264_moov_first.mp4", "h264_cut_copy.mp4", "h264_moov_first.mp4"]
 
 
@@ -40,7 +41,7 @@ def test_a_video_column_of_datasets_gives_its_files_frames(kind, files, hub_data
         with fsspec.open(source := s3.url("a.parquet"), "wb", **s3.options) as file:
             file.write((tmp_path / "a.parquet").read_bytes())
     options = {"sample": "uniform:3", "backend": "pyav", "storage_options": s3.options}
-    rd.extract(source, tmp_path / "out", num_actors=0, **options)
+    rd.extract(source, tmp_path / "out", columns=DATA, num_actors=0, **options)
     rows = extracted_rows(tmp_path / "out")
     np.testing.assert_array_equal(
         [row["frame"] for row in rows], pixels(rd.FrameReader(**options).read(files))
@@ -55,17 +56,17 @@ def test_a_bad_or_missing_video_fails_alone(plain, tmp_path):
     reader = rd.FrameReader(columns={"data": "mp4"}, on_error="keep", backend="pyav")
     table = reader.read(tmp_path / "a.parquet")
     assert numbers(table) == [1, None, None, 4]
-    assert "a.parquet" in table["error"][2].as_py()
+    assert "a.parquet" in table["error_message"][2].as_py()
 
 
 def test_a_cell_with_only_a_path_reads_that_file(plain):
     cells = [{"bytes": None, "path": str(plain)}, {"bytes": Path(plain).read_bytes(), "path": None}]
-    table = rd.FrameReader(backend="pyav").read(pa.table({"video": cells, "frame_index": [5, 6]}))
+    table = rd.FrameReader(columns=DATA).read(pa.table({"video": cells, "frame_index": [5, 6]}))
     assert numbers(table) == [5, 6]
 
 
 def test_actors_read_the_videos_from_the_file(files, hub_dataset, tmp_path, ray_cluster):
     hub_dataset.to_parquet(tmp_path / "a.parquet", batch_size=2)
     options = {"sample": "uniform:2", "backend": "pyav"}
-    table = in_order(collected(rd.read_frames(tmp_path / "a.parquet", **options)))
+    table = in_order(collected(rd.read_frames(tmp_path / "a.parquet", columns=DATA, **options)))
     assert numbers(table) == numbers(rd.FrameReader(**options).read(files))

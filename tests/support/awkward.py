@@ -76,7 +76,7 @@ def read_number(picture: Picture) -> int | None:
 def ffmpeg(arguments: str, output: Path, stdin: bytes = b"") -> None:
     """Run ffmpeg reproducibly, in the output's folder."""
     command = ["ffmpeg", "-v", "error", "-y", "-filter_threads", "1", *shlex.split(arguments)]
-    command += ["-threads", "1", "-fflags", "+bitexact", "-map_metadata", "-1", output.name]
+    command += ["-threads", "1", "-fflags", "+bitexact", "-map_metadata", "-1", f"./{output.name}"]
     subprocess.run(command, input=stdin, cwd=output.parent, check=True)
 
 

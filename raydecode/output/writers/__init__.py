@@ -75,3 +75,12 @@ def with_files(table: pa.Table, name: str, change: Callable[[pa.Array], Any]) ->
         offsets = old.offsets.to_numpy()
         new = pa.ListArray.from_arrays(offsets - offsets[0], new, mask=old.is_null())
     return table.set_column(table.schema.get_field_index(name), name, new)
+
+
+def with_hex_phash(table: pa.Table) -> pa.Table:
+    """For other programs: JSON's readers round such a number, and image folders' overflow."""
+    at = table.schema.get_field_index("phash")
+    if at < 0 or table.schema.types[at] != pa.uint64():
+        return table
+    texts = [None if each is None else f"{each:016x}" for each in table["phash"].to_pylist()]
+    return table.set_column(at, "phash", pa.array(texts, pa.string()))

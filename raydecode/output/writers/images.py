@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raydecode import formats, row_sizes
-from raydecode.output.writers import Destination, files_in, with_files
+from raydecode.output.writers import Destination, files_in, with_files, with_hex_phash
 from raydecode.output.writers.parquet import ParquetWriter
 from raydecode.reader.optional_columns import MEDIA, MEDIA_FILE, file_name_column
 from raydecode.storage.folder import Folder
@@ -133,6 +133,7 @@ def _tables(folder: Folder, parts: Sequence[str]) -> Iterator[pa.Table]:
     for name in parts:
         with folder.open(name) as file:
             for table in formats.row_groups(file, f"{folder}/{name}"):
+                table = with_hex_phash(table)
                 fields = [
                     pa.field(f.name, getattr(f.type, "storage_type", f.type)) for f in table.schema
                 ]

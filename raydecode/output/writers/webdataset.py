@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from raydecode import formats
 from raydecode.manifest.rows import ROW_ID
-from raydecode.output.writers import Destination, Writer, with_files
+from raydecode.output.writers import Destination, Writer, with_files, with_hex_phash
 from raydecode.reader.arrow import SUFFIXES
 from raydecode.reader.optional_columns import STORED_AUDIO
 
@@ -67,10 +67,12 @@ class WebDatasetWriter(Writer):
             f"__table_{self._tables}__", formats.to_stream(listed.replace_schema_metadata(metadata))
         )
         self._tables += 1
-        rows = table.drop_columns(self._pixels + ["audio"] * self._has_audio).to_pylist()
+        rows = (
+            with_hex_phash(table)
+            .drop_columns(self._pixels + ["audio"] * self._has_audio)
+            .to_pylist()
+        )
         for key, row, own in zip(keys, rows, members, strict=True):
-            if isinstance(row.get("phash"), int):  # JSON's readers round a number this long.
-                row["phash"] = f"{row['phash']:016x}"
             own[f"{key}.json"] = json.dumps(_plain(row), ensure_ascii=False, default=str).encode()
             for name, data in own.items():
                 self._add(name, data)

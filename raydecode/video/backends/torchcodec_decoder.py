@@ -103,9 +103,10 @@ class _Picture(RawPicture):
         return [each.numpy() for each in frame.planes] if PLANAR_YUV(frame.pixel_format) else None
 
     def as_frame(self) -> av.VideoFrame:
-        if not (planes := self.yuv_planes()):
-            return av.VideoFrame.from_ndarray(np.ascontiguousarray(self.to_rgb()))
         raw = self._frame
+        is_gray = raw.pixel_format.startswith("gray")
+        if not (planes := [raw.planes[0].numpy()] if is_gray else self.yuv_planes()):
+            return av.VideoFrame.from_ndarray(np.ascontiguousarray(self.to_rgb()))
         frame = av.VideoFrame(raw.width, raw.height, raw.pixel_format)
         for target, plane in zip(planes_of(frame), planes, strict=True):
             target[...] = plane
