@@ -22,6 +22,7 @@ _ROWS, _COLUMNS = 36, 64
 _LEAST_CHANGE = 4.0
 """In levels of 255: the mean difference of Y, plus those of U and V."""
 _OVER_NEIGHBOURS = 2.0
+_OVER_NEIGHBOURS_UNSHIFTED = 1.2
 _RETURNS = 0.5
 _SAME_STRUCTURE = 0.85
 _FLASH_LEVELS = 12
@@ -37,22 +38,26 @@ class Thumbnail:
             red, green, blue = picture.to_rgb()[::2, ::2].transpose(2, 0, 1).astype(np.float32)
             luma = 0.3 * red + 0.59 * green + 0.11 * blue
             planes, scale = [luma, 128 + 0.56 * (blue - luma), 128 + 0.71 * (red - luma)], 1 / 4
-        self.yuv = np.empty((3, _ROWS, _COLUMNS), np.float32)
         rows, columns = _places(*planes[0].shape, 2)
-        fine = planes[0][rows].take(columns, axis=1).astype(np.float32)
-        fine = fine[::2] + fine[1::2]
-        self.yuv[0] = (fine[:, ::2] + fine[:, 1::2]) * scale
+        self.yuv = np.empty((3, _ROWS, _COLUMNS), np.float32)
+        fine = planes[0][rows].take(columns, axis=1)
+        pairs = np.add(fine[:_ROWS], fine[_ROWS:], dtype=np.float32)
+        np.add(pairs[:, :_COLUMNS], pairs[:, _COLUMNS:], out=self.yuv[0])
         rows, columns = _places(*planes[1].shape, 1)
-        for small, plane in zip(self.yuv[1:], planes[1:], strict=True):
-            np.multiply(plane[rows].take(columns, axis=1), np.float32(4 * scale), out=small)
+        self.yuv[1], self.yuv[2] = (plane[rows].take(columns, axis=1) for plane in planes[1:])
+        self.yuv[0] *= scale
+        self.yuv[1:] *= 4 * scale
 
     @cached_property
     def spectrum(self) -> Any:
         return np.fft.rfft2((self.yuv[0] - self.yuv[0].mean()) * _WINDOW)
 
+    def change_from(self, other: "Thumbnail") -> float:
+        return _difference(self.yuv, other.yuv)
+
     def distance(self, other: "Thumbnail", enough: float) -> float:
         """After the shift that fits best, unless it is under ``enough`` without one."""
-        if (still := _difference(self.yuv, other.yuv)) < enough:
+        if (still := self.change_from(other)) < enough:
             return still
         product = self.spectrum * other.spectrum.conj()
         match = np.fft.irfft2(product / np.sqrt(abs(product) + 1e-6), (_ROWS, _COLUMNS))
@@ -76,10 +81,10 @@ class CutFinder(Generic[T]):
         self._waiting: deque[T] = deque()
         self._recent: deque[Thumbnail] = deque(maxlen=2 * LOOKAHEAD + 2)
         self._changes: deque[float] = deque(maxlen=2 * LOOKAHEAD + 2)
+        """Each thumbnail's difference from the one before, with no shift."""
 
     def add(self, item: T, thumbnail: Thumbnail) -> Iterator[tuple[T, bool]]:
-        enough = _LEAST_CHANGE * self._threshold
-        self._changes.append(thumbnail.distance(self._recent[-1], enough) if self._recent else 0)
+        self._changes.append(thumbnail.change_from(self._recent[-1]) if self._recent else 0)
         self._recent.append(thumbnail)
         self._waiting.append(item)
         if len(self._waiting) > LOOKAHEAD:
@@ -96,30 +101,48 @@ class CutFinder(Generic[T]):
         return self._waiting.popleft(), is_cut
 
     def _is_cut(self, at: int) -> bool:
-        change = self._changes[at] / self._threshold
-        if change < _LEAST_CHANGE:
+        least, changes = _LEAST_CHANGE * self._threshold, list(self._changes)
+        if changes[at] < least:
             return False
-        changes, recent = list(self._changes), list(self._recent)
-        around = sorted(changes[max(at - LOOKAHEAD, 0) : at] + changes[at + 1 :])
-        # The third largest: a flash nearby makes two large ones, and repeated frames many zeros.
-        if change < _LEAST_CHANGE + _OVER_NEIGHBOURS * around[-3:][0] if around else False:
+        near = [n for n in range(max(at - LOOKAHEAD, 0), len(changes)) if n != at]
+        # Finding shifts is slow, so it is done only for a frame that stands out without them.
+        if changes[at] < _OVER_NEIGHBOURS_UNSHIFTED * _usual([changes[n] for n in near]):
             return False
-        before, after, enough = recent[at - 1], recent[at], _RETURNS * changes[at]
+        recent = list(self._recent)
+        before, after = recent[at - 1], recent[at]
         pairs = [(before, later) for later in recent[at + 1 :]]
         pairs += [(earlier, after) for earlier in recent[: at - 1]]
-        returns = any(one.distance(other, enough) < enough for one, other in pairs)
-        return not (returns or after.is_relit(before))
+        if (change := after.distance(before, least)) < least:
+            return False
+        # The pair that is most alike, on either side of the frame.
+        one, other = min(
+            pairs, key=lambda pair: pair[0].change_from(pair[1]), default=(before, after)
+        )
+        if one.distance(other, _RETURNS * change) < _RETURNS * change or after.is_relit(before):
+            return False
+        most = (change - least) / (_OVER_NEIGHBOURS * self._threshold)
+        busy = (n for n in near if changes[n] > most)
+        return sum(recent[n].distance(recent[n - 1], most) > most for n in busy) < min(
+            3, len(near) or 1
+        )
+
+
+def _usual(changes: list[float]) -> float:
+    """The third largest: a flash nearby makes two large ones, and repeated frames many zeros."""
+    return sorted(changes)[-3:][0] if changes else 0
 
 
 @lru_cache(16)
 def _places(height: int, width: int, density: int) -> tuple[Any, ...]:
+    """The rows and the columns to sample. Those that are averaged lie a thumbnail's side apart."""
     counts = density * _ROWS, density * _COLUMNS
     pairs = zip((height, width), counts, strict=True)
-    return tuple((2 * np.arange(count) + 1) * side // (2 * count) for side, count in pairs)
+    places = ((2 * np.arange(count) + 1) * side // (2 * count) for side, count in pairs)
+    return tuple(each.reshape(-1, density).T.ravel() for each in places)
 
 
 def _difference(one: Any, other: Any) -> float:
-    return float(3 * np.abs(one - other).sum() / one.size)
+    return 3 * float(np.abs(one - other).sum()) / int(one.size)
 
 
 def _overlap(shift: int, side: int) -> tuple[slice, slice]:

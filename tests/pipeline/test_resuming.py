@@ -28,29 +28,34 @@ def all_samples(dataset):
     return samples(collected(dataset).drop_columns("clip").to_pydict())
 
 
+def counted(tally, clips, rows):
+    with tally.open("a") as file:
+        file.write("." * len(rows))
+    return clips
+
+
 def test_a_resumed_dataset_gives_and_decodes_only_what_is_left(copies, tmp_path, ray_cluster):
     videos = copies(20)
-    counted = KilledOnce(CLIPS, tmp_path, after=10**6)
-    dataset = rd.read_frames(videos, sample=counted, **OPTIONS)
+    options = {"sample": CLIPS, "transform": partial(counted, tmp_path / "decoded"), **OPTIONS}
+    dataset = rd.read_frames(videos, **options)
     state, whole = rd.ResumeState(dataset), []
-    for batch in dataset.iter_batches(batch_size=6):
-        if len(whole) < 54:
+    for batch in dataset.iter_batches(batch_size=5):
+        if len(whole) < 55:
             state.update(batch)
         whole += samples(batch)
-    saved = json.loads(json.dumps(state.state_dict()))
-    (tmp_path / "calls").unlink()
-    rest = all_samples(
-        rd.read_frames(videos, sample=counted, resume=saved, num_actors=1, **OPTIONS)
+    options["resume"] = json.loads(json.dumps(state.state_dict()))
+    (tmp_path / "decoded").unlink()
+    assert sorted(all_samples(rd.read_frames(videos, num_actors=1, **options))) == sorted(
+        whole[55:]
     )
-    assert sorted(rest) == sorted(whole[54:])
-    assert (tmp_path / "calls").stat().st_size == len({row for _, row, *_ in rest})
+    assert (tmp_path / "decoded").stat().st_size == 5
 
     for message, changed in {
         "manifest differs": {"manifest": videos[1:]},
         "seed was 0": {"seed": 1},
         "sample was": {"sample": rd.Clips(2)},
     }.items():
-        given = {"manifest": videos, "sample": counted, "resume": saved, **OPTIONS, **changed}
+        given = {"manifest": videos, **options, **changed}
         with pytest.raises(rd.OptionError, match=message):
             rd.read_frames(**given)
 
@@ -61,6 +66,7 @@ def test_what_is_no_state_is_refused(state):
         rd.ResumeState().load_state_dict(state)
 
 
+@pytest.mark.long
 def test_train_killed_on_two_workers_and_resumed_on_one_trains_on_each_sample_once(
     copies, tmp_path, ray_cluster
 ):
@@ -105,6 +111,7 @@ def test_train_killed_on_two_workers_and_resumed_on_one_trains_on_each_sample_on
     assert Counter(trained) == Counter(all_samples(rd.read_frames(videos, **options)))
 
 
+@pytest.mark.long
 def test_the_order_is_the_same_on_any_actors_even_if_one_is_killed(copies, tmp_path, ray_cluster):
     videos, options = copies(40), {"ordered": True, "epochs": 2, **OPTIONS}
     alone = all_samples(rd.read_frames(videos, sample=CLIPS, num_actors=1, **options))
