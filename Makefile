@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-all quick check bench ffmpeg
+.PHONY: demo test test-all test-lowest quick check bench ffmpeg
 
 demo: .venv/installed
 	$(BIN)/raydecode demo
@@ -14,6 +14,14 @@ test: ffmpeg .venv/installed-dev
 
 test-all: ffmpeg .venv/installed-dev
 	$(PYTEST) $(ARGS)
+
+# The oldest releases that pyproject.toml allows, of the libraries that `datasets` holds back.
+test-lowest: ffmpeg .venv/installed-dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/lowest \
+	  pyarrow==23.0.0 fsspec==2025.10.0 s3fs==2025.10.0
+	PYTHONPATH=$(CURDIR)/.venv/lowest $(PYTEST) tests/manifest/test_parquet.py \
+	  tests/storage/test_reading.py tests/storage/test_folder.py tests/storage/test_fsspec_compat.py \
+	  tests/output/test_append.py
 
 quick: ffmpeg .venv/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)

@@ -37,8 +37,9 @@ def frame_options(name: str) -> dict[str, Any]:
     config = timm.data.resolve_model_data_config(timm.create_model(name))
     side = config["input_size"][-1]
     interpolation = "bicubic" if config["interpolation"] == "bicubic" else "bilinear"
+    size = max(int(side / config["crop_pct"]), side)
     return {
-        "size": max(int(side / config["crop_pct"]), side),
+        "size": (size, size) if config["crop_mode"] == "squash" else size,
         "crop": side,
         "interpolation": interpolation,
     }

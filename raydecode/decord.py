@@ -130,6 +130,7 @@ class VideoReader:
             if ctx and on_gpu
             else FrameOptions(num_threads=threads)
         )
+        uri = uri.read() if hasattr(uri, "read") else uri  # As in decord, it may then be closed.
         opener, source = Opener(options, choose_backend(options)), source_of(uri)
         with (
             opener.lent(source)
@@ -201,11 +202,12 @@ class VideoReader:
         """float32 ``[N, 2]``, or ``[2]`` for one index: when each frame starts and ends."""
         index = self._video.index
         spans = np.column_stack([index.times, np.append(index.times[1:], index.duration)])
-        chosen: Any = list(idx) if isinstance(idx, Iterable) else idx
+        chosen: Any = [*map(self._checked, idx)] if isinstance(idx, Iterable) else idx
         return spans[chosen].astype(np.float32)
 
     def _checked(self, index: Any) -> int:
-        number = int(index) if isinstance(index, float | np.floating) else operator.index(index)
+        index = index.item() if hasattr(index, "item") else index
+        number = int(index) if isinstance(index, float) else operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"frame {number} was asked for, but the video has {len(self)}")
         return number % len(self)

@@ -62,6 +62,7 @@ class ResumeState:
     @property
     def epoch(self) -> int:
         """Without ``epochs=``: the epoch that a resumed dataset's first pass finishes."""
+        self._take_over()
         return self._epoch
 
     def update(self, batch: Mapping[str, Any] | pa.Table) -> None:
@@ -88,6 +89,7 @@ class ResumeState:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, for JSON or ``torch.save``."""
+        self._take_over()
         consumed = {}
         for epoch, bitmap in self._consumed.items():
             bitmap.run_optimize()
@@ -119,6 +121,11 @@ class ResumeState:
         for number, bitmap in consumed.items():
             self._consumed[number] = bitmap | self._consumed.get(number, BitMap64())
         self._begin(epoch)
+
+    def _take_over(self) -> None:
+        """Before any update, the state is what the dataset was resumed from."""
+        if self._identity is None and self._key and (state := announced_state(self._key)):
+            self.load_state_dict(state.state_dict())
 
     def _follow(self) -> None:
         self._key = self._key or _announced("latest")
@@ -165,6 +172,22 @@ def announce(key: str, state: ResumeState, epoch: int, has_epochs: bool) -> None
         ("latest", key),
     ):
         _ray_compat.put(_in_this_job(name), value)
+
+
+def warn_of_replay(key: str) -> None:
+    """Called at pass 0. Only Ray Train plans that in an actor, and twice only if it restarts."""
+    import ray
+
+    from raydecode.pipeline import _ray_compat
+
+    if ray.get_runtime_context().get_actor_id() is None:
+        return
+    if _announced(f"{key}/has_begun"):
+        _log.warning(
+            "The dataset is starting over, so samples will be trained on again. To carry on after "
+            "Ray Train restarts, give resume= a function that returns the last checkpoint's states"
+        )
+    _ray_compat.put(_in_this_job(f"{key}/has_begun"), "1")
 
 
 def announced_state(key: str) -> ResumeState | None:

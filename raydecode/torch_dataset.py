@@ -28,7 +28,8 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     Args:
         manifest: The videos, as in `read_frames`. Its rows are held in memory, in Arrow.
-        **options: Those of `FrameReader`. With ``on_error="skip"``, a batch may come out short.
+        **options: Those of `FrameReader`. With ``on_error="skip"``, a batch may come out short,
+            or empty, which `collate` takes.
 
     Raises:
         OptionError: The number of samples can't be known without opening the videos.
@@ -45,14 +46,23 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
                 "Uniform, Linspace, Clips with a count, or Fps with stack=True; or use read_frames"
             )
         self._per_row = self._spec.samples_per_row
-        # Shared memory, as a persistent worker's copy of this object never sees a later change.
-        self._epoch = torch.zeros(1, dtype=torch.uint64).share_memory_()  # type: ignore[no-untyped-call]
-        self._is_set, self._has_warned = torch.zeros(2, dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
-        self._was_read = torch.zeros(len(self), dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch = torch.zeros(1, dtype=torch.int64)
+        self._is_set, self._has_warned = torch.tensor(False), torch.tensor(False)
+        self._was_read = torch.zeros(len(self), dtype=torch.bool)
+        self._share()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._share()
+
+    def _share(self) -> None:
+        """A persistent worker's copy of this object sees a later change only in shared memory."""
+        for tensor in (self._epoch, self._is_set, self._has_warned, self._was_read):
+            tensor.share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
         """Call this before each pass. With the seed, the epoch decides every random choice."""
-        self._epoch.numpy()[0] = checked_epoch(epoch)
+        self._epoch.numpy().view(np.uint64)[0] = checked_epoch(epoch)
         self._is_set.fill_(True)
 
     def __len__(self) -> int:
@@ -71,7 +81,7 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         rows = self._rows.take(row)
         if self._per_row > 1:
             rows = with_samples(rows, pa.array(sample), pa.array(sample + 1))
-        table = self._reader._read(self._spec, rows, int(self._epoch.numpy()[0]))
+        table = self._reader._read(self._spec, rows, int(self._epoch.numpy().view(np.uint64)[0]))
         columns = {name: values_of(table[name]) for name in table.schema.names}
         found = table[ROW_ID].to_numpy() * self._per_row + table["sample_index"].to_numpy()
         position = {place: at for at, place in enumerate(found.tolist())}

@@ -98,7 +98,13 @@ def _find(source: str, options: StorageOptions | None) -> Discovery:
         found = _search_local(location) if is_local(location) else _search_remote(location, options)
     if isinstance(found, InputFile):
         return _identify(found), [found]
-    return _choose(redact(location), *found)
+    listing, by_pattern = found
+    # An extraction that lies among its sources may hold clips, shards and tables of its own.
+    outputs = tuple(
+        name.removesuffix("_run.json") for name, _ in listing if name.endswith("/_run.json")
+    )
+    own = [each for each in listing if not each[0].startswith(outputs)]
+    return _choose(redact(location), own or listing, by_pattern)
 
 
 def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:

@@ -111,7 +111,8 @@ class UriTemplate:
 def _formatted(name: str, value: Any, spec: str) -> str:
     given = value = value.strip() if isinstance(value, str) else value
     with suppress(ValueError, TypeError):
-        if isinstance(value, str) and spec.endswith(tuple("dfxX")):
+        # Python pads text with zeros on the right, which would name another video.
+        if isinstance(value, str) and re.fullmatch(r".*[dfxX]|0\d+", spec):
             value = int(value) if value.isdigit() else float(value)
         # pandas saves whole numbers as floats if their column has a gap.
         if isinstance(value, float) and value.is_integer() and "." not in spec:

@@ -3,6 +3,7 @@
 Without it, that takes every file in every subfolder for data, and refuses Arrow's tensors.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -14,9 +15,13 @@ HEADING = b"# Written by raydecode, version 1.\n"
 _NAMES = {pa.float16(): "float16", pa.date32(): "date32", pa.date64(): "date64"}
 
 
-def card_for(schema: pa.Schema | None, data_files: str | list[str]) -> bytes:
-    """JSON, which is YAML too. A tensor is declared as a flat list."""
+def card_for(schema: pa.Schema | None, data_files: str | list[str], contents: object) -> bytes:
+    """JSON, which is YAML too. A tensor is declared as a flat list.
+
+    `datasets` caches by the folder's name and this file, so it has a digest of the ``contents``.
+    """
     config: dict[str, Any] = {"config_name": "default", "data_files": data_files}
+    config["description"] = f"Extraction {hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}"
     if schema and any(isinstance(kind, pa.FixedShapeTensorType) for kind in schema.types):
         config["features"] = features = _features(schema)
         media = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})

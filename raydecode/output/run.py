@@ -235,10 +235,12 @@ def finish(
     if not any(receipt.errors for receipt in done.values()):
         folder.write(layout.NO_ERRORS, formats.to_parquet(no_errors, formats.RUN_FORMAT))
     writer = layout.writer_for(record.options)
-    if dataset_card.NAME not in files:
+    parts = sorted(name for receipt in done.values() for name in receipt.parts)
+    if (folder.read(dataset_card.NAME) or dataset_card.HEADING).startswith(dataset_card.HEADING):
         schema = None if writer.own_files else _schema_of(folder, done)
-        folder.write(dataset_card.NAME, dataset_card.card_for(schema, writer.data_files))
-    writer.finish(folder, sorted(name for receipt in done.values() for name in receipt.parts))
+        card = dataset_card.card_for(schema, writer.data_files, (record.run, parts))
+        folder.write(dataset_card.NAME, card)
+    writer.finish(folder, parts)
     folder.delete(name for name in files if _is_superseded(name, done))
     record.replaced = [each | {"attempt": 0} for each in record.replaced]
     record.complete = True

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest, Shard
@@ -55,6 +56,8 @@ class _Keys(NamedTuple):
     """A digest of the video and the frames that each row asks for."""
     row: np.ndarray
     """Likewise of its other columns too, and its file's size."""
+    moved: np.ndarray
+    """Of the request and the size, with only the file's name for its path."""
 
 
 def compare(folder: Folder, record: RunRecord, manifest: Manifest) -> Comparison:
@@ -81,6 +84,11 @@ def compare(folder: Folder, record: RunRecord, manifest: Manifest) -> Comparison
     others = _matches(new.request[unmatched], old.request[left])
     places[unmatched[others >= 0]] = left[others[others >= 0]]
     is_new, row_ids = places < 0, old.row_id[places]
+    if is_new.all() and (_matches(old.moved, new.moved) >= 0).all():
+        raise RunError(
+            f"the videos of {folder} seem to have moved, so append would do them all again; give "
+            "the paths that they had, or start over with --overwrite"
+        )
     row_ids[is_new] = old.row_id[-1] + 1 + np.arange(is_new.sum())
     return Comparison(
         _renumbered(manifest, schema, row_ids),
@@ -130,11 +138,16 @@ def _keys(tables: Iterable[pa.Table], schema: pa.Schema) -> _Keys:
             [hashlib.blake2b(repr(row).encode(), digest_size=16).digest() for row in rows], "S16"
         )
 
+    def without_folders(table: pa.Table) -> pa.Table:
+        paths = pc.replace_substring_regex(table[names.URI].cast(pa.large_string()), ".*/", "")
+        return table.drop_columns(names.URI).append_column(names.URI, paths)
+
     found = [
         (
             rows[names.ROW_ID].to_numpy(),
             digests(rows, _REQUEST),
             digests(rows, (*_REQUEST, names.SIZE, *schema.names)),
+            digests(without_folders(rows), (*_REQUEST, names.SIZE)),
         )
         for rows in tables
     ]

@@ -56,8 +56,9 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     passes = _Passes(
         uuid.uuid4().hex, planner, buckets, options, _identity(manifest, options), resume
     )
-    if not callable(resume):
-        resuming.merged(resume, passes.identity)  # Refuses a wrong state now.
+    if resume is not None and not callable(resume):
+        state = resuming.merged(resume, passes.identity)  # Refuses a wrong state now.
+        resuming.announce(passes.key, state, state.epoch, has_epochs=bool(options.epochs))
     on_workers = options.model_copy(update={"backend": backend})
     setup = ray_data.ActorSetup(
         partial(_StreamWorker, spec, passes.key), on_workers, executor.paths
@@ -109,6 +110,8 @@ class _Passes:
     def sources(self, pass_number: int) -> list[UnitSource]:
         """A task for each epoch and bucket, in order. Train's restart begins again at pass 0."""
         options = self.options
+        if not pass_number and not callable(self.resume):
+            resuming.warn_of_replay(self.key)
         state = resuming.announced_state(self.key) if pass_number else None
         state = state or resuming.merged(self.resume, self.identity)
         first = max(options.start_epoch, state.epoch) + (0 if options.epochs else pass_number)

@@ -92,6 +92,7 @@ def run_extraction(
             extraction.run()
     report = status.with_totals(report, folder, record)
     report.units = (record.plan or {})["units"]
+    report.rows_added *= bool(report.units_run)
     report.seconds = time.perf_counter() - began
     _check_errors(report.errors, options, report.first_error, folder)
     if report.dropped and not report.samples:
@@ -113,8 +114,10 @@ def run_extraction(
 def _grown_run(folder: Folder, new_record: RunRecord) -> RunRecord | None:
     """The folder's run, if it has a plan and differs in nothing but its manifest."""
     record = RunRecord.load(folder)
-    if not (record and record.plan) or record.deleting or not record.changes_in(new_record):
+    if not (record and record.plan) or record.deleting:
         return None
+    if not record.complete and not record.changes_in(new_record):
+        return None  # It only resumes.
     return None if record.changes_in(replace(new_record, manifest=record.manifest)) else record
 
 

@@ -30,7 +30,7 @@ from raydecode.reader.engine import Engine
 from raydecode.reader.opener import Video, choose_backend, fitted
 from raydecode.reader.samples import OPEN_END, Batch, Requests, apply_on_error, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
-from raydecode.reader.transform import as_torch
+from raydecode.reader.transform import as_torch, draws
 from raydecode.reader.video_info import VideoInfo, describe
 from raydecode.sampling import is_whole
 from raydecode.stats import Once, Stats, advise
@@ -346,7 +346,7 @@ class FrameReader:
 def is_random(options: FrameOptions) -> bool:
     """Whether the options surely give other samples in each epoch."""
     crops = options.random_crop or options.random_resized_crop or options.random_flip
-    return crops or getattr(options.sample, "random", False) is True
+    return crops or getattr(options.sample, "random", False) is True or draws(options.transform)
 
 
 def checked_epoch(epoch: int) -> int:

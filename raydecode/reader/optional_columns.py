@@ -1,6 +1,7 @@
 """The columns that an option adds: views, scenes, measures, sound, file names and results."""
 
 import hashlib
+import logging
 import posixpath
 import re
 from collections.abc import Sequence
@@ -103,6 +104,9 @@ class FileName(OutputColumn):
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
         if not isinstance(options, ExtractOptions) or options.format != "images":
             return []
+        for name in options.keep_columns or manifest.schema.names:
+            if name.endswith(("_file_name", "_file_names")):
+                _log.warning("Hugging Face's datasets will take %r for images; rename it", name)
         suffix = SUFFIXES[options.chosen_encoding]
         return [cls(column, suffix) for column in PixelColumn.for_job(options, manifest)]
 
@@ -143,6 +147,7 @@ class FileName(OutputColumn):
         }
 
 
+_log = logging.getLogger("raydecode")
 MEDIA = "images"
 MEDIA_FILE = re.compile(rf"{MEDIA}/[^/]*-[0-9a-f]{{8}}/(frame|step)-\d+_[\d-]+\.(jpg|png|mp4)")
 

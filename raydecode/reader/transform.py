@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -56,12 +56,7 @@ class Transform:
             stores_images = getattr(options, "chosen_encoding", "tensor") != "tensor"
             function = partial(_each_sample, function, stores_images)
         self._function: Callable[..., Any] = function
-        self.takes_rng = False
-        with suppress(TypeError, ValueError):
-            signature = inspect.signature(getattr(function, "forward", function))
-            self.takes_rng = "rng" in signature.parameters and "rng" not in (
-                options.transform_kwargs or ()
-            )
+        self.takes_rng = _has_rng(function) and "rng" not in (options.transform_kwargs or ())
 
     def __call__(
         self,
@@ -238,7 +233,32 @@ def _own(value: Any) -> Any:
 def _is_torchvision(function: Any) -> bool:
     if type(function).__name__ == "Sequential" and len(function):
         return _is_torchvision(function[0])
-    return type(function).__module__.startswith("torchvision.transforms")
+    # A subclass that takes (frames, rows) is the user's own kind.
+    owner = next(
+        (k for k in type(function).__mro__ if {"forward", "__call__"} & vars(k).keys()), object
+    )
+    return any(k.__module__.startswith("torchvision.transforms") for k in (type(function), owner))
+
+
+def _step_names(transform: Any) -> list[str]:
+    steps = getattr(transform, "transforms", None)
+    return [n for step in steps for n in _step_names(step)] if steps else [type(transform).__name__]
+
+
+def draws(transform: Any) -> bool:
+    """Whether it surely makes random choices."""
+    if _is_torchvision(transform):
+        return any(name.startswith("Rand") for name in _step_names(transform))
+    return transform is not None and _has_rng(
+        transform.__call__ if isinstance(transform, type) else transform
+    )
+
+
+def _has_rng(function: Any) -> bool:
+    try:
+        return "rng" in inspect.signature(getattr(function, "forward", function)).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def _each_sample(
@@ -253,24 +273,31 @@ def _each_sample(
     from PIL import Image
 
     def seeded(seed: int, value: Any) -> Tensor:
+        state = random.getstate()  # RandomChoice draws from Python's generator.
         torch.default_generator.manual_seed(seed)
-        result = transform(value)
+        random.seed(seed)
+        try:
+            result = transform(value)
+        finally:
+            random.setstate(state)
         return (
             torch.from_numpy(np.atleast_3d(np.array(result))).movedim(-1, 0)
             if isinstance(result, Image.Image)
             else result
         )
 
-    steps = getattr(transform, "transforms", [transform])
-    takes_pil = any(type(step).__name__ in ("ToTensor", "PILToTensor") for step in steps)
-    takes_pil &= type(steps[0]).__name__ != "ToPILImage"
+    steps = _step_names(transform)
+    takes_pil = bool({"ToTensor", "PILToTensor", "ToPILImage"} & set(steps))
     results = []
     with _seeding, torch.random.fork_rng(devices=[]):
         for sample, generator in zip(frames, rng, strict=True):
             seed = int(generator.random() * (1 << 53))
             if takes_pil:
                 images = sample.reshape(-1, *sample.shape[-3:]).squeeze(-1).cpu().numpy()
-                each = [seeded(seed, Image.fromarray(image)) for image in images]
+                each = [
+                    seeded(seed, image if steps[0] == "ToPILImage" else Image.fromarray(image))
+                    for image in images
+                ]
                 result = torch.stack(each) if sample.ndim == 4 else each[0]
             else:
                 result = seeded(seed, sample.movedim(-1, -3))

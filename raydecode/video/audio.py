@@ -19,6 +19,7 @@ _PREROLL_SECONDS = 0.2
 """AAC and Opus need 80 ms to settle, and MP3 may keep a frame's bits in earlier frames."""
 _TAIL_SECONDS = 0.02
 """For the resampler's filter."""
+_JUMP_SECONDS = 1
 _JITTER_SECONDS = 0.003
 """Timestamps that are closer than this to where the samples so far end mark no gap."""
 
@@ -80,6 +81,15 @@ class AudioTrack:
             (self._video.start_time or 0 if first == NO_TIME else first) * stream.time_base
         )
         self._is_at_start = True
+        stamps = index.packets.pts[index.frame_packet[index.frame_packet >= 0]]
+        goes_back = np.diff(stamps[stamps != NO_TIME]) * float(stream.time_base) < -_JUMP_SECONDS
+        if self.exists and goes_back.any():
+            self.close()
+            raise VideoError(
+                "unsupported_codec",
+                "its timestamps start again, as in joined files, so its sound can't be aligned; "
+                "ffmpeg -i IN -c copy OUT.mp4 repairs that",
+            )
 
     def _packets_from(self, time: float) -> Iterator[Any]:
         """They begin at that time or earlier, or else at the file's start."""

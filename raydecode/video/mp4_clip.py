@@ -86,7 +86,10 @@ class ClipEncoder:
 
 
 def encoded(frames: Sequence[Any], times: Any) -> Mp4Clip:
-    steps = np.diff(times)
+    steps, last = np.diff(times), int(np.argmax(times))
+    if last and not steps.all():  # Frames repeat at a rate above the video's, and share its time.
+        times = np.arange(len(times)) * (times[last] - times[0]) / last
+        steps = np.diff(times)
     encoder = ClipEncoder(
         frames[0].shape, float(np.median(steps[steps > 0])) if steps.max(initial=0) > 0 else 1 / 25
     )

@@ -109,3 +109,26 @@ def test_a_folder_says_that_its_table_was_left_out(tmp_path, caplog):
     write(tmp_path / "metadata.csv", "file_name,label\na.mp4,cat\n")
     assert list(columns_of(tmp_path)) == ["uri"]
     assert "metadata.csv" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "label"),
+    [
+        ("a.mp4;1,5", 1.5),
+        ("a.mp4|A man, running", "A man, running"),
+        ("a.mp4,x;y", "x;y"),
+        ("a.mp4,3,", 3),
+    ],
+)
+def test_the_delimiter_is_the_one_after_the_path(tmp_path, text, label):
+    found = columns_of(write(tmp_path / "m.csv", text), column_names=("uri", "label"))
+    assert found == {"uri": ["a.mp4"], "label": [label]}
+
+
+def test_ids_with_no_header(tmp_path):
+    options = {"column_names": ("id", "label"), "uri_template": "{id:03}.mp4"}
+    found = columns_of(write(tmp_path / "m.txt", "12 A man runs\n007 Rain\n"), **options)
+    assert (found["uri"], found["label"]) == (["012.mp4", "007.mp4"], ["A man runs", "Rain"])
+    for text, message in {"1;2,5": "could separate", "video_id,label\n1,cat": "a header"}.items():
+        with pytest.raises(rd.ManifestError, match=message):
+            columns_of(write(tmp_path / "m.csv", text), **options)

@@ -176,3 +176,17 @@ def test_a_metadata_table_of_the_users_is_not_replaced(plain, tmp_path):
     (tmp_path / "metadata.parquet").write_text("mine")
     with pytest.raises(rd.RunError, match="would replace"):
         rd.extract([plain], tmp_path, format="images", **HERE)
+
+
+@pytest.mark.slow
+def test_datasets_sees_rows_that_were_appended(labelled, tmp_path, load_dataset):
+    options = {"sample": "uniform:1", "format": "huggingface", "append": True, **HERE}
+    for count in (1, 2):
+        rd.extract(labelled[:count], tmp_path / "out", **options)
+        assert len(load_dataset(tmp_path / "out")) == count
+
+
+def test_a_clip_whose_frames_repeat_plays_at_its_true_speed(plain, tmp_path):
+    rd.extract([plain], tmp_path, sample="fps:60,stack", format="images", encoding="mp4", **HERE)
+    (clip,) = tmp_path.rglob("*.mp4")
+    assert rd.FrameReader().probe(clip).duration == pytest.approx(4, abs=0.05)

@@ -111,3 +111,9 @@ def test_only_a_clips_own_bytes_are_fetched(long_video, tmp_path, s3):
     (row,) = rows_of(reader.read([s3.url("sound/long.mp4")]))
     assert row["audio"].std() > 0.1
     assert reader.stats.bytes_read < path.stat().st_size / 10
+
+
+def test_joined_files_fail_as_their_sound_cannot_be_placed(beeping, tmp_path):
+    (joined := tmp_path / "twice.ts").write_bytes((beeping / "aac.ts").read_bytes() * 2)
+    with pytest.raises(rd.VideoError, match="start again"):
+        rd.FrameReader(sample="fps:1", audio=RATE).read([joined])

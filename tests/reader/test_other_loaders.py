@@ -1,6 +1,7 @@
 """`FrameDataset`, `raydecode.decord`, and `FrameReader` for one video."""
 
 import io
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -89,3 +90,39 @@ def test_one_video_by_negative_index_and_by_time(plain, kind):
     np.testing.assert_allclose(reader.probe(video).frame_times, np.arange(100) / 25)
     with pytest.raises(rd.VideoError, match="frame -101 was asked for"):
         reader.get_frames_at(video, [-101])
+
+
+def test_a_copied_dataset_still_reaches_its_persistent_workers(plain):
+    original = rd.FrameDataset([plain] * 4, sample=rd.Clips(2, random=True), size=16)
+    dataset, seen = pickle.loads(pickle.dumps(original)), set()
+    loader = torch.utils.data.DataLoader(dataset, 4, num_workers=1, persistent_workers=True)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        seen |= {str(batch["clip_frame_index"]) for batch in loader}
+    assert len(seen) == 3
+
+
+def test_collate_takes_a_dataloaders_uneven_and_empty_batches(plain):
+    rows = [{"uri": plain, "end": 1}, {"uri": plain, "end": 2}, {"uri": "missing.mp4"}]
+    dataset = rd.FrameDataset(rows, sample=rd.Fps(2, stack=True), on_error="skip")
+    batch, empty = torch.utils.data.DataLoader(dataset, 2, collate_fn=rd.collate)
+    assert ([len(clip) for clip in batch["clip"]], batch["row_id"].tolist()) == ([2, 4], [0, 1])
+    assert empty == {}
+
+
+def test_torchvisions_older_transforms_are_seeded_and_the_same_across_a_clip(plain, caplog):
+    from torchvision import transforms as v1
+
+    flips = v1.RandomChoice([v1.RandomHorizontalFlip(1), v1.RandomVerticalFlip(1)])
+    transform = v1.Compose([v1.ToPILImage(), flips, v1.Compose([v1.ToTensor()])])
+    dataset = rd.FrameDataset([{"uri": plain, "frame_index": [3] * 12}], transform=transform)
+    first, again = dataset[0]["clip"], dataset[0]["clip"]
+    assert (first == again[0]).all()
+    assert "set_epoch" in caplog.text
+
+
+def test_decords_reader_outlives_its_file_and_takes_floats(plain):
+    with open(plain, "rb") as file:
+        video = decord.VideoReader(file)
+    frames = video.get_batch(torch.linspace(0, 80, 3)).asnumpy()
+    assert [*map(read_number, frames)] == [0, 40, 80]

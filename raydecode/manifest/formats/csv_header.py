@@ -83,35 +83,69 @@ def _given_header(file: InputFile, lines: list[str], columns: ColumnRoles) -> He
         skipped = numbered.pop(0)[0]
     filled = [line for _, line in numbered]
     has_videos = [bool(re.search(_EXTENSION + r"\b", line)) for line in filled]
-    if len(filled) > 1 and not has_videos[0] and all(has_videos[1:]):
-        raise ManifestError(
-            f"{file} seems to have a header, {shown(filled[0])}; leave out column_names, and use "
-            "columns to say which is which"
-        )
-    if len(names) == 1 or not filled:
+    if not filled:
         return Header(names, skipped)
-    for delimiter in sorted(_DELIMITERS, key=lambda each: each != "\t"):
-        rows = [split_line(line, delimiter, skipinitialspace=True) for line in filled]
-        # A quoted cell may run over several lines, so not every line need be a whole row.
-        is_table = len(rows[0]) > 1 and 2 * sum(len(row) == len(rows[0]) for row in rows) > len(
-            rows
+    has_header = ManifestError(
+        f"{file} seems to have a header, {shown(filled[0])}; leave out column_names, and use "
+        "columns to say which is which"
+    )
+    if len(filled) > 1 and not has_videos[0] and all(has_videos[1:]):
+        raise has_header
+    if len(names) == 1:
+        return Header(names, skipped)
+    firsts = {each: row for each in _DELIMITERS if (row := _first_row(filled, each, video))}
+    fitting = [
+        each
+        for each, row in firsts.items()
+        if len(row) >= len(names) and not any(row[len(names) :])
+    ]
+    if len(fitting) > 1 and "\t" not in fitting:
+        raise ManifestError(
+            f"either {fitting[0]!r} or {fitting[1]!r} could separate the cells of {file}; give it "
+            "a header line in place of column_names"
         )
-        if not is_table or any(
-            _has_spaced_columns(cell.strip()) for cell in rows[0][video : video + 1]
-        ):
-            continue
-        if len(rows[0]) != len(names):
-            raise ManifestError(
-                f"column_names has {len(names)} names, but {file} has {len(rows[0])} cells on a "
-                f"line: {shown(filled[0])}"
-            )
-        later = split_line(filled[0], delimiter)[1:]
-        return Header(names, skipped, delimiter, names, all(cell != cell.strip() for cell in later))
-    before, after = r"(\S+)\s+" * video, [r"\s+(\S+)"] * (len(names) - video - 1)
+    if firsts and not fitting:
+        count = len(next(iter(firsts.values())))
+        raise ManifestError(
+            f"column_names has {len(names)} names, but {file} has {count} cells on a "
+            f"line: {shown(filled[0])}"
+        )
+    if not fitting:
+        return Header(
+            names, skipped, spaced=_spaced_patterns(filled, len(names), video, bool(columns.fields))
+        )
+    row = firsts[delimiter := "\t" if "\t" in fitting else fitting[0]]
+    if any(
+        cell.strip().casefold() == name.casefold() for cell, name in zip(row, names, strict=False)
+    ):
+        raise has_header
+    is_padded = all(cell != cell.strip() for cell in split_line(filled[0], delimiter)[1:])
+    empty = range(len(names), len(row))  # After a delimiter at the end of each line.
+    cells = (*names, *("" for _ in empty))
+    return Header((*names, *(f"column_{at}" for at in empty)), skipped, delimiter, cells, is_padded)
+
+
+def _first_row(lines: list[str], delimiter: str, video: int) -> list[str] | None:
+    """Its cells, if this delimiter makes a table of the lines and leaves one path in its cell."""
+    rows = [split_line(line, delimiter, skipinitialspace=True) for line in lines]
+    # A quoted cell may run over several lines, so not every line need be a whole row.
+    if len(rows[0]) < 2 or 2 * sum(len(row) == len(rows[0]) for row in rows) <= len(rows):
+        return None
+    path = "".join(rows[0][video : video + 1]).strip()
+    holds_more = _has_spaced_columns(path) or re.search(rf'{_EXTENSION}"?\s*[,;|]', path)
+    return None if holds_more else list(rows[0])
+
+
+def _spaced_patterns(
+    lines: list[str], count: int, video: int, has_ids: bool
+) -> tuple[re.Pattern[str], ...]:
+    """For cells that spaces separate. The first that matches a line gives them."""
+    before, after = r"(\S+)\s+" * video, [r"\s+(\S+)"] * (count - video - 1)
+    if has_ids and not all(re.fullmatch(r"[-\d.]+", line.split()[-1]) for line in lines):
+        return (re.compile(r"(\S+)\s+" * (count - 1) + "(.+)"),)  # It ends with a caption.
     # A path may hold spaces. If its extension shows where it ends, so may the last cell.
     patterns = [rf"{before}(.+?{_EXTENSION}){''.join(after[1:])}\s+(.+)"] if after else []
-    patterns.append(rf"{before}(.+?){''.join(after)}")
-    return Header(names, skipped, spaced=tuple(map(re.compile, patterns)))
+    return tuple(map(re.compile, [*patterns, rf"{before}(.+?){''.join(after)}"]))
 
 
 def delimited(file: InputFile, text: str, before: int, header: Header) -> str:
