@@ -305,7 +305,8 @@ class Draft:
                 return self._folder._upload(name, partial(send, self._path), only_if_new, content)
         target = f"{self._folder.location}/{name}"
         with self._folder.writing():
-            os.fsync(self.sink.fileno())
+            with open(self._path, "rb") as written:  # pyarrow 23 can't give the sink's descriptor.
+                os.fsync(written.fileno())
             os.makedirs(os.path.dirname(target), exist_ok=True)
             if not only_if_new:
                 os.replace(self._path, target)
