@@ -19,9 +19,10 @@ from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import DatasetOptions
 from raydecode.output.callables import name_of, without_state
 from raydecode.output.read import parts_in
+from raydecode.pipeline.buckets import Bucket, buckets_of
 from raydecode.pipeline.executor import RayExecutor, UnitSource, executor_for
 from raydecode.pipeline.guard import Protection
-from raydecode.pipeline.planner import Bucket, Planner, buckets_of
+from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.replay import block_check
 from raydecode.pipeline.worker import DecodeWorker
 from raydecode.reader import budget, rng

@@ -17,9 +17,9 @@ from raydecode.errors import VideoError
 from raydecode.manifest import Manifest
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import DEFAULT_PROXY_SIZE, ExtractOptions
+from raydecode.pipeline.buckets import video_hashes
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
-from raydecode.pipeline.planner import video_hashes
 from raydecode.proxies.forecast import forecast
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.opener import Opener, Video, fitted, for_clip

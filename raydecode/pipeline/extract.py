@@ -27,9 +27,10 @@ from raydecode.output.resume import invocation_of
 from raydecode.output.run import Replacement, RunRecord
 from raydecode.output.writers.parquet import check_columns
 from raydecode.pipeline import append, run_manifest, status
+from raydecode.pipeline.buckets import Bucket, buckets_of
 from raydecode.pipeline.executor import Executor, executor_for
 from raydecode.pipeline.guard import Protection
-from raydecode.pipeline.planner import UNIT_BYTES, Bucket, Planner, buckets_of
+from raydecode.pipeline.planner import UNIT_BYTES, Planner
 from raydecode.pipeline.retries import find_replaced, first_attempt, next_attempt
 from raydecode.pipeline.run_manifest import RunManifest
 from raydecode.pipeline.signed_urls import with_secrets

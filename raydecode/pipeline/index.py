@@ -19,9 +19,9 @@ from raydecode.manifest import LeRobotManifest, Manifest
 from raydecode.manifest import rows as names
 from raydecode.manifest.urls import witnesses_of
 from raydecode.options.models import IndexOptions, JobOptions
+from raydecode.pipeline.buckets import Bucket, buckets_of
 from raydecode.pipeline.executor import Executor, UnitSource, executor_for
 from raydecode.pipeline.guard import CrashGuard, Protection
-from raydecode.pipeline.planner import Bucket, buckets_of
 from raydecode.reader.samples import by_video, videos_at
 from raydecode.reader.spec import WorkUnit, manifest_of
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, add_counts

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from raydecode import formats
 from raydecode.manifest import Manifest
 from raydecode.output import layout
-from raydecode.pipeline.planner import Bucket, Planner, buckets_by_rows
+from raydecode.pipeline.buckets import Bucket, buckets_by_rows
+from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.signed_urls import redacted
 from raydecode.reader.spec import WorkUnit
 from raydecode.stats import Stats, add_counts

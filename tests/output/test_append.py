@@ -7,7 +7,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.output import run
-from raydecode.pipeline import planner
+from raydecode.pipeline import buckets
 from tests.support.awkward import read_number
 from tests.support.tables import extracted_rows
 
@@ -24,7 +24,7 @@ def ids_of(out):
 def test_three_videos_more_than_a_hundred_decode_three(
     copies, plain, tmp_path, format, monkeypatch
 ):
-    monkeypatch.setattr(planner, "BUCKET_ROWS", 40)
+    monkeypatch.setattr(buckets, "BUCKET_ROWS", 40)
     copies(100)
     videos, out, options = (
         tmp_path / "videos",

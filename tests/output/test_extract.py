@@ -13,7 +13,7 @@ import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.options.models import ExtractOptions
 from raydecode.output import dataset_card, layout
-from raydecode.pipeline import extract, planner
+from raydecode.pipeline import buckets, extract
 from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.units import saved_units
 from raydecode.reader.spec import make_spec
@@ -197,7 +197,7 @@ def test_a_long_video_that_crashes_while_it_is_split_fails_alone(long_video, tmp
 
 @on_ray
 def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeypatch):
-    monkeypatch.setattr(planner, "BUCKET_ROWS", 20)
+    monkeypatch.setattr(buckets, "BUCKET_ROWS", 20)
     frames = np.random.default_rng(0).integers(0, 100, 60)
     report = rd.extract(
         {"uri": copies(6) * 10, "frame_index": frames}, tmp_path / "out", backend="pyav"

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode.pipeline import planner
+from raydecode.pipeline import buckets
 from tests.support.tables import in_order
 
 OPTIONS = {"sample": rd.Every(2), "crop": 16, "backend": "pyav", "on_error": "keep"}
@@ -41,7 +41,7 @@ def contents(out):
 def test_the_folder_is_the_same_as_on_ray_and_either_resumes_the_other(
     copies, long_video, tmp_path, ray_cluster, monkeypatch
 ):
-    monkeypatch.setattr(planner, "BUCKET_ROWS", 4)
+    monkeypatch.setattr(buckets, "BUCKET_ROWS", 4)
     uris = [*copies(5), long_video, "missing.mp4"]
     here, on_ray = tmp_path / "here", tmp_path / "ray"
     whole = rd.extract(uris, here, num_actors=0, **OPTIONS)

@@ -12,7 +12,7 @@ import raydecode as rd
 from raydecode import row_sizes
 from raydecode.manifest import open_manifest
 from raydecode.manifest.formats import TABLE_BYTES
-from raydecode.pipeline import planner, run_manifest
+from raydecode.pipeline import buckets, planner, run_manifest
 from raydecode.pipeline.units import saved_units
 from raydecode.storage.folder import Folder
 from tests.support.tables import in_order, keys_of, numbers
@@ -30,8 +30,8 @@ def record_of(out):
 
 def units_of(out):
     record, folder = record_of(out), Folder(out, None)
-    buckets = range(record["plan"]["buckets"])
-    return [unit for number in buckets for unit in saved_units(folder, record["run"], number)]
+    numbers = range(record["plan"]["buckets"])
+    return [unit for number in numbers for unit in saved_units(folder, record["run"], number)]
 
 
 def lose_a_unit(out):
@@ -79,9 +79,9 @@ def test_long_rows_make_more_buckets_and_smaller_units(
     if actors:
         request.getfixturevalue("ray_cluster")
     else:  # Ray's workers would not see these.
-        monkeypatch.setattr(planner, "BATCH_BYTES", 50_000)
+        monkeypatch.setattr(buckets, "BATCH_BYTES", 50_000)
         monkeypatch.setattr(planner, "UNIT_ROW_BYTES", 20_000)
-    monkeypatch.setattr(planner, "BUCKET_BYTES", 100_000)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 100_000)
     frames = np.random.default_rng(0).integers(0, 100, 300).tolist()
     rows, out = (
         {"uri": copies(3) * 100, "frame_index": frames, "n": texts(300, 1000)},
@@ -98,7 +98,7 @@ def test_long_rows_make_more_buckets_and_smaller_units(
 def test_a_half_written_plan_keeps_its_number_of_buckets(copies, tmp_path, monkeypatch):
     rows, out = {"uri": copies(8), "notes": texts(8, 1000)}, tmp_path / "out"
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "BUCKET_BYTES", 3000)
+        patch.setattr(buckets, "BUCKET_BYTES", 3000)
         rd.extract(rows, out, sample="uniform:1", **HERE)
     record = record_of(out)
     assert record["plan"]["buckets"] > 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import raydecode as rd
-from raydecode.pipeline import planner
+from raydecode.pipeline import buckets
 from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
 
@@ -51,7 +51,7 @@ def test_every_added_column_batches_into_torch_and_collate_adds_strings(copies, 
 
 
 def test_kept_errors_and_mixed_sizes_share_a_batch(awkward_videos, monkeypatch, ray_cluster):
-    monkeypatch.setattr(planner, "BUCKET_ROWS", 2)
+    monkeypatch.setattr(buckets, "BUCKET_ROWS", 2)
     names = ["h264_360x360.mp4", "broken_empty.mp4", "av1_plain.mp4", "missing.mp4"]
     dataset = rd.read_frames(
         names, root=awkward_videos, sample="uniform:1", on_error="keep", backend="pyav"

@@ -15,7 +15,7 @@ from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import SAMPLE_START, SAMPLE_STOP
 from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
-from raydecode.pipeline import planner
+from raydecode.pipeline import buckets, planner
 from raydecode.pipeline.executor import Executor, RayExecutor
 from raydecode.pipeline.split import segments_of
 from raydecode.reader.samples import Samples
@@ -27,8 +27,8 @@ def units_of(source, epoch=0, executor=Executor, **given):
     options, manifest = validated(DatasetOptions, given), open_manifest(source)
     executor = executor(options)
     plan = planner.Planner(make_spec(options, manifest).with_backend("pyav"), executor)
-    buckets = planner.buckets_of(manifest, executor)
-    return [unit for bucket in buckets for unit in plan.units(bucket, epoch)]
+    found = buckets.buckets_of(manifest, executor)
+    return [unit for bucket in found for unit in plan.units(bucket, epoch)]
 
 
 def videos_by_unit(count):
@@ -41,7 +41,7 @@ def row_ids(units):
 
 
 def test_rows_scattered_over_shards_are_regrouped_by_video(ray_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(planner, "BUCKET_ROWS", 500)
+    monkeypatch.setattr(buckets, "BUCKET_ROWS", 500)
     for shard in range(4):
         rows = {"uri": [f"{n % 200}.mp4" for n in range(400)], "frame_index": [shard] * 400}
         pq.write_table(pa.table(rows), tmp_path / f"{shard}.parquet")
@@ -121,7 +121,7 @@ def test_a_large_video_is_indexed_once_for_all_epochs_unless_it_changes(
 
     def planned(epoch):
         stats = Stats()
-        units = list(plan.units(planner.buckets_of(manifest, executor)[0], epoch, stats))
+        units = list(plan.units(buckets.buckets_of(manifest, executor)[0], epoch, stats))
         return [(unit.rows, unit.entry) for unit in units], stats.bytes_read
 
     (units, first), (same, second) = planned(0), planned(1)

@@ -15,7 +15,7 @@ from benchmarks import servers
 from raydecode.errors import StorageError, VideoError
 from raydecode.manifest import open_manifest
 from raydecode.options.models import DatasetOptions
-from raydecode.pipeline import planner, replay
+from raydecode.pipeline import buckets, planner, replay
 from raydecode.pipeline.executor import Executor
 from raydecode.reader.samples import Failure
 from raydecode.reader.spec import WorkUnit, make_spec
@@ -218,7 +218,7 @@ def test_a_datasets_units_do_not_depend_on_which_hosts_answer(web, other, long_v
     def units():
         return [
             unit.rows
-            for unit in plan.units(planner.Bucket(0, 1, [s.read for s in manifest.shards]))
+            for unit in plan.units(buckets.Bucket(0, 1, [s.read for s in manifest.shards]))
         ]
 
     before = units()

@@ -12,7 +12,7 @@ import pytest
 import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.manifest.fingerprint import identify
-from raydecode.pipeline import planner, run_manifest, units
+from raydecode.pipeline import buckets, run_manifest, units
 from raydecode.storage.urls import unsigned
 
 JOB = {"backend": "pyav", "num_actors": 0, "sample": rd.Uniform(1), "size": (8, 8)}
@@ -104,7 +104,7 @@ def test_a_run_resumes_with_new_signatures_and_stores_none(
 ):
     options = {}
     if kind == "many buckets":
-        monkeypatch.setattr(planner, "BUCKET_ROWS", 3)
+        monkeypatch.setattr(buckets, "BUCKET_ROWS", 3)
     if kind == "table on S3":
         s3 = request.getfixturevalue("s3")
         options = {"storage_options": s3.options}

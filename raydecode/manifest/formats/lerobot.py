@@ -5,7 +5,6 @@ is the steps around a row's own that ``delta_timestamps`` asks for.
 """
 
 import itertools
-import json
 import math
 import os
 from collections import Counter
@@ -24,6 +23,13 @@ from raydecode.errors import ManifestError, OptionError, RunError
 from raydecode.manifest import rows as names
 from raydecode.manifest.discover import classify
 from raydecode.manifest.formats import Piece, Rank
+from raydecode.manifest.formats.lerobot_meta import (
+    INFO,
+    Episode,
+    Metadata,
+    read_metadata,
+    read_table,
+)
 from raydecode.manifest.inputs import InputFile, is_http
 from raydecode.manifest.manifest import Manifest, Shard
 from raydecode.manifest.rows import ROW_ID, RowLayout, user_columns
@@ -31,7 +37,6 @@ from raydecode.manifest.schema import conform, is_list, plain
 from raydecode.storage.folder import Folder, Forbidden
 from raydecode.storage.urls import StorageOptions
 
-_INFO = "meta/info.json"
 _SHARD_ROWS = 100_000
 _MEMORY_BUDGET = 128 << 20
 _GRID_SECONDS = 0.001
@@ -55,7 +60,7 @@ def open_lerobot(
 ) -> LeRobotManifest:
     """Reads a dataset's metadata, and cuts its episodes into shards."""
     folder = Folder(root, storage_options)
-    meta = _read_metadata(folder)
+    meta = read_metadata(folder)
     chosen = _select_episodes(meta, episodes)
     if not chosen:
         raise ManifestError(f"{folder}: there is no step to read: it, or episodes, is empty")
@@ -104,94 +109,22 @@ def is_lerobot(source: object, storage_options: StorageOptions | None) -> bool:
         return False
     folder = Folder(source, storage_options)
     if folder.is_local:
-        if not os.path.isfile(f"{folder.location}/{_INFO}"):
+        if not os.path.isfile(f"{folder.location}/{INFO}"):
             return False
     elif is_http(folder.location) or classify(InputFile(folder.location))[0] != Rank.UNKNOWN:
         return False
     try:
-        return b"codebase_version" in (folder.read(_INFO) or b"")
+        return b"codebase_version" in (folder.read(INFO) or b"")
     except Forbidden:
         return False  # S3 answers 403 for a missing key if the caller may not list.
 
 
-@dataclass(frozen=True)
-class _Episode:
-    index: int
-    length: int
-    data_file: str
-    videos: dict[str, tuple[str, float, float]]  # By camera: the file, and the start and end in it.
-
-
-@dataclass(frozen=True)
-class _Metadata:
-    fps: float
-    features: dict[str, dict[str, Any]]
-    cameras: list[str]
-    tasks: dict[int, str]
-    episodes: list[_Episode]
-    depth_levels: dict[str, tuple[float, ...]]
-
-
-def _read_metadata(folder: Folder) -> _Metadata:
-    if (data := folder.read(_INFO)) is None:
-        raise ManifestError(f"{folder} is not a LeRobot dataset: it has no {_INFO}")
-    try:
-        info = json.loads(data)
-        version = str(info["codebase_version"])
-        if version not in ("v2.0", "v2.1", "v3.0"):
-            raise ManifestError(f"{folder} is a LeRobot {version} dataset; v2.1 and v3.0 are known")
-        if (storage := info.get("storage_format", "parquet")) == "lance":
-            raise ManifestError(
-                f"{folder} has storage_format {storage}, which can't be read; use the dataset's "
-                "copy in Parquet and MP4 files"
-            )
-        cameras = [name for name, each in info["features"].items() if each["dtype"] == "video"]
-        tasks, episodes = (_version_3 if version == "v3.0" else _version_2)(folder, info, cameras)
-        episodes.sort(key=lambda episode: episode.index)
-        texts = {index: str(task) for index, task in tasks.items()}
-        depths = {
-            key: levels for key in cameras if (levels := _depth_levels(info["features"][key]))
-        }
-        return _Metadata(float(info["fps"]), info["features"], cameras, texts, episodes, depths)
-    except ManifestError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise ManifestError(f"{folder}/meta is malformed: {fault}") from None
-
-
-def _depth_levels(feature: Mapping[str, Any]) -> tuple[float, ...] | None:
-    """LeRobot stores depth in 12 bits, spread evenly over the metres or over their logarithm."""
-    given = (feature.get("video_info") or {}) | (feature.get("info") or {})
-    info = {
-        name.removeprefix("video."): value for name, value in given.items() if value is not None
-    }
-    # Older datasets mark 8-bit pictures of depth like this too. Those have no scale.
-    if not (info.get("is_depth_map") and info.get("pix_fmt", "gray12le").startswith("gray12")):
-        return None
-    near, far, shift = (
-        info.get("depth_min", 0.01),
-        info.get("depth_max", 10),
-        info.get("shift", 3.5),
-    )
-    if info.get("use_log", True):
-        return tuple(np.geomspace(near + shift, far + shift, 4096) - shift)
-    return tuple(np.linspace(near, far, 4096))
-
-
-def _read_table(folder: Folder, name: str) -> pa.Table:
-    try:
-        return formats.from_parquet(folder.read(name), f"{folder}/{name}")
-    except RunError as error:
-        raise ManifestError(str(error)) from None
-
-
-def _stored_steps(folder: Folder, episodes: Sequence[_Episode]) -> list[tuple[str, pa.Table]]:
+def _stored_steps(folder: Folder, episodes: Sequence[Episode]) -> list[tuple[str, pa.Table]]:
     """The episodes' rows, by data file. Some datasets' metadata names the wrong files."""
     indices = [episode.index for episode in episodes]
 
     def read(name: str) -> tuple[str, pa.Table]:
-        table = _read_table(folder, name).replace_schema_metadata()
+        table = read_table(folder, name).replace_schema_metadata()
         if missing := [column for column in _REQUIRED if column not in table.schema.names]:
             raise ManifestError(f"{folder}/{name} has no column {missing[0]}")
         return name, table.filter(np.isin(table["episode_index"].to_numpy(), indices))
@@ -226,59 +159,6 @@ def _stored_steps(folder: Folder, episodes: Sequence[_Episode]) -> list[tuple[st
             raise error from None
 
 
-def _version_2(
-    folder: Folder, info: dict[str, Any], cameras: Sequence[str]
-) -> tuple[dict[int, str], list[_Episode]]:
-    def lines(name: str) -> list[dict[str, Any]]:
-        if (data := folder.read(name)) is None:
-            raise ManifestError(f"{folder}/{name} is missing")
-        return [json.loads(line) for line in data.splitlines() if line.strip()]
-
-    episodes = []
-    for row in lines("meta/episodes.jsonl"):
-        index = row["episode_index"]
-        place = {"episode_index": index, "episode_chunk": index // info["chunks_size"]}
-        videos = {
-            key: (info["video_path"].format(video_key=key, **place), 0.0, math.inf)
-            for key in cameras
-        }
-        episodes.append(_Episode(index, row["length"], info["data_path"].format(**place), videos))
-    return {row["task_index"]: row["task"] for row in lines("meta/tasks.jsonl")}, episodes
-
-
-def _version_3(
-    folder: Folder, info: dict[str, Any], cameras: Sequence[str]
-) -> tuple[dict[int, str], list[_Episode]]:
-    def path(template: str, row: dict[str, Any], prefix: str, key: str = "") -> str:
-        chunk, file = row[f"{prefix}/chunk_index"], row[f"{prefix}/file_index"]
-        return str(info[template].format(chunk_index=chunk, file_index=file, video_key=key))
-
-    def rows_of(name: str) -> list[dict[str, Any]]:
-        table = _read_table(folder, name)
-        statistics = [column for column in table.schema.names if column.startswith("stats/")]
-        return list(table.drop_columns(statistics).to_pylist())
-
-    names = [name for name in folder.files_under("meta/episodes") if name.endswith(".parquet")]
-    if not names:
-        raise ManifestError(f"{folder}/meta/episodes is missing or empty")
-    episodes = []
-    for row in (row for rows in folder.each(rows_of, names) for row in rows):
-        videos = {
-            key: (
-                path("video_path", row, f"videos/{key}", key),
-                row[f"videos/{key}/from_timestamp"],
-                row[f"videos/{key}/to_timestamp"],
-            )
-            for key in cameras
-        }
-        data_file = path("data_path", row, "data")
-        episodes.append(_Episode(row["episode_index"], row["length"], data_file, videos))
-    tasks = _read_table(folder, "meta/tasks.parquet").to_pydict()
-    # pandas stores the text as the table's index, which may have no name.
-    texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]
-    return dict(zip(tasks["task_index"], texts, strict=True)), episodes
-
-
 @dataclass(frozen=True)
 class _StepReader:
     folder: Folder
@@ -289,7 +169,7 @@ class _StepReader:
     windows: Mapping[str, Sequence[int]]  # By feature: offsets in steps.
     stored: pa.Schema  # The first data file's columns, to which the others are cast.
 
-    def tables(self, episodes: Sequence[_Episode], _needed: object = None) -> Iterator[pa.Table]:
+    def tables(self, episodes: Sequence[Episode], _needed: object = None) -> Iterator[pa.Table]:
         """One table: the user's columns, and each camera's request columns."""
         steps = self._steps(episodes)
         lengths = np.array([episode.length for episode in episodes])
@@ -333,7 +213,7 @@ class _StepReader:
             columns.update({names.of_camera(name, number): each for name, each in requests.items()})
         yield pa.table(columns)
 
-    def _steps(self, episodes: Sequence[_Episode]) -> pa.Table:
+    def _steps(self, episodes: Sequence[Episode]) -> pa.Table:
         folder, schema = self.folder, self.stored
         steps = pa.concat_tables(
             pa.Table.from_arrays(conform(table, schema, f"{folder}/{name}"), schema=schema)
@@ -387,7 +267,7 @@ def _column(array: NDArray[Any]) -> pa.Array:
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type, shape), lists)
 
 
-def _select_episodes(meta: _Metadata, indices: Sequence[int] | None) -> list[_Episode]:
+def _select_episodes(meta: Metadata, indices: Sequence[int] | None) -> list[Episode]:
     known = {episode.index for episode in meta.episodes}
     if unknown := sorted(set(indices or ()) - known):
         raise OptionError(
@@ -399,7 +279,7 @@ def _select_episodes(meta: _Metadata, indices: Sequence[int] | None) -> list[_Ep
 
 
 def _windows(
-    meta: _Metadata, cameras: Sequence[str], deltas: Mapping[str, Sequence[float]]
+    meta: Metadata, cameras: Sequence[str], deltas: Mapping[str, Sequence[float]]
 ) -> dict[str, list[int]]:
     windows = {}
     for key, seconds in deltas.items():
@@ -423,8 +303,8 @@ def _check_names(given: Iterable[str], known: Sequence[str], option: str, what: 
             raise OptionError(f"{option} names {name!r}, no {what}; there are {', '.join(known)}")
 
 
-def _in_shards(episodes: Sequence[_Episode], shard_rows: int) -> Iterator[list[_Episode]]:
-    group: list[_Episode] = []
+def _in_shards(episodes: Sequence[Episode], shard_rows: int) -> Iterator[list[Episode]]:
+    group: list[Episode] = []
     rows = 0
     for episode in episodes:
         if rows >= shard_rows:
