@@ -20,8 +20,8 @@ test-lowest: ffmpeg .venv/installed-dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/lowest \
 	  pyarrow==23.0.0 fsspec==2025.10.0 s3fs==2025.10.0
 	PYTHONPATH=$(CURDIR)/.venv/lowest $(PYTEST) tests/manifest/test_parquet.py \
-	  tests/storage/test_reading.py tests/storage/test_folder.py tests/storage/test_fsspec_compat.py \
-	  tests/output/test_append.py
+	  tests/storage/test_folder.py tests/storage/test_fsspec_compat.py tests/storage/test_reading.py \
+	  tests/output/test_append.py -k "not hundred"
 
 quick: ffmpeg .venv/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)

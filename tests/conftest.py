@@ -79,9 +79,15 @@ def awkward_videos(request):
     """The folder of `awkward.VIDEOS`, kept between runs. Don't write to it."""
     script = Path(awkward.__file__)
     folder = request.config.cache.mkdir(f"awkward-{script.stat().st_mtime_ns}")
-    missing = [entry for entry in awkward.VIDEOS if not (folder / entry.name).exists()]
+
+    def build(entry):
+        if not (folder / entry.name).exists():
+            awkward.build(entry, folder)
+
+    # Two of pytest's workers start from either end, and so share the work.
+    step = -1 if getattr(request.config, "workerinput", {}).get("workerid") == "gw1" else 1
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda entry: awkward.build(entry, folder), missing))
+        list(pool.map(build, awkward.VIDEOS[::step]))
     return folder
 
 

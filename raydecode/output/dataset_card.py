@@ -21,7 +21,7 @@ def card_for(schema: pa.Schema | None, data_files: str | list[str], contents: ob
     `datasets` caches by the folder's name and this file, so it has a digest of the ``contents``.
     """
     config: dict[str, Any] = {"config_name": "default", "data_files": data_files}
-    config["description"] = f"Extraction {hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}"
+    config["description"] = f"Extraction {hashlib.sha256(repr(contents).encode()).hexdigest()[:12]}"
     if schema and any(isinstance(kind, pa.FixedShapeTensorType) for kind in schema.types):
         config["features"] = features = _features(schema)
         media = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})

@@ -80,7 +80,7 @@ class Transform:
                 rng.generator(options.seed, unit.epoch, *key, rng.TRANSFORM) for key in keys
             ]
             function = partial(function, rng=generators)
-        frames = as_torch(batch.pixels[0]).to(options.device)
+        frames = as_torch(batch.pixels[0])
         result = call_user_code("transform", where, function, frames, rows)
         named = dict(result) if isinstance(result, Mapping) else {column.name: result}
         keep = named.pop(KEEP, None)

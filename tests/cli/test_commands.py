@@ -42,7 +42,8 @@ def test_the_main_job_gives_torchs_resize_of_true_frames_without_noise(awkward_v
         "extract", awkward_videos / "h*", out, "--sample", "uniform:8", "--size", "224x224"
     )
     assert result.returncode == 0, result.stderr
-    lines = set(result.stderr.splitlines()) - {"starting and planning"}
+    (notice,) = (line for line in result.stderr.splitlines() if "--tone-map" in line)
+    lines = set(result.stderr.splitlines()) - {"starting and planning", notice}
     assert all("videos, " in line for line in lines), result.stderr
     assert f"{out} holds 216 frames of 27 videos" in result.stdout
     assert "The bottleneck was" in result.stdout
@@ -138,6 +139,7 @@ def test_preview_draws_what_a_sampler_would_give(plain, tmp_path):
 
 
 @pytest.mark.own_cluster
+@pytest.mark.long
 def test_without_ffmpeg_the_demo_falls_back_shows_a_bar_and_draws_a_sheet(tmp_path, broken):
     environment = {**os.environ, **broken("torchcodec", "RuntimeError('Could not load FFmpeg')")}
     screen, terminal = pty.openpty()

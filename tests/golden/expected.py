@@ -146,7 +146,14 @@ def record_of(folder):
     """``_run.json``, without what varies from run to run."""
     record = json.loads((folder / "_run.json").read_bytes())
     del record["run"], record["raydecode"], record["totals"]["bytes_written"]
-    for optional in ("functions", "invocation", "video_counts", "replaced"):
+    for optional in (
+        "functions",
+        "invocation",
+        "video_counts",
+        "replaced",
+        "appended",
+        "pixel_formats",
+    ):
         record.pop(optional, None)  # The release doesn't write it.
     return record
 

@@ -31,7 +31,7 @@ def stored(name, tmp_path):
     return shutil.copytree(DATA / "folders" / name, tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["split", "frames"])
+@pytest.mark.parametrize("name", [pytest.param("split", marks=pytest.mark.long), "frames"])
 def test_a_new_extraction_has_the_releases_units_and_files(name, golden, bucket, tmp_path):
     out = tmp_path / "out"
     report = runs.extract(name, out, bucket)

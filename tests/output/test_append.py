@@ -95,12 +95,12 @@ def test_an_append_that_died_while_planning_leaves_no_trace(copies, tmp_path, mo
     assert ids_of(out) == {0: "000.mp4", 1: "002.mp4"}
 
 
-def test_a_folder_that_holds_its_output_is_compared_each_time(copies, awkward_videos, tmp_path):
+def test_a_folder_that_holds_its_output_is_compared_each_time(copies, long_video, tmp_path):
     first, _ = copies(2)
     videos = tmp_path / "videos"
     options = HERE | {"sample": "clips:2", "format": "images", "encoding": "mp4", "append": True}
     rd.extract(videos, videos / "out", **options)
-    shutil.copy(awkward_videos / "h264_cut_copy.mp4", first)
+    shutil.copy(long_video, first)
     report = rd.extract(videos, videos / "out", **options)
     assert (report.rows_added, report.rows_changed, report.samples) == (0, 1, 2)
 

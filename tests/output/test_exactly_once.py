@@ -36,7 +36,9 @@ def is_actor(process):
         return process.cmdline()[0].startswith("ray::MapWorker")
 
 
-@pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, KILLS))]
+)
 def test_a_run_killed_at_any_point_ends_with_every_row_once(copies, tmp_path, ray_cluster, seed):
     rng, victim, out = random.Random(seed), ("driver", "worker", "all")[seed % 3], tmp_path / "out"
     copies(VIDEOS)

@@ -40,7 +40,7 @@ def deaths():
 
 
 @pytest.mark.timeout(240 + 10 * KILLS)
-@pytest.mark.parametrize("store", ["local", "s3"])
+@pytest.mark.parametrize("store", ["local", pytest.param("s3", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     ("actors", "share"),
     [(0, 0.4), pytest.param(2, 0.1, marks=[pytest.mark.joins_cluster, pytest.mark.long])],
@@ -130,13 +130,14 @@ def holed(video):
     ("format", "encoding", "store"),
     [
         ("images", "png", "local"),
-        ("webdataset", "png", "s3"),
+        ("webdataset", "png", "local"),
         ("huggingface", "png", "local"),
         ("parquet", "mp4", "local"),
         *(
             pytest.param(*case, marks=pytest.mark.long)
             for case in [
                 ("images", "png", "s3"),
+                ("webdataset", "png", "s3"),
                 ("images", "mp4", "local"),
                 ("webdataset", "mp4", "local"),
                 ("huggingface", "png", "s3"),

@@ -31,6 +31,7 @@ def seen_nodes(tmp_path, monkeypatch):
     return count
 
 
+@pytest.mark.long
 def test_a_submitted_extraction_grows_the_cluster_from_no_workers(copies, tmp_path, seen_nodes):
     copies(VIDEOS)
     out, flags = tmp_path / "out", ("--sample", SAMPLER, "--backend", "pyav", "--size", "16x16")
@@ -42,9 +43,8 @@ def test_a_submitted_extraction_grows_the_cluster_from_no_workers(copies, tmp_pa
     assert keys_of(pq.read_table(out)) == EVERY_KEY
 
 
-@pytest.mark.parametrize(
-    ("version", "min_workers"), [(2, 0), pytest.param(1, 1, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize(("version", "min_workers"), [(2, 0), (1, 1)])
+@pytest.mark.long
 def test_read_frames_grows_the_cluster(copies, tmp_path, seen_nodes, version, min_workers):
     copies(VIDEOS)
     script = [sys.executable, "-c", READ_FRAMES, tmp_path / "videos", tmp_path / "out", SAMPLER]

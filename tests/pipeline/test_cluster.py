@@ -51,6 +51,7 @@ def test_the_manuals_command_decodes_on_both_nodes_from_s3_to_s3(cluster, s3, pl
     wait_until(lambda: re.search(r"raydecode_frames\S* 320", metrics_of(cluster)), 20)
 
 
+@pytest.mark.long
 def test_a_failed_job_has_a_failed_status_and_ends_on_its_cause(cluster, s3):
     result = submit(cluster, s3.url("absent.csv"), s3.url("frames/"), s3.environment)
     assert result.returncode != 0
@@ -70,13 +71,15 @@ def test_a_path_that_workers_cant_see_is_refused_with_the_remedy(cluster, plain,
     assert "can't see it. Put it in object storage" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_doctor_checks_every_node(cluster):
     result = run("doctor", "--cluster", "--json", env=cluster.environment)
     findings = json.loads(result.stdout)
     assert (findings["healthy"], len(findings["nodes"])) == (True, 3)
 
 
-@pytest.mark.parametrize("job", ["extract", pytest.param("read_frames", marks=pytest.mark.long)])
+@pytest.mark.parametrize("job", ["extract", "read_frames"])
+@pytest.mark.long
 def test_a_job_that_loses_a_node_and_gains_one_ends_with_every_row_once(
     cluster, copies, tmp_path, job
 ):

@@ -29,6 +29,7 @@ def test_the_training_job_learns_what_is_only_in_the_pixels(tmp_path, ray_cluste
     assert torch.load(checkpoint)["0.weight"].shape == (16, 3, 3, 3, 3)
 
 
+@pytest.mark.long
 def test_each_pass_gives_each_row_to_one_worker_with_new_clips(tmp_path, ray_cluster, copies):
     import ray.train
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer

@@ -122,6 +122,7 @@ def test_the_order_is_the_same_on_any_actors_even_if_one_is_killed(copies, tmp_p
     assert alone != sorted(alone)
 
 
+@pytest.mark.long
 def test_shuffling_mixes_the_frames_of_a_few_long_videos(long_video, tmp_path, ray_cluster):
     for name in "abcd":
         (tmp_path / f"{name}.mp4").symlink_to(long_video)

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -98,12 +100,18 @@ def test_a_used_reader_stays_right_in_other_processes(awkward_videos, plain, s3,
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_the_manuals_dataloader_recipe_gives_new_true_clips_each_epoch(copies):
+def test_the_manuals_dataloader_recipe_gives_new_true_clips_each_epoch(
+    copies, tmp_path, monkeypatch
+):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "training.md").read_text(), re.DOTALL)
     (spec,) = (block for block in blocks if "DataLoader(" in block)
     seen = []
     rows = [{"uri": uri, "label": number} for number, uri in enumerate(copies(4))]
-    exec(spec, {"rows": rows, "step": lambda clips, labels: seen.append((clips, labels))})
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(pa.Table.from_pylist(rows), "manifest.parquet")
+    exec(
+        spec, {"rd": rd, "torch": torch, "step": lambda clips, labels: seen.append((clips, labels))}
+    )
     clips = torch.cat([clips[labels.argsort()] for clips, labels in seen])
     reader = rd.FrameReader(sample=rd.Clips(16, stride=4, random=True), size=256, crop=224)
     for epoch, got in enumerate(clips.split(4)):
