@@ -27,6 +27,7 @@ def pytest_configure(config):
         environment,
         PYTHONPATH=os.pathsep.join([str(GUARD), str(ROOT)]),
         HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
         LOOPBACK_REFUSALS=str(home / "refusals.txt"),
     )
     runpy.run_path(str(GUARD / "sitecustomize.py"))

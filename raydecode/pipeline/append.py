@@ -84,7 +84,7 @@ def compare(folder: Folder, record: RunRecord, manifest: Manifest) -> Comparison
     others = _matches(new.request[unmatched], old.request[left])
     places[unmatched[others >= 0]] = left[others[others >= 0]]
     is_new, row_ids = places < 0, old.row_id[places]
-    if is_new.all() and (_matches(old.moved, new.moved) >= 0).all():
+    if is_new.all() and (_matches(old.moved, new.moved) >= 0).mean() >= 0.5:
         raise RunError(
             f"the videos of {folder} seem to have moved, so append would do them all again; give "
             "the paths that they had, or start over with --overwrite"

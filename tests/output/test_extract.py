@@ -197,6 +197,7 @@ def test_a_long_video_that_crashes_while_it_is_split_fails_alone(long_video, tmp
 
 
 @on_ray
+@pytest.mark.long
 def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_ROWS", 20)
     frames = np.random.default_rng(0).integers(0, 100, 60)

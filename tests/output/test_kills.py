@@ -131,11 +131,11 @@ def holed(video):
     [
         ("images", "png", "local"),
         ("webdataset", "png", "local"),
-        ("huggingface", "png", "local"),
-        ("parquet", "mp4", "local"),
         *(
             pytest.param(*case, marks=pytest.mark.long)
             for case in [
+                ("huggingface", "png", "local"),
+                ("parquet", "mp4", "local"),
                 ("images", "png", "s3"),
                 ("webdataset", "png", "s3"),
                 ("images", "mp4", "local"),

@@ -15,7 +15,7 @@ from tests.support.cluster import READ_FRAMES, Cluster, submit
 from tests.support.command import run, wait_until
 from tests.support.tables import in_order, keys_of, numbers
 
-pytestmark = pytest.mark.own_cluster
+pytestmark = [pytest.mark.own_cluster, pytest.mark.long]
 
 PACED = ["--sample", "tests.support.cluster:paced", "--backend", "pyav"]
 
@@ -51,7 +51,6 @@ def test_the_manuals_command_decodes_on_both_nodes_from_s3_to_s3(cluster, s3, pl
     wait_until(lambda: re.search(r"raydecode_frames\S* 320", metrics_of(cluster)), 20)
 
 
-@pytest.mark.long
 def test_a_failed_job_has_a_failed_status_and_ends_on_its_cause(cluster, s3):
     result = submit(cluster, s3.url("absent.csv"), s3.url("frames/"), s3.environment)
     assert result.returncode != 0
@@ -71,7 +70,6 @@ def test_a_path_that_workers_cant_see_is_refused_with_the_remedy(cluster, plain,
     assert "can't see it. Put it in object storage" in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.long
 def test_doctor_checks_every_node(cluster):
     result = run("doctor", "--cluster", "--json", env=cluster.environment)
     findings = json.loads(result.stdout)
@@ -79,7 +77,6 @@ def test_doctor_checks_every_node(cluster):
 
 
 @pytest.mark.parametrize("job", ["extract", "read_frames"])
-@pytest.mark.long
 def test_a_job_that_loses_a_node_and_gains_one_ends_with_every_row_once(
     cluster, copies, tmp_path, job
 ):

@@ -12,6 +12,7 @@ from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
 
 
+@pytest.mark.long
 def test_the_result_is_an_ordinary_dataset_that_starves_nothing(copies, tmp_path, ray_cluster):
     rows = [{"uri": uri, "label": n} for n, uri in enumerate(copies(12))]
     dataset = rd.read_frames(rows, sample=rd.Uniform(4), backend="pyav")

@@ -96,7 +96,6 @@ class Store(ThreadingHTTPServer):
 @pytest.fixture
 def store(request, monkeypatch):
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # It would use gRPC.
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # This hub is local.
     with Store(request.param) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
