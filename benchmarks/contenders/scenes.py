@@ -7,6 +7,7 @@ import time
 def raydecode(path: str) -> tuple[float, list[int]]:
     import raydecode as rd
 
+    rd.FrameReader(sample=rd.Scenes(1), size=64).read([{"uri": path, "end": 1}])  # Imports.
     reader, began = rd.FrameReader(sample=rd.Scenes(1), size=64), time.perf_counter()
     starts = reader.read([path])["scene_start"].to_pylist()
     return time.perf_counter() - began, [round(start * 25) for start in starts[1:]]

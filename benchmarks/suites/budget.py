@@ -103,11 +103,12 @@ def _in_a_table(times: int) -> _Job:
     """Bytes after a video's end make each cell differ, so that Parquet stores them all."""
     video, rng = numbered_square(64, 64, 3).path.read_bytes(), np.random.default_rng(0)
     cells = [video + rng.bytes(500_000) for _ in range(300 * times)]
-    return _Job({"video": cells}, {"columns": "data=video", "sample": "uniform:1"}, len(cells))
+    options = {"columns": "data=video", "sample": "uniform:1", "size": "64x64"}
+    return _Job({"video": cells}, options, len(cells))
 
 
 def _scenes(times: int) -> _Job:
-    options = {"sample": "scenes:1", "measure": "sharpness,phash", "size": 256}
+    options = {"sample": "scenes:1", "measure": "sharpness,phash", "size": "224x224"}
     return _Job({"uri": [str(numbered_square(1920, 1080, 60 * times).path)]}, options, 1)
 
 
