@@ -22,7 +22,9 @@ from benchmarks.settings import Settings
 from benchmarks.suites import SUITES
 
 _CHECKS = (
-    "Every run gave the wanted frames, each once. Their pixels equalled a start-to-end decode bit "
+    "The cases of model input and of making datasets check only counts, shapes or a sample. In "
+    "the others, every run gave the wanted frames, each once. "
+    "Their pixels equalled a start-to-end decode bit "
     f"for bit; of a larger Parquet output, a random {MOST_COMPARED:,} or more were compared. For "
     "decord and read_videos, which have their own scaler, that decode is decord's, itself within "
     f"{reference.SCALER_TOLERANCE:g} levels of 255 of TorchCodec's on each frame's average. "
