@@ -93,7 +93,8 @@ def run_extraction(
             extraction.run()
     report = status.with_totals(report, folder, record)
     report.units = (record.plan or {})["units"]
-    report.rows_added *= bool(report.units_run)
+    if not report.units_run:
+        report.rows_added = 0  # The record's count is that of an earlier call.
     report.seconds = time.perf_counter() - began
     _check_errors(report.errors, options, report.first_error, folder)
     if report.dropped and not report.samples:
@@ -101,11 +102,10 @@ def run_extraction(
         raise RunError(f"nothing was extracted: every sample was dropped, {counts}")
     if report.errors and not report.samples:
         is_lost = set(report.errors_by_kind) == {"not_found"} and not whole.listed
+        hint = f". {WHERE_VIDEOS_ARE}" if is_lost else ""
         raise RunError(
             f"nothing was extracted: all of it failed, as `raydecode errors` lists, and "
-            f"only --retry-errors tries again. The first error: {report.first_error}"
-            + f". {WHERE_VIDEOS_ARE}"
-            * is_lost
+            f"only --retry-errors tries again. The first error: {report.first_error}{hint}"
         )
     if not report.samples:
         raise RunError("nothing was extracted: the sampler chose no frame of any video")
