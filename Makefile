@@ -4,15 +4,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-all test-lowest quick check bench ffmpeg
+.PHONY: demo test test-lowest quick check bench ffmpeg
 
 demo: .venv/installed
 	$(BIN)/raydecode demo
 
 test: ffmpeg .venv/installed-dev
-	$(PYTEST) -m "not long" $(ARGS)
-
-test-all: ffmpeg .venv/installed-dev
 	$(PYTEST) $(ARGS)
 
 # The oldest releases that pyproject.toml allows, of the libraries that `datasets` holds back.

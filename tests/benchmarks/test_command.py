@@ -5,12 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.long
 def test_the_command_times_a_case_on_a_folder_of_footage(awkward_videos, tmp_path):
     (tmp_path / "footage").mkdir()
     shutil.copy(awkward_videos / "h264_moov_first.mp4", tmp_path / "footage")

@@ -139,7 +139,6 @@ def test_preview_draws_what_a_sampler_would_give(plain, tmp_path):
 
 
 @pytest.mark.own_cluster
-@pytest.mark.long
 def test_without_ffmpeg_the_demo_falls_back_shows_a_bar_and_draws_a_sheet(tmp_path, broken):
     environment = {**os.environ, **broken("torchcodec", "RuntimeError('Could not load FFmpeg')")}
     screen, terminal = pty.openpty()

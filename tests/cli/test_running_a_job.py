@@ -207,9 +207,7 @@ def mended(frames, rows):
     [
         ("transform", "KeyError('x')", 0),
         ("sample", "KeyError('x')", 0),
-        pytest.param(
-            "transform", "Odd(1, 2)", 1, marks=[pytest.mark.joins_cluster, pytest.mark.long]
-        ),
+        pytest.param("transform", "Odd(1, 2)", 1, marks=pytest.mark.joins_cluster),
     ],
 )
 def test_a_failing_function_shows_its_own_traceback_and_the_video(

@@ -31,7 +31,7 @@ def stored(name, tmp_path):
     return shutil.copytree(DATA / "folders" / name, tmp_path / name)
 
 
-@pytest.mark.parametrize("name", [pytest.param("split", marks=pytest.mark.long), "frames"])
+@pytest.mark.parametrize("name", ["split", "frames"])
 def test_a_new_extraction_has_the_releases_units_and_files(name, golden, bucket, tmp_path):
     out = tmp_path / "out"
     report = runs.extract(name, out, bucket)
@@ -49,7 +49,7 @@ def test_a_new_extraction_has_the_releases_units_and_files(name, golden, bucket,
     golden.check_table(f"jobs/{name} parts", parts_of(out), "pyav")
 
 
-@pytest.mark.parametrize("name", [pytest.param("split", marks=pytest.mark.long), "lerobot"])
+@pytest.mark.parametrize("name", ["split", "lerobot"])
 def test_the_releases_unfinished_folder_resumes_to_the_whole(name, golden, bucket, tmp_path):
     out = stored(name, tmp_path)
     finished = len(receipts_of(out))

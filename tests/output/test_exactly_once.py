@@ -36,9 +36,7 @@ def is_actor(process):
         return process.cmdline()[0].startswith("ray::MapWorker")
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, KILLS))]
-)
+@pytest.mark.parametrize("seed", range(KILLS))
 def test_a_run_killed_at_any_point_ends_with_every_row_once(copies, tmp_path, ray_cluster, seed):
     rng, victim, out = random.Random(seed), ("driver", "worker", "all")[seed % 3], tmp_path / "out"
     copies(VIDEOS)
@@ -96,7 +94,6 @@ def test_a_full_disk_stops_the_run_and_the_same_call_finishes_it(copies, tmp_pat
     assert keys_of(pq.read_table(out)) == every_key(16)
 
 
-@pytest.mark.long
 def test_on_s3_an_outage_blames_no_video_and_two_runs_at_once_finish_it(plain, s3, ray_cluster):
     secret = "never-shown-secret"
     for number in range(16):

@@ -183,7 +183,6 @@ def test_a_long_video_is_split_at_keyframes_and_decoded_once(long_video, tmp_pat
 
 
 @on_ray
-@pytest.mark.long
 def test_a_long_video_that_crashes_while_it_is_split_fails_alone(long_video, tmp_path):
     def every_100th_unless_whole(timeline, rng):
         sabotage.die(timeline.num_frames == 3000 and sabotage.ABORTS)
@@ -197,7 +196,6 @@ def test_a_long_video_that_crashes_while_it_is_split_fails_alone(long_video, tmp
 
 
 @on_ray
-@pytest.mark.long
 def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_ROWS", 20)
     frames = np.random.default_rng(0).integers(0, 100, 60)
@@ -274,7 +272,6 @@ def test_a_closure_with_other_variables_is_warned_of_and_carries_on(plain, tmp_p
 
 
 @on_ray
-@pytest.mark.long
 def test_read_extracted_fetches_only_the_selected_columns(copies, s3):
     rows = [{"uri": uri, "label": n} for n, uri in enumerate(copies(2))]
     options = {"storage_options": s3.options, "backend": "pyav", "num_actors": 0}

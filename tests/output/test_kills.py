@@ -40,10 +40,10 @@ def deaths():
 
 
 @pytest.mark.timeout(240 + 10 * KILLS)
-@pytest.mark.parametrize("store", ["local", pytest.param("s3", marks=pytest.mark.long)])
+@pytest.mark.parametrize("store", ["local", "s3"])
 @pytest.mark.parametrize(
     ("actors", "share"),
-    [(0, 0.4), pytest.param(2, 0.1, marks=[pytest.mark.joins_cluster, pytest.mark.long])],
+    [(0, 0.4), pytest.param(2, 0.1, marks=pytest.mark.joins_cluster)],
 )
 def test_kills_lose_and_double_no_row(
     actors, share, store, awkward_videos, long_video, s3, tmp_path, deaths, request
@@ -131,18 +131,13 @@ def holed(video):
     [
         ("images", "png", "local"),
         ("webdataset", "png", "local"),
-        *(
-            pytest.param(*case, marks=pytest.mark.long)
-            for case in [
-                ("huggingface", "png", "local"),
-                ("parquet", "mp4", "local"),
-                ("images", "png", "s3"),
-                ("webdataset", "png", "s3"),
-                ("images", "mp4", "local"),
-                ("webdataset", "mp4", "local"),
-                ("huggingface", "png", "s3"),
-            ]
-        ),
+        ("huggingface", "png", "local"),
+        ("parquet", "mp4", "local"),
+        ("images", "png", "s3"),
+        ("webdataset", "png", "s3"),
+        ("images", "mp4", "local"),
+        ("webdataset", "mp4", "local"),
+        ("huggingface", "png", "s3"),
     ],
 )
 def test_each_format_survives_kills_as_it_grows(

@@ -130,7 +130,6 @@ def test_private_fields_and_closures_only_warn(make):
     assert "closure variables or private fields" in first.possible_changes_in(second)[0]
 
 
-@pytest.mark.long
 def test_a_fingerprint_is_the_same_in_another_process_whatever_a_transform_holds():
     script = """
 import logging, sys, threading, torch

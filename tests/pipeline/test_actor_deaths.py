@@ -26,8 +26,7 @@ def kill_the_actor(*given):
     os._exit(1)
 
 
-@pytest.mark.parametrize("job", ["extract", pytest.param("read_frames", marks=pytest.mark.long)])
-@pytest.mark.long
+@pytest.mark.parametrize("job", ["extract", "read_frames"])
 def test_a_unit_that_keeps_killing_its_actor_stops_the_job(plain, tmp_path, monkeypatch, job):
     monkeypatch.setattr(ray_data, "MOST_DEATHS", 2)
     options = {"sample": f"{__name__}:kill_the_actor", "backend": "pyav", "num_actors": 1}
@@ -39,7 +38,6 @@ def test_a_unit_that_keeps_killing_its_actor_stops_the_job(plain, tmp_path, monk
         jobs[job]()
 
 
-@pytest.mark.long
 def test_actors_that_keep_dying_as_they_start_stop_the_job(monkeypatch):
     monkeypatch.setattr(ray_data, "MOST_DEATHS", 2)
     executor = RayExecutor(JobOptions(backend="pyav"), ())
@@ -61,7 +59,6 @@ class GreedyWorker(index._IndexWorker):
         super().__init__(*given)
 
 
-@pytest.mark.long
 def test_a_video_that_exhausts_memory_while_it_is_indexed_fails_alone(
     copies, tmp_path, monkeypatch
 ):

@@ -31,7 +31,6 @@ def seen_nodes(tmp_path, monkeypatch):
     return count
 
 
-@pytest.mark.long
 def test_a_submitted_extraction_grows_the_cluster_from_no_workers(copies, tmp_path, seen_nodes):
     copies(VIDEOS)
     out, flags = tmp_path / "out", ("--sample", SAMPLER, "--backend", "pyav", "--size", "16x16")
@@ -44,7 +43,6 @@ def test_a_submitted_extraction_grows_the_cluster_from_no_workers(copies, tmp_pa
 
 
 @pytest.mark.parametrize(("version", "min_workers"), [(2, 0), (1, 1)])
-@pytest.mark.long
 def test_read_frames_grows_the_cluster(copies, tmp_path, seen_nodes, version, min_workers):
     copies(VIDEOS)
     script = [sys.executable, "-c", READ_FRAMES, tmp_path / "videos", tmp_path / "out", SAMPLER]
@@ -54,7 +52,6 @@ def test_read_frames_grows_the_cluster(copies, tmp_path, seen_nodes, version, mi
     assert keys_of(pq.read_table(tmp_path / "out")) == EVERY_KEY
 
 
-@pytest.mark.long
 def test_an_index_build_gets_the_nodes_that_num_actors_needs(plain, web, tmp_path):
     url = web.put("a.mp4", plain)
     (tmp_path / "urls.txt").write_text("".join(f"{url}?n={n}\n" for n in range(900)))

@@ -15,7 +15,7 @@ from tests.support.cluster import READ_FRAMES, Cluster, submit
 from tests.support.command import run, wait_until
 from tests.support.tables import in_order, keys_of, numbers
 
-pytestmark = [pytest.mark.own_cluster, pytest.mark.long]
+pytestmark = pytest.mark.own_cluster
 
 PACED = ["--sample", "tests.support.cluster:paced", "--backend", "pyav"]
 

@@ -73,7 +73,6 @@ def test_a_run_that_planned_with_every_column_resumes(copies, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("actors", [0, pytest.param(1, marks=pytest.mark.joins_cluster)])
-@pytest.mark.long
 def test_long_rows_make_more_buckets_and_smaller_units(
     copies, tmp_path, monkeypatch, actors, request
 ):

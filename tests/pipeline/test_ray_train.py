@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import pytest
 import torch
 
 import raydecode as rd
@@ -15,7 +14,6 @@ import raydecode as rd
 JOB = Path(__file__).parents[2] / "jobs" / "train.py"
 
 
-@pytest.mark.long
 def test_the_training_job_learns_what_is_only_in_the_pixels(tmp_path, ray_cluster):
     result = subprocess.run(
         [sys.executable, JOB, "--results", tmp_path],
@@ -29,7 +27,6 @@ def test_the_training_job_learns_what_is_only_in_the_pixels(tmp_path, ray_cluste
     assert torch.load(checkpoint)["0.weight"].shape == (16, 3, 3, 3, 3)
 
 
-@pytest.mark.long
 def test_each_pass_gives_each_row_to_one_worker_with_new_clips(tmp_path, ray_cluster, copies):
     import ray.train
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer

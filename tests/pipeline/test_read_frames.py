@@ -12,7 +12,6 @@ from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
 
 
-@pytest.mark.long
 def test_the_result_is_an_ordinary_dataset_that_starves_nothing(copies, tmp_path, ray_cluster):
     rows = [{"uri": uri, "label": n} for n, uri in enumerate(copies(12))]
     dataset = rd.read_frames(rows, sample=rd.Uniform(4), backend="pyav")
@@ -25,7 +24,6 @@ def test_the_result_is_an_ordinary_dataset_that_starves_nothing(copies, tmp_path
 
 
 @pytest.mark.own_cluster
-@pytest.mark.long
 def test_it_runs_on_one_cpu(plain):
     script = (
         "import ray, raydecode as rd; ray.init(num_cpus=1, include_dashboard=False); "
@@ -98,7 +96,6 @@ def test_clips_depend_on_seed_epoch_and_row_but_not_on_workers_or_their_deaths(
     assert np.abs(np.diff(passes[0]["row_id"].to_numpy())).mean() > 4
 
 
-@pytest.mark.long
 def test_videos_that_crash_or_hang_fail_alone(awkward_videos, copies, ray_cluster):
     poison = [sabotage.SEGFAULTS, sabotage.HANGS]
     uris = [*(str(awkward_videos / name) for name in poison), *copies(10)]

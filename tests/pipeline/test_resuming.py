@@ -66,7 +66,6 @@ def test_what_is_no_state_is_refused(state):
         rd.ResumeState().load_state_dict(state)
 
 
-@pytest.mark.long
 def test_train_killed_on_two_workers_and_resumed_on_one_trains_on_each_sample_once(
     copies, tmp_path, ray_cluster
 ):
@@ -111,7 +110,6 @@ def test_train_killed_on_two_workers_and_resumed_on_one_trains_on_each_sample_on
     assert Counter(trained) == Counter(all_samples(rd.read_frames(videos, **options)))
 
 
-@pytest.mark.long
 def test_the_order_is_the_same_on_any_actors_even_if_one_is_killed(copies, tmp_path, ray_cluster):
     videos, options = copies(40), {"ordered": True, "epochs": 2, **OPTIONS}
     alone = all_samples(rd.read_frames(videos, sample=CLIPS, num_actors=1, **options))
@@ -122,7 +120,6 @@ def test_the_order_is_the_same_on_any_actors_even_if_one_is_killed(copies, tmp_p
     assert alone != sorted(alone)
 
 
-@pytest.mark.long
 def test_shuffling_mixes_the_frames_of_a_few_long_videos(long_video, tmp_path, ray_cluster):
     for name in "abcd":
         (tmp_path / f"{name}.mp4").symlink_to(long_video)

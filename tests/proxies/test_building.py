@@ -134,7 +134,6 @@ def test_a_shard_that_was_deleted_is_built_again(plain, tmp_path):
 
 
 @pytest.mark.usefixtures("ray_cluster")
-@pytest.mark.long
 def test_actors_share_a_long_video_and_write_to_s3(s3, plain, tmp_path):
     source = "-f lavfi -i gradients=160x96:d=120:c0=black:c1=white:seed=1 -pix_fmt yuv420p"
     awkward.ffmpeg(f"{source} -preset ultrafast", long_video := tmp_path / "long.mp4")

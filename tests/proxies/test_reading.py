@@ -53,7 +53,6 @@ def short_segments(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [entry.name for entry in awkward.VIDEOS])
-@pytest.mark.long
 def test_an_awkward_video_gives_the_same_rows_and_errors(awkward_videos, plain, name, tmp_path):
     path = str(awkward_videos / name)
     proxies = build([path, plain] if "broken" in name else [path], tmp_path)

@@ -102,7 +102,6 @@ def test_named_results_are_stored_and_drops_counted(copies, tmp_path, format):
         )
 
 
-@pytest.mark.long
 def test_a_model_that_loads_slowly_is_no_hang(plain, tmp_path, ray_cluster):
     class Slow:
         def __init__(self):
