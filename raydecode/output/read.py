@@ -10,6 +10,7 @@ from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest.rows import ROW_ID
 from raydecode.output import layout, run
+from raydecode.output.record import RunRecord
 from raydecode.output.writers import Destination, Writer
 from raydecode.reader.arrow import decoded, size_columns, tensor_column
 from raydecode.storage.folder import Folder
@@ -57,7 +58,7 @@ class Part:
             yield table if columns is None else table.select(columns or [ROW_ID])
 
 
-def part_of(folder: Folder, record: run.RunRecord, name: str) -> Part:
+def part_of(folder: Folder, record: RunRecord, name: str) -> Part:
     options = record.options
     destination = Destination(folder, record.pixel_columns, options["encoding"])
     return Part(

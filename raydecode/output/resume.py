@@ -12,7 +12,7 @@ from typing import Any
 from raydecode.errors import OptionError
 from raydecode.options import parsing, validated
 from raydecode.options.models import ExtractOptions
-from raydecode.output.run import FUNCTIONS, RunRecord
+from raydecode.output.record import FUNCTIONS, RunRecord
 from raydecode.sampling import BUILT_IN, Sampler
 from raydecode.storage.urls import absolute, redact
 

@@ -1,160 +1,21 @@
-"""The run record, ``_run.json``: starting, resuming, overwriting and finishing a run."""
+"""Starts, resumes, overwrites and finishes a run in its folder."""
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, TypedDict
+from dataclasses import replace
 
 import pyarrow as pa
 
-from raydecode import __version__, formats
+from raydecode import formats
 from raydecode.errors import RunError
-from raydecode.options.models import ExtractOptions
 from raydecode.output import dataset_card, layout, receipts
-from raydecode.output.callables import fingerprints_of, name_of, without_state
 from raydecode.output.receipts import Receipt
+from raydecode.output.record import RunRecord
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import redact
-
-_REQUIRED = (
-    *("run", "options", "manifest", "pixel_columns", "backend", "plan", "totals", "complete"),
-    *("deleting", "raydecode"),
-)
-FUNCTIONS = ("sample", "transform")
-_ALWAYS_RECORDED = (
-    *("columns", "root", "sample", "tolerance", "size", "crop", "random_crop", "random_flip"),
-    *("transform", "seed", "keep_columns", "on_error", "device", "episodes", "cameras"),
-    *("delta_timestamps", "encoding", "quality"),
-)
-"""Version 0.1's options. Later ones are recorded only if set, so that it can resume other runs."""
 
 _log = logging.getLogger("raydecode")
-
-
-class Replacement(TypedDict):
-    """One unit's share of a spread video whose file a retry found replaced."""
-
-    unit: str
-    row_id: int
-    """Of the video's first row in the unit."""
-    version: str
-    """The content version that takes the place of the plan's."""
-    attempt: int
-    """The unit's attempt that redoes the video. Until then, it holds samples of the old file."""
-
-
-@dataclass
-class RunRecord:
-    """What ``_run.json`` holds. A new field needs a default."""
-
-    run: str
-    """Tells this run's files from those of one that was overwritten."""
-    options: dict[str, Any]
-    manifest: dict[str, Any]
-    """Its ``source``, ``rows`` and ``fingerprint``."""
-    pixel_columns: list[str]
-    backend: str | None = None
-    plan: dict[str, int] | None = None
-    """Its ``buckets``, ``units`` and ``videos``, once all of it is saved."""
-    totals: dict[str, Any] | None = None
-    complete: bool = False
-    deleting: bool = False
-    """An overwrite has begun, so whatever is left is to be deleted."""
-    raydecode: str = __version__
-    functions: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The `fingerprints_of` the sampler and the transform. Older runs have none."""
-    invocation: dict[str, Any] | None = None
-    """What else `raydecode.output.resume` needs. Older runs have none."""
-    video_counts: dict[str, Any] | None = None
-    """The videos by outcome, beside ``totals``. Older runs have none."""
-    replaced: list[Replacement] = field(default_factory=list)
-    pixel_formats: dict[str, str] = field(default_factory=dict)
-    """Of the pixel columns that aren't rgb24."""
-    appended: dict[str, int] = field(default_factory=dict)
-    """The ``rows_added``, ``rows_removed`` and ``rows_changed`` of the last append."""
-
-    @staticmethod
-    def load(folder: Folder) -> RunRecord | None:
-        stored = folder.read_json(layout.RECORD)
-        if stored is None:
-            return None
-        return formats.restored(RunRecord, stored, _REQUIRED, f"{folder}/{layout.RECORD}")
-
-    def save(self, folder: Folder, *, only_if_new: bool = False) -> bool:
-        stored = {**formats.header(formats.RUN_FORMAT), **asdict(self)}
-        return folder.write_json(layout.RECORD, stored, only_if_new=only_if_new)
-
-    def changes_in(self, new_record: RunRecord) -> list[str]:
-        """What makes ``new_record`` a different run."""
-        # An option that is newer than the record had its default.
-        defaults = _as_json(ExtractOptions())
-        options, new_options = defaults | self.options, defaults | new_record.options
-        changes = [
-            f"{name} was {_shown(old)} and is now {_shown(new)}"
-            for name, old in options.items()
-            if old != (new := new_options.get(name))
-            # Raising and skipping write the same, so one may finish what the other began.
-            and not (name == "on_error" and "keep" not in (old, new))
-            and not (name in FUNCTIONS and without_state(old) == without_state(new))
-        ] or self._changed_functions(new_record, "settings", "arguments, defaults or fields")
-        if self.pixel_formats != new_record.pixel_formats and not changes:
-            changes.append("its depth cameras were stored as 8-bit RGB, and are now metres")
-        if self.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
-            before, now = self.manifest["rows"], new_record.manifest["rows"]
-            counts = f"it had {before:,} rows and now has {now:,}"
-            changes.append(
-                f"the manifest changed ({'its rows differ' if before == now else counts})"
-            )
-        if self.backend and new_record.backend and self.backend != new_record.backend:
-            changes.append(f"backend was {self.backend} and is now {new_record.backend}")
-        return changes
-
-    def possible_changes_in(self, new_record: RunRecord) -> list[str]:
-        """What may make ``new_record`` a different run, given that nothing surely does."""
-        return [
-            f"{name} was {self.options[name]} and is now {new_record.options[name]}"
-            for name in FUNCTIONS
-            if self.options[name] != new_record.options[name]
-        ] or self._changed_functions(new_record, "state", "closure variables or private fields")
-
-    def _changed_functions(self, new_record: RunRecord, digest: str, what: str) -> list[str]:
-        return [
-            f"{name} {self.options[name]} now has other {what}"
-            for name, old in self.functions.items()
-            if name in new_record.functions and old[digest] != new_record.functions[name][digest]
-        ]
-
-
-def recorded_functions(options: ExtractOptions) -> dict[str, dict[str, str]]:
-    functions = options.sample, options.bound_transform
-    found = dict(zip(FUNCTIONS, map(fingerprints_of, functions), strict=True))
-    return {name: digests for name, digests in found.items() if digests}
-
-
-def recorded_options(options: ExtractOptions) -> dict[str, Any]:
-    """The options that change the result, as JSON."""
-    values, defaults = _as_json(options), _as_json(ExtractOptions())
-    return {k: v for k, v in values.items() if k in _ALWAYS_RECORDED or v != defaults[k]}
-
-
-def _as_json(options: ExtractOptions) -> dict[str, Any]:
-    values = {name: value for name, value in options if options.declared(name)["recorded"]}
-    values["encoding"] = options.chosen_encoding
-    values["quality"] = options.quality if options.chosen_encoding == "jpeg" else None
-    values["device"] = options.device.partition(":")[0]  # Any GPU may carry on.
-    values["root"] = options.root and redact(options.root)
-    values["proxies"] = options.proxies and redact(options.proxies)
-    values["uri_template"] = options.uri_template and redact(options.uri_template)
-    values["transform"] = options.bound_transform
-    recorded: dict[str, Any] = json.loads(json.dumps(values, default=name_of))
-    return recorded
-
-
-def _shown(value: object) -> str:
-    return "unset" if value is None else str(value)
 
 
 def start(folder: Folder, new_record: RunRecord, *, overwrite: bool) -> RunRecord:

@@ -20,7 +20,7 @@ from raydecode.manifest import Manifest, Shard
 from raydecode.manifest import rows as names
 from raydecode.manifest.schema import conform, is_text
 from raydecode.output import layout
-from raydecode.output.run import RunRecord
+from raydecode.output.record import RunRecord
 from raydecode.pipeline.signed_urls import is_redacted, redacted
 from raydecode.pipeline.units import saved_units
 from raydecode.reader.spec import WorkUnit

@@ -23,8 +23,8 @@ from raydecode.output import commit, layout, receipts, run
 from raydecode.output.commit import UnitWriter
 from raydecode.output.parts import same_types
 from raydecode.output.receipts import Receipt
+from raydecode.output.record import Replacement, RunRecord, recorded_functions, recorded_options
 from raydecode.output.resume import invocation_of
-from raydecode.output.run import Replacement, RunRecord
 from raydecode.output.writers.parquet import check_columns
 from raydecode.pipeline import append, run_manifest, status
 from raydecode.pipeline.buckets import Bucket, buckets_of
@@ -57,8 +57,8 @@ def run_extraction(
     given = run_manifest.for_new_run(whole, spec)
     new_record = RunRecord(
         run=uuid.uuid4().hex[:8],
-        options=run.recorded_options(options),
-        functions=run.recorded_functions(options),
+        options=recorded_options(options),
+        functions=recorded_functions(options),
         invocation=invocation_of(source, options),
         manifest={
             "source": redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else None,

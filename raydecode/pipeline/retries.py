@@ -19,7 +19,7 @@ from raydecode.manifest.fingerprint import Identity
 from raydecode.output import layout
 from raydecode.output.commit import add_failure, errors_of
 from raydecode.output.receipts import Receipt
-from raydecode.output.run import Replacement, RunRecord
+from raydecode.output.record import Replacement, RunRecord
 from raydecode.pipeline.signed_urls import with_secrets
 from raydecode.pipeline.units import saved_units
 from raydecode.reader.samples import Batch, Failure, Outcome, rows_by_video

@@ -7,7 +7,7 @@ from typing import Any
 
 from raydecode.manifest import Manifest
 from raydecode.manifest.fingerprint import Identity, identify
-from raydecode.output.run import RunRecord
+from raydecode.output.record import RunRecord
 from raydecode.pipeline.signed_urls import has_rows_of
 from raydecode.pipeline.units import saved_units
 from raydecode.reader.spec import JobSpec

@@ -16,8 +16,8 @@ from raydecode.output import layout, receipts, run
 from raydecode.output.commit import errors_of
 from raydecode.output.read import part_of
 from raydecode.output.receipts import Receipt
+from raydecode.output.record import RunRecord
 from raydecode.output.resume import built_in_sampler
-from raydecode.output.run import RunRecord
 from raydecode.pipeline.units import saved_units
 from raydecode.proxies.store import ERRORS as PROXY_ERRORS
 from raydecode.proxies.store import LAYOUT as PROXIES

@@ -16,7 +16,7 @@ from raydecode.options.models import ExtractOptions
 from raydecode.output.commit import UnitWriter
 from raydecode.output.read import part_of
 from raydecode.output.receipts import Receipt
-from raydecode.output.run import RunRecord, recorded_options
+from raydecode.output.record import RunRecord, recorded_options
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.reader import budget
 from raydecode.reader.engine import Engine

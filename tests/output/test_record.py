@@ -15,7 +15,7 @@ from raydecode import formats
 from raydecode.options.models import ExtractOptions
 from raydecode.output import receipts
 from raydecode.output.receipts import Receipt
-from raydecode.output.run import RunRecord, recorded_functions, recorded_options
+from raydecode.output.record import RunRecord, recorded_functions, recorded_options
 from raydecode.storage.folder import Folder
 from tests.support.sabotage import KilledOnce
 
