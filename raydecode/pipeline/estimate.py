@@ -22,7 +22,8 @@ from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.proxies.forecast import forecast
 from raydecode.reader.columns import PixelColumn
-from raydecode.reader.opener import Opener, Video, fitted, for_clip
+from raydecode.reader.converters import fitted, for_clip
+from raydecode.reader.opener import Opener, Video
 from raydecode.reader.samples import Requests, Samples, Selection, requests_of
 from raydecode.reader.scenes import select_spans
 from raydecode.reader.select import select

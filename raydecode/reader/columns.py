@@ -18,7 +18,7 @@ from raydecode.manifest.schema import FRAME_ROLES, pass_through_hint
 from raydecode.options.models import DatasetOptions, ExtractOptions, FrameOptions
 from raydecode.reader import budget
 from raydecode.reader.arrow import Encoder, size_columns, tensor_column
-from raydecode.reader.opener import converter_for
+from raydecode.reader.converters import converter_for
 from raydecode.reader.samples import Batch, Outcome, Samples
 from raydecode.sampling import BUILT_IN, Window, clip_length_of, has_variable_length
 from raydecode.video.color import DEPTH, LAYOUTS, Metres

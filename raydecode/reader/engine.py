@@ -22,8 +22,9 @@ from raydecode.reader import budget
 from raydecode.reader.assembly import Assembler
 from raydecode.reader.cameras import joined
 from raydecode.reader.columns import PixelColumn
+from raydecode.reader.converters import fitted, for_clip
 from raydecode.reader.measures import Meter
-from raydecode.reader.opener import Opener, Video, fitted, for_clip
+from raydecode.reader.opener import Opener, Video
 from raydecode.reader.samples import (
     Batch,
     Event,

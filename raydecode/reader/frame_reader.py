@@ -26,8 +26,9 @@ from raydecode.options.models import FrameOptions
 from raydecode.reader.arrow import shape_of
 from raydecode.reader.assembly import mixed_sizes
 from raydecode.reader.columns import to_table
+from raydecode.reader.converters import fitted
 from raydecode.reader.engine import Engine
-from raydecode.reader.opener import Video, choose_backend, fitted
+from raydecode.reader.opener import Video, choose_backend
 from raydecode.reader.samples import OPEN_END, Batch, Requests, apply_on_error, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.reader.transform import as_torch, draws

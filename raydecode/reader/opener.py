@@ -3,9 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from raydecode import index_store
 from raydecode.errors import OptionError, VideoError
@@ -14,7 +12,6 @@ from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import FrameOptions
 from raydecode.proxies.store import ProxyStore
 from raydecode.proxies.video import ProxyVideo, note_miss
-from raydecode.sizing import PixelBudget
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder
@@ -23,8 +20,6 @@ from raydecode.storage.source import same_version
 from raydecode.storage.urls import is_local
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
-from raydecode.video.color import OtherFormat, ToneMapped
-from raydecode.video.convert import Converter, ExactRgb, FastRgb
 from raydecode.video.index import VideoIndex
 from raydecode.video.open_video import OpenVideo, VideoCache
 
@@ -53,45 +48,6 @@ def check_folders(options: FrameOptions) -> None:
     """Raises in the driver, not in every worker, if the index or the proxies won't do."""
     stored_indexes(options)
     stored_proxies(options)
-
-
-def converter_for(options: FrameOptions) -> Converter:
-    if options.precision == "fast":
-        return FastRgb(options.size, interpolation=options.interpolation)
-    how: dict[str, Any] = {"interpolation": options.interpolation, "antialias": options.antialias}
-    if options.pixel_format != "rgb24":
-        return OtherFormat(options.size, "cpu", pixel_format=options.pixel_format, **how)
-    return ExactRgb(options.size, options.device, **how)
-
-
-def fitted(converter: Converter, options: FrameOptions, video: Video) -> Converter:
-    """The converter for one video, where an option depends on how a player would show it."""
-    if not (options.tone_map or options.square_pixels or options.pixel_format == "rgba"):
-        return converter
-    look = video.appearance
-    if options.pixel_format == "rgba" and look.has_side_alpha:
-        raise VideoError(
-            "unsupported_codec",
-            "the alpha of VP8 and VP9 can't be read; convert the video to FFV1 or ProRes 4444",
-        )
-    if options.tone_map and look.hdr_transfer and converter.pixel_bytes == 3:
-        how: dict[str, Any] = {
-            "interpolation": options.interpolation,
-            "antialias": options.antialias,
-        }
-        converter = ToneMapped(converter.size, "cpu", appearance=look, **how)
-    return (
-        replace(converter, pixel_aspect=look.pixel_aspect) if options.square_pixels else converter
-    )
-
-
-def for_clip(converter: Converter, length: int) -> Converter:
-    size = converter.size
-    return (
-        replace(converter, size=size.for_clip(length))
-        if isinstance(size, PixelBudget)
-        else converter
-    )
 
 
 class Opener:

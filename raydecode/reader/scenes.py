@@ -13,9 +13,10 @@ import numpy as np
 from raydecode.errors import VideoError
 from raydecode.options.models import FrameOptions
 from raydecode.reader.assembly import check_row_bytes, count_losses, mixed_sizes
+from raydecode.reader.converters import for_clip
 from raydecode.reader.framing import Framing
 from raydecode.reader.measures import Tally
-from raydecode.reader.opener import Video, for_clip
+from raydecode.reader.opener import Video
 from raydecode.reader.samples import (
     Batch,
     Failure,

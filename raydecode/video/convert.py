@@ -49,7 +49,7 @@ class Converted:
 
 @dataclass(frozen=True)
 class Converter(ABC):
-    """Turns a decoded picture into pixels. `raydecode.reader.opener.converter_for` picks one."""
+    """Turns a decoded picture into pixels. `raydecode.reader.converters` picks one."""
 
     size: Size | None
     _: KW_ONLY
