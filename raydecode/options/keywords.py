@@ -92,6 +92,7 @@ class JobKeywords(ClusterKeywords, FrameKeywords, total=False):
     cameras: Sequence[str] | None
     delta_timestamps: Mapping[str, Sequence[float]] | str | None
     gpus_per_actor: float | None
+    allow_changed_code: bool
 
 
 class LeRobotKeywords(JobKeywords, total=False):
@@ -111,6 +112,7 @@ class ExtractKeywords(JobKeywords, RootKeyword, total=False):
     format: Format
     quality: int
     append: bool
+    prune: bool
     overwrite: bool
     retry_errors: bool
     max_errors: int | None

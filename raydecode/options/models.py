@@ -421,6 +421,9 @@ class JobOptions(LeRobotOptions, ClusterOptions, FrameOptions):
         gt=0,
         le=1,
     )
+    allow_changed_code: bool = option(
+        False, "Resume though the transform's or sampler's code was edited.", recorded=False
+    )
 
     @model_validator(mode="after")
     def _gpus_are_used(self) -> Self:
@@ -472,7 +475,10 @@ class ExtractOptions(JobOptions):
     overwrite: bool = option(
         False, "Delete what an earlier run wrote, and start over.", recorded=False
     )
-    append: bool = option(False, "If the manifest has changed, do its new rows.", recorded=False)
+    append: bool = option(False, "Do the rows and videos that are new or changed.", recorded=False)
+    prune: bool = option(
+        False, "With append, delete the samples of rows that the manifest lacks.", recorded=False
+    )
     retry_errors: bool = option(False, "Try the failed samples again.", recorded=False)
     max_errors: int | None = option(None, "Stop after more errors than this.", recorded=False, ge=0)
 
@@ -503,6 +509,8 @@ class ExtractOptions(JobOptions):
             raise ValueError(
                 f"format {self.format} has no file for a failed sample; use on_error skip"
             )
+        if self.prune and not self.append:
+            raise ValueError("prune needs append")
         if self.append and self.overwrite:
             raise ValueError("give either append or overwrite")
         if self.chosen_encoding == "tensor" and self.transform and self.on_error == "keep":
