@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from raydecode.video.appearance import StreamInfo
     from raydecode.video.timeline import Timeline
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",
