@@ -7,6 +7,7 @@ flash: it leaves the picture's structure, or the picture soon returns.
 
 from collections import deque
 from collections.abc import Iterator
+from enum import IntEnum
 from functools import cached_property, lru_cache
 from typing import Any, Generic, TypeVar
 
@@ -27,6 +28,16 @@ _RETURNS = 0.5
 _SAME_STRUCTURE = 0.85
 _FLASH_LEVELS = 12
 _WINDOW = np.outer(np.hanning(_ROWS), np.hanning(_COLUMNS)).astype(np.float32)
+
+
+class Mark(IntEnum):
+    """How a frame stands to the one before it."""
+
+    SAME_SHOT = 0
+    NEW_SHOT = 1
+    """It is the first frame after a cut or a transition."""
+    TRANSITION = 2
+    """It is part of a fade or a dissolve, and so of no shot."""
 
 
 class Thumbnail:
@@ -74,7 +85,7 @@ class Thumbnail:
 
 
 class CutFinder(Generic[T]):
-    """Gives each item back, a few frames late, with whether a cut lies before it."""
+    """Gives each item back, a few frames late, with its `Mark`."""
 
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
@@ -83,22 +94,22 @@ class CutFinder(Generic[T]):
         self._changes: deque[float] = deque(maxlen=2 * LOOKAHEAD + 2)
         """Each thumbnail's difference from the one before, with no shift."""
 
-    def add(self, item: T, thumbnail: Thumbnail) -> Iterator[tuple[T, bool]]:
+    def add(self, item: T, thumbnail: Thumbnail) -> Iterator[tuple[T, Mark]]:
         self._changes.append(thumbnail.change_from(self._recent[-1]) if self._recent else 0)
         self._recent.append(thumbnail)
         self._waiting.append(item)
         if len(self._waiting) > LOOKAHEAD:
             yield self._next()
 
-    def finish(self) -> Iterator[tuple[T, bool]]:
+    def finish(self) -> Iterator[tuple[T, Mark]]:
         while self._waiting:
             yield self._next()
         self._recent.clear()
         self._changes.clear()
 
-    def _next(self) -> tuple[T, bool]:
+    def _next(self) -> tuple[T, Mark]:
         is_cut = self._is_cut(len(self._recent) - len(self._waiting))
-        return self._waiting.popleft(), is_cut
+        return self._waiting.popleft(), Mark(is_cut)
 
     def _is_cut(self, at: int) -> bool:
         least, changes = _LEAST_CHANGE * self._threshold, list(self._changes)
