@@ -1,18 +1,27 @@
-"""Golden tests: they compare the public API's results with those that release 0.1.0 gave."""
+"""Golden tests: they compare the public API's results with those that the releases gave."""
 
 import lzma
 import shutil
 
 import pytest
 
-from tests.golden import inputs
+from tests.golden import inputs, second_release
 from tests.golden.expected import DATA, Golden
 from tests.support.s3 import Bucket
 
 
 @pytest.fixture(scope="session")
 def golden(request):
-    return getattr(request.config.pluginmanager.get_plugin("recorder"), "golden", None) or Golden()
+    return _recording(request) or Golden()
+
+
+@pytest.fixture(scope="session")
+def second_golden(request):
+    return _recording(request) or Golden(second_release.DATA)
+
+
+def _recording(request):
+    return getattr(request.config.pluginmanager.get_plugin("recorder"), "golden", None)
 
 
 @pytest.fixture(scope="session")
@@ -36,6 +45,15 @@ def bucket(_s3_servers, videos):
     bucket.put("lerobot", inputs.LEROBOT / "v2.1")
     for name, content in inputs.listed_files().items():
         bucket.put(name, content)
+    return bucket
+
+
+@pytest.fixture(scope="session")
+def second_bucket(_s3_servers):
+    bucket = Bucket("second", *_s3_servers)
+    bucket.client.create_bucket(Bucket=bucket.name)
+    bucket.put("videos", DATA / "videos")
+    bucket.put(f"videos/{second_release.CUT}", second_release.DATA / second_release.CUT)
     return bucket
 
 

@@ -24,9 +24,9 @@ LONGEST_KEPT = 200
 class Golden:
     """Compares values with the recorded ones. A key is ``FILE/NAME``."""
 
-    def __init__(self):
+    def __init__(self, folder=DATA):
         self.files = {
-            path.stem: json.loads(path.read_bytes()) for path in DATA.glob("expected/*.json")
+            path.stem: json.loads(path.read_bytes()) for path in folder.glob("expected/*.json")
         }
 
     def __getitem__(self, key):

@@ -40,22 +40,22 @@ UNFINISHED = {"split": [1, 2, -1], "clips": [1], "lerobot": [0]}
 class Recording(Golden):
     """The first value given for a key is recorded, and later ones must equal it."""
 
-    def __init__(self):
-        self.files = {}
+    def __init__(self, folder=DATA):
+        self.folder, self.files = folder, {}
 
     def expected(self, key, value):
         file, name = key.split("/", 1)
         return self.files.setdefault(file, {}).setdefault(name, value)
 
     def save(self):
-        shutil.rmtree(DATA / "expected", ignore_errors=True)
-        (DATA / "expected").mkdir()
+        shutil.rmtree(self.folder / "expected", ignore_errors=True)
+        (self.folder / "expected").mkdir()
         for file, values in self.files.items():
             lines = [
                 f"{json.dumps(name)}:{json.dumps(value, separators=(',', ':'))}"
                 for name, value in sorted(values.items())
             ]
-            (DATA / f"expected/{file}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            (self.folder / f"expected/{file}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 class Recorder:
