@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
@@ -24,6 +25,10 @@ _ALWAYS_RECORDED = (
     *("delta_timestamps", "encoding", "quality"),
 )
 """Version 0.1's options. Later ones are recorded only if set, so that it can resume other runs."""
+FORMER_DEFAULTS: dict[str, Any] = {}
+"""Options whose default has changed. They are always recorded, so a record that lacks one was made
+with the value here."""
+REVISION_FILE = re.compile(rf"{layout.PLAN}/[0-9a-f]{{8}}-append-\d+\.json")
 
 
 class Replacement(TypedDict):
@@ -66,23 +71,47 @@ class RunRecord:
     pixel_formats: dict[str, str] = field(default_factory=dict)
     """Of the pixel columns that aren't rgb24."""
     appended: dict[str, int] = field(default_factory=dict)
-    """The ``rows_added``, ``rows_removed`` and ``rows_changed`` of the last append."""
+    """The fields of a `Report` that count what the last append found."""
+    revision: int = 0
+    """How many appends have changed the plan."""
+    revised: dict[str, int] = field(default_factory=dict)
+    """By unit, the revision that last changed its rows. An older receipt is outdated."""
+    plan_tags: dict[str, str] = field(default_factory=dict)
+    """By bucket, what stands for ``run`` in the name of a plan file that an append wrote."""
 
     @staticmethod
     def load(folder: Folder) -> RunRecord | None:
-        stored = folder.read_json(layout.RECORD)
-        if stored is None:
-            return None
-        return formats.restored(RunRecord, stored, _REQUIRED, f"{folder}/{layout.RECORD}")
+        """The latest revision counts, even if its append died or a slower run saved after it."""
+        record, name = None, layout.RECORD
+        while (stored := folder.read_json(name)) is not None:
+            record = formats.restored(RunRecord, stored, _REQUIRED, f"{folder}/{name}")
+            if record.deleting:
+                break
+            name = record._revision_name(record.revision + 1)
+        return record
 
     def save(self, folder: Folder, *, only_if_new: bool = False) -> bool:
-        stored = {**formats.header(formats.RUN_FORMAT), **asdict(self)}
-        return folder.write_json(layout.RECORD, stored, only_if_new=only_if_new)
+        return folder.write_json(layout.RECORD, self._stored(), only_if_new=only_if_new)
+
+    def save_revision(self, folder: Folder) -> bool:
+        """Commits an append. False if another append took this revision first."""
+        name = self._revision_name(self.revision)
+        return folder.write_json(name, self._stored(), only_if_new=True)
+
+    def _revision_name(self, revision: int) -> str:
+        return f"{layout.PLAN}/{self.run}-append-{revision}.json"
+
+    def _stored(self) -> dict[str, Any]:
+        return {**formats.header(formats.RUN_FORMAT), **asdict(self)}
+
+    def plan_tag(self, bucket: int) -> str:
+        """The tag in the name of a bucket's plan file."""
+        return self.plan_tags.get(str(bucket), self.run)
 
     def changes_in(self, new_record: RunRecord) -> list[str]:
         """What makes ``new_record`` a different run."""
         # An option that is newer than the record had its default.
-        defaults = _as_json(ExtractOptions())
+        defaults = _as_json(ExtractOptions()) | FORMER_DEFAULTS
         options, new_options = defaults | self.options, defaults | new_record.options
         changes = [
             f"{name} was {_shown(old)} and is now {_shown(new)}"
@@ -129,7 +158,16 @@ def recorded_functions(options: ExtractOptions) -> dict[str, dict[str, str]]:
 def recorded_options(options: ExtractOptions) -> dict[str, Any]:
     """The options that change the result, as JSON."""
     values, defaults = _as_json(options), _as_json(ExtractOptions())
-    return {k: v for k, v in values.items() if k in _ALWAYS_RECORDED or v != defaults[k]}
+    always = (*_ALWAYS_RECORDED, *FORMER_DEFAULTS)
+    return {k: v for k, v in values.items() if k in always or v != defaults[k]}
+
+
+def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions:
+    """The options, with the defaults that held when the folder was made."""
+    if record is None or record.deleting:
+        return options
+    known = options.model_fields_set | record.options.keys()
+    return options.model_copy(update={k: v for k, v in FORMER_DEFAULTS.items() if k not in known})
 
 
 def _as_json(options: ExtractOptions) -> dict[str, Any]:

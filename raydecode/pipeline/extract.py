@@ -23,7 +23,13 @@ from raydecode.output import commit, layout, receipts, run
 from raydecode.output.commit import UnitWriter
 from raydecode.output.parts import same_types
 from raydecode.output.receipts import Receipt
-from raydecode.output.record import Replacement, RunRecord, recorded_functions, recorded_options
+from raydecode.output.record import (
+    Replacement,
+    RunRecord,
+    as_made,
+    recorded_functions,
+    recorded_options,
+)
 from raydecode.output.resume import invocation_of
 from raydecode.output.writers.parquet import check_columns
 from raydecode.pipeline import append, run_manifest, status
@@ -41,7 +47,7 @@ from raydecode.reader.samples import Failure
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, take_counts
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import Location, redact
+from raydecode.storage.urls import WEB, Location, protocol_of, redact
 from raydecode.video import backends
 
 _COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6, "mp4": 24}
@@ -52,6 +58,8 @@ def run_extraction(
     source: object, out: Location, options: ExtractOptions, watch: Watch = None, quiet: bool = False
 ) -> Report:
     began, folder = time.perf_counter(), Folder(out, options.storage_options)
+    if not (options.overwrite or protocol_of(folder.location) in WEB):  # `claimed` refuses those.
+        options = as_made(options, RunRecord.load(folder))
     whole = manifest_of(source, options)
     spec = extraction_spec(options, whole)
     given = run_manifest.for_new_run(whole, spec)
