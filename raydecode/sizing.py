@@ -50,9 +50,14 @@ class PixelBudget:
         if not self.max_clip_pixels:
             return self
         share = max(
-            self.max_clip_pixels // length, int(self.min_pixels * _ROOM), self.multiple_of**2
+            self.max_clip_pixels / length, int(self.min_pixels * _ROOM), self.multiple_of**2
         )
-        return self if share >= self.max_pixels else replace(self, max_pixels=share)
+        if share >= self.max_pixels:
+            return self
+        # A share is seldom whole, and flooring it can cost a side a whole step.
+        budget = replace(self)
+        object.__setattr__(budget, "max_pixels", share)
+        return budget
 
     def shape_for(self, shape: tuple[int, int]) -> tuple[int, int]:
         step, area = self.multiple_of, shape[0] * shape[1]

@@ -13,7 +13,7 @@ from raydecode.video.timeline import Timeline
 from tests.support import awkward
 from tests.support.tables import extracted_rows, numbers, rows_of
 
-LENGTHS = (4, 5, 7, 30, 31, 99, 300, 1799, 12_345, 54_000)
+LENGTHS = (4, 5, 7, 30, 31, 99, 300, 1799, 4050, 12_345, 54_000)
 RATES = (10, 23.976, 25, 30000 / 1001, 60)
 SHAPES = ((96, 160), (240, 320), (720, 1280), (1920, 1080), (2160, 3840))
 
@@ -47,6 +47,22 @@ def test_qwens_indices_and_shapes_are_its_loaders(preset, patch, monkeypatch):
         assert indices == metadata["frames_indices"], (length, rate)
         budget = PRESETS[preset]["size"].for_clip(len(indices))
         assert resized_shape(shape, budget) == resized.shape, (length, rate, shape)
+
+
+@pytest.mark.parametrize(("preset", "side"), [("qwen2.5-vl", 28), ("qwen3-vl", 32)])
+def test_qwens_shape_is_its_loaders_at_every_length(preset, side):
+    from qwen_vl_utils import vision_process as qwen
+
+    shapes = [*SHAPES, (360, 640), (480, 854), (1080, 1920), (720, 720), (1080, 1440), (858, 2048)]
+    shapes += np.random.default_rng(0).integers(32, 3000, (30, 2)).tolist()
+    least, most = (n * side**2 for n in (qwen.VIDEO_MIN_TOKEN_NUM, qwen.VIDEO_MAX_TOKEN_NUM))
+    for length in range(2, 770, 2):
+        share = qwen.MODEL_SEQ_LEN * side * side * 0.9 / length * qwen.FRAME_FACTOR
+        limits = least, max(min(most, share), int(least * 1.05))
+        budget = PRESETS[preset]["size"].for_clip(length)
+        assert [resized_shape(shape, budget) for shape in shapes] == [
+            qwen.smart_resize(*shape, side, *limits) for shape in shapes
+        ], length
 
 
 def test_llava_and_internvl_take_the_frames_of_their_model_cards():
