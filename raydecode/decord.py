@@ -13,10 +13,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import contextmanager, nullcontext
 from fractions import Fraction
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import av.logging
 import numpy as np
 
 from raydecode.errors import OptionError, RaydecodeError, VideoError
@@ -27,13 +29,31 @@ from raydecode.storage.source import VideoId, source_of
 from raydecode.video import convert
 from raydecode.video.open_video import Decoded, Renumbered
 
-__all__ = ["DECORDError", "NDArray", "VideoReader", "bridge", "cpu", "gpu"]
+__all__ = [
+    "DECORDError",
+    "DECORDLimitReachedError",
+    "NDArray",
+    "VideoReader",
+    "bridge",
+    "cpu",
+    "gpu",
+    "logging",
+    "nd",
+    "ndarray",
+    "video_reader",
+]
+__version__ = "0.6.0"
+"""The release of decord whose interface this is."""
 
 _MOST_THREADS = 4
 
 
 class DECORDError(RaydecodeError, RuntimeError):
     """A video can't be opened, or a frame of it can't be decoded."""
+
+
+class DECORDLimitReachedError(DECORDError):
+    """For scripts that catch it. decord raises it past ``fault_tol``, which is ignored here."""
 
 
 class Context(NamedTuple):
@@ -54,7 +74,10 @@ class NDArray:
 
     def __init__(self, array: Any) -> None:
         self._array = array
-        self.shape, self.dtype = tuple(array.shape), "uint8"
+        self.shape, self.dtype = tuple(array.shape), str(array.dtype).removeprefix("torch.")
+        self.ctx = self.context = (
+            cpu() if isinstance(array, np.ndarray) else gpu(array.device.index)
+        )
 
     def asnumpy(self) -> Any:
         return self._array if isinstance(self._array, np.ndarray) else self._array.cpu().numpy()
@@ -67,29 +90,29 @@ class NDArray:
 
 
 class _Bridge(threading.local):
-    """As in decord, each thread starts from the bridge that was last set."""
+    """The type in which frames come. As in decord, each thread has its own, and starts native."""
 
-    latest = "native"
-
-    def __init__(self) -> None:
-        self.name = _Bridge.latest
+    name = "native"
 
     def set_bridge(self, new_bridge: str) -> None:
         if new_bridge not in ("native", "torch"):
             raise OptionError(f"the bridges are native and torch, not {new_bridge!r}")
-        self.name = _Bridge.latest = new_bridge
+        self.name = new_bridge
 
     def reset_bridge(self) -> None:
         self.set_bridge("native")
 
-    def use_torch(self) -> ExitStack:
-        """For good, or until the end of a ``with`` block."""
-        scope = ExitStack()
-        scope.callback(self.set_bridge, self.name)
-        self.set_bridge("torch")
-        return scope
+    @contextmanager
+    def use_torch(self) -> Iterator[None]:
+        """Gives tensors inside a ``with`` block."""
+        before, self.name = self.name, "torch"
+        try:
+            yield
+        finally:
+            self.name = before
 
     def bridge_out(self, array: Any) -> Any:
+        array = array._array if isinstance(array, NDArray) else array
         if self.name == "native":
             return NDArray(array)
         import torch
@@ -126,9 +149,9 @@ class VideoReader:
         on_gpu = ctx is not None and ctx.device_type == "cuda"
         threads = num_threads if num_threads > 0 else min(os.cpu_count() or 1, _MOST_THREADS)
         options = (
-            FrameOptions(device=f"cuda:{ctx.device_id}")
+            FrameOptions(device=f"cuda:{ctx.device_id}", tone_map=False)
             if ctx and on_gpu
-            else FrameOptions(num_threads=threads)
+            else FrameOptions(num_threads=threads, tone_map=False)
         )
         uri = uri.read() if hasattr(uri, "read") else uri  # As in decord, it may then be closed.
         opener, source = Opener(options, choose_backend(options)), source_of(uri)
@@ -152,6 +175,8 @@ class VideoReader:
     def __len__(self) -> int:
         return self._video.index.num_frames
 
+    _num_frame = property(__len__)  # Private in decord, yet scripts read it.
+
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self.get_batch(range(*index.indices(len(self))))
@@ -173,6 +198,7 @@ class VideoReader:
 
     def get_batch(self, indices: Iterable[int]) -> Any:
         """uint8 ``[N, H, W, 3]``, in the order of ``indices``."""
+        indices = indices.asnumpy() if isinstance(indices, NDArray) else indices
         wanted = np.array([self._checked(index) for index in indices], np.int64)
         frames = self._decoding(lambda: self._batch(wanted))
         self._position = int(wanted[-1]) + 1 if len(wanted) else self._position
@@ -256,3 +282,28 @@ class VideoReader:
         if isinstance(picture, convert.Converted):
             return picture.image
         return self._converter.convert(picture, self._video.index.survey.stream)
+
+
+def _array(arr: Any, ctx: Context | None = None) -> NDArray:
+    device = f"cuda:{ctx.device_id}" if ctx and ctx.device_type == "cuda" else "cpu"
+    return NDArray(convert.on_device(np.array(arr), device))
+
+
+def _set_level(lvl: int = av.logging.ERROR) -> None:
+    """Leaves FFmpeg's log as it is: the engine reads it to find damage, and prints none of it."""
+
+
+# decord's submodules, as scripts reach them.
+nd = ndarray = SimpleNamespace(NDArray=NDArray, array=_array, cpu=cpu, gpu=gpu)
+video_reader = SimpleNamespace(VideoReader=VideoReader)
+logging = SimpleNamespace(
+    set_level=_set_level,
+    QUIET=-8,
+    CRITICAL=av.logging.FATAL,
+    **{
+        level: getattr(av.logging, level)
+        for level in ("PANIC", "FATAL", "ERROR", "WARNING", "INFO", "VERBOSE", "DEBUG", "TRACE")
+    },
+)
+base = SimpleNamespace(DECORDError=DECORDError, DECORDLimitReachedError=DECORDLimitReachedError)
+_ffi = SimpleNamespace(base=base)

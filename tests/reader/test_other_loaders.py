@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,36 @@ def test_decords_file_objects_sizes_bridge_and_errors(plain, tmp_path):
     )
     with pytest.raises(RuntimeError, match="does not exist"):
         decord.VideoReader(tmp_path / "gone.mp4")
+
+
+def test_each_thread_has_its_own_bridge_and_starts_native(plain):
+    def kind(bridge=None):
+        if bridge:
+            decord.bridge.set_bridge(bridge)
+        return type(decord.VideoReader(plain, num_threads=1)[0])
+
+    def in_a_thread(*bridge):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(kind, *bridge).result()
+
+    native = decord.ndarray.NDArray
+    assert [in_a_thread("torch"), in_a_thread(), kind()] == [torch.Tensor, native, native]
+    scope = decord.bridge.use_torch()
+    assert kind() is native
+    with scope:
+        assert [kind(), in_a_thread()] == [torch.Tensor, native]
+    assert kind() is native
+
+
+def test_decords_other_names_serve_a_script(plain, awkward_videos):
+    decord.logging.set_level(decord.logging.QUIET)
+    assert (decord.__version__, decord.logging.ERROR, decord.logging.TRACE) == ("0.6.0", 16, 56)
+    video = decord.video_reader.VideoReader(plain, ctx=decord.nd.cpu())
+    frames = video.get_batch(decord.nd.array([video._num_frame - 1]))
+    assert (frames.ctx, frames.dtype) == (decord.cpu(0), "uint8")
+    assert read_number(frames.asnumpy()[0]) == 99
+    with pytest.raises((decord.DECORDLimitReachedError, decord._ffi.base.DECORDError)):
+        decord.VideoReader(awkward_videos / "broken_damaged.mp4")[:]
 
 
 @pytest.mark.parametrize("kind", [bytes, io.BytesIO, str])
