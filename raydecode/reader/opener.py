@@ -97,12 +97,12 @@ class Opener:
         """
         content_version = required["file_version"] if required else content_version
         if (video := self._cache.take(key)) is not None:
-            if content_version is None or same_version(
-                content_version, video.source.content_version
-            ):
-                self.stats.cache_hits += 1
-                return video
-            video.close()
+            with ExitStack() as undo:
+                undo.callback(video.close)
+                if self._is_current(key, video.source, content_version):
+                    undo.pop_all()
+                    self.stats.cache_hits += 1
+                    return video
         if key.is_embedded:
             source = tables.source(key, self.stats) if tables else self._given[key]
             if not source.size:
@@ -113,6 +113,20 @@ class Opener:
                 return video
             video.close()
         return self._open_video(key, size, content_version, required, hint)
+
+    def _is_current(self, key: VideoId, held: ByteSource, content_version: str | None) -> bool:
+        """Whether a cached video is the version that was planned, or else the one that is there.
+
+        The cache has looked at a local file. A remote one costs a request for its first byte.
+        """
+        if content_version is not None:
+            return same_version(content_version, held.content_version)
+        if key.is_embedded or is_local(key.uri):
+            return True
+        if not held.version.partition("-")[2]:  # The server gives no ETag and no date.
+            return False
+        with closing(self._open(key, None, None, head_bytes=1)) as now:
+            return now.version == held.version
 
     def _by_proxy(
         self, store: ProxyStore, key: VideoId, size: int | None, content_version: str | None
@@ -132,7 +146,10 @@ class Opener:
                 return None
             undo.pop_all()
         self.stats.proxy_hits += 1
-        fall_back = partial(self._open_video, key, size, content_version, None, entry)
+
+        def fall_back() -> OpenVideo:
+            return self._open_video(key, size, source.content_version, None, entry)
+
         return ProxyVideo(key, source, index, head, store, fall_back, self.stats)
 
     def _open_video(

@@ -127,3 +127,32 @@ def test_remote_videos_are_fetched_while_earlier_ones_decode(plain, s3):
     traffic = s3.proxy.traffic()
     assert (len(table), traffic.requests) == (12, 12)
     assert traffic.most_at_once > 3
+
+
+@pytest.mark.parametrize("store", ["s3", "web"])
+@pytest.mark.parametrize("by_proxy", [False, True])
+def test_a_remote_video_that_was_replaced_is_opened_anew(
+    request, store, by_proxy, plain, awkward_videos, tmp_path
+):
+    server = request.getfixturevalue(store)
+    uri = server.put("a.mp4", plain)
+    options = {"storage_options": getattr(server, "options", None), "size": 64, "backend": "pyav"}
+    if by_proxy:
+        rd.build_proxies([uri], tmp_path, num_actors=0, **options)
+    with rd.FrameReader(proxies=tmp_path if by_proxy else None, **options) as reader:
+        assert reader.probe(uri).num_frames == 100
+        server.proxy.clear()
+        assert read_number(reader.get_frames_at(uri, [0])[0].numpy()) == 0
+        assert [span for *_, span in server.proxy.traffic().log] == ["bytes=0-0"]
+        server.put("a.mp4", awkward_videos / "h264_cut_copy.mp4")
+        assert read_number(reader.get_frames_at(uri, [0])[0].numpy()) == 15
+        assert reader.stats.cache_hits == 1
+
+
+def test_a_remote_video_that_was_deleted_is_not_found(s3, plain):
+    uri, reader = s3.put("a.mp4", plain), rd.FrameReader(storage_options=s3.options, backend="pyav")
+    reader.probe(uri)
+    s3.delete("a.mp4")
+    with pytest.raises(rd.VideoError) as caught:
+        reader.probe(uri)
+    assert caught.value.kind == "not_found"
