@@ -72,6 +72,7 @@ def take_out_videos(
         location = piece.file.location if piece.file else IN_MEMORY
         if (uri := escaped(location)) not in tables:
             cells = scan.cells[location]
+            cells(column, 0).close()  # A table that can't be read is refused before the job starts.
             version = versions.get(location, "") if piece.file else _digest(cells, column)
             tables[uri] = _Table(cells, base, version)
         read = partial(_numbered, piece.select(schema.names), uri, frozenset(schema.names))

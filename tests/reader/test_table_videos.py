@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.manifest.formats import parquet
 from tests.support.tables import collected, extracted_rows, in_order, numbers, pixels
 
 DATA = {"data": "video"}
@@ -57,6 +58,27 @@ def test_a_bad_or_missing_video_fails_alone(plain, tmp_path):
     table = reader.read(tmp_path / "a.parquet")
     assert numbers(table) == [1, None, None, 4]
     assert "a.parquet" in table["error_message"][2].as_py()
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dictionary": False}, {"data_page_version": "2.0"}])
+@pytest.mark.parametrize("in_struct", [False, True])
+def test_videos_in_a_huge_page_are_refused_before_the_job_starts(
+    plain, tmp_path, monkeypatch, settings, in_struct
+):
+    video, path = Path(plain).read_bytes(), tmp_path / "a.parquet"
+    monkeypatch.setattr(parquet, "_PAGE_BYTES", 5 * len(video))
+    cells = [video + bytes(8 * n) for n in range(8)]
+    cells = [{"path": "a.mp4", "bytes": cell} for cell in cells] if in_struct else cells
+    table = pa.table({"frame_index": range(8), "video": cells})
+    options = {"columns": DATA, "backend": "pyav"}
+    pq.write_table(table, path, **settings)
+    with pytest.raises(rd.ManifestError, match=r"a\.parquet has .* in one page.*row_group_size"):
+        rd.extract(path, tmp_path / "out", num_actors=0, **options)
+    assert not (tmp_path / "out").exists()
+    small_pages = {"write_batch_size": 1, "data_page_size": 1, "dictionary_pagesize_limit": 1}
+    for remedy in ({"row_group_size": 2}, small_pages):
+        pq.write_table(table, path, **settings, **remedy)
+        assert numbers(rd.FrameReader(**options).read(path)) == list(range(8))
 
 
 def test_a_cell_with_only_a_path_reads_that_file(plain):

@@ -33,6 +33,8 @@ from raydecode.storage.file_names import escaped
 _SHARDS_PER_GROUP = 8
 _SHARD_BYTES = 128 << 20
 _BUFFER_BYTES = 4 << 20
+_PAGE_BYTES = 256 << 20
+"""The most that a page of videos may take. pyarrow holds three copies of one as it reads."""
 _GROUPS_SAMPLED = 8
 _ROWS_SAMPLED = 16
 _VALUE_BYTES = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8, "INT96": 8, "FIXED_LEN_BYTE_ARRAY": 16}
@@ -51,7 +53,7 @@ class Parquet(Format):
         groups_of_all: list[tuple[_ParquetReader, int]] = []
         footers = map_files(_read_footer, files)
         for file, footer, folders in zip(files, footers, _partitions(files, columns), strict=True):
-            schema, group_rows, num_bytes = footer
+            schema, group_rows, group_bytes = footer
             stored = schema.names
             folders = {name: value for name, value in folders.items() if name not in stored}
             names = columns.rename([*stored, *folders], file)
@@ -59,13 +61,14 @@ class Parquet(Format):
             schemas.append((file, pa.schema(zip(names, types, strict=True))))
             stored_names = dict(zip(names, stored, strict=False))
             partition = dict(zip(names[len(stored) :], folders.values(), strict=True))
-            reader = _ParquetReader(file, sum(group_rows), stored_names, partition)
+            large = tuple(group for group, size in enumerate(group_bytes) if size > _PAGE_BYTES)
+            reader = _ParquetReader(file, sum(group_rows), stored_names, partition, large)
             cells[file.location] = reader.cells
             measured = {k: v for k, v in stored_names.items() if k != columns.named.get("data")}
             sampler = replace(reader, stored_names=measured)
             groups_of_all += [(sampler, number) for number, rows in enumerate(group_rows) if rows]
             # Fewer rows where they are wide, as with embeddings.
-            fitting = _SHARD_BYTES * sum(group_rows) // max(num_bytes, 1)
+            fitting = _SHARD_BYTES * sum(group_rows) // max(sum(group_bytes), 1)
             shard_rows, first_row = min(max(fitting, 1), SHARD_TABLES * MAX_TABLE_ROWS), 0
             for count, groups, skip in _cut(group_rows, shard_rows):
                 read = partial(reader.read, groups, skip, skip + count)
@@ -82,6 +85,8 @@ class _ParquetReader:
     file_rows: int
     stored_names: Mapping[str, str]  # By output name.
     partition: Mapping[str, pa.Scalar]
+    large_groups: Sequence[int]
+    """The row groups that could have a page over the limit."""
 
     def read(
         self, groups: range, start: int, stop: int, needed: Collection[str]
@@ -110,8 +115,32 @@ class _ParquetReader:
                     return
 
     def cells(self, name: str, row: int) -> Generator[pa.Scalar]:
+        """A column's values from this row on. Pages that are too large are refused at once."""
         if (stored := self.stored_names.get(name)) is None:
             raise ManifestError(f"{self.file} has no column {name!r}")
+        if self.large_groups and (size := self._largest_page(stored)) > _PAGE_BYTES:
+            raise ManifestError(
+                f"{self.file} has {size >> 20:,} MiB of column {name!r} in one page, which can only "
+                f"be read whole, and the limit is {_PAGE_BYTES >> 20} MiB; write the table in row "
+                "groups of about 100 MB (pyarrow's row_group_size), or store the videos as files"
+            )
+        return self._cells(stored, row)
+
+    def _largest_page(self, stored: str) -> int:
+        """Of the dictionaries and the first data pages in a column's large row groups."""
+        with self.file.open() as stream:
+            reader = self._opened(stream, [stored])
+            return max(
+                _page_bytes(stream, offset)
+                for group in self.large_groups
+                for number, (name, *_) in enumerate(reader.reader.column_paths)
+                if name == stored
+                for chunk in [reader.metadata.row_group(group).column(number)]
+                for offset in (chunk.data_page_offset, chunk.dictionary_page_offset)
+                if offset
+            )
+
+    def _cells(self, stored: str, row: int) -> Generator[pa.Scalar]:
         with self.file.open() as stream:
             reader = self._opened(stream, [stored])
             for group in range(reader.num_row_groups):
@@ -135,6 +164,21 @@ class _ParquetReader:
         if missing or reader.metadata.num_rows != self.file_rows:
             raise file_changed(self.file)
         return reader
+
+
+def _page_bytes(stream: IO[bytes], offset: int) -> int:
+    """A page's uncompressed size, which pyarrow doesn't tell.
+
+    Its Thrift header begins with a field's tag and the page's type, a byte each. Then come another
+    tag, and the size as a zigzag varint.
+    """
+    stream.seek(offset + 3)
+    size = 0
+    for place, byte in enumerate(stream.read(5)):
+        size |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            break
+    return size >> 1
 
 
 def _estimate(groups: Sequence[tuple[_ParquetReader, int]], num_rows: int) -> dict[str, int]:
@@ -210,13 +254,13 @@ def _cut(group_rows: Sequence[int], shard_rows: int) -> Iterator[tuple[int, rang
     yield count, range(first, len(group_rows)), 0
 
 
-def _read_footer(file: InputFile) -> tuple[pa.Schema, list[int], int]:
-    """The schema, each row group's number of rows, and the uncompressed size in bytes."""
+def _read_footer(file: InputFile) -> tuple[pa.Schema, list[int], list[int]]:
+    """The schema, and each row group's number of rows and uncompressed size in bytes."""
     with file.open() as stream:
         reader = pq.ParquetFile(stream)
         groups = [reader.metadata.row_group(number) for number in range(reader.num_row_groups)]
-        num_bytes = sum(group.total_byte_size for group in groups)
-        return reader.schema_arrow, [group.num_rows for group in groups], num_bytes
+        sizes = [group.total_byte_size for group in groups]
+        return reader.schema_arrow, [group.num_rows for group in groups], sizes
 
 
 def _partitions(files: Sequence[InputFile], columns: ColumnRoles) -> list[dict[str, pa.Scalar]]:
