@@ -17,7 +17,7 @@ from raydecode import index_store, row_sizes
 from raydecode.errors import VideoError
 from raydecode.manifest.rows import user_columns
 from raydecode.manifest.table_videos import TableReader
-from raydecode.options.models import FrameOptions
+from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader import budget
 from raydecode.reader.assembly import Assembler
 from raydecode.reader.cameras import joined
@@ -42,6 +42,7 @@ from raydecode.reader.select import select
 from raydecode.reader.sound import Sound
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.reader.transform import Transform, batch_size_of, on_host, regrouped
+from raydecode.reader.versions import version_of
 from raydecode.sampling import Scenes
 from raydecode.stats import Stats
 from raydecode.video.backends import BackendName
@@ -216,6 +217,9 @@ class Engine:
             with closing(Sound(work.spec.options, video, requests.video, self.stats)) as sound:
                 # Yield nothing until an outcome is ready, so that the video can still start over.
                 event = next(events, None)
+                if isinstance(work.spec.options, ExtractOptions):
+                    version = version_of(requests.video, video.source)
+                    selection = replace(selection, version=version.text())
                 yield selection
                 while event is not None:
                     if isinstance(event, Batch):

@@ -286,6 +286,8 @@ class Selection:
     failures: list[Failure]
     open_rows: Sequence[int] = ()
     """The rows whose samples are chosen only while decoding. Each ends with a `RowEnd`."""
+    version: str | None = None
+    """In an extraction, the `Version` of the video that gives them."""
 
 
 @dataclass(frozen=True)
