@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from raydecode.output import layout, receipts, run
 from raydecode.output.parts import PartSeries, destination_of, same_types
 from raydecode.output.read import Part
 from raydecode.output.receipts import Receipt
+from raydecode.output.relabel import copied_columns, relabelled
 from raydecode.reader.samples import Batch, Failure, Outcome
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.stats import Stats
@@ -74,11 +76,12 @@ class UnitWriter:
     unit: WorkUnit
     earlier: Receipt
     stats: Stats
+    revision: int = 0
 
     def __post_init__(self) -> None:
         shared = self.folder, self.run, self.spec, self.unit, self.stats, self.earlier.pixel_types
-        self._good, self._nulls = PartSeries(*shared), PartSeries(*shared, holds_nulls=True)
-        self._kept = PartSeries(*shared)
+        series = partial(PartSeries, *shared, revision=self.revision)
+        self._good, self._nulls, self._kept = series(), series(holds_nulls=True), series()
         self._earlier_parts = dict(self.earlier.parts)
         self._failures: list[Failure] = []
         self._errors: Counter[str] = Counter()
@@ -102,20 +105,32 @@ class UnitWriter:
         if self.spec.options.on_error == "keep":
             self._nulls.add(outcome)
 
-    def drop_earlier(self, row_ids: Sequence[int]) -> None:
-        """Takes these rows' samples out of the earlier attempts' parts, by writing those anew."""
+    def drop_earlier(self, row_ids: Sequence[int], rows: pa.Table | None = None) -> None:
+        """Takes these rows' samples out of the earlier attempts' parts, by writing those anew.
+
+        ``rows`` are the unit's, if an append has changed them. Only their samples then stay, and
+        with their columns.
+        """
         dropped, writer = pa.array(row_ids, pa.int64()), layout.writer_for(dict(self.spec.options))
+        columns = [names.ROW_ID] if rows is None else copied_columns(self.spec)
+
+        def revised(table: pa.Table) -> pa.Table:
+            table = table.filter(pc.invert(pc.is_in(table[names.ROW_ID], dropped)))
+            return table if rows is None else relabelled(table, rows.select(columns))
+
         for counts in self._dropped.values():
             for row_id in row_ids:
                 del counts[str(row_id)]
-        for name in self.earlier.parts if row_ids else ():
+            if rows is not None:
+                for key in counts.keys() - map(str, rows[names.ROW_ID].to_pylist()):
+                    del counts[key]
+        for name in self.earlier.parts if row_ids or rows is not None else ():
             part = Part(name, destination_of(self.folder, self.spec), writer)
-            tables = part.stored([names.ROW_ID])
-            if not any(pc.any(pc.is_in(each[names.ROW_ID], dropped)).as_py() for each in tables):
+            if all(revised(each).equals(each) for each in part.stored(columns)):
                 continue
             del self._earlier_parts[name]
             for table in part.stored():
-                kept = table.filter(pc.invert(pc.is_in(table[names.ROW_ID], dropped)))
+                kept = revised(table)
                 self._samples -= len(table) - len(kept)
                 self._frames -= self._frames_in(table) - self._frames_in(kept)
                 if len(kept):
@@ -127,17 +142,17 @@ class UnitWriter:
         for series in (self._good, self._nulls):
             series.flush()
 
-    def commit(self) -> Receipt:
+    def commit(self, versions: Sequence[dict[str, str]] = ()) -> Receipt:
         """Publishes every file and then the receipt. Gives another writer's if that came first."""
         self.flush()
-        run.confirm(self.folder, self.run)
+        run.confirm(self.folder, self.run, self.revision)
         for series in (self._good, self._nulls):
             series.publish()
         earlier = self.earlier
         receipt = Receipt(
             unit=earlier.unit,
             attempt=self.unit.attempt,
-            videos=earlier.videos,
+            videos=self.unit.videos,
             samples=earlier.samples + self._samples,
             frames=earlier.frames + self._frames,
             parts=self._earlier_parts | self._kept.published | self._good.published,
@@ -150,6 +165,8 @@ class UnitWriter:
             | self._kept.media
             | self._good.media,
             dropped={reason: dict(counts) for reason, counts in self._dropped.items() if counts},
+            versions=list(versions),
+            revision=self.revision,
         )
         receipt = receipts.commit(self.folder, self.run, receipt)
         self.folder.delete(earlier.files - receipt.files)

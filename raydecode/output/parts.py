@@ -36,6 +36,8 @@ class PartSeries:
     unit: WorkUnit
     stats: Stats
     pixel_types: str | None
+    revision: int = 0
+    """The plan's. The same samples may have other columns in another."""
     holds_nulls: bool = False
 
     def __post_init__(self) -> None:
@@ -81,6 +83,7 @@ class PartSeries:
         """Completes the open part, if there is one."""
         if part := self._part:
             unit, content = self.unit, f"{self.holds_nulls} {part.content.hexdigest()}"
+            content += f" {self.revision}" if self.revision else ""
             name = layout.part_name(self.run, unit.name, unit.attempt, content, part.suffix)
             self.published[name] = part.publish(name)
             self.media |= {name: part.media_bytes} if part.media_bytes else {}

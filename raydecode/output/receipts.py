@@ -43,6 +43,10 @@ class Receipt:
     """By part, the bytes of the files that it refers to."""
     dropped: dict[str, dict[str, int]] = field(default_factory=dict)
     """How many samples were left out, by reason and ``row_id``: a retry may redo a row."""
+    versions: list[dict[str, str]] = field(default_factory=list)
+    """For each camera, by each `Version` that was read, a bitmap of the IDs of its rows."""
+    revision: int = 0
+    """That of the plan which this attempt followed."""
 
     @property
     def all_parts(self) -> dict[str, int]:

@@ -12,7 +12,7 @@ from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.output import dataset_card, layout, receipts
 from raydecode.output.receipts import Receipt
-from raydecode.output.record import RunRecord
+from raydecode.output.record import REVISION_FILE, RunRecord
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
@@ -75,15 +75,20 @@ def refuse_changes(folder: Folder, old_record: RunRecord, new_record: RunRecord)
         )
 
 
-def confirm(folder: Folder, run: str) -> None:
-    """Raise unless the folder still belongs to this run."""
+def confirm(folder: Folder, run: str, revision: int = 0) -> None:
+    """Raise unless the folder still belongs to this run, and has this revision of its plan."""
     old_record = RunRecord.load(folder)
     if old_record is None or old_record.deleting or old_record.run != run:
         raise RunError(f"{folder} was deleted or overwritten by another run while this one ran")
+    if old_record.revision != revision:
+        raise RunError(
+            f"another append changed {folder} while this run was in it; when that has ended, run "
+            "this again with --append"
+        )
 
 
 def update(folder: Folder, record: RunRecord) -> None:
-    confirm(folder, record.run)
+    confirm(folder, record.run, record.revision)
     record.save(folder)
 
 
@@ -91,8 +96,8 @@ def finish(
     folder: Folder, record: RunRecord, done: Mapping[str, Receipt], no_errors: pa.Table
 ) -> None:
     """Delete what no receipt lists, and mark the run complete. Every unit must be done."""
-    confirm(folder, record.run)
     files = folder.sizes() | folder.sizes(layout.ERRORS)
+    confirm(folder, record.run, record.revision)  # After listing: no later append's file is in it.
     if not any(receipt.errors for receipt in done.values()):
         folder.write(layout.NO_ERRORS, formats.to_parquet(no_errors, formats.RUN_FORMAT))
     writer = layout.writer_for(record.options)
@@ -134,8 +139,10 @@ def finished_units(folder: Folder, record: RunRecord) -> dict[str, Receipt]:
 
 
 def outdated(record: RunRecord, done: Mapping[str, Receipt]) -> set[str]:
-    """The units that still hold samples of a file that other units are to read anew."""
-    return {
+    """The units that still hold samples of a file that other units are to read anew, or rows
+    that an append has changed."""
+    revised = {unit for unit, each in done.items() if each.revision < record.revised.get(unit, 0)}
+    return revised | {
         each["unit"]
         for each in record.replaced
         if each["unit"] in done and done[each["unit"]].attempt < each["attempt"]
@@ -196,6 +203,7 @@ def _delete_run(folder: Folder, record: RunRecord | None) -> None:
         ("", layout.PART),
         (layout.ERRORS, layout.ERROR_FILE),
         (layout.PLAN, layout.PLAN_FILE),
+        (layout.PLAN, REVISION_FILE),
     ):
         folder.delete(filter(pattern.fullmatch, folder.sizes(inside)))
     if record:

@@ -157,12 +157,12 @@ def bad_videos(
         tables = folder.each(lambda unit: errors_of(folder, done[unit]), units)
         errors = dict(zip(units, tables, strict=True))
         tally = _Tally()
-        for unit in saved_units(folder, record.run, bucket):
+        for unit in saved_units(folder, record.plan_tag(bucket), bucket):
             if unit.name in errors:
                 tally.add(_FailedUnit(folder, record, unit, done[unit.name]), errors.pop(unit.name))
         # A video that is spread over several units may have its samples in any of them.
         uris = pa.array({key[0].uri for key, bad in tally.bad.items() if not bad.is_partial})
-        for unit in saved_units(folder, record.run, bucket) if len(uris) else ():
+        for unit in saved_units(folder, record.plan_tag(bucket), bucket) if len(uris) else ():
             if unit.name in done and not done[unit.name].errors:
                 rows = unit.rows.filter(pc.is_in(unit.rows[names.URI], uris))
                 tally.with_samples.update((video, None) for video, _ in rows_by_video(rows))
