@@ -11,18 +11,26 @@ import pyarrow as pa
 from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.output import dataset_card, layout, receipts
+from raydecode.output.callables import without_code
+from raydecode.output.code_digest import code_change
 from raydecode.output.receipts import Receipt
-from raydecode.output.record import REVISION_FILE, RunRecord
+from raydecode.output.record import FUNCTIONS, REVISION_FILE, RunRecord
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
 
 
-def start(folder: Folder, new_record: RunRecord, *, overwrite: bool) -> RunRecord:
+def start(
+    folder: Folder, new_record: RunRecord, *, overwrite: bool, allow_changed_code: bool = False
+) -> RunRecord:
     """The record of the run to carry on: the folder's if it is the same run, else a new one."""
     old_record = _record_to_replace(folder) if overwrite else RunRecord.load(folder)
     is_discarded = old_record and (
-        old_record.deleting or (old_record.changes_in(new_record) and _is_empty(folder, old_record))
+        old_record.deleting
+        or (
+            (old_record.changes_in(new_record) or _code_changes(old_record, new_record))
+            and _is_empty(folder, old_record)
+        )
     )
     if overwrite or is_discarded:
         _delete_run(folder, old_record)
@@ -46,9 +54,34 @@ def start(folder: Folder, new_record: RunRecord, *, overwrite: bool) -> RunRecor
         return new_record
     old_record = old_record or RunRecord.load(folder) or new_record
     refuse_changes(folder, old_record, new_record)
-    for change in old_record.possible_changes_in(new_record):
-        _log.warning("Carrying on in %s, but %s. If that matters, use --overwrite", folder, change)
-    return replace(old_record, invocation=new_record.invocation)
+    if (changes := _code_changes(old_record, new_record)) and not allow_changed_code:
+        raise RunError(
+            f"{folder} holds the results of other code: {'; '.join(changes)}. Use another folder, "
+            "--overwrite to replace them, or --allow-changed-code to keep them and carry on"
+        )
+    record = replace(
+        old_record,
+        options=old_record.options | {name: new_record.options[name] for name in FUNCTIONS},
+        functions=new_record.functions,
+        invocation=new_record.invocation,
+    )
+    if changes:
+        record.save(folder)
+    return record
+
+
+def _code_changes(old_record: RunRecord, new_record: RunRecord) -> list[str]:
+    changes = []
+    for name, new in new_record.functions.items():
+        old, shown = old_record.functions.get(name, {}), new_record.options[name]
+        if "code" in old:
+            if change := code_change(old["code"], new["code"]):
+                changes.append(f"{name} {without_code(shown)} {change}")
+        elif old_record.options[name] != shown:
+            changes.append(f"{name} was {old_record.options[name]} and is now {shown}")
+        elif old.get("state", new["state"]) != new["state"]:
+            changes.append(f"{name} {shown} now has other closure variables or private fields")
+    return changes
 
 
 def _is_empty(folder: Folder, record: RunRecord) -> bool:

@@ -262,15 +262,6 @@ def test_parts_of_different_shapes_never_make_a_complete_run(copies, tmp_path):
     assert not json.loads((tmp_path / "out/_run.json").read_text())["complete"]
 
 
-def test_a_closure_with_other_variables_is_warned_of_and_carries_on(plain, tmp_path, caplog):
-    def begun_at(time):
-        return lambda frames, rows: frames if time else None
-
-    rd.extract(plain, tmp_path, transform=begun_at(1), **QUICK)
-    assert rd.extract(plain, tmp_path, transform=begun_at(2), **QUICK).frames == 3
-    assert "|time=1| and is now" in caplog.text
-
-
 @on_ray
 def test_read_extracted_fetches_only_the_selected_columns(copies, s3):
     rows = [{"uri": uri, "label": n} for n, uri in enumerate(copies(2))]

@@ -120,14 +120,8 @@ def test_a_transform_with_other_settings_is_another_run_and_an_equal_one_is_not(
     first = record_of(make(1))
     assert "now has other arguments, defaults or fields" in first.changes_in(record_of(make(2)))[0]
     twin = record_of(make(1))
-    assert not first.changes_in(twin) + first.possible_changes_in(twin)
-
-
-@pytest.mark.parametrize("make", [lambda n: Slotted(0, n), lambda n: enclosing(Path(str(n)))])
-def test_private_fields_and_closures_only_warn(make):
-    first, second = record_of(make(1)), record_of(make(2))
-    assert not first.changes_in(second)
-    assert "closure variables or private fields" in first.possible_changes_in(second)[0]
+    assert not first.changes_in(twin)
+    assert first.functions == twin.functions
 
 
 def test_a_fingerprint_is_the_same_in_another_process_whatever_a_transform_holds():
