@@ -117,7 +117,11 @@ class Report:
     rows_added: int = 0
     rows_removed: int = 0
     rows_changed: int = 0
-    """These three compare the manifest with the folder, as the last ``append`` found them."""
+    rows_moved: int = 0
+    """These four compare the manifest with the folder, as the last ``append`` found them."""
+    changes: dict[str, list[str]] = field(default_factory=dict)
+    """The videos that this call's ``append`` found ``changed``, ``relabelled``, ``moved`` or
+    ``removed``, those that it ``pruned``, and those that it did again as ``unverified``."""
 
     @property
     def stage_seconds(self) -> dict[str, float]:

@@ -78,10 +78,11 @@ def _left_out(report: Report) -> list[str]:
         lines.append(
             f"Dropped {counted(sum(report.dropped.values()), 'sample')}: {_kinds(report.dropped)}."
         )
-    if report.rows_added or report.rows_removed or report.rows_changed:
+    if report.rows_added or report.rows_removed or report.rows_changed or report.rows_moved:
         lines.append(
             f"The last append found {counted(report.rows_added, 'new row')}, "
-            f"{report.rows_removed:,} removed and {report.rows_changed:,} changed."
+            f"{report.rows_removed:,} removed, {report.rows_moved:,} moved and "
+            f"{report.rows_changed:,} changed."
         )
     return lines
 
