@@ -75,6 +75,7 @@ class FrameKeywords(SourceKeywords, total=False):
     device: "str | torch.device"
     max_open_videos: int
     max_cache_bytes: int | str
+    max_row_bytes: int | str | None
 
 
 class ReaderKeywords(FrameKeywords, RootKeyword):
@@ -111,6 +112,7 @@ class ExtractKeywords(JobKeywords, RootKeyword, total=False):
     encoding: Encoding | None
     format: Format
     quality: int
+    raw_audio: bool
     append: bool
     prune: bool
     overwrite: bool

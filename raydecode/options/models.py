@@ -14,6 +14,7 @@ from raydecode.options import parsing
 from raydecode.options.presets import PRESETS, Preset
 from raydecode.sampling import Sampler, Scenes, Uniform, clip_length_of, has_variable_length
 from raydecode.sizing import PixelBudget, Size
+from raydecode.video.limits import MAX_ROW_BYTES
 
 Backend = Literal["auto", "torchcodec", "pyav"]
 Precision = Literal["exact", "fast"]
@@ -32,6 +33,8 @@ _Bounds = Annotated[tuple[_Positive, _Positive], BeforeValidator(parsing.bounds)
 _Filters = dict[Filter, Annotated[float, Field(ge=0)] | None]
 
 DEFAULT_PROXY_SIZE = 256
+WHOLE_SPAN = Scenes(threshold=None)
+"""The sampler of ``encoding="mp4"`` if none is given: each row's span as one clip."""
 _QUALITY = 95
 _MOST_EPOCHS = 1_000_000
 _MOST_ACTORS = 1_000_000
@@ -266,6 +269,14 @@ class FrameOptions(SourceOptions):
         metavar="BYTES",
         ge=0,
     )
+    max_row_bytes: Annotated[int | None, BeforeValidator(parsing.byte_count)] = option(
+        None,
+        "The largest sample, up to 1GiB. Default: what keeps a process under 1.5 GB.",
+        recorded=False,
+        metavar="BYTES",
+        ge=1,
+        le=MAX_ROW_BYTES,
+    )
 
     @property
     def fixed_shape(self) -> tuple[int, int] | None:
@@ -316,7 +327,7 @@ class FrameOptions(SourceOptions):
     def _with_implied(cls, given: Any) -> Any:
         given = PRESETS.get(str(given.get("preset")), {}) | given
         if given.get("encoding") == "mp4" and given.get("sample") is None:
-            given["sample"] = Scenes(threshold=None)  # Each row's span as one clip.
+            given["sample"] = WHOLE_SPAN
         if given.get("format", "parquet") != "parquet" and given.get("encoding") is None:
             given["encoding"] = "jpeg" if given.get("pixel_format", "rgb24") == "rgb24" else "png"
         # TorchCodec needs torch, has no setting for the loop filter, and converts only to RGB.
@@ -471,7 +482,10 @@ class ExtractOptions(JobOptions):
         recorded=True,
     )
     format: Format = option("parquet", "How samples are laid out in the folder.", recorded=True)
-    quality: int = option(_QUALITY, "JPEG quality.", recorded=True, ge=1, le=100)
+    quality: int = option(_QUALITY, "JPEG or MP4 quality.", recorded=True, ge=1, le=100)
+    raw_audio: bool = option(
+        False, "Store an MP4's sound as samples too, in the audio column.", recorded=True
+    )
     overwrite: bool = option(
         False, "Delete what an earlier run wrote, and start over.", recorded=False
     )
@@ -489,8 +503,10 @@ class ExtractOptions(JobOptions):
 
     @model_validator(mode="after")
     def _frames_can_be_stored(self) -> Self:
-        if self.quality != _QUALITY and self.encoding != "jpeg":
-            raise ValueError(f"quality is for encoding jpeg, not {self.chosen_encoding}")
+        if self.quality != _QUALITY and self.encoding not in ("jpeg", "mp4"):
+            raise ValueError(f"quality is for encoding jpeg or mp4, not {self.chosen_encoding}")
+        if self.raw_audio and not (self.audio and self.encoding == "mp4"):
+            raise ValueError("raw_audio needs audio and encoding mp4")
         if self.chosen_encoding == "tensor" and not self.fixed_shape:
             raise ValueError(
                 "encoding tensor needs every frame to have one shape; give size as WIDTHxHEIGHT, "

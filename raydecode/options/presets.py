@@ -22,6 +22,7 @@ def _qwen(side: int) -> dict[str, Any]:
             max_clip_pixels=2 * _QWEN_VIDEO_TOKENS * side**2,
         ),
         "interpolation": "bicubic",
+        "max_row_bytes": "1GiB",  # Its budget lets a long video's clip take over 500 MB.
     }
 
 
