@@ -106,6 +106,31 @@ def test_archives_joined_end_to_end_give_all_their_videos(tmp_path):
     assert contents(write(tmp_path / "s.tar", joined)) == {"a.mp4": b"one", "b.mp4": b"two"}
 
 
+def appended(*archives):
+    """As ``tar -A`` joins them: with no end mark in between."""
+    return b"".join(each[: -(-len(each.rstrip(b"\0")) // 512) * 512] for each in archives)
+
+
+@pytest.mark.parametrize("join", [lambda *parts: b"".join(parts), appended], ids=["cat", "tar -A"])
+def test_videos_of_one_name_in_joined_archives_keep_their_own_sidecars(tmp_path, join):
+    first = tar_of({"000.mp4": b"x", "000.cls": b"1", "000.txt": b"one"})
+    second = tar_of({"000.txt": b"two", "000.cls": b"2", "000.mp4": b"y"})
+    found = columns_of(write(tmp_path / "s.tar", join(first, second) + bytes(1024)))
+    assert (found["cls"], found["txt"]) == ([1, 2], ["one", "two"])
+
+
+def test_a_video_takes_no_sidecar_from_its_namesake(tmp_path):
+    first, second = tar_of({"0.mp4": b"x"}), tar_of({"0.mp4": b"y", "0.cls": b"2"})
+    assert columns_of(write(tmp_path / "s.tar", first + second))["cls"] == [None, 2]
+    with pytest.raises(ManifestError, match=r"2 videos named '0.mp4', but 1 of '0.cls'"):
+        open_manifest(write(tmp_path / "s.tar", appended(first, second) + bytes(1024)))
+
+
+def test_sidecars_may_be_joined_on_in_an_archive_of_their_own(tmp_path):
+    joined = tar_of({"0.mp4": b"x"}) + tar_of({"0.cls": b"7"})
+    assert columns_of(write(tmp_path / "s.tar", joined))["cls"] == [7]
+
+
 def test_an_archive_without_videos_is_empty(tmp_path):
     with pytest.raises(ManifestError, match="is empty"):
         open_manifest(write(tmp_path / "s.tar", tar_of({"a.jpg": b"x"})))

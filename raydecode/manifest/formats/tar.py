@@ -1,10 +1,12 @@
 """Uncompressed tar shards (WebDataset): a row for each video in them, with nothing unpacked."""
 
+import itertools
 import posixpath
 import tarfile
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +31,14 @@ _MEMBER = {"offset": pa.int64(), "length": pa.int64(), "name": pa.string()}
 # JSON and text sidecars can be large, so the scan keeps only their offsets and lengths.
 _RANGE = pa.list_(pa.int64(), 2)
 _SCANNED = pa.schema({**_MEMBER, "json": _RANGE, "txt": _RANGE, "cls": pa.string()})
+
+
+class _Member(NamedTuple):
+    name: str
+    offset: int
+    length: int
+    archive: int
+    """The offset of its archive, in a file of several that were joined end to end."""
 
 
 class Tar(Format):
@@ -115,33 +125,67 @@ def _lengths(videos: pa.Table, sidecar: str) -> Sizes:
 
 def _scan_file(file: InputFile) -> tuple[str, pa.Table]:
     """The archive's content version, and its videos."""
-    videos: list[dict[str, Any]] = []
-    sidecars: dict[str, Any] = {}
+    videos: list[_Member] = []
+    sidecars: dict[str, list[tuple[_Member, Any]]] = defaultdict(list)
     with file.open(_READ_AHEAD) as stream:
-        for name, offset, length in _members(file, stream):
-            stem, _, extension = name.rpartition(".")
-            if posixpath.basename(name).startswith("."):  # Such as macOS's `._clip.mp4`.
+        for member in _members(file, stream):
+            stem, _, extension = member.name.rpartition(".")
+            if posixpath.basename(member.name).startswith("."):  # Such as macOS's `._clip.mp4`.
                 continue
-            if name.lower().endswith(VIDEO_EXTENSIONS):
-                videos.append({"offset": offset, "length": length, "name": name})
-            elif extension.lower() == "cls":
-                sidecars[f"{stem}.cls"] = _read_text(stream, offset, length).strip() or None
-            elif extension.lower() in _SIDECARS:
-                sidecars[f"{stem}.{extension.lower()}"] = (offset, length)
+            if member.name.lower().endswith(VIDEO_EXTENSIONS):
+                videos.append(member)
+            elif (kind := extension.lower()) in _SIDECARS:
+                span = member.offset, member.length
+                value = (_read_text(stream, *span).strip() or None) if kind == "cls" else span
+                sidecars[f"{stem}.{kind}"].append((member, value))
         version = stream_version(stream)
+    namesakes: dict[str, list[_Member]] = defaultdict(list)
     for video in videos:
+        namesakes[video.name].append(video)
+    rows = [video._asdict() for video in videos]
+    for row, video in zip(rows, videos, strict=True):
         # WebDataset's key ends at the first dot, so `1.left.mp4` and `1.right.mp4` share `1.json`.
-        folder, slash, base = video["name"].rpartition("/")
-        stem, key = video["name"].rpartition(".")[0], folder + slash + base.partition(".")[0]
+        folder, slash, base = video.name.rpartition("/")
+        stems = video.name.rpartition(".")[0], folder + slash + base.partition(".")[0]
         for kind in _SIDECARS:
-            video[kind] = sidecars.get(f"{stem}.{kind}") or sidecars.get(f"{key}.{kind}")
-    return version, pa.Table.from_pylist(videos, _SCANNED)
+            named = (sidecars.get(f"{stem}.{kind}", []) for stem in stems)
+            values = (_own_sidecar(file, video, namesakes[video.name], each) for each in named)
+            row[kind] = next(filter(None, values), None)
+    return version, pa.Table.from_pylist(rows, _SCANNED)
 
 
-def _members(file: InputFile, stream: IO[bytes]) -> Iterator[tuple[str, int, int]]:
-    """The name, offset and length of each file in the archive."""
+def _own_sidecar(
+    file: InputFile,
+    video: _Member,
+    namesakes: Sequence[_Member],
+    sidecars: Sequence[tuple[_Member, Any]],
+) -> Any:
+    """The value of a video's own sidecar, of all that have its name.
+
+    Names repeat where archives were joined, by ``cat`` or ``tar -A``, or added to, by ``tar -r``.
+    """
+    if len(namesakes) > 1:
+        sidecars = [each for each in sidecars if each[0].archive == video.archive]
+        namesakes = [each for each in namesakes if each.archive == video.archive]
+    if not sidecars:
+        return None
+    if len(namesakes) == 1:
+        # As when the archive is unpacked, a sidecar that was added again replaces the first.
+        near = [each for each in sidecars if each[0].archive == video.archive]
+        return (near or sidecars)[-1][1]
+    if len(sidecars) != len(namesakes):
+        raise ManifestError(
+            f"{file} holds {len(namesakes)} videos named {video.name!r}, but {len(sidecars)} of "
+            f"{sidecars[0][0].name!r}, so it is unclear which belong together; give the archives "
+            "that it was made of, or unpack it"
+        )
+    return sidecars[namesakes.index(video)][1]
+
+
+def _members(file: InputFile, stream: IO[bytes]) -> Iterator[_Member]:
+    """Each file in the archive."""
     ranges: dict[str, tuple[int, int]] = {}
-    for member in _headers(file, stream):
+    for archive, member in _headers(file, stream):
         if member.issparse() or not 0 <= member.size < 2**62:
             raise ManifestError(
                 f"{file}: {member.name!r} is not stored as one range of bytes; make the "
@@ -153,11 +197,11 @@ def _members(file: InputFile, stream: IO[bytes]) -> Iterator[tuple[str, int, int
             ranges[member.name] = ranges[member.linkname]
         else:
             continue
-        yield member.name.removeprefix("./"), *ranges[member.name]
+        yield _Member(member.name.removeprefix("./"), *ranges[member.name], archive)
 
 
-def _headers(file: InputFile, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
-    """Every header up to the end of the file.
+def _headers(file: InputFile, stream: IO[bytes]) -> Iterator[tuple[int, tarfile.TarInfo]]:
+    """Every header up to the end of the file, with the offset at which its archive begins.
 
     tarfile stops silently at a damaged header, and where another archive is joined on.
     """
@@ -168,7 +212,7 @@ def _headers(file: InputFile, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
             with tarfile.open(
                 fileobj=stream, mode="r:", encoding="utf-8", errors="backslashreplace"
             ) as archive:
-                yield from archive
+                yield from zip(itertools.repeat(start), archive)
                 end = archive.offset
         except (tarfile.TarError, OverflowError, MemoryError) as error:  # Sizes may be absurd.
             stream.seek(0)
