@@ -32,6 +32,14 @@ from raydecode.storage.file_names import escaped
 from raydecode.storage.urls import redact
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
+_UNKNOWN = r"(?i)^(na|n/a|#n/a)$"
+_IF_EMPTY = {
+    "start": "the video's start",
+    "end": "the video's end",
+    "offset": "the file's start",
+    "length": "the rest of the file",
+}
+"""What an empty cell of these columns stands for. One that says "unknown" may not mean that."""
 _NUMBER = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)$"
 _CLOCK = r"^(?:(?P<h>[0-9]+):)?(?P<m>[0-9]+):(?P<s>[0-5][0-9](?:\.[0-9]*)?)$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -164,6 +172,11 @@ def _parse(text: pa.Array, role: str, decimal_comma: bool, refuse: Callable[...,
     with contextlib.suppress(pa.ArrowInvalid):
         return text.cast(number_type(role))
     text = pc.utf8_trim_whitespace(text)
+    if role in _IF_EMPTY:
+        refuse(
+            pc.match_substring_regex(text, _UNKNOWN),
+            f"no number; remove the row, or leave the cell empty for {_IF_EMPTY[role]}",
+        )
     text = pc.if_else(pc.match_substring_regex(text, _MISSING), None, text)
     if role in INTEGER_ROLES or not decimal_comma:
         marks = "[.,]" if role in INTEGER_ROLES else ","

@@ -252,3 +252,11 @@ def test_a_file_that_changes_after_it_was_opened_is_noticed(tmp_path, content):
     write(path, content)
     with pytest.raises(ManifestError, match="changed while it was being read"):
         table_of(manifest)
+
+
+@pytest.mark.parametrize("word", ["n/a", " N/A", "NA", "#N/A"])
+@pytest.mark.parametrize("column", ["start", "end", "offset", "length"])
+def test_an_unknown_bound_is_not_taken_for_the_whole_video(tmp_path, column, word):
+    path = write(tmp_path / "m.csv", f"uri,{column}\na.mp4,1\nb.mp4,{word}\n")
+    with pytest.raises(ManifestError, match=rf"row 3: {column} is .* leave the cell empty for"):
+        open_manifest(path)
