@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -17,10 +18,12 @@ from raydecode.manifest.formats.json import JsonLines
 from raydecode.manifest.formats.parquet import Parquet
 from raydecode.manifest.formats.tar import CompressedArchive, Tar
 from raydecode.manifest.inputs import InputFile, errors_named, is_http
+from raydecode.manifest.other_videos import videos_among
 from raydecode.manifest.values import resolve_uri
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.urls import StorageOptions, is_local, redact
 
+_VIDEOS = Videos()
 # Where a file's name fits several formats or none, the first that recognises its bytes wins, or
 # else the last. Videos and Csv accept almost any binary and text, so add new formats first.
 FORMATS: tuple[Format, ...] = (
@@ -28,7 +31,7 @@ FORMATS: tuple[Format, ...] = (
     Arrow(),
     Tar(),
     CompressedArchive(),
-    Videos(),
+    _VIDEOS,
     JsonLines(),
     Csv(),
 )
@@ -40,6 +43,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".numbers", ".pkl")
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")
+_OUR_RECORD = re.compile(r".+/_(run|index|proxies)\.json")
 _log = logging.getLogger("raydecode")
 
 
@@ -76,7 +80,7 @@ def _identify(file: InputFile) -> Format:
     if len(formats) == 1:
         return formats[0]
     if rank == Rank.UNKNOWN and is_http(file.location):  # Such as `/watch?v=1`.
-        return Videos()
+        return _VIDEOS
     if rank == Rank.UNKNOWN and file.path.lower().endswith(_UNSUPPORTED):
         raise ManifestError(f"{file}: this format can't be read; save it as CSV or Parquet")
     with file.open() as stream:
@@ -99,22 +103,36 @@ def _find(source: str, options: StorageOptions | None) -> Discovery:
     if isinstance(found, InputFile):
         return _identify(found), [found]
     listing, by_pattern = found
-    # An extraction that lies among its sources may hold clips, shards and tables of its own.
-    outputs = tuple(
-        name.removesuffix("_run.json") for name, _ in listing if name.endswith("/_run.json")
-    )
-    own = [each for each in listing if not each[0].startswith(outputs)]
-    return _choose(redact(location), own or listing, by_pattern)
+    return _choose(redact(location), _without_our_own(listing) or listing, by_pattern)
+
+
+def _without_our_own(listing: Listing) -> Listing:
+    """Leaves out the clips, shards and tables that raydecode wrote among their sources."""
+    folders = {posixpath.dirname(below) for below, _ in listing if _OUR_RECORD.fullmatch(below)}
+    subfolders = tuple(f"{folder}/" for folder in folders)
+    return [(below, file) for below, file in listing if not below.startswith(subfolders)]
 
 
 def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
     """Picks the files of the lowest `Rank` from a listing."""
     groups: dict[tuple[Rank, int], list[InputFile]] = defaultdict(list)
+    unknown, hidden = [], []
     for below, file in listing:
         rank, formats = classify(file)
+        if (name := posixpath.basename(below)).startswith("."):
+            if rank == Rank.VIDEOS and not name.startswith("._"):  # macOS's `._a.mp4` is none.
+                hidden.append(file)
+            continue
+        if rank == Rank.UNKNOWN:
+            unknown.append(file)
         # Spark's `_SUCCESS` and `_temporary/` are no part of a table, but `_x.mp4` is a video.
         if (rank < Rank.TABLES or "/_" not in "/" + below) and (by_pattern or rank < Rank.UNKNOWN):
             groups[rank, FORMATS.index(formats[0])].append(file)
+    videos = Rank.VIDEOS, FORMATS.index(_VIDEOS)
+    is_of_videos = videos in groups or all(rank >= Rank.ARCHIVES for rank, _ in groups)
+    if is_of_videos and (files := groups.get(videos, []) + videos_among(unknown)):
+        _warn_of_the_rest(location, listing, hidden)
+        return _VIDEOS, files
     if not groups:
         what = "no file matches it" if by_pattern else "it holds no videos, tar shards or tables"
         raise ManifestError(f"{location}: the manifest is empty: {what}")
@@ -124,15 +142,23 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
             f"{location} holds tables of different formats, such as {groups[best][0]} and "
             f"{groups[others[0]][0]}; name one file, or use a glob"
         )
-    tables = (file for below, file in listing if _METADATA.fullmatch(below))
-    if best[0] == Rank.VIDEOS and (table := min(tables, key=repr, default=None)):
-        _log.warning(
-            "%s is read as a folder of videos, so %s is left out. For its columns, give that "
-            'file as the manifest, with columns={"uri": "file_name"}',
-            location,
-            table,
-        )
     return _identify(min(groups[best], key=lambda file: file.location)), groups[best]
+
+
+def _warn_of_the_rest(location: str, listing: Listing, hidden: list[InputFile]) -> None:
+    """Names what a folder of videos also holds, if a user may expect that to be read."""
+    tables = [file for below, file in listing if _METADATA.fullmatch(below)]
+    archives = [file for _, file in listing if classify(file)[0] in (Rank.SHARDS, Rank.ARCHIVES)]
+    for files, advice in (
+        (tables, 'For its columns, give it as the manifest, with columns={"uri": "file_name"}'),
+        (archives, "For the videos in an archive, unpack it, or give tar files as the manifest"),
+        (hidden, "A name that begins with a dot is hidden; rename it, or list it in a manifest"),
+    ):
+        if files:
+            first = min(files, key=repr)
+            others = f", and so are {len(files) - 1:,} more like it" if files[1:] else ""
+            message = "%s is read as a folder of videos, so %s is left out%s. %s"
+            _log.warning(message, location, first, others, advice)
 
 
 def _expand_range(location: str) -> list[str]:
@@ -174,7 +200,8 @@ def _search_local(path: str) -> InputFile | tuple[Listing, bool]:
     for name in glob.iglob(pattern, root_dir=folder, recursive=True):
         match = os.path.normpath(os.path.join(folder, name))
         if not os.path.isdir(match):
-            found.append((name, _local_file(match)))
+            # A hidden name matches only if the pattern spells out its dot, and is then wanted.
+            found.append((name.replace("/.", "/").lstrip("."), _local_file(match)))
         elif not pattern.endswith(("**", "**/*")):
             found.extend(_walk(match, name + "/", frozenset()))
     return found, True
@@ -185,11 +212,12 @@ def _walk(folder: str, below: str, parents: frozenset[str]) -> Iterator[tuple[st
     if real in parents:  # A link back up the tree.
         return
     with os.scandir(folder) as listing:
-        entries = [entry for entry in listing if not entry.name.startswith(".")]
+        entries = list(listing)
     for entry in entries:
         if not entry.is_dir():
             yield below + entry.name, _local_file(entry.path)
-        elif entry.name != "lost+found":  # Only root may list this, on a mounted disk.
+        # Only root may list lost+found, on a mounted disk.
+        elif entry.name != "lost+found" and not entry.name.startswith("."):
             yield from _walk(entry.path, f"{below}{entry.name}/", parents | {real})
 
 
@@ -218,7 +246,7 @@ def _search_remote(url: str, options: StorageOptions | None) -> InputFile | tupl
             (below, file(name, info))
             for name, info in listing.items()
             if info["type"] != "directory" and not name.endswith("/")
-            if "/." not in "/" + (below := name[len(folder) :].lstrip("/"))
+            if "/." not in "/" + posixpath.dirname(below := name[len(folder) :].lstrip("/"))
         ]
 
     try:

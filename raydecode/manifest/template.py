@@ -101,11 +101,15 @@ class UriTemplate:
                 raise ManifestError("a web server can't be listed, so uri_template can't end in .*")
             names = (escaped(each) for each in Folder(folder, self.storage_options).sizes())
             videos = (posixpath.splitext(n) for n in names if n.lower().endswith(VIDEO_EXTENSIONS))
-            # The last wins: MP4, or else the first in the alphabet.
-            ranked = sorted(videos, key=lambda each: (each[1] != ".mp4", each[1]), reverse=True)
+            ranked = sorted(videos, key=lambda each: _preference(each[1]), reverse=True)
             self._extensions[folder] = dict(ranked)
         extension = self._extensions[folder].get(name.removesuffix(_ANY_EXTENSION), _ANY_EXTENSION)
         return path.removesuffix(_ANY_EXTENSION) + extension
+
+
+def _preference(extension: str) -> tuple[bool, bool, str]:
+    """Sorts MP4 first, and a camera's small previews last. The others go by the alphabet."""
+    return extension.lower() != ".mp4", extension.lower() in (".lrf", ".lrv"), extension
 
 
 def _formatted(name: str, value: Any, spec: str) -> str:

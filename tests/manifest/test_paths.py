@@ -1,14 +1,18 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
+import raydecode as rd
 from raydecode.errors import ManifestError
 from raydecode.manifest import discover, open_manifest
 from raydecode.manifest.formats import Format
 from raydecode.manifest.formats.in_memory import scan_object
 from raydecode.manifest.rows import SIZE, URI
 from tests.manifest.reading import columns_of, read, requested, tar_of, write
+from tests.support import awkward, sound_and_scenes
 
 AWKWARD_NAMES = ["100%.mp4", "a b.mp4", "a#1.mp4", "a%20b.mp4", "a[1].mp4", "été.mp4"]
 # Long columns are resolved by another route than short ones.
@@ -185,3 +189,55 @@ def test_a_pipe_is_refused_without_waiting_on_it(tmp_path):
     os.mkfifo(tmp_path / "m.csv")
     with pytest.raises(ManifestError, match="can't be a pipe"):
         open_manifest(tmp_path / "m.csv")
+
+
+@pytest.mark.parametrize("extension", ["dav", "MOD", "tod", "insv", "lrv", "360", "wtv"])
+def test_a_folder_gives_the_videos_of_cameras_and_recorders(tmp_path, extension):
+    write(tmp_path / "b.mp4")
+    assert names(write(tmp_path / f"a.{extension}").parent) == [f"a.{extension}", "b.mp4"]
+
+
+def test_a_recorders_file_is_read_with_the_rest_of_its_folder(tmp_path):
+    sound_and_scenes.recorder_folder(tmp_path)
+    report = rd.extract(tmp_path / "recorder", tmp_path / "out", sample="uniform:2", num_actors=0)
+    assert (report.videos_whole, report.samples) == (2, 4)
+
+
+@pytest.mark.parametrize("known", [[], ["a.mp4"]])
+@pytest.mark.parametrize("store", ["local", "s3"])
+def test_a_folder_gives_videos_of_any_name_and_nothing_else(tmp_path, plain, known, store, request):
+    videos = [*known, "b.recording", "c.mp4.bak", "d"]
+    for name in videos:
+        write(tmp_path / name, Path(plain).read_bytes())
+    write(tmp_path / "e.mp4.part", Path(plain).read_bytes()[:2000])
+    write(tmp_path / "LICENSE", "Some text.")
+    write(tmp_path / "features.npy", b"\x93NUMPY\1\0")
+    for name in ("a.jpg", "a.thm", "cover"):
+        Image.new("RGB", (16, 16)).save(tmp_path / name, "PNG" if name == "cover" else "JPEG")
+    awkward.ffmpeg("-f lavfi -i sine=d=0.1", tmp_path / "sound.m4a")
+    source, options = tmp_path, None
+    if store == "s3":
+        s3 = request.getfixturevalue("s3")
+        source, options = s3.put("videos/", tmp_path), s3.options
+    found = requested(source, "uri", storage_options=options)
+    assert [*map(os.path.basename, found)] == videos
+
+
+@pytest.mark.parametrize("name", [".b.mp4", "more.tar", "sub/more.zip"])
+def test_a_folder_of_videos_names_what_else_may_hold_videos(tmp_path, caplog, name):
+    for each in ("a.mp4", "._a.mp4", ".git/c.mp4", name):
+        write(tmp_path / each)
+    assert names(tmp_path) == ["a.mp4"]
+    (message,) = caplog.messages
+    assert f"{name} is left out." in message
+
+
+def test_a_glob_may_ask_for_hidden_videos(tmp_path):
+    assert names(f"{write(tmp_path / '.a.mp4').parent}/.*") == [".a.mp4"]
+
+
+def test_proxies_and_indexes_among_their_sources_are_no_part_of_the_manifest(tmp_path, plain):
+    write(tmp_path / "0.tar", tar_of({"a.mp4": Path(plain).read_bytes()}))
+    rd.build_proxies(tmp_path, tmp_path / "proxies", size=32, num_actors=0)
+    rd.build_index(tmp_path, tmp_path / "index", num_actors=0)
+    assert names(tmp_path) == ["0.tar"]

@@ -19,8 +19,9 @@ TABLE_BYTES = 16 << 20
 SHARD_TABLES = 4
 _SHARD_BLOCKS = 32
 _VIDEO_SUFFIXES = (
-    "264 265 3g2 3gp asf av1 avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mj2 "
-    "mjpeg mjpg mkv mov mp4 mpeg mpg mts mxf nut obu ogm ogv qt rm rmvb ts vob webm wmv y4m"
+    "264 265 360 3g2 3gp 3gpp asf av1 avi dav divx dv dvr-ms f4v flv gif h264 h265 hevc insv ivf "
+    "lrf lrv m1v m2t m2ts m2v m4v mj2 mjpeg mjpg mkv mod mov mp4 mpe mpeg mpg mts mxf nut obu ogm "
+    "ogv qt rm rmvb tod ts vob vro webm wmv wtv y4m"
 )
 VIDEO_EXTENSIONS = tuple(f".{suffix}" for suffix in _VIDEO_SUFFIXES.split())
 
