@@ -5,7 +5,6 @@ a `KeyDirectory` points to each video's latest.
 """
 
 import hashlib
-import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
@@ -17,9 +16,10 @@ import pyarrow as pa
 from raydecode import formats, key_directory
 from raydecode.formats import INDEX_FORMAT
 from raydecode.key_directory import KeyDirectory, Layout, keys_in
+from raydecode.storage import released_urls
 from raydecode.storage.folder import Folder
 from raydecode.storage.source import ByteSource, VideoId, same_version
-from raydecode.storage.urls import WEB, protocol_of, redact
+from raydecode.storage.urls import WEB, protocol_of, without_secrets
 from raydecode.video import outdated, stored
 from raydecode.video.index import VideoIndex
 
@@ -29,13 +29,6 @@ LAYOUT = Layout(
 PART_BYTES = 256 << 10
 """A reader fetches a part whole."""
 CACHED_PARTS = 64
-
-# Keys are stored, so these two can't change.
-_SIGNATURE = re.compile(r"(?i)(x-amz-signature|x-goog-signature|signature|sig)=")
-_SIGNING = re.compile(
-    r"(?i)x-amz-|x-goog-|(awsaccesskeyid|expires|googleaccessid|key-pair-id|policy|se|sig|signature"
-    r"|ske|skoid|sks|skt|sktid|skv|st)="
-)
 
 Entry = dict[str, Any]
 
@@ -53,14 +46,17 @@ SCHEMA = pa.schema(
 
 
 def key_of(video: VideoId) -> bytes:
-    """The same however often a URL is signed again."""
-    uri = video.uri
-    if protocol_of(uri) in WEB:
-        uri, _, query = uri.partition("?")
-        pairs = query.split("&")
-        if any(map(_SIGNATURE.match, pairs)):
-            pairs = [pair for pair in pairs if not _SIGNING.match(pair)]
-        uri += "?" + "&".join(pairs)
+    """The key under which a video is stored: the same whatever its URL's secrets are."""
+    uri = without_secrets(video.uri)
+    return _key(video, f"{uri}?" if protocol_of(uri) in WEB and "?" not in uri else uri)
+
+
+def keys_of(video: VideoId) -> list[bytes]:
+    """The keys to look a video up by, in order. Version 0.1 took some secrets into its keys."""
+    return list(dict.fromkeys([key_of(video), _key(video, released_urls.in_key(video.uri))]))
+
+
+def _key(video: VideoId, uri: str) -> bytes:
     identity = f"{uri}\0{video.offset}\0{'' if video.length is None else video.length}"
     return hashlib.sha256(identity.encode()).digest()[:16]
 
@@ -75,7 +71,7 @@ class Indexed(Protocol):
 def entry_of(key: VideoId, video: Indexed) -> Entry:
     return {
         "key": key_of(key),
-        "uri": redact(key.uri),
+        "uri": without_secrets(key.uri),
         "offset": key.offset,
         "length": key.length,
         "size": video.source.size,
@@ -121,7 +117,7 @@ class StoredIndexes:
 
     def search(self, video: VideoId) -> Future[Entry | None]:
         """Starts looking, so that the video can be opened meanwhile."""
-        return self._threads.submit(self._find, key_of(video))
+        return self._threads.submit(next, filter(None, map(self._find, keys_of(video))), None)
 
     def _find(self, key: bytes) -> Entry | None:
         for part, _ in self._directory.candidates(key):

@@ -9,8 +9,9 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,8 +20,14 @@ import pyarrow.compute as pc
 
 from raydecode.manifest.rows import URI
 from raydecode.manifest.schema import is_binary, is_list, is_text, plain
-from raydecode.manifest.urls import cleaned_columns, may_have_secrets, with_columns
-from raydecode.storage.urls import unsigned
+from raydecode.manifest.secrets import (
+    changed_columns,
+    columns_without_secrets,
+    may_have_secrets,
+    replaced_urls,
+    with_columns,
+)
+from raydecode.storage import released_urls
 
 if TYPE_CHECKING:
     from raydecode.manifest.manifest import Manifest, Shard
@@ -30,25 +37,46 @@ if TYPE_CHECKING:
 class Identity:
     fingerprint: str
     is_signed: bool
-    """Whether passwords or signatures were left out of the fingerprint."""
+    """Whether the `released_fingerprints` may differ from it."""
     signed_columns: frozenset[str]
     shards: tuple[Shard, ...]
     """All of the manifest's if some URL may have a secret, which a plan would lack; else none."""
+
+
+_Cleaning = Callable[[pa.Table], Mapping[str, pa.ChunkedArray]]
+"""Gives the columns that have secrets, without them."""
 
 
 def identify(manifest: Manifest, *, with_secrets: bool = False) -> Identity:
     """Digests the rows and the videos that they name, but not their URLs' secrets.
 
     A file's ETag stands for its rows, unless they are signed: signing them again changes it.
-    Older records have the digest ``with_secrets``.
     """
+    return _identify(manifest, (lambda _: {}) if with_secrets else columns_without_secrets, str)
+
+
+def released_fingerprints(manifest: Manifest) -> Iterator[str]:
+    """Those that version 0.1 gave, which left out fewer secrets, and at first none."""
+
+    def unsigned(cells: pa.Array) -> pa.Array:
+        texts = plain(cells)
+        clean = replaced_urls(released_urls.in_fingerprint, texts)
+        return cells if clean is texts else clean.cast(cells.type)
+
+    for cleaning in (partial(changed_columns, clean=unsigned), lambda _: {}):
+        yield _identify(manifest, cleaning, released_urls.in_record).fingerprint
+
+
+def _identify(manifest: Manifest, cleaning: _Cleaning, name_of: Callable[[str], str]) -> Identity:
+    """``name_of`` is given the location of each table that holds videos."""
     digest, names = Fingerprint(manifest.schema, manifest.roles), [*manifest.schema.names, URI]
     has_etags = any(shard.piece.file and shard.piece.file.etag for shard in manifest.shards)
     urls = [*manifest.sample_urls, *{shard.base for shard in manifest.shards}] if has_etags else []
-    is_signed = not with_secrets and any(unsigned(url) != url for url in urls)
+    is_signed = bool(cleaning(pa.table({URI: pa.array(urls, pa.string())})))
     is_suspect, signed_columns = False, set[str]()
+    versions = manifest.table_videos.versions if manifest.table_videos else {}
     if manifest.table_videos:
-        digest.add_facts(manifest.table_videos.versions)
+        digest.add_facts({name_of(table): version for table, version in versions.items()})
     for shard in manifest.shards:
         file = shard.piece.file
         if file and file.etag and not is_signed:
@@ -57,12 +85,12 @@ def identify(manifest: Manifest, *, with_secrets: bool = False) -> Identity:
             is_suspect |= not manifest.listed or "@" in file.location or "?" in file.location
             continue
         for table in (table.select(names) for table in shard.read()):
-            if not with_secrets and may_have_secrets(table):
-                columns = cleaned_columns(table, unsigned)
-                table, is_suspect = with_columns(table, columns), True
-                signed_columns.update(columns)
-            digest.add_rows(table)
-    is_signed, shards = is_signed or bool(signed_columns), manifest.shards if is_suspect else ()
+            columns = cleaning(table)
+            is_suspect = is_suspect or bool(columns) or may_have_secrets(table)
+            signed_columns.update(columns)
+            digest.add_rows(with_columns(table, columns))
+    is_signed = is_signed or bool(signed_columns) or any("?" in table for table in versions)
+    shards = manifest.shards if is_suspect else ()
     return Identity(digest.hexdigest(), is_signed, frozenset(signed_columns), shards)
 
 

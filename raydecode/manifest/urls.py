@@ -1,15 +1,15 @@
-"""The URLs in a manifest's rows: their hosts, and the secrets in them."""
+"""The hosts of the URLs in a manifest's rows."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode.manifest.schema import conform, is_text, plain
+from raydecode.manifest.schema import conform, plain
 from raydecode.manifest.values import parse_descriptors, resolve_uris
 from raydecode.storage.urls import MOST_WITNESSES, WEB, host_of, is_local, protocol_of
 
@@ -17,41 +17,7 @@ if TYPE_CHECKING:
     from raydecode.manifest.manifest import Manifest, Shard
 
 _URL = r"^\s*([a-z]+::)*[A-Za-z][A-Za-z0-9+.-]+://"
-_MAY_HAVE_SECRET = _URL + r"[^?@]*[?@]"
 _HOST = r"^(?P<host>[^/]*//[^/?#]*)"
-
-
-def may_have_secrets(table: pa.Table) -> bool:
-    return any(_suspects(table))
-
-
-def cleaned_columns(table: pa.Table, clean: Callable[[str], str]) -> dict[str, pa.Array]:
-    """The text columns in which ``clean`` changes a URL, with those changes."""
-    changed = {}
-    for name, texts, is_suspect in _suspects(table):
-        suspects = texts.filter(is_suspect).dictionary_encode()
-        before = suspects.dictionary.to_pylist()
-        if (after := [clean(url) for url in before]) != before:
-            urls = pa.array(after, texts.type).take(suspects.indices)
-            changed[name] = pc.replace_with_mask(texts, is_suspect, urls)
-    return changed
-
-
-def _suspects(table: pa.Table) -> Iterator[tuple[str, pa.Array, pa.Array]]:
-    """Each text column that has URLs with a query or an @, and which of its cells those are."""
-    for field, column in zip(table.schema, table.columns, strict=True):
-        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        if is_text(kind) and column.null_count < len(column):
-            found = [pc.match_substring_regex(plain(c), _MAY_HAVE_SECRET) for c in column.chunks]
-            if any(each.true_count for each in found):
-                yield field.name, plain(column), pa.concat_arrays(found).fill_null(False)
-
-
-def with_columns(table: pa.Table, columns: dict[str, pa.Array]) -> pa.Table:
-    for name, column in columns.items():
-        at = table.schema.get_field_index(name)
-        table = table.set_column(at, table.field(at).with_type(column.type), column)
-    return table
 
 
 def sample_urls(manifest: Manifest) -> list[str]:

@@ -14,7 +14,7 @@ from raydecode.options import parsing, validated
 from raydecode.options.models import ExtractOptions
 from raydecode.output.record import FUNCTIONS, RunRecord
 from raydecode.sampling import BUILT_IN, Sampler
-from raydecode.storage.urls import absolute, redact
+from raydecode.storage.urls import absolute, without_secrets
 
 _OF_ONE_CALL = ("overwrite", "retry_errors", "append", "preset", "transform_kwargs")
 _PUBLIC_STORAGE_OPTIONS = ("anon", "endpoint_url", "profile", "requester_pays", "account_name")
@@ -47,7 +47,7 @@ def invocation_of(source: object, options: ExtractOptions) -> dict[str, Any]:
 
 
 def _is_open(value: object) -> bool:
-    return isinstance(value, bool) or (isinstance(value, str) and redact(value) == value)
+    return isinstance(value, bool) or (isinstance(value, str) and without_secrets(value) == value)
 
 
 def resumed_call(record: RunRecord, given: Mapping[str, Any]) -> tuple[object, ExtractOptions]:

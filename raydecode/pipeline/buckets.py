@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from raydecode import row_sizes
 from raydecode.manifest import LeRobotManifest, Manifest, Shard
 from raydecode.manifest import rows as names
+from raydecode.manifest.secrets import replaced_urls
 from raydecode.manifest.table_videos import NEIGHBOURS
-from raydecode.manifest.urls import cleaned_columns
 from raydecode.pipeline.executor import Executor
 from raydecode.pipeline.regroup import Source, regroup_here, regroup_on_ray
 from raydecode.reader import rng
-from raydecode.storage.urls import unsigned
+from raydecode.storage.urls import without_secrets
 
 BUCKET_ROWS = 250_000
 BUCKET_BYTES = 96 << 20
@@ -91,9 +91,8 @@ def video_hashes(rows: pa.Table, camera: int = 0, *, in_runs: bool = True) -> ND
     With ``in_runs``, videos that are neighbours in a table share theirs.
     """
     uris = pc.dictionary_encode(rows[names.of_camera(names.URI, camera)].combine_chunks(), "encode")
-    distinct = pa.table({"uri": uris.dictionary})  # Signing a URL again must not move its rows.
-    paths = cleaned_columns(distinct, unsigned).get("uri", uris.dictionary)
-    paths = paths.cast(pa.binary()).to_pylist()
+    # Signing a URL again must not move its rows.
+    paths = replaced_urls(without_secrets, uris.dictionary).cast(pa.binary()).to_pylist()
     digests = b"".join(hashlib.blake2b(path or b"", digest_size=8).digest() for path in paths)
     hashes = np.frombuffer(digests, "<u8")[uris.indices.to_numpy()]
     offsets = rows[names.OFFSET].to_numpy().astype(np.uint64)

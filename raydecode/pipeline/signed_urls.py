@@ -1,47 +1,44 @@
-"""Keeps passwords and signatures out of a stored plan, and puts the manifest's own back in.
+"""Keeps secrets out of a stored plan, and puts the manifest's own back in.
 
 So a resumed job reads with the signatures that it was given, not those of the run that planned it.
 """
 
-import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydecode import formats
 from raydecode.manifest import Manifest, Shard
 from raydecode.manifest.fingerprint import Fingerprint, Identity
 from raydecode.manifest.rows import REQUEST_SCHEMA, ROW_ID, URI, user_columns
-from raydecode.manifest.urls import cleaned_columns, with_columns
+from raydecode.manifest.secrets import (
+    at_any_depth,
+    changed_columns,
+    columns_without_secrets,
+    replaced_urls,
+    stored_rows,
+    with_columns,
+)
 from raydecode.reader.spec import WorkUnit
-from raydecode.storage.urls import redact, unsigned
+from raydecode.storage import released_urls
+from raydecode.storage.secrets import without_secrets
 
 Units = Callable[[], Iterator[WorkUnit]]
 
 _REDACTED = b"raydecode.redacted"
 """In the metadata of a stored unit's rows: the columns to take from the manifest."""
+_RELEASED_DIGEST = re.compile(r"\?[0-9a-f]{16}$")
 
 
 def redacted(unit: WorkUnit) -> WorkUnit:
     """The unit as it may be stored."""
     rows = formats.compacted(unit.rows)
-    columns = cleaned_columns(rows, _without_secrets)
-    for field, column in zip(rows.schema, rows.columns, strict=True):
-        if pa.types.is_dictionary(field.type):  # It may hold other units' URLs too.
-            whole = column.combine_chunks()
-            for entries in cleaned_columns(pa.table({"_": whole.dictionary}), redact).values():
-                columns[field.name] = pa.DictionaryArray.from_arrays(
-                    whole.indices, entries, ordered=field.type.ordered
-                )
-        # A Paimon descriptor has its URL inside.
-        may_describe = URI in columns and field.type in (pa.binary(), pa.large_binary())
-        if may_describe and pc.any(pc.match_substring(column, "://")).as_py():
-            columns[field.name] = pa.nulls(len(rows), field.type)
-    if not columns:
+    if not (columns := columns_without_secrets(rows)):
         return unit
     metadata = {**(rows.schema.metadata or {}), _REDACTED: json.dumps(list(columns))}
     return replace(unit, rows=with_columns(rows, columns).replace_schema_metadata(metadata))
@@ -51,11 +48,32 @@ def is_redacted(unit: WorkUnit) -> bool:
     return _REDACTED in (unit.rows.schema.metadata or {})
 
 
-def _without_secrets(url: str) -> str:
-    """A digest stands for the query, so that videos which differ only in it stay distinct."""
-    if "?" not in url or (bare := redact(url)) == url:
-        return redact(url)
-    return f"{bare}?{hashlib.sha256(unsigned(url).encode()).hexdigest()[:16]}"
+def as_stored_today(manifest: Manifest) -> Callable[[WorkUnit], pa.Table]:
+    """Gives a stored unit's rows as `redacted` would store them now, whichever version did.
+
+    Version 0.1 stored a digest in place of a query, so the manifest must tell what that stood for.
+    """
+
+    @cache
+    def known() -> dict[str, str]:
+        found: dict[str, str] = {}
+
+        def note(url: str) -> str:
+            found[released_urls.in_plan(url)] = without_secrets(url)
+            return url
+
+        for table in (table for shard in manifest.shards for table in shard.read()):
+            changed_columns(table, partial(at_any_depth, partial(replaced_urls, note)))
+        return found
+
+    def restated(url: str) -> str:
+        return known().get(url, url) if _RELEASED_DIGEST.search(url) else url
+
+    def rows_of(unit: WorkUnit) -> pa.Table:
+        clean = partial(at_any_depth, partial(replaced_urls, restated))
+        return stored_rows(with_columns(unit.rows, changed_columns(unit.rows, clean)))
+
+    return rows_of
 
 
 def with_secrets(units: Units, identity: Identity) -> Iterator[WorkUnit]:
@@ -78,9 +96,6 @@ def with_secrets(units: Units, identity: Identity) -> Iterator[WorkUnit]:
         else:
             found = current.take(places)
         columns = {name: found[name].combine_chunks() for name in names}
-        if identity.shards[0].layout.listed and "uri" in columns:
-            # We made this column, not the user, and it goes into the output.
-            columns |= cleaned_columns(found.select(["uri"]), unsigned)
         metadata = {k: v for k, v in (unit.rows.schema.metadata or {}).items() if k != _REDACTED}
         rows = with_columns(unit.rows, columns).replace_schema_metadata(metadata or None)
         yield replace(unit, rows=rows)
@@ -132,5 +147,5 @@ def has_rows_of(manifest: Manifest, plan: Iterable[Iterator[WorkUnit]]) -> bool:
 
 def _digest(rows: pa.Table) -> str:
     digest = Fingerprint(rows.schema, {})
-    digest.add_rows(with_columns(rows, cleaned_columns(rows, unsigned)))
+    digest.add_rows(stored_rows(rows))
     return digest.hexdigest()

@@ -13,7 +13,7 @@ from typing import IO, cast
 from raydecode.errors import OptionError, RaydecodeError, StorageError, VideoError
 from raydecode.stats import Stats
 from raydecode.storage.file_names import local_path
-from raydecode.storage.urls import redact
+from raydecode.storage.secrets import without_secrets
 
 Range = tuple[int, int]
 """A start and a stop, in bytes from the start of the video."""
@@ -33,7 +33,7 @@ class VideoId:
         return self.length == 0
 
     def __str__(self) -> str:
-        name = redact(self.uri)
+        name = without_secrets(self.uri)
         if self.is_embedded:
             return name if self.offset < 0 else f"{name}, row {self.offset + 1}"
         if self.length is not None:

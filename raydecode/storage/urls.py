@@ -5,6 +5,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from raydecode.storage.secrets import redact as redact
+from raydecode.storage.secrets import without_secrets as without_secrets
+
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any]
 
@@ -14,26 +17,7 @@ MOST_WITNESSES = 256
 """How many of its hosts a job carries a URL of. `hosts` says why."""
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-# On other stores, a lone name before the @ may be a container, and a ? part of a key.
-_USER_INFO = re.compile(
-    r"(https?://)[^/\s?]*@|(?<=://)[^/\s@]*:[^/\s]*@"
-    r"|(?<=://)[^/\s@:?\[]*:(?![0-9]*[/?]|:)[^\s@]*@",  # A password with a / in it is no port.
-    re.IGNORECASE,
-)
-_QUERY = re.compile(
-    r"(https?://[^?\"\n]*?|://[^\s?'\"]*(?=\?\S*(?:sig|token|key|credential)\w*=))"
-    r"\?(?=\S)(?:[^\s'\":]|[:'](?=[^\s,)]))*",
-    re.IGNORECASE,
-)
 _HOST = re.compile(r"[^/]*//(?:[^/?#]*@)?([^/?#]*)")
-_SIGNATURE = re.compile(r"(?i)(x-[a-z]+-signature|signature|sig)=")
-_SIGNING = re.compile(
-    r"(?i)x-(amz|goog|oss)-|("
-    r"signature|expires|awsaccesskeyid|googleaccessid|ossaccesskeyid|security-token"  # S3 v2's kin.
-    r"|policy|key-pair-id|hash-algorithm"  # CloudFront.
-    r"|sig|sv|ss|srt|sr|sp|st|se|si|sip|spr|sdd|ses|scid|saoid|suoid|sduoid"  # Azure's SAS.
-    r"|skoid|sktid|skdutid|skt|ske|sks|skv)="
-)
 # An object's name may have :: in it too.
 _CHAIN = re.compile(
     r"(^|/)(simplecache|filecache|blockcache|cached)::|^(zip|tar|libarchive|reference|dir)://.*::"
@@ -59,26 +43,6 @@ def absolute(location: Location) -> str:
     if match := _SCHEME.match(text):
         text = text[match.end() :]
     return os.path.abspath(os.path.expanduser(text))
-
-
-def redact(text: str) -> str:
-    """The text without the passwords and signed query strings of the URLs in it."""
-    if "://" not in text:
-        return text
-    return _QUERY.sub(r"\1", _USER_INFO.sub(r"\1", text))
-
-
-def unsigned(url: str) -> str:
-    """The URL without its password and signature: the same however often it is signed again.
-
-    Unlike `redact`, it keeps the parameters that may say which file is meant.
-    """
-    head, mark, query = url.partition("?")
-    pairs = query.split("&")
-    if any(map(_SIGNATURE.match, pairs)):
-        query = "&".join(pair for pair in pairs if not _SIGNING.match(pair))
-        mark = mark if query else ""
-    return _USER_INFO.sub(r"\1", head + mark + query, count=1)
 
 
 def host_of(url: str) -> str:

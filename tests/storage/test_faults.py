@@ -117,9 +117,9 @@ def test_a_signed_url_stays_out_of_errors(web, opened, fault):
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ("https://h/a.mp4?X-Amz-Signature=s&t=a:b: gone", "https://h/a.mp4: gone"),
+        ("https://h/a.mp4?X-Amz-Signature=s&X-Amz-Date=a:b: gone", "https://h/a.mp4: gone"),
         ("https://h/my clip.mp4?sig=s", "https://h/my clip.mp4"),
-        ("https://h/it's.mp4?a='&sig=s", "https://h/it's.mp4"),
+        ("https://h/it's.mp4?a='&sig=s", "https://h/it's.mp4?a='"),
         ("url='http://h/a?sig=s', then", "url='http://h/a', then"),
         ("https://token@h/a@b.mp4", "https://h/a@b.mp4"),
         ("sftp://me:p@ss@h/a.mp4", "sftp://h/a.mp4"),

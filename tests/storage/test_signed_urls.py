@@ -11,9 +11,9 @@ import pytest
 
 import raydecode as rd
 from raydecode.manifest import open_manifest
-from raydecode.manifest.fingerprint import identify
+from raydecode.manifest.fingerprint import identify, released_fingerprints
 from raydecode.pipeline import buckets, run_manifest, units
-from raydecode.storage.urls import unsigned
+from raydecode.storage.urls import without_secrets
 
 JOB = {"backend": "pyav", "num_actors": 0, "sample": rd.Uniform(1), "size": (8, 8)}
 SIGNINGS = {
@@ -29,13 +29,13 @@ SIGNINGS = {
 @pytest.mark.parametrize("signing", SIGNINGS.values(), ids=SIGNINGS)
 def test_a_url_is_the_same_however_it_is_signed(signing):
     query = signing.format("x")
-    assert unsigned(f"https://me:pw@h/a.mp4?{query}") == "https://h/a.mp4"
-    assert unsigned(f"https://h/a.mp4?versionId=7&{query}") == "https://h/a.mp4?versionId=7"
+    assert without_secrets(f"https://me:pw@h/a.mp4?{query}") == "https://h/a.mp4"
+    assert without_secrets(f"https://h/a.mp4?versionId=7&{query}") == "https://h/a.mp4?versionId=7"
 
 
-@pytest.mark.parametrize("query", ["v=1", "token=1", "st=5&se=9", "Expires=1"])
+@pytest.mark.parametrize("query", ["v=1", "st=5&se=9", "Expires=1"])
 def test_a_query_that_may_name_the_video_counts(query):
-    assert unsigned(f"https://h/get?{query}") == f"https://h/get?{query}"
+    assert without_secrets(f"https://h/get?{query}") == f"https://h/get?{query}"
 
 
 class Signed(SimpleHTTPRequestHandler):
@@ -129,7 +129,7 @@ def test_a_run_resumes_with_new_signatures_and_stores_none(
 def test_rows_whose_signatures_expired_are_retried_with_new_ones(site, tmp_path):
     old, out = site.sign("first-secret"), tmp_path / "out"
     old[4] = old[4].replace("first", "expired")
-    old[5] = unsigned(old[5])
+    old[5] = without_secrets(old[5])
     assert rd.extract(old, out, **JOB).errors_by_kind == {"unreadable": 2}
     assert "-secret" not in stored_text(out)
     new = site.sign("second-secret")
@@ -169,7 +169,7 @@ def test_a_folder_that_stored_its_signatures_resumes(site, tmp_path, monkeypatch
 def test_the_releases_fingerprint_of_signed_urls_is_still_known():
     manifest = open_manifest(["https://me:pw@h/a.mp4?Expires=1&Signature=s"])
     released = "017857a7bdf640613b1648de0670c894201d18ad6fedb10f6aa1a07352ea8253"
-    assert identify(manifest, with_secrets=True).fingerprint == released
+    assert released in released_fingerprints(manifest)
 
 
 @pytest.mark.parametrize("place", ["root", "manifest", "video"])

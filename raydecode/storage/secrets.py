@@ -1,0 +1,159 @@
+"""The one rule for what in a URL is secret. Whatever is stored or printed goes through it.
+
+| Part of a URL | Becomes |
+|---|---|
+| A user name and password, a signature, an API key or an access token | Nothing |
+| What comes with one, such as its expiry | Nothing |
+| Another token or key | Nothing; or its digest, if nothing else says which file is meant |
+| A random-looking value of an unknown parameter of a media file; a JWT in the path | Its digest |
+| Anything else, such as ``id=7`` or ``versionId=3`` | Itself |
+
+Fingerprints and the keys of indexes and proxies are made of the result, so a change to the rule
+needs the old one kept, as `released_urls` keeps version 0.1's.
+"""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal
+from urllib.parse import quote, unquote
+
+_Kind = Literal["signature", "credential", "token", "name", "other"]
+
+# On other stores than the web, a lone name before the @ may be a container.
+_USER_INFO = re.compile(
+    r"(https?://)[^/\s?]*@|(?<=://)[^/\s@]*:[^/\s]*@"
+    r"|(?<=://)[^/\s@:?\[]*:(?![0-9]*[/?]|:)[^\s@]*@",  # A password with a / in it is no port.
+    re.IGNORECASE,
+)
+_JWT = re.compile(r"eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,}")
+_SESSION = re.compile(r"(?i);jsessionid=[^/?#;\s]*")
+_QUOTED_QUERY = re.compile(r"(?i)%3F(?=[\w.-]+%3D)")
+_URL_IN_TEXT = re.compile(
+    r"""(?:https?://(?:(?!://)[^?"\n])*?|(?<![^\s'"])[^\s?'"]*?)"""
+    r"""(?:\?|%3F|#)(?:[^\s'":]|[:'](?=[^\s,)]))+""",
+    re.IGNORECASE,
+)
+
+# These match a parameter's name in lower case, with a _ between its words.
+_KINDS: dict[_Kind, re.Pattern[str]] = {
+    "signature": re.compile(r"(^|_)(sig|sign|hmac)$|signature$"),
+    "credential": re.compile(
+        r"(^|_)(auth|authorization|bearer|jwt|pass|pwd?|hdnts|hdnea|hdntl|otp|sas)$"
+        r"|(secret|password|passwd|passphrase|passcode|credentials?|sess(ion)?_?id)$"
+        r"|(api|app|access|account|auth|client|developer|license|private|secret|subscription)_?key"
+        r"|(api|access|auth|bearer|id|private|refresh|security|session)_?token$"
+    ),
+    "name": re.compile(
+        r"(^|_)(v|id|uuid|guid|name|path|ref|rev|revision|version|generation|snapshot|url|src)$"
+        r"|(file|object|blob|video|media|asset|clip|content|version|s3)_?(id|key|name)?$"
+    ),
+    "token": re.compile(r"token$|(^|_)(key|rlkey|resourcekey|ticket|session)$"),
+}
+_EXPIRY = re.compile(r"(?i)(expires?|expiry|expiration|exp)(_?(at|in))?")
+_SIGNING = re.compile(
+    r"(?i)x-(amz|goog|oss)-.*|policy|key-pair-id|hash-algorithm|keyname"  # S3 v4's kin, and CDNs.
+    r"|googleaccessid|sv|ss|srt|sr|sp|st|se|si|sip|spr|sdd|ses|scid|saoid|suoid|sduoid"  # Azure's.
+    r"|skoid|sktid|skdutid|skt|ske|sks|skv"
+)
+_MEDIA = re.compile(
+    r"(?i)\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|m?ts|m2ts|ogv|3gp|mxf|gif|h26[45]|hevc"
+    r"|tar|csv|tsv|jsonl?|txt|parquet|arrow|gz)$"
+)
+_NAMING_PATH = re.compile(
+    r"(?i)\.(?!(php|aspx?|ashx|jsp|cgi|do|html?|py|pl)$)\w{2,7}$"  # An extension, but no script's.
+    r"|/(?!v[0-9.]+(/|$))[^/]*[0-9{]"  # A number or a template's field, but no API's version.
+)
+_RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*[0-9]|.*[a-z][A-Z])[\w+/=~.,:*-]{16,}")
+_DIGEST = re.compile(r"sha256-[0-9a-f]{16}")
+
+
+def without_secrets(url: str) -> str:
+    """A URL or a path as it may be stored or shown. A new password or signature gives the same.
+
+    >>> without_secrets("https://me:pw@host/get?id=7&token=abc")
+    'https://host/get?id=7'
+    """
+    url = _outside_queries(url) if "://" in url else url
+    if "?" not in url and (quoted := _QUOTED_QUERY.search(url)):
+        plain = url[: quoted.start()] + unquote(url[quoted.start() :])
+        return url if (clean := without_secrets(plain)) == plain else clean
+    url, mark, fragment = url.partition("#")
+    head, _, query = url.partition("?")
+    if query:
+        url = head + _cleaned("?", query, head)
+    return url + (_cleaned("#", fragment, head) if "=" in fragment else mark + fragment)
+
+
+def redact(text: str) -> str:
+    """A message, with each URL in it `without_secrets`."""
+    text = _outside_queries(text) if "://" in text else text
+    return _URL_IN_TEXT.sub(lambda url: without_secrets(url[0]), text)
+
+
+def secrets_in(url: str) -> list[str]:
+    """A URL's password, signatures and tokens. A ``key`` is left out, as it may be a mere ID."""
+    pairs = (pair.partition("=") for pair in url.partition("?")[2].split("&"))
+    found = [v for n, _, v in pairs if _kind(n) not in ("name", "other") and n.lower() != "key"]
+    if user := _USER_INFO.search(url):
+        found.append(user[0].rpartition("://")[2][:-1].split(":", 1)[-1])
+    return [unquote(value) for value in found]
+
+
+def _outside_queries(text: str) -> str:
+    text = _SESSION.sub("", _USER_INFO.sub(r"\1", text))
+    return _JWT.sub(lambda token: _digest(token[0]), text)
+
+
+def _cleaned(mark: str, query: str, head: str) -> str:
+    """What is left of a query, after its ``mark``. ``head`` is the URL before it."""
+    # Elsewhere a ? may be part of a file's name.
+    is_web = head[:8].lower().startswith(("http://", "https://"))
+    pairs = [pair.partition("=") for pair in query.split("&")]
+    kinds = [_kind_of_pair(name, value, is_web) for name, _, value in pairs]
+    path = head.split("://", 1)[1].partition("/")[2] if "://" in head else head
+    is_named = "name" in kinds or bool(_NAMING_PATH.search(f"/{path}"))
+    kept = []
+    for (name, equals, value), kind in zip(pairs, kinds, strict=True):
+        if kind in ("signature", "credential") or (kind == "token" and is_named):
+            continue
+        if _comes_with_a_secret(name, kinds):
+            continue
+        if not equals:
+            name, value = "", name
+        if kind == "token" or (kind == "other" and is_web and _may_be_secret(name, value, path)):
+            value = _digest(value)
+        elif (inner := unquote(value)) != (clean := without_secrets(inner)):  # Another URL.
+            value = clean if inner == value else quote(clean, safe="")
+        kept.append(name + equals + value)
+    return mark + "&".join(kept) if kept else ""
+
+
+def _kind_of_pair(name: str, value: str, is_web: bool) -> _Kind:
+    kind = _kind(name) if value else "other"
+    may_be_a_file = kind in ("token", "other") or not is_web
+    return "name" if may_be_a_file and _MEDIA.search(value) else kind
+
+
+@lru_cache(1024)
+def _kind(name: str) -> _Kind:
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", unquote(name)).strip("_").lower()
+    return next((kind for kind, names in _KINDS.items() if names.search(words)), "other")
+
+
+def _comes_with_a_secret(name: str, kinds: Sequence[_Kind]) -> bool:
+    if _EXPIRY.fullmatch(name):
+        return not {"signature", "credential", "token"}.isdisjoint(kinds)
+    return "signature" in kinds and bool(_SIGNING.fullmatch(name))
+
+
+def _may_be_secret(name: str, value: str, path: str) -> bool:
+    """Whether a parameter that we don't know looks like a secret. Azure calls its keys ``code``."""
+    return bool((name == "code" or _MEDIA.search(path)) and _RANDOM.fullmatch(unquote(value)))
+
+
+def _digest(value: str) -> str:
+    if _DIGEST.fullmatch(value):
+        return value
+    return "sha256-" + hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:16]
