@@ -329,6 +329,9 @@ def _local_paths(shard: Shard) -> tuple[str, ...]:
             return tuple(dict.fromkeys([*paths, path]))
     if file and tried and all(is_local(p) and not os.path.exists(local_path(p)) for p in tried):
         _log.warning(
-            "%s: its first videos don't exist, such as %s. %s", file, tried[0], WHERE_VIDEOS_ARE
+            "%s: its first videos don't exist, such as %s. %s",
+            file,
+            redact(tried[0]),
+            WHERE_VIDEOS_ARE,
         )
     return tuple(paths)
