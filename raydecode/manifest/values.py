@@ -29,7 +29,7 @@ from raydecode.manifest.schema import (
     plain,
 )
 from raydecode.storage.file_names import escaped
-from raydecode.storage.urls import redact
+from raydecode.storage.urls import redact, without_secrets
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
 _UNKNOWN = r"(?i)^(na|n/a|#n/a)$"
@@ -218,7 +218,22 @@ def resolve_uri(uri: str, base: str) -> str:
     if _IS_URL.match(uri):
         return uri
     if is_http(base) and not uri.startswith(("/", "~")):
-        uri = quote(uri)  # It is a file's name, in which `#`, `?` and `%` mean nothing.
+        return _on_the_web(uri, base)
+    return _joined(uri, base)
+
+
+def _on_the_web(uri: str, base: str) -> str:
+    """In a file's name, `#`, `?` and `%` mean nothing, but for a `?` that a secret follows.
+
+    The folder's own query, such as the signature of an Azure container, goes to the end.
+    """
+    name, _, own = uri.partition("?") if without_secrets(uri) != uri else (uri, "", "")
+    folder, _, shared = base.partition("?")
+    query = "&".join(filter(None, [shared, own]))
+    return _joined(quote(name), folder) + (query and f"?{query}")
+
+
+def _joined(uri: str, base: str) -> str:
     folder, slash, name = uri.rpartition("/")
     if name in ("", ".", "..") or uri == "~":
         return _resolve_folder(uri, base)
