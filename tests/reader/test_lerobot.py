@@ -1,5 +1,6 @@
 """LeRobot datasets. A picture shows its row's global index as 8 bars; the wrist camera adds 128."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import raydecode as rd
 from raydecode.options import validated
@@ -173,8 +175,19 @@ def changed_info(root, change):
     (root / "meta/info.json").write_text(json.dumps(info))
 
 
+def add_depth_images(root, depth, unit):
+    Image.fromarray(depth).save(file := io.BytesIO(), "TIFF")
+    (path,) = (root / "data").rglob("*.parquet")
+    steps = pq.read_table(path)
+    cells = [{"bytes": file.getvalue(), "path": "frame.tiff"}] * len(steps)
+    pq.write_table(steps.append_column("depth", [cells]), path)
+    about = {"is_depth_map": True, "depth_unit": unit}
+    feature = {"dtype": "image", "shape": [*depth.shape, 1], "info": about}
+    changed_info(root, lambda info: info["features"].update(depth=feature))
+
+
 @pytest.mark.parametrize("use_log", [True, False])
-def test_a_depth_camera_comes_out_in_metres(tmp_path, use_log):
+def test_depth_from_video_and_from_images_comes_out_in_metres(tmp_path, use_log):
     root = shutil.copytree(DATA / "v3.0", tmp_path / "set")
     levels = np.random.default_rng(0).integers(0, 4096, (30, 64, 128), np.uint16)
     (video,) = (root / "videos" / WRIST).rglob("*.mp4")
@@ -194,7 +207,10 @@ def test_a_depth_camera_comes_out_in_metres(tmp_path, use_log):
     }
     depth = {"is_depth_map": True} | {f"video.{name}": value for name, value in given.items()}
     changed_info(root, lambda info: info["features"][WRIST].update(info=depth))
+    add_depth_images(root, np.array([[500, 1250]], np.uint16), "mm" if use_log else None)
     table, share = read(root), levels / 4095
+    images = [np.asarray(Image.open(io.BytesIO(cell["bytes"]))) for cell in pixels(table, "depth")]
+    np.testing.assert_array_equal(images, [[[0.5, 1.25]]] * 30)
     low, high = np.log(near + shift), np.log(far + shift)
     metres = np.exp(low + share * (high - low)) - shift if use_log else near + share * (far - near)
     np.testing.assert_allclose(pixels(table, WRIST), metres[..., None], rtol=1e-6)

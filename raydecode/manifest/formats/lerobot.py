@@ -4,6 +4,7 @@ A dataset is a folder with options of its own, so it has `open_lerobot` and is n
 is the steps around a row's own that ``delta_timestamps`` asks for.
 """
 
+import io
 import itertools
 import math
 import os
@@ -17,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from PIL import Image
 
 from raydecode import formats
 from raydecode.errors import ManifestError, OptionError, RunError
@@ -78,7 +80,11 @@ def open_lerobot(
         and all(isinstance(side, int) and side > 0 for side in feature["shape"])
     }
     stored = _stored_steps(folder, chosen[:1])[0][1].schema
-    reader = _StepReader(folder, meta.fps, shapes, meta.tasks, cameras, windows, stored)
+    # Depth from video is in metres, so the depth images beside it must be too.
+    depth_images = meta.depth_images if meta.depth_levels else {}
+    reader = _StepReader(
+        folder, meta.fps, shapes, meta.tasks, cameras, windows, stored, depth_images
+    )
 
     first = next(reader.tables(chosen[:1]))
     if ROW_ID in first.schema.names:
@@ -168,6 +174,7 @@ class _StepReader:
     cameras: Sequence[str]
     windows: Mapping[str, Sequence[int]]  # By feature: offsets in steps.
     stored: pa.Schema  # The first data file's columns, to which the others are cast.
+    depth_images: Mapping[str, str | None]  # Those to give in metres, with their stored units.
 
     def tables(self, episodes: Sequence[Episode], _needed: object = None) -> Iterator[pa.Table]:
         """One table: the user's columns, and each camera's request columns."""
@@ -220,6 +227,10 @@ class _StepReader:
             for name, table in _stored_steps(folder, episodes)
         )
         steps = steps.drop_columns([key for key in episodes[0].videos if key in schema.names])
+        for key in self.depth_images.keys() & set(steps.schema.names):
+            images = [_in_metres(cell, self.depth_images[key]) for cell in steps[key].to_pylist()]
+            at = steps.schema.get_field_index(key)
+            steps = steps.set_column(at, key, pa.array(images, steps[key].type))
         return steps.sort_by([("episode_index", "ascending"), ("frame_index", "ascending")])
 
     def _feature(self, key: str, values: pa.Array, window: NDArray[np.int64]) -> pa.Array:
@@ -256,6 +267,17 @@ class _LeRobotShard(Shard):
                 if field.name not in table.schema.names:
                     table = table.append_column(field, pa.nulls(count, field.type))
             yield table
+
+
+def _in_metres(cell: dict[str, Any] | None, unit: str | None) -> dict[str, Any] | None:
+    """A depth image as a float32 TIFF in metres. With no unit, whole numbers are millimetres."""
+    if not (cell and cell["bytes"]):
+        return cell
+    depth = np.asarray(Image.open(io.BytesIO(cell["bytes"])))
+    if unit == "m" or (unit is None and depth.dtype.kind == "f"):
+        return cell
+    Image.fromarray(depth.astype(np.float32) / 1000).save(file := io.BytesIO(), "TIFF")
+    return cell | {"bytes": file.getvalue()}
 
 
 def _column(array: NDArray[Any]) -> pa.Array:

@@ -32,6 +32,8 @@ class Metadata:
     tasks: dict[int, str]
     episodes: list[Episode]
     depth_levels: dict[str, tuple[float, ...]]
+    depth_images: dict[str, str | None]
+    """The depth cameras that are stored as images, each with its unit if the dataset states it."""
 
 
 def read_metadata(folder: Folder) -> Metadata:
@@ -54,7 +56,13 @@ def read_metadata(folder: Folder) -> Metadata:
         depths = {
             key: levels for key in cameras if (levels := _depth_levels(info["features"][key]))
         }
-        return Metadata(float(info["fps"]), info["features"], cameras, texts, episodes, depths)
+        images = {
+            key: _camera_info(feature).get("depth_unit")
+            for key, feature in info["features"].items()
+            if feature["dtype"] == "image" and _camera_info(feature).get("is_depth_map")
+        }
+        fps = float(info["fps"])
+        return Metadata(fps, info["features"], cameras, texts, episodes, depths, images)
     except ManifestError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -62,12 +70,16 @@ def read_metadata(folder: Folder) -> Metadata:
         raise ManifestError(f"{folder}/meta is malformed: {fault}") from None
 
 
-def _depth_levels(feature: Mapping[str, Any]) -> tuple[float, ...] | None:
-    """LeRobot stores depth in 12 bits, spread evenly over the metres or over their logarithm."""
+def _camera_info(feature: Mapping[str, Any]) -> dict[str, Any]:
     given = (feature.get("video_info") or {}) | (feature.get("info") or {})
-    info = {
+    return {
         name.removeprefix("video."): value for name, value in given.items() if value is not None
     }
+
+
+def _depth_levels(feature: Mapping[str, Any]) -> tuple[float, ...] | None:
+    """LeRobot stores depth in 12 bits, spread evenly over the metres or over their logarithm."""
+    info = _camera_info(feature)
     # Older datasets mark 8-bit pictures of depth like this too. Those have no scale.
     if not (info.get("is_depth_map") and info.get("pix_fmt", "gray12le").startswith("gray12")):
         return None
