@@ -44,14 +44,30 @@ def activity(subset, *segments):
     return {"subset": subset, "duration": 2.0, "annotations": labelled}
 
 
+KINETICS = (
+    "label,youtube_id,time_start,time_end,split,is_cc\n"
+    "abseiling,--3ouPhoy2A,20,30,train,0\n"
+    '"tying knot (not on a tie)",01234567e89,0,10,train,1\n'
+)
 # The annotation file and its text, the two videos, a column and its values, and each row's frames.
 DATASETS = {
-    "Kinetics": (
+    "Kinetics-400": (
         "annotations/train.csv",
-        "label,youtube_id,time_start,time_end,split,is_cc\n"
-        "abseiling,--3ouPhoy2A,20,30,train,0\n"
-        '"tying knot (not on a tie)",01234567e89,0,10,train,1\n',
-        ["train/--3ouPhoy2A_000020_000030.mp4", "train/01234567e89_000000_000010.mp4"],
+        KINETICS,
+        [
+            "train/--3ouPhoy2A_000020_000030.mp4",
+            "replacement/replacement_for_corrupted_k400/01234567e89_000000_000010.mp4",
+        ],
+        ("label", ["abseiling", "tying knot (not on a tie)"]),
+        BOTH,
+    ),
+    "Kinetics-700": (
+        "annotations/train.csv",
+        KINETICS,
+        [
+            "train/abseiling/--3ouPhoy2A_000020_000030.mp4",
+            "train/tying knot (not on a tie)/01234567e89_000000_000010.mp4",
+        ],
         ("label", ["abseiling", "tying knot (not on a tie)"]),
         BOTH,
     ),
@@ -159,6 +175,7 @@ DATASETS = {
 def test_a_recipe_gives_the_right_frames_and_labels(name, tmp_path, monkeypatch):
     file, text, videos, (column, labels), frames = DATASETS[name]
     write(tmp_path / file, text)
+    write(tmp_path / "train/01234567e89_000000_000010.mp4", "A damaged clip of Kinetics-400.")
     for first, video in zip((0, 50), videos, strict=True):
         encode("-pix_fmt yuv420p -q:v 2 -deadline realtime", first=first, count=50)(
             write(tmp_path / video)
