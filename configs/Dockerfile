@@ -1,5 +1,5 @@
 # An image with raydecode and FFmpeg, on which workers start at once and TorchCodec decodes.
-# From the repository's root: docker build -f configs/Dockerfile -t raydecode .
+# From the repository's root: docker build -f configs/Dockerfile -t raydecode:0.2.0 .
 # For GPU workers, add --build-arg TORCH=cu130.
 FROM rayproject/ray:2.61.0-py311
 RUN sudo apt-get update && sudo apt-get install -y --no-install-recommends ffmpeg

@@ -1,5 +1,6 @@
 # kubectl apply -f configs/rayjob.yaml
-# Set the image (see Dockerfile) and the two URLs. The secret holds the AWS_* variables.
+# Set the image (see Dockerfile), with a tag other than latest, which is pulled for every pod.
+# Set the two URLs. The secret holds the AWS_* variables.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -20,7 +21,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: raydecode:latest
+              image: raydecode:0.2.0
               envFrom:
                 - secretRef: {name: raydecode-storage}
               resources:
@@ -36,7 +37,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: raydecode:latest
+                image: raydecode:0.2.0
                 envFrom:
                   - secretRef: {name: raydecode-storage}
                 resources:
