@@ -283,7 +283,8 @@ def probe(
     verbose: bool,
     **flags: Any,
 ) -> None:
-    """Describe videos, and say how each will be read and why."""
+    """Describe videos, or those of a folder, and say how each will be read and why."""
+    from raydecode.manifest.discover import videos_in
     from raydecode.reader.frame_reader import FrameReader
 
     def described(video: str) -> tuple[dict[str, Any], list[str]]:
@@ -296,10 +297,12 @@ def probe(
         ]
 
     with FrameReader(**flags) as reader:
-        if len(videos) == 1:
+        storage = validated(SourceOptions, {"storage_options": flags["storage_options"]})
+        files = [each for video in videos for each in videos_in(video, storage.storage_options)]
+        if files == [videos[0]]:
             return show(as_json, *described(videos[0]))
         results, lines = [], []
-        for video in videos:
+        for video in files:
             try:
                 result, summary = described(video)
             except VideoError as error:

@@ -21,7 +21,7 @@ from raydecode.manifest.inputs import InputFile, errors_named, is_http
 from raydecode.manifest.other_videos import videos_among
 from raydecode.manifest.values import resolve_uri
 from raydecode.storage.filesystems import filesystem
-from raydecode.storage.urls import StorageOptions, is_local, redact
+from raydecode.storage.urls import StorageOptions, absolute, is_local, redact
 
 _VIDEOS = Videos()
 # Where a file's name fits several formats or none, the first that recognises its bytes wins, or
@@ -57,6 +57,19 @@ def discover(source: Any, storage_options: StorageOptions | None) -> Discovery |
     if len(set(formats)) > 1:
         raise ManifestError("the manifest's files are of different formats; give them one")
     return formats[0], sorted(set().union(*lists), key=lambda file: file.location)
+
+
+def videos_in(location: str, storage_options: StorageOptions | None) -> list[str]:
+    """The videos of a folder, or else the location itself. A store's folder ends in a slash."""
+    if not (os.path.isdir(absolute(location)) or location.endswith("/")):
+        return [location]
+    kind, files = _find(location, storage_options)
+    if kind is not _VIDEOS:
+        raise ManifestError(
+            f"{redact(location)} holds no video files. `raydecode plan` describes a manifest, and "
+            "`raydecode status` an extraction"
+        )
+    return sorted(file.location for file in files)
 
 
 def classify(file: InputFile) -> tuple[Rank, tuple[Format, ...]]:

@@ -116,6 +116,12 @@ def test_probe_takes_several_files_and_goes_on_after_a_bad_one(awkward_videos, p
     assert f"the file is empty\n\n{plain}\nframes    100" in invoke("probe", *videos)
 
 
+def test_probe_describes_each_video_of_a_folder(copies, tmp_path):
+    paths = copies(2)
+    found = json.loads(invoke("probe", tmp_path / "videos", "--backend", "pyav", "--json"))
+    assert [(each["uri"], each["num_frames"]) for each in found] == [(p, 100) for p in paths]
+
+
 def test_preview_says_when_it_draws_only_some_frames(plain, tmp_path):
     def says_so(source, *flags):
         return "only some of the frames" in invoke("preview", source, tmp_path / "s.png", *flags)
