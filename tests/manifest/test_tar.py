@@ -119,6 +119,11 @@ def test_videos_of_one_name_in_joined_archives_keep_their_own_sidecars(tmp_path,
     assert (found["cls"], found["txt"]) == ([1, 2], ["one", "two"])
 
 
+def test_a_sidecar_that_is_not_utf8_loses_no_byte(tmp_path):
+    path = write(tmp_path / "s.tar", tar_of({"0.mp4": b"x", "0.txt": b"caf\xe9"}))
+    assert columns_of(path)["txt"] == ["caf\\xe9"]
+
+
 def test_a_video_takes_no_sidecar_from_its_namesake(tmp_path):
     first, second = tar_of({"0.mp4": b"x"}), tar_of({"0.mp4": b"y", "0.cls": b"2"})
     assert columns_of(write(tmp_path / "s.tar", first + second))["cls"] == [None, 2]

@@ -238,4 +238,4 @@ def _skip_padding(stream: IO[bytes], position: int) -> int | None:
 
 def _read_text(stream: IO[bytes], offset: int, length: int) -> str:
     stream.seek(offset)
-    return stream.read(length).decode("utf-8-sig", errors="replace")
+    return stream.read(length).decode("utf-8-sig", errors="backslashreplace")
