@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from raydecode import __version__, formats
 from raydecode.options.models import ExtractOptions
 from raydecode.output import layout
-from raydecode.output.callables import fingerprints_of, name_of, without_state
+from raydecode.output.callables import fingerprints_of, name_of, without_code
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
 
@@ -119,7 +119,7 @@ class RunRecord:
             if old != (new := new_options.get(name))
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
-            and not (name in FUNCTIONS and without_state(old) == without_state(new))
+            and not (name in FUNCTIONS and without_code(old) == without_code(new))
         ] or self._changed_functions(new_record, "settings", "arguments, defaults or fields")
         if self.pixel_formats != new_record.pixel_formats and not changes:
             changes.append("its depth cameras were stored as 8-bit RGB, and are now metres")
@@ -132,14 +132,6 @@ class RunRecord:
         if self.backend and new_record.backend and self.backend != new_record.backend:
             changes.append(f"backend was {self.backend} and is now {new_record.backend}")
         return changes
-
-    def possible_changes_in(self, new_record: RunRecord) -> list[str]:
-        """What may make ``new_record`` a different run, given that nothing surely does."""
-        return [
-            f"{name} was {self.options[name]} and is now {new_record.options[name]}"
-            for name in FUNCTIONS
-            if self.options[name] != new_record.options[name]
-        ] or self._changed_functions(new_record, "state", "closure variables or private fields")
 
     def _changed_functions(self, new_record: RunRecord, digest: str, what: str) -> list[str]:
         return [

@@ -92,7 +92,12 @@ def run_extraction(
             given = run_manifest.for_appending(whole, grown)
             described = {"source": described["source"], **given.described}
             new_record.manifest = grown.manifest
-        record = run.start(folder, new_record, overwrite=options.overwrite)
+        record = run.start(
+            folder,
+            new_record,
+            overwrite=options.overwrite,
+            allow_changed_code=options.allow_changed_code,
+        )
         extraction = _Extraction(folder, record, given, spec, options, executor, report, watch)
         if grown and record.plan:
             extraction.append(described)
