@@ -146,9 +146,12 @@ class HeaderOnlyFile(SourceFile):
 
 
 def open_container(
-    file: SourceFile, number: int | None = None
+    file: SourceFile, number: int | None = None, *, find_all: bool = False
 ) -> tuple[InputContainer, VideoStream]:
-    """Open a video's main stream, or the one of that number. The caller closes the container."""
+    """Open a video's main stream, or the one of that number. The caller closes the container.
+
+    ``find_all`` reads on for streams that no header describes, such as the sound of an FLV.
+    """
     options = dict(_OPTIONS)
     head = file.peek(0, 256)
     is_jpeg = head.startswith(_JPEG)
@@ -160,7 +163,7 @@ def open_container(
     # Probe as little as possible: FFmpeg buffers the packets that it reads while probing, so an
     # error that it logs then can't be matched to its packet.
     is_container = is_mp4(head) or head.startswith(_SELF_DESCRIBING)
-    for probe_bytes in (32, 1 << 16, 5_000_000) if is_container else (5_000_000,):
+    for probe_bytes in (32, 1 << 16, 5_000_000) if is_container and not find_all else (5_000_000,):
         file.seek(0)
         try:
             container = av.open(
