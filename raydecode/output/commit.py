@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from raydecode import formats
 from raydecode.manifest import rows as names
+from raydecode.manifest.secrets import stored_rows
 from raydecode.output import layout, receipts, run
 from raydecode.output.parts import PartSeries, destination_of, same_types
 from raydecode.output.read import Part
@@ -79,6 +80,7 @@ class UnitWriter:
     revision: int = 0
 
     def __post_init__(self) -> None:
+        self.unit = replace(self.unit, rows=stored_rows(self.unit.rows))
         shared = self.folder, self.run, self.spec, self.unit, self.stats, self.earlier.pixel_types
         series = partial(PartSeries, *shared, revision=self.revision)
         self._good, self._nulls, self._kept = series(), series(holds_nulls=True), series()
