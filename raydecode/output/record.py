@@ -13,6 +13,7 @@ from raydecode.output import layout
 from raydecode.output.callables import fingerprints_of, name_of, without_code
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
+from raydecode.video.limits import MAX_ROW_BYTES
 
 _REQUIRED = (
     *("run", "options", "manifest", "pixel_columns", "backend", "plan", "totals", "complete"),
@@ -25,7 +26,7 @@ _ALWAYS_RECORDED = (
     *("delta_timestamps", "encoding", "quality"),
 )
 """Version 0.1's options. Later ones are recorded only if set, so that it can resume other runs."""
-FORMER_DEFAULTS: dict[str, Any] = {}
+FORMER_DEFAULTS: dict[str, Any] = {"raw_audio": True}
 """Options whose default has changed. They are always recorded, so a record that lacks one was made
 with the value here."""
 REVISION_FILE = re.compile(rf"{layout.PLAN}/[0-9a-f]{{8}}-append-\d+\.json")
@@ -159,13 +160,17 @@ def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions
     if record is None or record.deleting:
         return options
     known = options.model_fields_set | record.options.keys()
-    return options.model_copy(update={k: v for k, v in FORMER_DEFAULTS.items() if k not in known})
+    former = {name: value for name, value in FORMER_DEFAULTS.items() if name not in known}
+    if record.raydecode == "0.1.0" and not options.max_row_bytes:
+        former["max_row_bytes"] = MAX_ROW_BYTES
+    return options.model_copy(update=former)
 
 
 def _as_json(options: ExtractOptions) -> dict[str, Any]:
     values = {name: value for name, value in options if options.declared(name)["recorded"]}
     values["encoding"] = options.chosen_encoding
-    values["quality"] = options.quality if options.chosen_encoding == "jpeg" else None
+    is_usual = options.quality == ExtractOptions.model_fields["quality"].default
+    values["quality"] = None if is_usual and options.chosen_encoding != "jpeg" else options.quality
     values["device"] = options.device.partition(":")[0]  # Any GPU may carry on.
     values["root"] = options.root and redact(options.root)
     values["proxies"] = options.proxies and redact(options.proxies)
