@@ -61,7 +61,8 @@ class Fps:
 
     With ``stack=True`` they come as one clip, whose length depends on the video. With a bound or
     ``multiple_of``, the rate only decides how many frames there are, as in Qwen-VL: they are
-    spread as by `Linspace`, and a short video gives no more than it has.
+    spread as by `Linspace`. A short video gives no more than it has, unless that is under
+    ``min_frames``: then its frames repeat.
     """
 
     rate: float
@@ -99,8 +100,8 @@ class Fps:
         if self.is_bounded:
             total, step = timeline.num_frames, self.multiple_of
             # 20.0 must not become 19 for a rounding error in the duration.
-            count = min(max(count + 1e-6, self._fewest), self.max_frames or total, total)
-            frames = _rounded_linspace(total, max(int(count // step), 1) * step)
+            count = min(count + 1e-6, self.max_frames or total, total)
+            frames = _rounded_linspace(total, max(int(count // step) * step, self._fewest))
         else:
             limits.check_count(count, "frames")
             times = timeline.start + np.arange(math.ceil(count)) / self.rate
@@ -215,15 +216,17 @@ class Clips:
             if starts is None:
                 starts = np.arange(0, timeline.num_frames, self.length * self.stride)
             return starts[:, None] + steps * self.stride
-        possible_starts = int(timeline.covers(timeline.times + (self.length - 1) / self.fps).sum())
+        possible_starts = int(
+            timeline.covers(_not_before(timeline) + (self.length - 1) / self.fps).sum()
+        )
         starts = self._starts(possible_starts, rng)
         if starts is None:
-            first, seconds = timeline.times[0], self.length / self.fps
+            first, seconds = _not_before(timeline)[0], self.length / self.fps
             limits.check_count((timeline.end - first) * self.fps, "frames")
             begins = np.arange(first, timeline.end, seconds)
             begins = begins[: max(1, int(timeline.covers(begins).sum()))]
         else:
-            begins = timeline.times[starts]
+            begins = _not_before(timeline)[starts]
         times = begins[:, None] + steps / self.fps
         return np.where(timeline.covers(times), timeline.frames_at(times), timeline.num_frames)
 
@@ -270,9 +273,9 @@ class Scenes:
 
     >>> Scenes(frames=1, max_seconds=10)
 
-    A cut is passed over if it would leave a scene under ``min_seconds``, and a scene is divided at
-    ``max_seconds``. A higher ``threshold`` finds fewer cuts, and None finds none. With
-    ``stack=True`` a scene's ``frames`` come as one clip.
+    A scene under ``min_seconds`` is left out, and counted as ``too_short``. A scene is divided at
+    ``max_seconds``. A higher ``threshold`` finds fewer cuts, and None finds none and leaves nothing
+    out. With ``stack=True`` a scene's ``frames`` come as one clip.
     """
 
     frames: int | None = None
@@ -332,31 +335,58 @@ def samples_per_row(sampler: Sampler | None) -> int | None:
     return 1 if is_one else None
 
 
-def spans_of(sampler: Sampler | None, timeline: Timeline, times: Floats, lengths: Ints) -> Floats:
-    """The start and end of the time that each sample stands for, given its frames' ``times``."""
-    # Rounded, so that videos of one rate agree though their timestamps are coarse.
-    frame_seconds = 1 / (round(timeline.fps, 2) or timeline.fps)
-    starts, extent = times.min(axis=1), np.ptp(times, axis=1)
-    if isinstance(sampler, Fps) and not (sampler.stack or sampler.is_bounded):
-        seconds = 1 / sampler.rate
-    elif isinstance(sampler, Fps | Uniform | Linspace):
-        seconds = (timeline.end - timeline.start) / len(times)
-        starts = timeline.start + seconds * np.arange(len(times))
-    elif isinstance(sampler, Clips):
-        seconds = sampler.length * (
-            1 / sampler.fps if sampler.fps else sampler.stride * frame_seconds
-        )
-    elif isinstance(sampler, Every):
-        seconds = sampler.n * frame_seconds
-    elif isinstance(sampler, Window):
-        seconds = (max(sampler.offsets) - min(sampler.offsets) + 1) * frame_seconds
+def rate_of(sampler: Sampler | None) -> float | None:
+    """The frames a second of a sampler that goes by the clock."""
+    if isinstance(sampler, Fps):
+        return None if sampler.is_bounded else sampler.rate
+    return sampler.fps if isinstance(sampler, Clips) else None
+
+
+def spans_of(sampler: Sampler | None, timeline: Timeline, frames: Ints) -> Floats:
+    """The start and end of the time that each sample stands for.
+
+    ``frames`` are ``[samples, length]``, with padding as indices outside the timeline.
+    """
+    (count, length), first = frames.shape, frames.min(axis=1)
+    starts, rate = timeline.shown_at(first), rate_of(sampler)
+    if isinstance(sampler, Fps | Uniform | Linspace) and (sampler.stack or not rate):
+        seconds = (timeline.end - timeline.start) / count
+        starts = timeline.start + seconds * np.arange(count)
+    elif rate:
+        seconds = length / rate
+        # Many samples may begin during one still, so its time says nothing of theirs.
+        if isinstance(sampler, Fps) and not timeline.is_steady:
+            starts = timeline.start + seconds * np.arange(count)
+        elif isinstance(sampler, Clips) and not timeline.is_steady:
+            times = _not_before(timeline)
+            starts = times[first] if sampler.count else times[0] + seconds * np.arange(count)
     else:
-        step = np.where(lengths > 1, extent / np.maximum(lengths - 1, 1), frame_seconds)
-        return np.column_stack([starts, starts + extent + step])
-    # At a variable frame rate, a clip may last longer than usual.
-    return np.column_stack(
-        [starts, starts + np.where(extent < seconds, seconds, extent + frame_seconds)]
-    )
+        return np.column_stack([starts, starts + _seconds_of(sampler, timeline, frames)])
+    return np.column_stack([starts, starts + seconds])
+
+
+def _seconds_of(sampler: Sampler | None, timeline: Timeline, frames: Ints) -> Floats:
+    """How long samples last whose frames were counted off: up to the frame that would follow."""
+    first, extent, length = frames.min(axis=1), np.ptp(frames, axis=1), frames.shape[1]
+    step: float | Floats = 1
+    if isinstance(sampler, Clips | Every):
+        step = sampler.stride if isinstance(sampler, Clips) else sampler.n
+    elif length > 1 and not isinstance(sampler, Window):
+        step = np.maximum(extent / (length - 1), 1)
+    # Rounded, so that videos of one rate agree though their timestamps are coarse.
+    usual: Floats = (extent + step) * (1 / (round(timeline.fps, 2) or timeline.fps))
+    if timeline.is_steady:
+        return usual
+    following = first + np.round(extent + step).astype(np.int64)
+    true = timeline.shown_at(following) - timeline.shown_at(first)
+    return np.where(abs(true - usual) < min(timeline.frame_seconds, 0.02), usual, true)
+
+
+def _not_before(timeline: Timeline) -> Floats:
+    """The frames' times, with the span's start for a frame that was on screen by then."""
+    if timeline.covers(timeline.times[0]):
+        return timeline.times
+    return np.append(timeline.start, timeline.times[1:])
 
 
 def _rounded_linspace(total: int, count: int) -> Ints:

@@ -39,6 +39,19 @@ def test_uniform_and_fps_repeat_frames_when_there_are_too_few():
     assert chosen(rd.Fps(50), timeline(2)) == [0, 0, 1, 1]
 
 
+def test_fps_repeats_the_frames_of_a_short_video_to_reach_min_frames():
+    frames = chosen(rd.Fps(16, min_frames=17), timeline(15))
+    assert (len(frames), sorted(set(frames))) == (17, list(range(15)))
+    assert len(chosen(rd.Fps(16, min_frames=5, multiple_of=4), timeline(7))) == 8
+    assert chosen(rd.Fps(50, min_frames=2), timeline(3)) == [0, 1, 2]
+
+
+def test_a_span_begins_with_the_frame_on_screen_only_in_a_still_or_within_one_frame():
+    assert between(timeline(), 1.01, 2).first_frame == 26
+    assert between(timeline(), 1.01, 1.02).times.tolist() == [1]
+    assert between(timeline(10, fps=0.2), 3, 12).times.tolist() == [0, 5, 10]
+
+
 def test_fps_at_the_videos_own_rate_gives_every_frame_once():
     assert chosen(rd.Fps(30000 / 1001), timeline(3000, 30000 / 1001)) == list(range(3000))
 

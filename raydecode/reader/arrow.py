@@ -124,26 +124,14 @@ class Encoder:
         is_raw = pixel_format == DEPTH and self.encoding != "tensor"
         return replace(self, encoding="raw" if is_raw else self.encoding, pixel_format=pixel_format)
 
-    def clips(self, pixels: Sequence[Any], times: Any, sounds: Sequence[Any]) -> list[pa.Array]:
-        """The samples as MP4 files, their heights and widths."""
-        shapes = [None if each is None else self._checked(each, True) for each in pixels]
-        files = []
-        for clip, own_times, sound in zip(pixels, times, sounds, strict=True):
-            if not isinstance(clip, mp4_clip.Mp4Clip | None):
-                clip = mp4_clip.encoded(
-                    clip, own_times[np.minimum(np.arange(len(clip)), len(own_times) - 1)]
-                )
-            has_sound = clip and sound is not None
-            files.append(
-                mp4_clip.with_sound(clip.data, sound, self.sample_rate or 0)
-                if has_sound
-                else clip and clip.data
-            )
-        return [pa.array(files, pa.large_binary()), *_sizes(shapes)]
+    def clips(self, clips: Sequence[mp4_clip.Mp4Clip | None], *_: Any) -> list[pa.Array]:
+        """The samples' MP4 files, their heights and widths."""
+        files = pa.array([clip and clip.data for clip in clips], pa.large_binary())
+        return [files, *_sizes([clip and clip.shape for clip in clips])]
 
     def images(self, pixels: Sequence[Any], *, are_clips: bool) -> list[pa.Array]:
         """The samples as binary images (a list of them for a clip), their heights and widths."""
-        shapes = [None if each is None else self._checked(each, are_clips) for each in pixels]
+        shapes = [None if each is None else self.checked(each, are_clips) for each in pixels]
         if are_clips:
             frames = [frame for clip in pixels if clip is not None for frame in clip]
             counts = [0, *(0 if clip is None else len(clip) for clip in pixels)]
@@ -154,7 +142,8 @@ class Encoder:
             column = self._binary(pixels)
         return [column, *_sizes(shapes)]
 
-    def _checked(self, sample: Any, is_clip: bool) -> tuple[int, ...]:
+    def checked(self, sample: Any, is_clip: bool) -> tuple[int, ...]:
+        """The sample's shape. Raises `OptionError` if a transform made it unfit to be stored."""
         shape = shape_of(sample)
         dtype = (sample[0] if isinstance(sample, list) else sample).dtype
         layout = LAYOUTS[self.pixel_format]
@@ -215,7 +204,7 @@ def decoded(
         for cell, *shape in zip(table[name], heights, widths, strict=True):
             if not cell.is_valid:
                 samples.append(None)
-            elif encoding == "mp4":
+            elif encoder.encoding == "mp4":
                 samples.append(mp4_clip.decoded(cell.as_py(), *shape))
             elif isinstance(cell, pa.ListScalar):
                 samples.append([_image(each, shape, encoder) for each in cell.values])
@@ -225,6 +214,18 @@ def decoded(
         table = table.set_column(at, name, tensor_column(samples, None))
         table = table.drop_columns(list(size_columns(name)))
     return table
+
+
+def with_clips_sound(table: pa.Table, rate: int, channels: int) -> pa.Table:
+    """A part's table of MP4 files, with their sound as ``audio``."""
+    if "clip" not in table.schema.names:
+        return table
+    sounds = [
+        mp4_clip.decoded_sound(cell.as_py(), rate, channels) if cell.is_valid else None
+        for cell in table["clip"]
+    ]
+    place = table.schema.get_field_index("clip") + 1
+    return table.add_column(place, "audio", tensor_column(sounds, None))
 
 
 def _image(cell: pa.Scalar, shape: Sequence[int], encoder: Encoder) -> Any:

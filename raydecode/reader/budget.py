@@ -18,8 +18,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from raydecode.errors import VideoError
+from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader.samples import Batch, Failure, Outcome
 from raydecode.row_sizes import row_bytes
+from raydecode.sampling import Scenes
+from raydecode.video import limits, mp4_clip
 from raydecode.video.index import Ints
 
 if TYPE_CHECKING:
@@ -33,7 +37,67 @@ BLOCK_BYTES = 132 << 20
 """A little over Ray's own, so that it passes a full block on without joining it to the next."""
 OBJECT_BYTES = 512
 """What even the smallest frame costs in Python objects."""
+SCENE_BYTES = 256 << 20
+"""Pictures, clips and encoders of the scenes that haven't ended yet."""
+ROW_BYTES = 720_000_000
+"""All the copies of one sample on its way out. With torch's own 720 MB, that is under 1.5 GB."""
+_PARQUET_COPIES = {"tensor": 16, "raw": 4, "audio": 6}
+"""Parquet encodes a row whole, and widens each byte of a tensor to four. Else there are two."""
 _CHUNK_BYTES = 256 << 10
+
+
+def row_limit(options: FrameOptions, stored_as: str | None = None) -> int:
+    """The most bytes that one sample may hold: of pixels, unless ``stored_as`` says otherwise."""
+    copies = 2
+    if isinstance(options, ExtractOptions):
+        # What a transform leaves to be stored is unknown, and mostly small.
+        stored_as = stored_as or ("" if options.transform else options.chosen_encoding)
+        copies = _PARQUET_COPIES.get(stored_as, 2)
+    return min(options.max_row_bytes or ROW_BYTES // copies, limits.MAX_ROW_BYTES)
+
+
+def check_frames(
+    options: FrameOptions, count: int, shape: tuple[int, ...], pixel_bytes: int
+) -> None:
+    if count * shape[0] * shape[1] * pixel_bytes > (limit := row_limit(options)):
+        remedies = ["a smaller size"]
+        if isinstance(options, ExtractOptions) and limit < row_limit(options, "mp4"):
+            lighter = "raw" if options.chosen_encoding == "tensor" else "jpeg, png or mp4"
+            remedies.append(f"encoding {lighter}")
+        raise _too_large(options, f"{count} frames of {shape[1]}x{shape[0]} are", limit, remedies)
+
+
+def check_sound(options: FrameOptions, seconds: float, frames_bytes: int) -> None:
+    """Sound has what the sample's frames leave of its row."""
+    nbytes = 4 * (options.audio or 0) * options.audio_channels * seconds
+    limit = row_limit(options, "audio")
+    if nbytes and nbytes / limit + frames_bytes / row_limit(options) > 1:
+        what = f"a sample with {seconds:,.0f} s of sound is"
+        raise _too_large(options, what, limit, ["a shorter span", "a lower audio rate"])
+
+
+def check_mp4(options: FrameOptions, nbytes: float) -> None:
+    if nbytes > (limit := row_limit(options, "raw")):
+        raise _too_large(options, "an MP4 is", limit, ["a smaller size", "a lower quality"])
+
+
+def check_encoder(options: FrameOptions, shape: Sequence[int]) -> None:
+    """The encoder's memory stands in for the copies of the frames."""
+    if mp4_clip.encoder_bytes(shape) > max(2 * row_limit(options), ROW_BYTES):
+        raise VideoError(
+            "too_large",
+            f"an MP4 of {shape[1]}x{shape[0]} takes too much memory to encode; give a smaller "
+            "size, or a higher max_row_bytes",
+        )
+
+
+def _too_large(options: FrameOptions, what: str, limit: int, remedies: list[str]) -> VideoError:
+    if isinstance(options.sample, Scenes) and not options.sample.max_seconds:
+        remedies = ["Scenes max_seconds", *remedies]
+    if limit < limits.MAX_ROW_BYTES:
+        remedies = [*remedies, "a higher max_row_bytes"]
+    cause = f"{what} over the limit of {limit:,} bytes a row; give {', or '.join(remedies)}"
+    return VideoError("too_large", cause)
 
 
 class OutcomeBuffer:

@@ -21,10 +21,11 @@ from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader import budget
 from raydecode.reader.assembly import Assembler
 from raydecode.reader.cameras import joined
+from raydecode.reader.clips import ClipMaker, exported, is_mp4
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.converters import fitted, for_clip
 from raydecode.reader.measures import Meter
-from raydecode.reader.opener import Opener, Video
+from raydecode.reader.opener import Opener
 from raydecode.reader.samples import (
     Batch,
     Event,
@@ -37,7 +38,7 @@ from raydecode.reader.samples import (
     outcomes_of,
     requests_of,
 )
-from raydecode.reader.scenes import SceneReader, select_spans
+from raydecode.reader.scenes import scene_events, select_spans
 from raydecode.reader.select import select
 from raydecode.reader.sound import Sound
 from raydecode.reader.spec import JobSpec, WorkUnit
@@ -73,7 +74,7 @@ class _Pass(NamedTuple):
 class _Started(NamedTuple):
     """A video that is open, with its samples chosen and its packets being fetched."""
 
-    video: Video
+    maker: ClipMaker
     selection: Selection
     events: Iterator[Outcome | RowEnd]
     meter: Meter
@@ -182,22 +183,25 @@ class Engine:
         )
         video = self.opener.take(key, requests.size, version, required=entry, tables=tables)
         try:
-            converter, meter = (
-                fitted(column.converter, options, video),
-                Meter(options, bool(column.clip_length)),
+            meter, sampler = Meter(options, bool(column.clip_length)), options.sample
+            converter = fitted(column.converter, options, video)
+            maker = ClipMaker(
+                options, column, converter, requests, video, unit.epoch, meter.names, self.stats
             )
-            if isinstance(options.sample, Scenes):
+            if isinstance(sampler, Scenes):
                 chosen, spans, frames = select_spans(requests, video)
                 video.use(None)
-                scenes = SceneReader(
-                    options, converter, requests, video, unit.epoch, meter.names, self.stats
-                )
-                return _Started(video, chosen, scenes.events(spans, video.decode(frames)), meter)
+                if sampler.stack:
+                    maker = replace(maker, converter=for_clip(converter, sampler.frames or 1))
+                events = scene_events(maker, sampler, spans, video.decode(frames))
+                return _Started(maker, chosen, events, meter)
             with self._sampling:  # A user's sampler need not be thread-safe.
                 chosen = select(spec, column, requests, video, unit.epoch)
 
             def assembled(converter: Converter, samples: Samples) -> Iterator[Outcome]:
                 video.use(converter)
+                if (own := replace(maker, converter=converter)).must_stream(samples):
+                    return own.streamed(samples)
                 assembler = Assembler(
                     options, column, converter, requests, samples, unit.epoch, self.stats
                 )
@@ -206,13 +210,14 @@ class Engine:
             first, *others = groups = _by_converter(converter, chosen.samples)
             chosen = replace(chosen, samples=Samples.join([samples for _, samples in groups], 1))
             later = itertools.chain.from_iterable(itertools.starmap(assembled, others))
-            return _Started(video, chosen, itertools.chain(assembled(*first), later), meter)
+            return _Started(maker, chosen, itertools.chain(assembled(*first), later), meter)
         except BaseException:
             video.close()
             raise
 
     def _assemble(self, work: _Pass, requests: Requests, started: _Started) -> Generator[Event]:
-        video, selection, events, meter = started
+        maker, selection, events, meter = started
+        video = maker.video
         try:
             with closing(Sound(work.spec.options, video, requests.video, self.stats)) as sound:
                 # Yield nothing until an outcome is ready, so that the video can still start over.
@@ -222,8 +227,9 @@ class Engine:
                     selection = replace(selection, version=version.text())
                 yield selection
                 while event is not None:
-                    if isinstance(event, Batch):
-                        for outcome in (each for batch in meter(event) for each in sound(batch)):
+                    if isinstance(event, Batch) and not event.dropped:
+                        measured = meter(maker.with_playback(event))
+                        for outcome in itertools.chain.from_iterable(map(sound, measured)):
                             yield from self._finished(work, requests, outcome)
                     else:
                         yield event
@@ -266,7 +272,7 @@ def _by_converter(converter: Converter, samples: Samples) -> list[tuple[Converte
 
 def _discard(future: Future[_Started]) -> None:
     if not future.cancelled() and future.exception() is None:
-        future.result().video.close()
+        future.result().maker.video.close()
 
 
 def read_unit(
@@ -292,18 +298,22 @@ def read_unit(
 
     def read(column: PixelColumn, videos: Sequence[Requests]) -> Iterator[Outcome]:
         pairs = zip(decode(videos, unit, column), videos, strict=True)
-        outcomes = ((pair[1].video, outcome) for pair in pairs for outcome in of_video(*pair))
-        if transform is None:
-            return (outcome for _, outcome in outcomes)
-        return (
-            result
-            for where, each in regrouped(outcomes, batch_size_of(options) or 1)
-            for result in (
-                transform(spec, unit, column, each, where, stats)
-                if isinstance(each, Batch) and not each.dropped
-                else [each]
-            )
+        outcomes: Iterator[tuple[object, Outcome]] = (
+            (pair[1].video, outcome) for pair in pairs for outcome in of_video(*pair)
         )
+        if transform:
+            outcomes = (
+                (where, result)
+                for where, each in regrouped(outcomes, batch_size_of(options) or 1)
+                for result in (
+                    transform(spec, unit, column, each, where, stats)
+                    if isinstance(each, Batch) and not each.dropped
+                    else [each]
+                )
+            )
+        if not is_mp4(column):
+            return (outcome for _, outcome in outcomes)
+        return (each for pair in outcomes for each in exported(*pair, options, column, stats))
 
     columns = spec.pixel_columns
     cameras = [videos or requests_of(unit.rows, column.camera or 0) for column in columns]

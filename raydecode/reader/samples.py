@@ -286,6 +286,8 @@ class Selection:
     failures: list[Failure]
     open_rows: Sequence[int] = ()
     """The rows whose samples are chosen only while decoding. Each ends with a `RowEnd`."""
+    left_out: Sequence[Batch] = ()
+    """One for each row of which the sampler took nothing."""
     version: str | None = None
     """In an extraction, the `Version` of the video that gives them."""
 
@@ -297,6 +299,11 @@ class RowEnd:
 
 Outcome = Batch | Failure
 Event = Selection | RowEnd | Outcome
+
+
+def too_short(row: int, index: int) -> Batch:
+    """Counts a row or a shot that its sampler leaves out. It has no pixels."""
+    return Batch(Samples.unknown([row], [index], 1), (), 0, dropped="too_short")
 
 
 def sample_failed(samples: Samples, at: int, error: VideoError) -> Failure:
@@ -322,7 +329,7 @@ def outcomes_of(events: Iterator[Event], requests: Requests) -> Iterator[Outcome
         for event in events:
             if isinstance(event, Selection):
                 selection, next_index = event, dict.fromkeys(event.open_rows)
-                yield from event.failures
+                yield from (*event.failures, *event.left_out)
             elif isinstance(event, RowEnd):
                 del next_index[event.row]
             else:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from raydecode.errors import VideoError
-from raydecode.options.models import FrameOptions
-from raydecode.reader.assembly import check_row_bytes, count_losses, mixed_sizes
-from raydecode.reader.converters import for_clip
-from raydecode.reader.framing import Framing
-from raydecode.reader.measures import Tally
+from raydecode.reader import budget
+from raydecode.reader.clips import ClipMaker, GrowingClip
 from raydecode.reader.opener import Video
 from raydecode.reader.samples import (
     Batch,
@@ -26,16 +23,14 @@ from raydecode.reader.samples import (
     Samples,
     Selection,
     row_failed,
+    too_short,
 )
 from raydecode.reader.select import span_of
 from raydecode.sampling import Scenes
-from raydecode.stats import Stats
-from raydecode.video import limits
-from raydecode.video.backends import Picture
-from raydecode.video.convert import Converter
-from raydecode.video.cuts import CutFinder, Thumbnail
+from raydecode.video.backends import Picture, raw_picture
+from raydecode.video.cuts import CutFinder, Mark, Thumbnail
 from raydecode.video.index import Ints
-from raydecode.video.mp4_clip import ClipEncoder
+from raydecode.video.mp4_clip import Playback
 from raydecode.video.open_video import Decoded
 from raydecode.video.timeline import Timeline
 
@@ -58,200 +53,238 @@ def select_spans(requests: Requests, video: Video) -> tuple[Selection, dict[int,
     return selection, spans, np.flatnonzero(is_wanted)
 
 
-@dataclass
-class SceneReader:
-    options: FrameOptions
-    converter: Converter
-    requests: Requests
-    video: Video
-    epoch: int
-    measures: frozenset[str]
-    stats: Stats
+def scene_events(
+    maker: ClipMaker, sampler: Scenes, spans: dict[int, Timeline], decoded: Iterator[Decoded]
+) -> Iterator[Outcome | RowEnd]:
+    """Each row's outcomes in order, and then its end.
 
-    def __post_init__(self) -> None:
-        assert isinstance(self.options.sample, Scenes)
-        self.sampler = self.options.sample
-        if self.sampler.stack:
-            self.converter = for_clip(self.converter, self.sampler.frames or 1)
-        # A transform needs the frames themselves.
-        self.encodes = (
-            getattr(self.options, "encoding", None) == "mp4" and not self.options.transform
-        )
-        self._is_counted = False
+    A row whose scene would take the open ones past the budget is *put off*: its cuts are still
+    found, and its scenes are decoded again afterwards, one at a time.
+    """
+    waiting = deque(sorted(spans.items(), key=lambda item: item[1].first_frame))
+    rows: list[_Row] = []
+    put_off: list[_Scene | RowEnd] = []
+    for frame, picture in decoded:
+        while waiting and waiting[0][1].first_frame <= frame:
+            rows.append(_Row(maker, sampler, *waiting.popleft()))
+        began, thumbnail, held = time.perf_counter(), None, 0
+        if sampler.threshold and not isinstance(picture, VideoError):
+            thumbnail = Thumbnail(picture)
+        maker.stats.convert_seconds += time.perf_counter() - began
+        for row in rows:
+            for ended in row.add(frame, picture, thumbnail):
+                if row.is_put_off:
+                    put_off.append(ended)
+                else:
+                    yield from _events_of(ended)
+            if scene := row.scene:
+                yield from scene.failure_so_far()
+                # A clip would take as much room later, so one may pass the budget on its own.
+                if held + scene.nbytes > budget.SCENE_BYTES and (held or sampler.frames):
+                    row.is_put_off = True
+                    scene.let_go()
+                held += scene.nbytes
+        rows = [row for row in rows if frame + 1 < row.stop]
+    for ended in put_off:
+        yield from _events_of(ended)
 
-    def events(
-        self, spans: dict[int, Timeline], decoded: Iterator[Decoded]
-    ) -> Iterator[Outcome | RowEnd]:
-        waiting = deque(sorted(spans.items(), key=lambda item: item[1].first_frame))
-        rows: list[_Row] = []
-        for frame, picture in decoded:
-            while waiting and waiting[0][1].first_frame <= frame:
-                rows.append(_Row(self, *waiting.popleft()))
-            began, thumbnail = time.perf_counter(), None
-            if self.sampler.threshold and not isinstance(picture, VideoError):
-                thumbnail = Thumbnail(picture)
-            events = [event for row in rows for event in row.add(frame, picture, thumbnail)]
-            rows = [row for row in rows if frame + 1 < row.stop]
-            self.stats.convert_seconds += time.perf_counter() - began
-            yield from events
 
-    def image(self, picture: Picture, framing: Framing, at: int, count: int) -> Any:
-        """``count`` is how many such images a row must hold."""
-        stream = self.video.index.survey.stream
-        if not self._is_counted:
-            self._is_counted = True
-            count_losses(picture, stream, self.converter, self.stats)
-        shape = self.converter.output_shape(picture.shape, stream)
-        check_row_bytes(count, self.options.crop or shape, self.converter)
-        image = self.converter.convert(picture, stream)
-        framing.check(image)
-        return framing.flipped(at, framing.cropped(at, image, shape))
+def _events_of(ended: _Scene | RowEnd) -> Iterable[Outcome | RowEnd]:
+    return [ended] if isinstance(ended, RowEnd) else ended.outcomes()
 
 
 class _Row:
     """Cuts one row's span into scenes. Lost frames make a scene of their own, which fails."""
 
-    def __init__(self, reader: SceneReader, at: int, span: Timeline) -> None:
-        self._reader, self._span = reader, span
-        self._row = int(reader.requests.row[at])
+    def __init__(self, maker: ClipMaker, sampler: Scenes, at: int, span: Timeline) -> None:
+        self.maker, self.sampler, self.span = maker, sampler, span
+        self.position = int(maker.requests.row[at])
         self.stop = span.first_frame + span.num_frames
-        self._finder = CutFinder[Decoded](reader.sampler.threshold or 1)
-        self._scene: _Scene | None = None
+        self.scene: _Scene | None = None
+        self.is_put_off = False
+        self._edges = span.shown_at(np.arange(span.num_frames + 1))
+        self._finder = CutFinder[Decoded](sampler.threshold or 1)
         self._count = 0
+
+    def time(self, frame: int) -> float:
+        return float(self._edges[frame - self.span.first_frame])
 
     def add(
         self, frame: int, picture: Picture | VideoError, thumbnail: Thumbnail | None
-    ) -> Iterator[Outcome | RowEnd]:
-        finder = self._finder
+    ) -> Iterator[_Scene | RowEnd]:
+        """The scenes that are now known to have ended."""
+        began, finder = time.perf_counter(), self._finder
         if thumbnail:
-            decided = list(finder.add((frame, picture), thumbnail))
+            marked = list(finder.add((frame, picture), thumbnail))
         else:
-            decided = [*finder.finish(), ((frame, picture), False)]
+            marked = [*finder.finish(), ((frame, picture), Mark.SAME_SHOT)]
         if is_last := frame + 1 == self.stop:
-            decided += finder.finish()
-        for (number, each), is_cut in decided:
-            if self._scene and self._ends_before(self._scene, number, each, is_cut):
-                yield self._scene.finish(number, self._time(number))
-                self._scene = None
-            if self._scene is None:
-                self._scene = _Scene(self._reader, self._row, self._count, number, each)
+            marked += finder.finish()
+        self.maker.stats.convert_seconds += time.perf_counter() - began
+        for (number, each), mark in marked:
+            yield from self._place(number, each, mark)
+        if is_last:
+            yield from self._end_scene(self.time(self.stop))
+            yield RowEnd(self.position)
+
+    def _place(self, frame: int, picture: Picture | VideoError, mark: Mark) -> Iterator[_Scene]:
+        now, following = self.time(frame), self.time(frame + 1)
+        error = picture if isinstance(picture, VideoError) else None
+        # A scene may be divided during a still, which is then in both parts.
+        still = self.span.still_seconds
+        is_divisible = not error and min(following - now, self.sampler.max_seconds or 0) > still
+        if scene := self.scene:
+            if scene.lost or error:
+                has_ended = not (scene.lost and error)
+            else:
+                needed = now + 2 * _SLACK_SECONDS if is_divisible else following
+                is_full = needed > self._latest_end(scene) + _SLACK_SECONDS
+                has_ended = mark is not Mark.SAME_SHOT or is_full
+            if has_ended:
+                yield from self._end_scene(now)
+        while mark is not Mark.TRANSITION:
+            if self.scene is None:
+                self.scene = _Scene(self, self._count, frame, now, error)
                 self._count += 1
-            self._scene.add(number, each)
-        if is_last and self._scene:
-            yield self._scene.finish(self.stop, self._time(self.stop))
-            yield RowEnd(self._row)
+            self.scene.add(frame, picture)
+            now = self._latest_end(self.scene)
+            if not is_divisible or following <= now + _SLACK_SECONDS:
+                return
+            yield from self._end_scene(now)
 
-    def _ends_before(
-        self, scene: _Scene, frame: int, picture: Picture | VideoError, is_cut: bool
-    ) -> bool:
-        sampler, start, end = self._reader.sampler, self._time(scene.first), self._time(self.stop)
-        if scene.is_lost or isinstance(picture, VideoError):
-            return scene.is_lost != isinstance(picture, VideoError)
-        now, following = self._time(frame), self._time(frame + 1)
-        least = sampler.min_seconds - _SLACK_SECONDS
-        if is_cut and min(now - start, end - now) >= least:
-            return True
-        most = (sampler.max_seconds or np.inf) + _SLACK_SECONDS
-        # It is divided early if the last part would otherwise be too short.
-        return end - start > most and (following - start > most or end - following < least)
+    def _latest_end(self, scene: _Scene) -> float:
+        """By ``max_seconds``, or earlier if the span's last part would otherwise be too short."""
+        end, latest = self.time(self.stop), scene.start + (self.sampler.max_seconds or math.inf)
+        if end <= latest + _SLACK_SECONDS:
+            return math.inf
+        return min(latest, end - self.sampler.min_seconds)
 
-    def _time(self, frame: int) -> float:
-        whole = self._reader.video.timeline
-        return float(whole.times[frame]) if frame < whole.num_frames else whole.end
+    def _end_scene(self, time: float) -> Iterator[_Scene]:
+        if scene := self.scene:
+            self.scene, scene.end = None, time
+            yield scene
 
 
 class _Scene:
+    """It takes its pictures as they come, or decodes them again if it had to let them go."""
+
     def __init__(
-        self, reader: SceneReader, row: int, number: int, first: int, picture: Picture | VideoError
+        self, row: _Row, number: int, first: int, start: float, lost: VideoError | None
     ) -> None:
-        sampler = reader.sampler
-        self._reader, self._number, self.first = reader, number, first
-        self.is_lost = isinstance(picture, VideoError)
-        self._error = picture if isinstance(picture, VideoError) else None
-        count = 1 if sampler.clip_length else sampler.frames or 1
+        self._row, self._maker, self._number = row, row.maker, number
+        self._first = self._stop = first
+        self.start = self.end = start
+        self.lost = lost
+        self._wanted = row.sampler.frames
+        count = 1 if row.sampler.clip_length else self._wanted or 1
         self._samples = Samples.unknown(
-            [row] * count, range(number * count, (number + 1) * count), 1
+            [row.position] * count, range(number * count, (number + 1) * count), 1
         )
-        self._framing = Framing(
-            reader.options, reader.converter, reader.requests, self._samples, reader.epoch
-        )
-        self._candidates: list[Picture] = []
+        self._framing = self._maker.framing(self._samples)
+        self._holds = not (row.is_put_off or lost)
+        self._clip = self._new_clip() if self._holds and not self._wanted else None
+        self._has_failed = False
+        self._candidates: dict[int, Picture] = {}
+        self._candidate_bytes, self._shape = 0, (0, 0)
         self._stride = 1
-        self._images: list[Any] = []
-        self._shape: tuple[int, ...] | None = None
-        self._encoder: ClipEncoder | None = None
-        self._tally = Tally(reader.measures)
+
+    @property
+    def nbytes(self) -> int:
+        return self._clip.nbytes if self._clip else len(self._candidates) * self._candidate_bytes
 
     def add(self, frame: int, picture: Picture | VideoError) -> None:
-        if self._error or isinstance(picture, VideoError):
+        self._stop = frame + 1
+        if self._clip:
+            self._clip.add(frame, picture, self._seconds_to(frame))
+        elif self._wanted and (frame - self._first) % self._stride == 0:
+            if self._holds and not isinstance(picture, VideoError):
+                self._candidates[frame] = picture
+                if picture.shape != self._shape:
+                    self._shape = picture.shape
+                    self._candidate_bytes = max(self._candidate_bytes, _bytes_of(picture))
+            if (frame - self._first) // self._stride >= max(_CANDIDATES, 2 * self._wanted):
+                self._candidates = dict(list(self._candidates.items())[::2])
+                self._stride *= 2
+
+    def let_go(self) -> None:
+        self._holds, self._clip, self._candidates = False, None, {}
+
+    def failure_so_far(self) -> Iterator[Failure]:
+        """A clip that has grown too large fails at once: its end may be an hour away."""
+        if self._clip and self._clip.error and not self._has_failed:
+            self._has_failed = True
+            yield self._failure(self._samples, self._clip.error)
+
+    def outcomes(self) -> Iterator[Outcome]:
+        sampler, samples = self._row.sampler, self._samples
+        if self._has_failed:
             return
-        if (wanted := self._reader.sampler.frames) is None:
-            try:
-                self._add_to_clip(frame, picture)
-            except VideoError as error:
-                self._error, self._images, self._encoder = error.with_traceback(None), [], None
-        elif (frame - self.first) % self._stride == 0:
-            self._candidates.append(picture)
-            if len(self._candidates) > max(_CANDIDATES, 2 * wanted):
-                self._candidates, self._stride = self._candidates[::2], 2 * self._stride
+        if self.lost:
+            yield self._failure(samples, self.lost)
+        elif sampler.threshold and self.end - self.start < sampler.min_seconds - _SLACK_SECONDS:
+            yield too_short(self._row.position, int(samples.index[-1]))
+        else:
+            about = {"scene_index": self._number, "scene_start": self.start, "scene_end": self.end}
+            for made in self._of_frames(self._wanted) if self._wanted else [self._whole()]:
+                if isinstance(made, Batch):
+                    own = {name: [value] for name, value in about.items()}
+                    made = replace(made, values={**made.values, **own})
+                else:
+                    made = replace(made, sample=None)  # As for any scene that fails.
+                yield made
 
-    def finish(self, stop: int, end: float) -> Outcome:
-        try:
-            if self._error:
-                raise self._error
-            return self._batch(stop, end)
-        except VideoError as error:
-            index, video = self._samples.index, self._reader.requests.video
-            return Failure(
-                int(self._samples.row[0]), int(index[0]), int(index[-1]) + 1, error.of(video)
-            )
+    def _whole(self) -> Outcome:
+        frames, clip = np.arange(self._first, self._stop), self._clip or self._new_clip()
+        self._clip = None
+        for frame, picture in () if self._holds else self._maker.video.decode(frames):
+            clip.add(frame, picture, self._seconds_to(frame))
+        return self._maker.outcome(clip, self._with_frames(frames), self.end - self.start)
 
-    def _add_to_clip(self, frame: int, picture: Picture) -> None:
-        reader = self._reader
-        image = reader.image(picture, self._framing, 0, len(self._images) + 1)
-        if (self._shape or image.shape) != image.shape:
-            raise mixed_sizes(f"frames {self.first} to {frame}", {self._shape or (), image.shape})
-        self._shape = image.shape
-        if not reader.encodes:
-            self._images.append(image)
+    def _of_frames(self, wanted: int) -> Iterator[Outcome]:
+        """An outcome for each sample, so that frames may differ in size unless they are a clip."""
+        count, maker, stride = self._stop - self._first, self._maker, self._stride
+        middles = (2 * np.arange(wanted) + 1) * count // (2 * wanted)
+        places = np.minimum((middles + stride // 2) // stride, (count - 1) // stride)
+        samples = self._with_frames(frames := self._first + places * stride)
+        held, self._candidates = self._candidates, {}
+        pictures = held.items() if self._holds else maker.video.decode(frames)
+        if self._row.sampler.stack:
+            yield maker.clip(samples, self._framing, 0, pictures)
             return
-        timeline = reader.video.timeline
-        self._encoder = self._encoder or ClipEncoder(image.shape, 1 / timeline.fps)
-        self._encoder.add(image, float(timeline.times[frame] - timeline.times[self.first]))
-        if reader.measures:
-            self._tally.add(image)
-        if self._encoder.nbytes > limits.MAX_ROW_BYTES:
-            cause = f"a clip is over the limit of {limits.MAX_ROW_BYTES:,} bytes a row"
-            raise VideoError("too_large", f"{cause}; give Scenes max_seconds")
+        for frame, picture in pictures:
+            for at in np.flatnonzero(frames == frame).tolist():
+                try:
+                    if isinstance(picture, VideoError):
+                        raise picture
+                    image = maker.image(picture, self._framing, at, 1)
+                except VideoError as error:
+                    yield self._failure(samples[at : at + 1], error)
+                else:
+                    yield Batch(samples[at : at + 1], ([image],), image.nbytes)
 
-    def _batch(self, stop: int, end: float) -> Batch:
-        reader, count, times = self._reader, len(self._samples), self._reader.video.timeline.times
-        values: dict[str, list[Any]] = {}
-        frames: Ints = np.arange(self.first, stop)
-        images = self._images
-        if wanted := reader.sampler.frames:
-            middles = (2 * np.arange(wanted) + 1) * len(frames) // (2 * wanted)
-            chosen = np.minimum(
-                (middles + self._stride // 2) // self._stride, len(self._candidates) - 1
-            )
-            frames = self.first + chosen * self._stride
-            images = [
-                reader.image(self._candidates[each], self._framing, at % count, wanted // count)
-                for at, each in enumerate(chosen)
-            ]
-            if len(sizes := {image.shape for image in images}) > 1:
-                raise mixed_sizes(f"frames {self.first} to {stop - 1}", sizes)
-        pixels: list[Any] = [images] if reader.sampler.clip_length else images
-        if self._encoder:
-            pixels = images = [self._encoder.finish()]
-            values |= {"tally": [self._tally]} if reader.measures else {}
-        frames, start = frames.reshape(count, -1), float(times[self.first])
-        own = self._samples
-        samples = Samples.of(
-            own.row, own.index, frames, times[frames], np.zeros(frames.shape, bool)
-        )
-        bounds = np.linspace(start, end, count + 1)
-        samples = replace(samples, span=np.column_stack([bounds[:-1], bounds[1:]]))
-        about = {"scene_index": self._number, "scene_start": start, "scene_end": end}
-        values |= {name: [value] * count for name, value in about.items()}
-        return Batch(samples, (pixels,), sum(image.nbytes for image in images), values)
+    def _new_clip(self) -> GrowingClip:
+        maker, playback = self._maker, None
+        if maker.encodes:
+            rate = maker.frame_rate if self._row.span.is_steady else None
+            playback = Playback(rate, None, maker.pixel_aspect)
+        return GrowingClip(maker, self._framing, 0, playback)
+
+    def _seconds_to(self, frame: int) -> float:
+        return max(self._row.time(frame) - self.start, 0)
+
+    def _with_frames(self, frames: Ints) -> Samples:
+        """The samples, which share out the frames and the scene's time."""
+        own, frames = self._samples, frames.reshape(len(self._samples), -1)
+        times = self._maker.video.timeline.times[frames]
+        samples = Samples.of(own.row, own.index, frames, times, np.zeros(frames.shape, bool))
+        bounds = np.linspace(self.start, self.end, len(own) + 1)
+        return replace(samples, span=np.column_stack([bounds[:-1], bounds[1:]]))
+
+    def _failure(self, samples: Samples, error: VideoError) -> Failure:
+        start, stop = int(samples.index[0]), int(samples.index[-1]) + 1
+        return Failure(self._row.position, start, stop, error.of(self._maker.requests.video))
+
+
+def _bytes_of(picture: Picture) -> int:
+    planes = (raw := raw_picture(picture)) and raw.yuv_planes()
+    return sum(plane.nbytes for plane in planes) if planes else 4 * math.prod(picture.shape)

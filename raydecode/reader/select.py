@@ -8,16 +8,19 @@ import numpy as np
 from raydecode.errors import OptionError, VideoError, call_user_code
 from raydecode.options.models import FrameOptions
 from raydecode.reader import rng
+from raydecode.reader.clips import is_mp4
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.opener import Video
 from raydecode.reader.samples import (
     OPEN_END,
+    Batch,
     Failure,
     Requests,
     Samples,
     Selection,
     row_failed,
     sample_failed,
+    too_short,
 )
 from raydecode.reader.spec import JobSpec
 from raydecode.sampling import Every, Window, spans_of
@@ -35,7 +38,7 @@ def select(
     if requests.consumed is not None and not spec.options.compares_samples:
         samples = samples[requests.wants(samples)]
     order = np.argsort(samples.frames.max(axis=1), kind="stable")
-    return Selection(samples[order], selector.failures)
+    return Selection(samples[order], selector.failures, left_out=selector.left_out)
 
 
 def span_of(requests: Requests, at: int, whole: Timeline) -> Timeline:
@@ -51,6 +54,11 @@ class _Selector:
     whole: Timeline
     loss: Loss | None
     failures: list[Failure] = field(default_factory=list)
+    left_out: list[Batch] = field(default_factory=list)
+
+    @property
+    def _needs_spans(self) -> bool:
+        return bool(self.options.audio) or is_mp4(self.column)
 
     def named(self) -> list[Samples]:
         """The samples of rows that name their frames, all at once: there may be millions."""
@@ -81,8 +89,8 @@ class _Selector:
         inside = np.clip(frames, low[:, None], high[:, None])
         index = np.zeros(len(frames), np.int64)
         samples = Samples.of(requests.row, index, inside, whole.times[inside], inside != frames)
-        if self.options.audio:
-            span = spans_of(self.options.sample, whole, samples.times, samples.length)
+        if self._needs_spans:
+            span = spans_of(self.options.sample, whole, frames)
             given = np.column_stack([requests.start, requests.end])
             has_own = np.isfinite(given).all(axis=1) & (inside.shape[1] == 1)
             samples = replace(samples, span=np.where(has_own[:, None], given, span))
@@ -122,9 +130,10 @@ class _Selector:
             span.times[inside],
             inside != frames,
         )
-        if self.options.audio and len(samples):
-            spans = spans_of(self.options.sample or Every(), span, samples.times, samples.length)
-            samples = replace(samples, span=spans)
+        if self._needs_spans and len(samples):
+            samples = replace(samples, span=spans_of(self.options.sample or Every(), span, frames))
+        if not len(samples) and requests.sample_start[at] <= 0:
+            self.left_out.append(too_short(int(requests.row[at]), 0))
         samples, stop = self._in_views(samples), int(requests.sample_stop[at])
         if not self.options.compares_samples:
             first = max(int(requests.sample_start[at]), 0)

@@ -3,25 +3,35 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from raydecode.errors import VideoError
-from raydecode.options.models import FrameOptions
+from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader import budget
 from raydecode.reader.opener import Video
 from raydecode.reader.samples import Batch, Outcome, sample_failed
 from raydecode.stats import Stats
 from raydecode.storage import VideoId
-from raydecode.video import limits
+from raydecode.video import mp4_clip
 from raydecode.video.audio import AudioTrack
+
+_PIECE_SECONDS = 60
 
 
 class Sound:
+    """Gives float32 ``[channels, samples]``, or AAC where only an MP4 will hold the sound."""
+
     def __init__(self, options: FrameOptions, video: Video, name: VideoId, stats: Stats) -> None:
         self._rate, self._channels = options.audio or 0, options.audio_channels
-        self._video, self._name, self._stats = video, name, stats
+        self._options, self._video, self._name, self._stats = options, video, name, stats
         self._track: AudioTrack | None = None
+        self._encodes = (
+            isinstance(options, ExtractOptions)
+            and options.encoding == "mp4"
+            and not (options.raw_audio or options.transform)
+        )
 
     def close(self) -> None:
         if self._track:
@@ -32,32 +42,38 @@ class Sound:
         if not self._rate or batch.dropped:
             yield batch
             return
-        sizes = (np.diff(batch.samples.span)[:, 0] * 4 * self._rate * self._channels).astype(
-            np.int64
-        )
-        for part in budget.slices(sizes + batch.nbytes // len(sizes), budget.BATCH_BYTES):
-            ready: list[Batch] = []
-            for at in range(part.start, part.stop):
-                try:
-                    ready.append(self._with_sound(batch[at : at + 1], int(sizes[at])))
-                except VideoError as error:
-                    yield from [Batch.join(ready)] if ready else ()
-                    yield sample_failed(batch.samples, at, error.of(self._name))
-                    ready = []
-            yield from [Batch.join(ready)] if ready else ()
+        ready: list[Batch] = []
+        nbytes = 0
+        for at in range(len(batch.samples)):
+            try:
+                ready.append(self._with_sound(batch[at : at + 1]))
+                nbytes, failure = nbytes + ready[-1].nbytes, None
+            except VideoError as error:
+                failure = sample_failed(batch.samples, at, error.of(self._name))
+            if ready and (failure or nbytes >= budget.BATCH_BYTES or at + 1 == len(batch.samples)):
+                yield Batch.join(ready)
+                ready, nbytes = [], 0
+            if failure:
+                yield failure
 
-    def _with_sound(self, one: Batch, nbytes: int) -> Batch:
-        if nbytes > limits.MAX_ROW_BYTES:
-            raise VideoError(
-                "too_large",
-                f"its sound is over the limit of {limits.MAX_ROW_BYTES:,} bytes a row; give a "
-                "shorter span, or a lower rate",
-            )
-        began, video = time.perf_counter(), self._video
-        self._track = self._track or AudioTrack(
+    def _with_sound(self, one: Batch) -> Batch:
+        began, video, (start, end) = time.perf_counter(), self._video, one.samples.span[0].tolist()
+        track = self._track = self._track or AudioTrack(
             video.source, video.index, self._rate, self._channels
         )
-        sound = self._track.read(*one.samples.span[0].tolist())
+        sound: Any = b""
+        if not self._encodes:
+            budget.check_sound(self._options, end - start, one.nbytes)
+            sound = track.read(start, end)
+        elif track.exists:
+            expected = mp4_clip.AAC_BYTES * self._channels * (end - start)
+            budget.check_mp4(self._options, one.nbytes + expected)
+            sound = mp4_clip.aac(_pieces(track, start, end), self._rate, self._channels)
         self._stats.decode_seconds += time.perf_counter() - began
-        values = {**one.values, "audio": [sound], "has_audio": [self._track.exists]}
-        return replace(one, values=values, nbytes=one.nbytes + nbytes)
+        values = {**one.values, "audio": [sound], "has_audio": [track.exists]}
+        return replace(one, values=values, nbytes=one.nbytes + memoryview(sound).nbytes)
+
+
+def _pieces(track: AudioTrack, start: float, end: float) -> Iterator[Any]:
+    for begin in np.arange(start, max(end - 1, start + 1), _PIECE_SECONDS).tolist():
+        yield track.read(begin, begin + _PIECE_SECONDS if end - begin > _PIECE_SECONDS + 1 else end)

@@ -5,6 +5,7 @@ from raydecode.errors import VideoError
 MAX_PIXELS = 1 << 27
 """A frame's pixels: a little above 16K."""
 MAX_ROW_BYTES = 1 << 30
+"""The most that ``max_row_bytes`` may be: Arrow and Parquet count a cell's bytes in 31 bits."""
 MAX_PACKETS = 20_000_000
 """A video's packets, and the frames that one row may ask for: a week at 30 fps."""
 

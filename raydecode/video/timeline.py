@@ -1,6 +1,6 @@
 """The frames of a video, or of a span of it, as samplers see them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,8 @@ from raydecode.errors import VideoError
 from raydecode.video.index import Floats, Ints
 
 SLACK_SECONDS = 0.001
+_STILL_SECONDS = 0.25
+"""A frame that is on screen for longer is a still, whatever the other frames do."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class Timeline:
     start: float
     end: float
     first_frame: int = 0
+    _whole: "Timeline | None" = field(default=None, repr=False)
 
     @property
     def num_frames(self) -> int:
@@ -55,6 +58,42 @@ class Timeline:
         last = float(self.times[-1]) + self._slack
         return (late >= self.start) & ((late < self.end) | (late <= last))
 
+    def shown_at(self, frames: ArrayLike) -> Floats:
+        """When each frame comes on screen. Index ``num_frames`` is when the last one leaves it.
+
+        A steady video is cut between its frames, and any other at exactly ``start`` and ``end``.
+        Indices outside the span go on at the usual rate.
+        """
+        whole, count, frames = self._whole or self, self.num_frames, np.asarray(frames)
+        first, last, stop = self.start, self.end, self.first_frame + count
+        if self.is_steady:
+            first, last = self.times[0], whole.times[stop] if stop < whole.num_frames else whole.end
+        inside = np.clip(frames, 0, count)
+        times = np.where(inside == count, last, self.times[np.minimum(inside, count - 1)])
+        return np.where(inside == 0, first, times) + (frames - inside) * self.frame_seconds
+
+    @cached_property
+    def frame_seconds(self) -> float:
+        """How long a frame of the whole video usually lasts."""
+        if self._whole:
+            return self._whole.frame_seconds
+        steps = np.diff(self.times)
+        return float(np.median(steps[steps > 0])) if (steps > 0).any() else 1 / self.fps
+
+    @property
+    def still_seconds(self) -> float:
+        """A frame that lasts longer than this is a still, as in a screen recording."""
+        return min(1.5 * self.frame_seconds, _STILL_SECONDS)
+
+    @cached_property
+    def is_steady(self) -> bool:
+        """Whether the whole video has a constant rate, give or take half a frame, and no still."""
+        if self._whole:
+            return self._whole.is_steady
+        on_time = np.arange(self.num_frames) / self.fps
+        is_on_time = abs(self.times - on_time).max() < 0.5 / self.fps
+        return bool(is_on_time and np.diff(self.times, append=self.end).max() <= self.still_seconds)
+
     @cached_property
     def _slack(self) -> float:
         # High-speed video has frames closer together than the usual slack.
@@ -62,7 +101,10 @@ class Timeline:
 
 
 def between(whole: Timeline, start: float | None, end: float | None) -> Timeline:
-    """The frames of a whole video's timeline in ``[start, end)``."""
+    """The frames of a whole video's timeline in ``[start, end)``.
+
+    A span that starts during a still, or lies within one frame, begins with the frame on screen.
+    """
     if start is None and end is None:
         return whole
     begin = 0.0 if start is None else max(start, 0.0)
@@ -70,6 +112,9 @@ def between(whole: Timeline, start: float | None, end: float | None) -> Timeline
     first, stop = np.searchsorted(whole.times, np.array([begin, finish]) - whole._slack).tolist()
     if finish == whole.end:
         stop = whole.num_frames
+    is_in_a_still = first >= stop or whole.times[first] - begin > whole.still_seconds
+    if first and is_in_a_still and begin + whole._slack < finish:
+        first -= 1
     if first >= stop:
         asked = f"{start or 0:g} s to " + ("the end" if end is None else f"{end:g} s")
         raise VideoError(
@@ -83,4 +128,5 @@ def between(whole: Timeline, start: float | None, end: float | None) -> Timeline
         start=begin,
         end=finish,
         first_frame=first,
+        _whole=whole,
     )

@@ -5,7 +5,9 @@ import pytest
 from PIL import Image, ImageFilter
 
 import raydecode as rd
-from tests.support import awkward
+from raydecode.reader import budget
+from raydecode.video.cuts import CutFinder, Mark
+from tests.support import awkward, sound_and_scenes
 from tests.support.command import invoke
 from tests.support.tables import extracted_rows, pixels
 
@@ -48,18 +50,77 @@ def test_cuts_are_found_and_flashes_and_pans_are_not(film, backend):
 
 
 def test_scenes_keep_within_their_bounds_and_their_rows_span(film):
-    assert starts(rd.FrameReader(sample="scenes:1").read([film])) == [0, 30, 70]
     table = rd.FrameReader(sample=rd.Scenes(max_seconds=1)).read([{"uri": film, "start": 0.4}])
     clips = table["clip_frame_index"].to_pylist()
-    assert [n for clip in clips for n in clip] == list(range(10, 120))
+    assert [n for clip in clips for n in clip] == [*range(10, 70), *range(75, 120)]
     assert all(10 <= len(clip) <= 25 for clip in clips)
-    assert {30, 70} <= set(starts(table))
+    assert {30, 75} <= set(starts(table))
+
+
+@pytest.mark.parametrize("sample", ["scenes", "scenes:4", "scenes:4,stack"])
+def test_a_shot_that_is_too_short_is_left_out_and_counted(film, tmp_path, sample):
+    report = rd.extract([film], tmp_path, sample=sample, backend="pyav", num_actors=0)
+    assert (report.dropped, report.stats.dropped) == ({"too_short": 1}, 1)
+    spans = {(row["scene_start"], row["scene_end"]) for row in extracted_rows(tmp_path)}
+    assert spans == {(0, 1.2), (1.2, 2.8), (3, 4.8)}
+
+
+def test_preview_passes_over_a_shot_that_is_too_short(film, tmp_path):
+    invoke("preview", film, tmp_path / "sheet.png", "--sample", "scenes:1", "--backend", "pyav")
+    assert Image.open(tmp_path / "sheet.png").width > 160
+
+
+def test_a_row_of_which_the_sampler_takes_nothing_is_counted(film, tmp_path):
+    def thirtieth(timeline, rng):
+        return [29] if timeline.num_frames >= 30 else []
+
+    rows = [{"uri": film, "end": end} for end in (1, 2, 0.5)]
+    report = rd.extract(rows, tmp_path, sample=thirtieth, backend="pyav", num_actors=0)
+    assert (report.samples, report.dropped) == (1, {"too_short": 2})
+    reader = rd.FrameReader(sample=thirtieth, backend="pyav")
+    assert (len(reader.read(rows)), reader.stats.dropped) == (1, 2)
+
+
+def test_the_frames_of_a_transition_are_in_no_scene(film, monkeypatch):
+    def marked(self, item, thumbnail):
+        is_between = item[0] < 2 or 40 <= item[0] < 50 or item[0] > 110
+        mark = Mark.NEW_SHOT if item[0] in (2, 50) else Mark.SAME_SHOT
+        return [(item, Mark.TRANSITION if is_between else mark)]
+
+    monkeypatch.setattr(CutFinder, "add", marked)
+    table = rd.FrameReader(sample="scenes", backend="pyav").read([film])
+    assert table["clip_frame_index"].to_pylist() == [[*range(2, 40)], [*range(50, 111)]]
+    assert table["scene_end"].to_pylist() == [1.6, 4.44]
+
+
+def test_a_scenes_frames_keep_their_own_sizes(tmp_path):
+    sound_and_scenes.resized_call(tmp_path)
+    video = tmp_path / "resized_call.webm"
+    table = rd.FrameReader(sample="scenes:4", backend="pyav").read([video])
+    assert [frame.shape[0] for frame in pixels(table)] == [96, 192, 192, 96]
+    with pytest.raises(rd.VideoError, match="of sizes 160x96 and 320x192; give size"):
+        rd.FrameReader(sample="scenes:4,stack", backend="pyav").read([video])
+
+
+@pytest.mark.parametrize("sample", ["scenes", "scenes:20", "scenes:3,stack"])
+def test_scenes_that_dont_fit_in_the_budget_are_decoded_again(film, monkeypatch, sample):
+    rows = [{"uri": film, "start": start} for start in (0, 0.2, 1)]
+    options = {"sample": sample, "measure": "motion", "crop": 64, "random_crop": True}
+    once, again = (rd.FrameReader(backend="pyav", **options) for _ in range(2))
+    expected = once.read(rows)
+    monkeypatch.setattr(budget, "SCENE_BYTES", 200_000)
+    found = again.read(rows)
+    name = "frame" if sample == "scenes:20" else "clip"
+    for ours, theirs in zip(pixels(found, name), pixels(expected, name), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    np.testing.assert_equal(*(table.drop_columns(name).to_pydict() for table in (found, expected)))
+    assert once.stats.packets == 120 < again.stats.packets
 
 
 def test_scenes_measures_and_clips_decode_each_packet_once(film, tmp_path):
     options = {"sample": "scenes", "measure": "brightness,motion,phash", "drop": "black"}
     report = rd.extract([film], tmp_path, encoding="mp4", num_actors=0, **options)
-    assert (report.stats.packets, report.frames, report.samples) == (120, 120, 3)
+    assert (report.stats.packets, report.frames, report.samples) == (120, 115, 3)
     for row in extracted_rows(tmp_path):
         true = rd.FrameReader().get_frames_at(film, row["clip_frame_index"]).numpy()
         assert np.abs(row["clip"] - true.astype(float)).mean(axis=(1, 2, 3)).max() < 8

@@ -1,0 +1,69 @@
+"""A sample that would take a process past its memory is refused, with the options that help."""
+
+import pytest
+
+import raydecode as rd
+from raydecode.reader import budget
+from tests.support.sound_and_scenes import H264, ffmpeg, pattern, tone
+
+HERE = {"backend": "pyav", "num_actors": 0}
+FRAME = 96 * 64 * 3
+
+
+@pytest.fixture(scope="module")
+def shot(tmp_path_factory):
+    """Of 300 frames, with no cut."""
+    path = tmp_path_factory.mktemp("shot") / "shot.mp4"
+    ffmpeg(f"{pattern(12)} {tone(12)} {H264}", path)
+    return path
+
+
+def test_a_scene_is_refused_as_soon_as_it_is_too_large(shot, monkeypatch):
+    monkeypatch.setattr(budget, "ROW_BYTES", 2 * 40 * FRAME)
+    reader = rd.FrameReader(sample="scenes", backend="pyav")
+    with pytest.raises(rd.VideoError, match=r"41 frames of 96x64 .* give Scenes max_seconds, or"):
+        reader.read([shot])
+    assert reader.stats.packets < 100
+    assert len(rd.FrameReader(sample="scenes:max_seconds=1", backend="pyav").read([shot])) == 12
+    assert (
+        len(rd.FrameReader(sample="scenes", max_row_bytes="6MB", backend="pyav").read([shot])) == 1
+    )
+
+
+def test_each_option_that_a_refusal_names_helps(shot, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "ROW_BYTES", 3 * 300 * FRAME)
+    options = {"sample": "fps:25,stack", **HERE}
+    named = "a smaller size, or encoding jpeg, png or mp4, or a higher max_row_bytes"
+    with pytest.raises(rd.RunError, match=named):
+        rd.extract([shot], tmp_path / "raw", **options)
+    assert rd.extract([shot], tmp_path / "jpeg", encoding="jpeg", **options).frames == 300
+    assert (
+        rd.extract([shot], tmp_path / "small", size=32, precision="fast", **options).frames == 300
+    )
+    retried = rd.extract(
+        [shot], tmp_path / "raw", max_row_bytes="6MB", retry_errors=True, **options
+    )
+    assert (retried.frames, retried.errors) == (300, 0)
+
+
+def test_a_tensor_too_large_for_parquet_is_refused_before_the_job(tmp_path):
+    with pytest.raises(rd.OptionError, match=r"81 frames of 832x480 .* or encoding raw"):
+        rd.extract(["a.mp4"], tmp_path, sample="clips:81", size="832x480", **HERE)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("sample", ["scenes", "scenes:1", "uniform:1"])
+def test_sound_counts_towards_a_row(shot, tmp_path, monkeypatch, sample):
+    monkeypatch.setattr(budget, "ROW_BYTES", 6 * 4 * 44100 * 10)
+    options = {"sample": sample, "crop": 2, "encoding": "raw", **HERE}
+    with pytest.raises(rd.RunError, match=r"1\d s of sound is over .* a lower audio rate"):
+        rd.extract([shot], tmp_path / "high", audio=44100, **options)
+    assert rd.extract([shot], tmp_path / "low", audio=16000, **options).samples == 1
+
+
+def test_an_mp4_counts_its_own_bytes_and_its_encoders(shot, tmp_path, monkeypatch):
+    with pytest.raises(rd.RunError, match=r"an MP4 is over .* a lower quality"):
+        rd.extract([shot], tmp_path / "long", encoding="mp4", max_row_bytes=FRAME, **HERE)
+    monkeypatch.setattr(budget, "ROW_BYTES", 1 << 20)
+    with pytest.raises(rd.RunError, match="96x64 takes too much memory to encode"):
+        rd.extract([shot], tmp_path / "large", encoding="mp4", **HERE)
