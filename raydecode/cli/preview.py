@@ -93,6 +93,8 @@ def _of_manifest(manifest: Manifest, spec: JobSpec, count: int) -> Iterator[Tile
         reasons: dict[int, str | None] = {}
         for outcome in engine.read(spec, unit):
             if isinstance(outcome, Batch) and outcome.dropped:
+                if outcome.dropped == "too_short":  # It was never decoded.
+                    continue
                 reasons |= dict.fromkeys(outcome.samples.index.tolist(), outcome.dropped)
                 outcome = replace(outcome, dropped=None)
             outcomes.append(outcome)

@@ -505,8 +505,6 @@ class ExtractOptions(JobOptions):
     def _frames_can_be_stored(self) -> Self:
         if self.quality != _QUALITY and self.encoding not in ("jpeg", "mp4"):
             raise ValueError(f"quality is for encoding jpeg or mp4, not {self.chosen_encoding}")
-        if self.raw_audio and not (self.audio and self.encoding == "mp4"):
-            raise ValueError("raw_audio needs audio and encoding mp4")
         if self.chosen_encoding == "tensor" and not self.fixed_shape:
             raise ValueError(
                 "encoding tensor needs every frame to have one shape; give size as WIDTHxHEIGHT, "
