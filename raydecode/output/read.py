@@ -12,7 +12,7 @@ from raydecode.manifest.rows import ROW_ID
 from raydecode.output import layout, run
 from raydecode.output.record import RunRecord
 from raydecode.output.writers import Destination, Writer
-from raydecode.reader.arrow import decoded, size_columns, tensor_column
+from raydecode.reader.arrow import decoded, size_columns, tensor_column, with_clips_sound
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
@@ -24,7 +24,8 @@ class Part:
     destination: Destination
     writer: type[Writer]
     pixel_formats: Mapping[str, str] = field(default_factory=dict)
-    has_audio: bool = False
+    audio: tuple[int, int] | None = None
+    """The rate and the channels of its sound."""
 
     def stored(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """The tables as they were given to the writer."""
@@ -39,14 +40,15 @@ class Part:
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """One for each row group. Only the bytes of ``columns`` are fetched and decoded."""
         stored, pixel_columns = columns, self.destination.pixel_columns
+        audio = self.audio if columns is None or "audio" in columns else None
+        is_in_clips = audio and self.destination.encoding == "mp4"
         if columns is not None:
-            sizes = (
-                size for name in pixel_columns if name in columns for size in size_columns(name)
-            )
-            stored = list(dict.fromkeys([ROW_ID, *columns, *sizes]))
+            clips = pixel_columns if is_in_clips else ()
+            pixel_columns = [name for name in pixel_columns if name in columns]
+            sizes = (size for name in pixel_columns for size in size_columns(name))
+            stored = list(dict.fromkeys([ROW_ID, *columns, *sizes, *clips]))
         for table in self.stored(stored):
-            table = decoded(table, pixel_columns, self.destination.encoding, self.pixel_formats)
-            if self.has_audio and (at := table.schema.get_field_index("audio")) >= 0:
+            if audio and (at := table.schema.get_field_index("audio")) >= 0:
                 sounds = [
                     cell.values.flatten().to_numpy().reshape(len(cell), -1)
                     if cell.is_valid
@@ -54,6 +56,9 @@ class Part:
                     for cell in table[at]
                 ]
                 table = table.set_column(at, "audio", tensor_column(sounds, None))
+            elif audio and is_in_clips:
+                table = with_clips_sound(table, *audio)
+            table = decoded(table, pixel_columns, self.destination.encoding, self.pixel_formats)
             # Ray counts rows by asking for no column, but drops a table that has none.
             yield table if columns is None else table.select(columns or [ROW_ID])
 
@@ -66,7 +71,7 @@ def part_of(folder: Folder, record: RunRecord, name: str) -> Part:
         destination,
         layout.writer_for(options),
         record.pixel_formats,
-        bool(options.get("audio")),
+        (options["audio"], options.get("audio_channels", 1)) if options.get("audio") else None,
     )
 
 

@@ -75,14 +75,20 @@ class Audio(OutputColumn):
     """float32 ``[channels, samples]``. It is stored as lists, as its length may differ by row."""
 
     is_stored: bool
+    is_only_in_clips: bool = False
+    """MP4 files hold the sound, so it isn't stored again beside them."""
     names = ("audio",)
     given_to_transform = True
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
-        return [cls(isinstance(options, ExtractOptions))] if options.audio else []
+        if options.audio and isinstance(options, ExtractOptions):
+            return [cls(True, options.encoding == "mp4" and not options.raw_audio)]
+        return [cls(False)] if options.audio else []
 
     def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        if self.is_only_in_clips and rows.pixels:
+            return {}
         sounds = rows.value("audio")
         if self.is_stored:
             lists = [None if sound is None else list(sound) for sound in sounds]
