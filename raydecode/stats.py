@@ -34,12 +34,10 @@ class Stats:
     dropped: int = 0
     hdr_videos: int = 0
     deep_videos: int = 0
-    """These two count HDR videos, and those of over 10 bits, that became plain 8-bit RGB."""
+    """These two count HDR videos, and those of over 10 bits, that became 8-bit RGB."""
 
 
 _ADVICE = {
-    "hdr_videos": "Some videos are HDR, and will look washed out. tone_map=True (--tone-map) "
-    "shows them as a player does",
     "deep_videos": "Some videos have 12 or 16 bits, and are cut to 8. pixel_format gray16 or rgb48 "
     "(--pixel-format) keeps them all",
 }

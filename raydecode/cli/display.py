@@ -222,6 +222,7 @@ def video_summary(info: VideoInfo) -> list[str]:
             if len(info.streams) > 1
         ),
         f"path      {info.decode_path}, because {info.reason}",
+        *([f"colours   {info.unsupported_colors}"] if info.unsupported_colors else []),
         *([f"damage    {info.damage}"] if info.damage else []),
     ]
 

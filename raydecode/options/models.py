@@ -68,17 +68,16 @@ _CLASHES = (
     ("proxies", ("Scenes", "drop"), "other pixels would give other rows"),
     (
         "proxies",
-        ("pixel_format", "stream_index", "tone_map", "square_pixels"),
+        ("pixel_format", "stream_index", "square_pixels"),
         "a proxy holds the main stream in plain RGB",
     ),
     ("precision fast", ("pixel_format", "antialias"), "it has its own way to resize RGB"),
     ("proxies", ("antialias",), "a proxy has been smoothed already"),
     (
         "device cuda",
-        ("Scenes", "measure", "drop", "tone_map", "pixel_format"),
+        ("Scenes", "measure", "drop", "pixel_format"),
         "that runs on the CPU",
     ),
-    ("tone_map", ("pixel_format",), "it gives 8-bit RGB"),
 )
 """An option, those that it can't go with, and why."""
 
@@ -202,7 +201,9 @@ class FrameOptions(SourceOptions):
     stream_index: int | None = option(
         None, "The file's stream to read, as probe lists them.", recorded=True, ge=0
     )
-    tone_map: bool = option(False, "Turn HLG and PQ video into ordinary colours.", recorded=True)
+    tone_map: bool = option(
+        True, "Turn HDR into ordinary colours, in 8-bit output. Default: on.", recorded=True
+    )
     square_pixels: bool = option(
         False, "Stretch anamorphic video, as a player does.", recorded=True
     )
@@ -249,7 +250,7 @@ class FrameOptions(SourceOptions):
         None, "A folder of proxies to read in the videos' place.", recorded=True, metavar="FOLDER"
     )
     precision: Precision = option(
-        "exact", "fast gives the same frames sooner, with pixels a little off.", recorded=True
+        "exact", "fast resizes without loading torch, with pixels a little off.", recorded=True
     )
     num_threads: int | None = option(
         None,
@@ -330,10 +331,9 @@ class FrameOptions(SourceOptions):
             given["sample"] = WHOLE_SPAN
         if given.get("format", "parquet") != "parquet" and given.get("encoding") is None:
             given["encoding"] = "jpeg" if given.get("pixel_format", "rgb24") == "rgb24" else "png"
-        # TorchCodec needs torch, has no setting for the loop filter, and converts only to RGB.
-        needs_pyav = (
-            given.get("precision") == "fast" or given.get("pixel_format", "rgb24") != "rgb24"
-        )
+        # TorchCodec needs torch, and converts only to RGB. Filters need the exact pixels.
+        is_fast = given.get("precision") == "fast" and not given.get("drop")
+        needs_pyav = is_fast or given.get("pixel_format", "rgb24") != "rgb24"
         if needs_pyav and given.get("backend", "auto") == "auto":
             given["backend"] = "pyav"
         return given
