@@ -21,6 +21,7 @@ from raydecode.pipeline.buckets import video_hashes
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.proxies.forecast import forecast
+from raydecode.reader.clips import for_manifest
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.converters import fitted, for_clip
 from raydecode.reader.opener import Opener, Video
@@ -79,6 +80,7 @@ class Estimate:
 
 def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estimate:
     manifest = manifest_of(source, options)
+    options = for_manifest(options, manifest)
     spec = extraction_spec(options, manifest)
     rows, videos = _some_videos(manifest, spec, max_videos)
     wanted = [
@@ -224,7 +226,9 @@ class _Examiner:
             spans = np.diff(
                 samples.span if np.isfinite(samples.span).all() else samples.times[:, [0, -1]]
             )
-            sound = 4 * options.audio * options.audio_channels * float(spans.sum())
+            in_mp4 = mp4_clip.AAC_BYTES if options.encoding == "mp4" else 0
+            as_samples = 0 if in_mp4 and not options.raw_audio else 4 * options.audio
+            sound = (in_mp4 + as_samples) * options.audio_channels * float(spans.sum())
         if not encoder or encoder.encoding in ("tensor", "raw"):
             return sound + len(frames) * converter.pixel_bytes * height * width
         from PIL import Image
@@ -251,7 +255,7 @@ class _Examiner:
                 np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))
             )
         if encoder.encoding == "mp4":
-            clip = mp4_clip.encoded(images, video.index.times[np.unique(tried)])
+            clip = mp4_clip.encoded(images, mp4_clip.Playback(video.timeline.fps), encoder.quality)
             return sound + len(frames) * clip.nbytes / len(images)
         return sound + len(frames) * len(encoder.compressed(images[0]))
 

@@ -15,7 +15,7 @@ from raydecode.reader.framing import Framing
 from raydecode.reader.opener import Video
 from raydecode.reader.samples import Batch, Outcome, Requests, Samples, sample_failed
 from raydecode.stats import Stats
-from raydecode.video import convert, limits
+from raydecode.video import convert
 from raydecode.video.backends import Picture
 from raydecode.video.convert import Converter
 from raydecode.video.index import Stream
@@ -139,7 +139,7 @@ class Assembler:
             count_losses(picture, stream, self._converter, self._stats)
         shape = self._converter.output_shape(picture.shape, stream)
         self._frame_bytes = max(self._frame_bytes, self._cost(shape))
-        check_row_bytes(self._length, crop or shape, self._converter)
+        budget.check_frames(self._options, self._length, crop or shape, self._converter.pixel_bytes)
         is_converted = isinstance(picture, convert.Converted)
         image = picture.image if is_converted else self._converter.convert(picture, stream)  # type: ignore[attr-defined]
         try:
@@ -227,15 +227,6 @@ def count_losses(picture: Picture, stream: Stream, converter: Converter, stats: 
         lost = convert.lost_in_rgb(picture, stream)
         stats.hdr_videos += lost == "hdr"
         stats.deep_videos += lost == "deep"
-
-
-def check_row_bytes(frames: int, shape: tuple[int, ...], converter: Converter) -> None:
-    if converter.pixel_bytes * shape[0] * shape[1] * frames > limits.MAX_ROW_BYTES:
-        raise VideoError(
-            "too_large",
-            f"{frames} frames of {shape[1]}x{shape[0]} are over the limit of "
-            f"{limits.MAX_ROW_BYTES:,} bytes a row; give a smaller size",
-        )
 
 
 def mixed_sizes(what: str, shapes: set[tuple[int, ...]]) -> VideoError:
