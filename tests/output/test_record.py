@@ -48,8 +48,8 @@ def test_an_option_that_a_record_lacks_had_its_default():
     def record(options):
         return RunRecord("run", options, {"fingerprint": ""}, ["frame"])
 
-    assert not record({}).changes_in(record(recorded_options(ExtractOptions())))
-    flipped = record(recorded_options(ExtractOptions(random_flip=True)))
+    assert not record({}).changes_in(record(recorded_options(ExtractOptions(tone_map=False))))
+    flipped = record(recorded_options(ExtractOptions(random_flip=True, tone_map=False)))
     assert record({}).changes_in(flipped) == ["random_flip was False and is now True"]
 
 
