@@ -7,6 +7,7 @@ import fcntl
 import io
 import json
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,6 +29,7 @@ from raydecode.storage.urls import S3, WEB, StorageOptions, absolute, is_local, 
 T = TypeVar("T")
 
 DRAFTS = "_tmp"
+_DRAFT = re.compile(rf"{DRAFTS}/[0-9a-f]{{32}}\.tmp")
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "memory")
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _THREADS = 32
@@ -101,13 +103,14 @@ class Folder:
             if entry["type"] == "file"
         }
 
-    def files_under(self, inside: str) -> list[str]:
-        """The files in a folder inside this one, at any depth."""
+    def files_under(self, inside: str) -> dict[str, int]:
+        """The sizes of the files in a folder inside this one, at any depth, by name and sorted."""
         try:
-            found = self._call("list", inside, lambda store, path: store.find(path))
+            found = self._call("list", inside, lambda store, path: store.find(path, detail=True))
         except FileNotFoundError:
-            return []
-        return sorted(f"{inside}/{path.rpartition(f'/{inside}/')[2]}" for path in found)
+            return {}
+        names = (f"{inside}/{path.rpartition(f'/{inside}/')[2]}" for path in found)
+        return dict(sorted(zip(names, (each["size"] for each in found.values()), strict=True)))
 
     def write(self, name: str, data: bytes | pa.Buffer, *, only_if_new: bool = False) -> bool:
         """False if ``only_if_new`` and another writer came first."""
@@ -202,7 +205,7 @@ class Folder:
             except OSError:
                 pass  # Some network file systems have no locks.
             else:
-                self.delete(name for name in self.sizes(DRAFTS) if name.endswith(".tmp"))
+                self.delete(filter(_DRAFT.fullmatch, self.sizes(DRAFTS)))
             yield
         finally:
             with suppress(OSError):
