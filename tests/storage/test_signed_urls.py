@@ -1,6 +1,7 @@
 """Passwords and signatures are never stored by us, and may change between runs."""
 
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +15,7 @@ from raydecode.manifest import open_manifest
 from raydecode.manifest.fingerprint import identify, released_fingerprints
 from raydecode.pipeline import buckets, run_manifest, units
 from raydecode.storage.urls import without_secrets
+from tests.support.stored import everything_in
 
 JOB = {"backend": "pyav", "num_actors": 0, "sample": rd.Uniform(1), "size": (8, 8)}
 SIGNINGS = {
@@ -70,17 +72,8 @@ def site(copies, short_deadline):
         server.shutdown()
 
 
-def stored_text(folder, *, with_column=False):
-    """All that a folder's files say, but for the ``uri`` column of parts and error files."""
-    texts = []
-    for path in (path for path in folder.rglob("*") if path.is_file()):
-        if path.suffix != ".parquet":
-            texts.append(path.read_text())
-        else:
-            table = pq.read_table(path)
-            is_users = not with_column and path.name.startswith(("part-", "errors-"))
-            texts.append(repr(table.drop_columns(["uri"] if is_users else []).to_pylist()))
-    return "".join(texts)
+def stored_text(folder):
+    return everything_in(folder).decode(errors="replace")
 
 
 def interrupted(site, manifest, out, **options):
@@ -91,11 +84,10 @@ def interrupted(site, manifest, out, **options):
     assert list(out.glob("part-*"))
 
 
-def assert_whole(out, old, new):
+def assert_whole(out, new):
     rows = pq.read_table(out).sort_by("row_id").to_pylist()
     assert [row["row_id"] for row in rows] == list(range(6))
-    assert all(row["uri"] in (old[row["row_id"]], new[row["row_id"]]) for row in rows)
-    assert rows[4]["uri"] == new[4]
+    assert [row["uri"] for row in rows] == [without_secrets(url) for url in new]
 
 
 @pytest.mark.parametrize("kind", ["list", "dictionary", "many buckets", "table on S3"])
@@ -122,7 +114,7 @@ def test_a_run_resumes_with_new_signatures_and_stores_none(
         rd.extract(manifest(old), out, **JOB, **options)
     site.broken, new = None, site.sign("second-secret")
     assert rd.extract(manifest(new), out, **JOB, **options).errors == 0
-    assert_whole(out, old, new)
+    assert_whole(out, new)
     assert "-secret" not in stored_text(out)
 
 
@@ -134,7 +126,7 @@ def test_rows_whose_signatures_expired_are_retried_with_new_ones(site, tmp_path)
     assert "-secret" not in stored_text(out)
     new = site.sign("second-secret")
     assert rd.extract(new, out, retry_errors=True, **JOB).errors == 0
-    assert_whole(out, old, new)
+    assert_whole(out, new)
 
 
 def test_other_videos_under_new_signatures_are_another_run(site, tmp_path):
@@ -150,12 +142,16 @@ def test_a_signed_column_beside_the_videos_may_be_signed_again(plain):
     assert fingerprint("sig=1") == fingerprint("sig=2") != fingerprint("v=2&sig=2")
 
 
+def identify_with_secrets(manifest):
+    return replace(identify(manifest), fingerprint=[*released_fingerprints(manifest)][-1])
+
+
 @pytest.mark.parametrize("signature", ["first", "second"])
 def test_a_folder_that_stored_its_signatures_resumes(site, tmp_path, monkeypatch, signature):
     old, out = site.sign("first"), tmp_path / "out"
     with monkeypatch.context() as as_released:
         as_released.setattr(units, "redacted", lambda unit: unit)
-        as_released.setattr(run_manifest, "identify", partial(identify, with_secrets=True))
+        as_released.setattr(run_manifest, "identify", identify_with_secrets)
         interrupted(site, old, out)
     assert "Signature=first" in stored_text(out / "_plan")
 
@@ -163,7 +159,7 @@ def test_a_folder_that_stored_its_signatures_resumes(site, tmp_path, monkeypatch
     with pytest.raises(rd.RunError, match="its rows differ"):
         rd.extract(new[::-1], out, **JOB)
     assert rd.extract(new, out, **JOB).errors == 0
-    assert_whole(out, old, new)
+    assert_whole(out, new)
 
 
 def test_the_releases_fingerprint_of_signed_urls_is_still_known():
@@ -188,4 +184,4 @@ def test_a_password_that_is_not_in_the_users_rows_is_stored_nowhere(web, plain, 
         assert rd.extract(source, tmp_path / "out", retry_errors=True, **JOB, **options).frames == 1
     rd.build_index(source, tmp_path / "index", backend="pyav", num_actors=0, **options)
     assert "a.mp4" in stored_text(tmp_path / "out/_plan")
-    assert "hunter" not in stored_text(tmp_path, with_column=True)
+    assert "hunter" not in stored_text(tmp_path)
