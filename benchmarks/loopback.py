@@ -1,4 +1,4 @@
-"""The environment in which Ray and the S3 clients talk to nothing but loopback."""
+"""The environment in which Ray and the stores' clients talk to nothing but loopback."""
 
 import os
 import site
@@ -15,7 +15,7 @@ def loopback_environment(home: Path) -> dict[str, str]:
         name: value
         for name, value in os.environ.items()
         # Without cached bytecode, each of Ray's many processes would compile what it imports.
-        if not name.startswith(("AWS_", "RAY_", "PYTHONDONTWRITEBYTECODE"))
+        if not name.startswith(("AWS_", "AZURE_", "GOOGLE_", "RAY_", "PYTHONDONTWRITEBYTECODE"))
         and not name.lower().endswith("_proxy")
     }
     return inherited | {
@@ -26,6 +26,9 @@ def loopback_environment(home: Path) -> dict[str, str]:
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+        # gcsfs would ask a gRPC service about each bucket, and Google's metadata address for keys.
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "NO_GCE_CHECK": "true",
         # Start a new cluster, whatever else runs on this machine.
         "RAY_ADDRESS": "local",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

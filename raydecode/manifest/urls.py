@@ -20,13 +20,14 @@ _URL = r"^\s*([a-z]+::)*[A-Za-z][A-Za-z0-9+.-]+://"
 _HOST = r"^(?P<host>[^/]*//[^/?#]*)"
 
 
-def sample_urls(manifest: Manifest) -> list[str]:
+def sample_urls(manifest: Manifest, *, of_every_shard: bool = False) -> list[str]:
     """A video's URL on each of the commonest hosts and buckets.
 
-    Only the first, the middle and the last shard are read, so that this is quick at any size.
+    By default only the first, the middle and the last shard are read, which is quick at any size.
     """
     shards, counts, urls = manifest.shards, Counter[str](), dict[str, str]()
-    for at in sorted({0, len(shards) // 2, len(shards) - 1}) if shards else ():
+    some = sorted({0, len(shards) // 2, len(shards) - 1})
+    for at in range(len(shards)) if of_every_shard or not shards else some:
         for found in _urls_in(shards[at]):
             starts = pc.extract_regex(found, _HOST).field("host")
             distinct, tally = starts.value_counts().flatten()

@@ -14,6 +14,7 @@ from raydecode.options import parsing, validated
 from raydecode.options.models import ExtractOptions
 from raydecode.output.record import FUNCTIONS, RunRecord
 from raydecode.sampling import BUILT_IN, Sampler
+from raydecode.storage.credentials import for_job
 from raydecode.storage.urls import absolute, without_secrets
 
 _OF_ONE_CALL = ("overwrite", "retry_errors", "append", "preset", "transform_kwargs")
@@ -82,7 +83,7 @@ def resumed_call(record: RunRecord, given: Mapping[str, Any]) -> tuple[object, E
     options = validated(ExtractOptions, values | {"overwrite": False})
     if public := stored.get("storage_options"):
         merged = public | (options.storage_options or {})
-        options = options.model_copy(update={"storage_options": merged})
+        options = options.model_copy(update={"storage_options": for_job(merged)})
     return source, options
 
 

@@ -12,12 +12,14 @@ from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.manifest.table_videos import TableVideos
-from raydecode.manifest.urls import witnesses_of
+from raydecode.manifest.urls import sample_urls, witnesses_of
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader import columns, optional_columns
 from raydecode.reader.columns import ManifestColumns, OutputColumn, PixelColumn
 from raydecode.reader.samples import Samples
 from raydecode.sampling import samples_per_row
+from raydecode.storage.credentials import claim_hosts, has_unscoped_web_credentials
+from raydecode.storage.urls import host_of
 from raydecode.video.backends import BackendName
 
 OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
@@ -170,7 +172,22 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
 def manifest_of(
     source: object, options: SourceOptions, *, lerobot: bool = False, allow_empty: bool = False
 ) -> Manifest:
-    """Opens a manifest or a LeRobot dataset."""
+    """Opens a manifest or a LeRobot dataset. Refuses one whose hosts would share credentials."""
+    storage = options.storage_options
+    if not has_unscoped_web_credentials(storage):
+        return _opened(source, options, lerobot, allow_empty)
+    # Before the manifest is fetched, as far as the hosts are known by then.
+    places = [getattr(options, name, None) for name in ("root", "uri_template", "index", "proxies")]
+    places += source if isinstance(source, list | tuple) else [source]
+    claim_hosts(
+        storage, (url for url in places if isinstance(url, str) and "{" not in host_of(url))
+    )
+    manifest = _opened(source, options, lerobot, allow_empty)
+    claim_hosts(storage, sample_urls(manifest, of_every_shard=True))
+    return manifest
+
+
+def _opened(source: object, options: SourceOptions, lerobot: bool, allow_empty: bool) -> Manifest:
     given = {name: getattr(options, name, None) for name in LeRobotOptions.model_fields}
     if lerobot or is_lerobot(source, options.storage_options):
         if options.columns or options.root:

@@ -30,12 +30,14 @@ def open_source(
     size_hint: int | None = None,
     hosts: Hosts | None = None,
     head_bytes: int | None = None,
+    version: str | None = None,
 ) -> ByteSource:
     """Open a video's bytes. A local ``uri`` must be a plain path.
 
     ``size_hint`` is the video's likely size, from a listing or a manifest. It saves a round trip.
     ``hosts`` are the job's. Without them, a host that doesn't answer is an outage.
     ``head_bytes`` is how much to fetch now, for a caller that won't look for a container's header.
+    ``version`` is the one that the caller needs, and will check. It may save a look-up.
     """
     if problem := chain_problem(video.uri):
         raise VideoError("unreadable", problem)
@@ -43,7 +45,7 @@ def open_source(
         return LocalSource(video, stats)
     from raydecode.storage.remote import RemoteSource
 
-    return RemoteSource(video, stats, storage_options, size_hint, hosts, head_bytes)
+    return RemoteSource(video, stats, storage_options, size_hint, hosts, head_bytes, version)
 
 
 T = TypeVar("T")

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Mapping
 from typing import Any
 from urllib.request import getproxies
 
@@ -10,8 +9,11 @@ import fsspec
 
 from raydecode.errors import OptionError
 from raydecode.storage._fsspec_compat import options_in_url, path_in_store
+from raydecode.storage.credentials import options_for
 from raydecode.storage.retry import retry_deadline, stall_seconds
 from raydecode.storage.urls import (
+    AZURE,
+    GCS,
     S3,
     WEB,
     StorageOptions,
@@ -24,8 +26,6 @@ from raydecode.storage.urls import (
 
 CONNECTIONS = 64
 
-_S3_ONLY = {"anon", "config_kwargs", "endpoint_url", "key", "profile", "requester_pays", "secret"}
-_WEB_ONLY = {"auth", "cookies", "headers"}
 _AWS_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
@@ -46,8 +46,7 @@ def filesystem(
 ) -> tuple[Any, str]:
     """The fsspec file system that holds a location, and the location's path in it.
 
-    ``storage_options`` go to every remote store, or, keyed by protocol, each to its own:
-    ``{"s3": {"anon": True}, "https": {"headers": {...}}}``. With ``own_retries`` the caller
+    `credentials` says which of the ``storage_options`` it gets. With ``own_retries`` the caller
     retries, so the client must not: nested retries would take minutes to notice an outage.
     """
     refuse_chain(location)
@@ -55,7 +54,9 @@ def filesystem(
         return fsspec.filesystem("file"), absolute(location)
     protocol = protocol_of(location)
     location = protocol + location[len(protocol) :]
-    options = _options_for(protocol, storage_options or {})
+    options = options_for(location, storage_options)
+    if protocol in (*GCS, *AZURE):  # Listings go stale while other processes write.
+        options["use_listings_cache"] = False
     if protocol in (*S3, *WEB):
         _check_header_values(options, protocol)
     # Not always on, as aiohttp then looks for a proxy and reads .netrc for every request.
@@ -108,19 +109,3 @@ def _s3_store(kind: Any, options: dict[str, Any], own_retries: bool) -> Any:
             store.retries = 1
         _stores.setdefault(key, store)
     return _stores[key]
-
-
-def _options_for(protocol: str, options: StorageOptions) -> dict[str, Any]:
-    if all(isinstance(value, Mapping) and _is_protocol(key) for key, value in options.items()):
-        names = next((family for family in (S3, WEB) if protocol in family), ())
-        return dict(next((options[name] for name in (protocol, *names) if name in options), {}))
-    # A manifest on S3 may name videos on the web, and the other way round.
-    if protocol in WEB and options.keys() & _S3_ONLY:
-        return {key: options[key] for key in options.keys() & _WEB_ONLY}
-    if protocol in S3:
-        return {key: value for key, value in options.items() if key not in _WEB_ONLY}
-    return dict(options)
-
-
-def _is_protocol(name: str) -> bool:
-    return name in fsspec.registry or name in fsspec.available_protocols()

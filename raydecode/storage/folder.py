@@ -19,18 +19,29 @@ from typing import IO, Any, TypeVar, cast
 import pyarrow as pa
 
 from raydecode.errors import OptionError, RunError, StorageError, VideoError
+from raydecode.storage.client_errors import classified
 from raydecode.storage.filesystems import filesystem, refuse_chain
 from raydecode.storage.remote import RemoteStream
-from raydecode.storage.replies import retry_after
-from raydecode.storage.retry import Throttled, describe, is_retryable, with_retries
+from raydecode.storage.retry import describe, with_retries
 from raydecode.storage.uploads import Send, create, send_bytes, send_file, send_file_to_s3
-from raydecode.storage.urls import S3, WEB, StorageOptions, absolute, is_local, protocol_of, redact
+from raydecode.storage.urls import (
+    AZURE,
+    GCS,
+    S3,
+    WEB,
+    StorageOptions,
+    absolute,
+    is_hub_repository,
+    is_local,
+    protocol_of,
+    redact,
+)
 
 T = TypeVar("T")
 
 DRAFTS = "_tmp"
 _DRAFT = re.compile(rf"{DRAFTS}/[0-9a-f]{{32}}\.tmp")
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "memory")
+_OBJECT_STORES = (*S3, *GCS, *AZURE, "memory")
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _THREADS = 32
 _READ_AHEAD = 64 << 10
@@ -57,6 +68,9 @@ class Folder:
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
         try:
+            if is_hub_repository(self.location):  # Its client would list the folder first.
+                with self.open(name) as file:
+                    return file.read()
             data: bytes = self._call("read", name, lambda store, path: store.cat_file(path))
         except FileNotFoundError:
             return None
@@ -189,6 +203,11 @@ class Folder:
         """
         if protocol_of(self.location) in (*WEB, "memory"):
             raise OptionError(f"{self}: workers can't write there; use a folder or a bucket")
+        if is_hub_repository(self.location):
+            raise OptionError(
+                f"{self}: each file would be a commit, and the Hub allows few commits an hour; "
+                "write to a folder, and then upload that with `hf upload`"
+            )
         if not self.is_local:
             yield
             return
@@ -233,8 +252,9 @@ class Folder:
         with self._translating(verb, name):
             if self.is_local:
                 return request(store, path)
+            store.dircache.clear()  # Not every store can be told to keep no listings.
             return with_retries(
-                partial(_throttled, request, store, path), f"{self.location}/{name}"
+                partial(classified, request, store, path), f"{self.location}/{name}"
             )
 
     @contextmanager
@@ -260,7 +280,7 @@ class Folder:
 
         def put(store: Any, path: str) -> None:
             content.seek(0)  # On macOS, all who open a /dev/fd path share one position.
-            if protocol_of(self.location) in _OBJECT_STORES:
+            if protocol_of(self.location) in _OBJECT_STORES or is_hub_repository(self.location):
                 if only_if_new:
                     create(send, store, path, content)
                 else:
@@ -339,18 +359,6 @@ class _TranslatingFile(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
-
-
-def _throttled(request: Callable[[Any, str], T], store: Any, path: str) -> T:
-    """s3fs's errors leave out ``Retry-After``, but botocore's, which cause them, have it."""
-    try:
-        return request(store, path)
-    except OSError as error:
-        reply = getattr(error.__cause__, "response", None)
-        facts = reply.get("ResponseMetadata", {}) if isinstance(reply, dict) else {}
-        if is_retryable(error) and (seconds := retry_after(facts.get("HTTPHeaders", {}))):
-            raise Throttled(describe(error), seconds) from None
-        raise
 
 
 def _link(source: str, target: str) -> bool:

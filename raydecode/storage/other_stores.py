@@ -1,38 +1,32 @@
-"""Range requests on Google Cloud Storage, Azure, the Hugging Face Hub and any other fsspec store.
+"""Range requests on Google Cloud Storage, Azure and any other fsspec store.
 
 fsspec's own calls need a second request for each range, to learn the object's version, and their
-errors don't tell a forbidden object from an outage. So the three named stores have code of their
+errors don't tell a forbidden object from an outage. So the two named stores have code of their
 own. Their libraries are optional, and imported where they are used.
 """
 
-import re
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from fsspec.asyn import sync
 
 from raydecode.errors import StorageError, VideoError
+from raydecode.storage.client_errors import is_forbidden_by_google
 from raydecode.storage.filesystems import filesystem
-from raydecode.storage.replies import Refused, Reply, Transport, Unauthorized, http_error
+from raydecode.storage.replies import Reply, Transport, http_error
 from raydecode.storage.retry import Throttled, stall_seconds
-from raydecode.storage.urls import StorageOptions, host_of, protocol_of, redact
-
-Web = Callable[[str, StorageOptions | None], Transport]
-"""Gives the transport of a web URL."""
+from raydecode.storage.urls import AZURE, GCS, StorageOptions, protocol_of, redact
 
 
-def other_transport(uri: str, storage_options: StorageOptions | None, web: Web) -> Transport:
+def other_transport(uri: str, storage_options: StorageOptions | None) -> Transport:
     protocol, generic = protocol_of(uri), partial(_get_any, uri, storage_options)
-    if protocol in ("gs", "gcs"):
+    if protocol in GCS:
         return _GoogleObject(*filesystem(uri, storage_options), generic)
-    if protocol in ("az", "abfs", "abfss"):
+    if protocol in AZURE:
         store, path = filesystem(uri, storage_options)
         return partial(sync, store.loop, _get_azure, store, path)
-    if protocol == "hf" and not uri.startswith("hf://buckets/"):
-        return _HubFile(*filesystem(uri, storage_options), web)
     return generic
 
 
@@ -94,11 +88,11 @@ class _GoogleObject:
                 raise StorageError(f"gs://{self._path}: the credentials are refused") from None
             raise http_error(int(error.code or 500), "", {}) from None
         except OSError as error:
-            if not str(error).startswith("Forbidden"):  # gcsfs has no type for a 403.
-                raise _translated(error) from None
-            if re.search(r"(?i)rate ?limit|quota", str(error).partition("\n")[2]):
+            if is_forbidden_by_google(error):
+                raise http_error(403, "Forbidden", {}) from None
+            if str(error).startswith("Forbidden"):
                 raise Throttled("the server answered 403, over a quota") from None
-            raise http_error(403, "Forbidden", {}) from None
+            raise _translated(error) from None
 
     def _get(self, start: int, stop: int) -> Reply:
         with self._looking_up:
@@ -150,56 +144,3 @@ async def _get_azure(store: Any, path: str, start: int, stop: int) -> Reply:
 
 
 _AZURE_CREDENTIALS = ("authenticationfailed", "accountisdisabled", "invalidauthenticationinfo")
-
-
-class _HubFile:
-    """Resolved once, to a URL whose content never changes, and again when that URL expires."""
-
-    def __init__(self, store: Any, path: str, web: Web) -> None:
-        self._store, self._path, self._web = store, path, web
-        self._resolved: tuple[Transport, str] | None = None
-        self._resolving = threading.Lock()
-
-    def __call__(self, start: int, stop: int) -> Reply:
-        with self._resolving:
-            is_new = self._resolved is None
-            get, version = self._resolved = self._resolved or self._resolve()
-        try:
-            return replace(get(start, stop), version=version, lookups=int(is_new))
-        except (Refused, Unauthorized):
-            if is_new:
-                raise
-            self._resolved = None
-            raise ConnectionError("the file's signed URL has expired") from None
-
-    def _resolve(self) -> tuple[Transport, str]:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-        from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
-        from huggingface_hub.utils import build_hf_headers
-
-        endpoint, token = self._store.endpoint, self._store.token
-        try:
-            place = self._store.resolve_path(self._path)
-            url = partial(
-                hf_hub_url,
-                place.repo_id,
-                place.path_in_repo,
-                repo_type=place.repo_type,
-                endpoint=endpoint,
-            )
-            found = get_hf_file_metadata(url(revision=place.revision), token, endpoint=endpoint)
-        except HfHubHTTPError as error:
-            reply = error.response
-            if isinstance(error, GatedRepoError) or reply.status_code == 401:
-                raise StorageError(
-                    f"hf://{self._path}: the repository is gated or private; accept its terms, "
-                    "and set HF_TOKEN"
-                ) from None
-            raise http_error(reply.status_code, "", reply.headers) from None
-        except OSError as error:
-            raise _translated(error) from None
-        version = f"{found.size}-{found.etag}"
-        if host_of(found.location) != host_of(endpoint):  # The token is for the Hub alone.
-            return self._web(found.location, None), version
-        headers = build_hf_headers(token=token)
-        return self._web(url(revision=found.commit_hash), {"headers": headers}), version

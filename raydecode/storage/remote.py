@@ -112,7 +112,7 @@ class RemoteSource(ByteSource):
     """Fetches ranges, checking each reply's length and version.
 
     A small video is fetched whole, once. Of a large one, both ends are kept. `open_source`
-    explains the last three arguments.
+    explains the last four arguments.
     """
 
     def __init__(
@@ -123,12 +123,16 @@ class RemoteSource(ByteSource):
         size_hint: int | None = None,
         hosts: Hosts | None = None,
         head_bytes: int | None = None,
+        version: str | None = None,
     ) -> None:
         self._video = video
         self._stats = stats
-        self._options = storage_options
+        is_part = bool(video.offset or video.length)
+        self._transport = partial(
+            transport_for, video.uri, storage_options, version=version, is_part=is_part
+        )
         self._hosts = hosts or Hosts(storage_options)
-        self._connection = _Connection(transport_for(video.uri, storage_options))
+        self._connection = _Connection(self._transport())
         self._download: Reply | None = None
         self._head = self._tail = b""
         self._changed = False
@@ -207,7 +211,7 @@ class RemoteSource(ByteSource):
 
     def _connected(self) -> _Connection:
         if self._connection.pid != os.getpid():
-            self._connection = _Connection(transport_for(self._video.uri, self._options))
+            self._connection = _Connection(self._transport())
         return self._connection
 
     def _request(self, start: int, stop: int, abandoned: threading.Event | None = None) -> Reply:

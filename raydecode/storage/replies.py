@@ -28,6 +28,8 @@ UNSIZED_STALLS = 8
 """Such a download may take this many times `stall_seconds`."""
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+_SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})")
+"""As in ``"resolvers";r=0;t=55``: no request remains for 55 seconds."""
 
 
 class Refused(VideoError):
@@ -177,7 +179,9 @@ def http_error(status: int, reason: str, headers: Mapping[str, str]) -> Exceptio
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that a reply asks us to wait, as a number or a date; else 0."""
+    """The seconds that a reply asks us to wait, in ``RateLimit`` or ``Retry-After``; else 0."""
+    if spent := _SPENT_QUOTA.findall(headers.get("ratelimit", "")):
+        return max(1.0, *map(float, spent))  # 0 is less than a second.
     text = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
         return float(text)

@@ -1,6 +1,7 @@
 """Retries transient storage errors with exponential backoff."""
 
 import errno
+import logging
 import math
 import os
 import threading
@@ -18,6 +19,10 @@ T = TypeVar("T")
 DEADLINE_VARIABLE = "RAYDECODE_STORAGE_PATIENCE"
 DEFAULT_SECONDS = 60.0
 MIN_ATTEMPTS = 4
+MOST_QUOTA_SECONDS = 3600.0
+"""How long one request may wait for a quota in all, beyond the deadline."""
+
+_log = logging.getLogger("raydecode")
 
 _PERMANENT_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
 _PERMANENT_TYPES = (
@@ -38,6 +43,10 @@ class Throttled(ConnectionError):
     def __init__(self, message: str, retry_after: float = 0.0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class OverQuota(Throttled):
+    """The store's quota is spent until a time that it names. That wait is no outage."""
 
 
 class ProxyDown(ConnectionError):
@@ -84,12 +93,21 @@ def with_retries(
     deadline, dropped = retry_deadline(), abandoned or threading.Event()
     backoff = tenacity.wait_random_exponential(multiplier=0.05, max=deadline / 8)
 
+    for_quota = 0.0
+
     def wait(state: Any) -> float:
-        asked = getattr(state.outcome.exception(), "retry_after", 0.0)
-        return float(backoff(state) + min(asked, max(0.0, deadline - state.seconds_since_start)))
+        nonlocal for_quota
+        error = state.outcome.exception()
+        asked = getattr(error, "retry_after", 0.0)
+        if isinstance(error, OverQuota) and 0 < asked <= MOST_QUOTA_SECONDS - for_quota:
+            _log.warning("%s: waiting %g s for the store's rate limit", redact(str(what)), asked)
+            for_quota += asked
+        left = deadline + for_quota - state.seconds_since_start
+        return float(backoff(state) + min(asked, max(0.0, left)))
 
     def stop(state: Any) -> bool:
-        is_late = state.seconds_since_start >= deadline and state.attempt_number >= MIN_ATTEMPTS
+        is_late = state.seconds_since_start >= deadline + for_quota
+        is_late &= state.attempt_number >= MIN_ATTEMPTS
         return dropped.is_set() or not goes_on(state.outcome.exception(), is_late)
 
     attempts = tenacity.Retrying(

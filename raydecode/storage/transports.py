@@ -11,14 +11,18 @@ import asyncio
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import urljoin
 
 import fsspec
 from fsspec.asyn import sync
 
 from raydecode.errors import OptionError, StorageError, VideoError
+from raydecode.storage.credentials import options_after_redirect
 from raydecode.storage.filesystems import filesystem
+from raydecode.storage.hub import HubFile
 from raydecode.storage.other_stores import other_transport
 from raydecode.storage.replies import (
     CHUNK_BYTES,
@@ -31,33 +35,87 @@ from raydecode.storage.replies import (
     retry_after,
 )
 from raydecode.storage.retry import ProxyDown, Throttled, describe, stall_seconds
-from raydecode.storage.urls import S3, WEB, StorageOptions, protocol_of, redact
+from raydecode.storage.urls import (
+    S3,
+    WEB,
+    StorageOptions,
+    is_hub_repository,
+    origin_of,
+    protocol_of,
+    redact,
+)
+
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
 
 
 def transport_for(
-    uri: str, storage_options: StorageOptions | None, *, downloads: bool = True
+    uri: str,
+    storage_options: StorageOptions | None,
+    *,
+    downloads: bool = True,
+    version: str | None = None,
+    is_part: bool = False,
 ) -> Transport:
     """A function of a start and a stop. It works from any thread, but only in this process.
 
-    `BodyReader` explains ``downloads``.
+    `BodyReader` explains ``downloads``. A store may reuse an earlier look-up of the file if that
+    found the ``version`` that the caller needs, or if the caller wants just one of its videos,
+    which ``is_part`` says.
     """
     protocol = protocol_of(uri)
-    if protocol in S3:
-        get = _get_s3
-    elif protocol in WEB:
-        get = _get_http
-    elif protocol in fsspec.available_protocols() or protocol in fsspec.registry:
-        return other_transport(uri, storage_options, partial(transport_for, downloads=downloads))
-    else:
+    if is_hub_repository(uri):
+        web = partial(transport_for, downloads=downloads)
+        return HubFile(uri, storage_options, web, version, is_part)
+    if protocol not in (*S3, *WEB):
+        if protocol in fsspec.available_protocols() or protocol in fsspec.registry:
+            return other_transport(uri, storage_options)
         raise VideoError("unreadable", f"no store is known for {protocol}://")
     store, path = filesystem(uri, storage_options, own_retries=True)
-    return partial(sync, store.loop, get, store, path, BodyReader(downloads))
+    if protocol in WEB:
+        return partial(_following_redirects, store, path, storage_options, BodyReader(downloads))
+    return partial(sync, store.loop, _get_s3, store, path, BodyReader(downloads))
 
 
-async def _get_http(store: Any, path: str, reader: BodyReader, start: int, stop: int) -> Reply:
+def _following_redirects(
+    own_store: Any,
+    url: str,
+    storage_options: StorageOptions | None,
+    reader: BodyReader,
+    start: int,
+    stop: int,
+) -> Reply:
+    """aiohttp would send every header but ``Authorization`` on to whichever host comes next."""
+    store, first = own_store, _as_typed(url)
+    target, own = first, {origin_of(url), origin_of(url).replace("http://", "https://")}
+    for _ in range(_MOST_REDIRECTS):
+        found: Reply | str = sync(store.loop, _get_http, store, target, reader, start, stop)
+        if isinstance(found, Reply):
+            return found
+        target = _redirected(target, found)
+        if origin_of(place := str(target)) not in own:
+            store, _ = filesystem(place, options_after_redirect(place, storage_options))
+            continue
+        store = own_store
+        if target.user is None and first.user is not None:
+            target = target.with_user(first.user).with_password(first.password)
+    raise VideoError("unreadable", "the URL leads nowhere (too many redirects)")
+
+
+def _redirected(url: Any, location: str) -> Any:
+    with suppress(ValueError):
+        if protocol_of(target := urljoin(str(url), location)) in WEB:
+            return _as_typed(target)
+    raise VideoError("unreadable", "the URL leads nowhere (it redirects to no web address)")
+
+
+async def _get_http(store: Any, url: Any, reader: BodyReader, start: int, stop: int) -> Reply | str:
+    """The reply, or the location that it redirects to."""
     import aiohttp
 
     options, stall = dict(store.kwargs), stall_seconds()
+    follows, options["allow_redirects"] = options.get("allow_redirects", True), False
+    path = str(url)
     options["headers"] = {
         **options.get("headers", {}),
         "Range": f"bytes={start}-{stop - 1}",
@@ -69,16 +127,18 @@ async def _get_http(store: Any, path: str, reader: BodyReader, start: int, stop:
     session = await store.set_session()
     try:
         async with asyncio.timeout(seconds):
-            reply = await session.get(_as_typed(path), **options)
+            reply = await session.get(url, **options)
         async with reply:
             if reply.status == 200 or (reply.status == 206 and "content-range" in reply.headers):
                 chunks = reply.content.iter_chunked(CHUNK_BYTES)
                 return await reader.read(reply.headers, chunks, start, stop)
+            if follows and reply.status in _REDIRECTS and "location" in reply.headers:
+                return str(reply.headers["location"])
             if reply.status == 416:
                 total = reply.headers.get("Content-Range", "").rpartition("/")[2]
                 return Reply(int(total) if total.isdigit() else start, "")
             raise _status_error(path, reply.status, reply.reason or "", reply.headers)
-    except (aiohttp.InvalidURL, aiohttp.TooManyRedirects, aiohttp.RedirectClientError) as error:
+    except aiohttp.InvalidURL as error:
         cause = f"the URL leads nowhere ({type(error).__name__})"
         raise VideoError("unreadable", cause) from None
     except aiohttp.ClientHttpProxyError as error:
@@ -103,7 +163,7 @@ def _status_error(url: str, status: int, reason: str, headers: Mapping[str, str]
     if status == 401:
         return Unauthorized(
             f"{redact(url)}: the credentials are wrong or missing ({status} {reason}); give them "
-            'as storage_options={"headers": {...}}'
+            f'as storage_options={{"{origin_of(url)}": {{"headers": {{...}}}}}}'
         )
     return http_error(status, reason, headers)
 

@@ -12,11 +12,14 @@ Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any]
 
 S3 = ("s3", "s3a")
+GCS = ("gs", "gcs")
+AZURE = ("az", "abfs", "abfss")
 WEB = ("http", "https")
 MOST_WITNESSES = 256
 """How many of its hosts a job carries a URL of. `hosts` says why."""
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
 _HOST = re.compile(r"[^/]*//(?:[^/?#]*@)?([^/?#]*)")
 # An object's name may have :: in it too.
 _CHAIN = re.compile(
@@ -35,6 +38,11 @@ def is_local(location: str) -> bool:
     return protocol_of(location) in ("file", "local")
 
 
+def is_hub_repository(location: str) -> bool:
+    """Whether it lies in a Git repository on the Hugging Face Hub, which has buckets too."""
+    return protocol_of(location) == "hf" and host_of(location) != "buckets"
+
+
 def absolute(location: Location) -> str:
     """A URL as it is, or a local path that means the same in every process."""
     text = os.fspath(location)
@@ -49,6 +57,12 @@ def host_of(url: str) -> str:
     """A web server's name and port, or a bucket's name."""
     match = _HOST.match(url)
     return match[1].lower() if match else ""
+
+
+def origin_of(url: str) -> str:
+    """A URL's protocol, host and port, as in ``https://host``. The usual port is left out."""
+    protocol = protocol_of(url)
+    return f"{protocol}://{host_of(url).removesuffix(_USUAL_PORTS.get(protocol, ''))}"
 
 
 def may_be_unreachable(uri: str, witnesses: Collection[str]) -> bool:
