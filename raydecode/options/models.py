@@ -8,12 +8,21 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 
 from raydecode.options import parsing
 from raydecode.options.presets import PRESETS, Preset
 from raydecode.sampling import Sampler, Scenes, Uniform, clip_length_of, has_variable_length
 from raydecode.sizing import PixelBudget, Size
+from raydecode.storage.credentials import for_job
 from raydecode.video.limits import MAX_ROW_BYTES
 
 Backend = Literal["auto", "torchcodec", "pyav"]
@@ -129,14 +138,14 @@ class SourceOptions(Options):
     root: Location = option(
         None, "The folder that relative paths start from.", recorded=True, metavar="FOLDER"
     )
-    storage_options: Annotated[dict[str, Any] | None, BeforeValidator(parsing.store_settings)] = (
-        option(
-            None,
-            "Settings for fsspec, as in anon=true, or JSON.",
-            recorded=False,
-            metavar="PAIRS",
-            repr=False,
-        )
+    storage_options: Annotated[
+        dict[str, Any] | None, BeforeValidator(parsing.store_settings), AfterValidator(for_job)
+    ] = option(
+        None,
+        "Settings for fsspec, as in anon=true, or JSON.",
+        recorded=False,
+        metavar="PAIRS",
+        repr=False,
     )
     # The run record stores the back end that was chosen, not the word "auto".
     backend: Backend = option(
