@@ -243,6 +243,7 @@ def _local_file(path: str) -> InputFile:
 
 def _search_remote(url: str, options: StorageOptions | None) -> InputFile | tuple[Listing, bool]:
     store, path = filesystem(url, options)
+    store.dircache.clear()  # The Hub's client keeps an earlier call's listings.
     # The URL's own beginning is kept, since a store's paths may leave out its host.
     inner = path.strip("/")
     prefix = url.rstrip("/").removesuffix(inner) if url.rstrip("/").endswith(inner) else ""
