@@ -1,7 +1,6 @@
 """The columns that an option adds: views, scenes, measures, sound, file names and results."""
 
 import hashlib
-import logging
 import posixpath
 import re
 from collections.abc import Sequence
@@ -110,9 +109,6 @@ class FileName(OutputColumn):
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
         if not isinstance(options, ExtractOptions) or options.format != "images":
             return []
-        for name in options.keep_columns or manifest.schema.names:
-            if name.endswith(("_file_name", "_file_names")):
-                _log.warning("Hugging Face's datasets will take %r for images; rename it", name)
         suffix = SUFFIXES[options.chosen_encoding]
         return [cls(column, suffix) for column in PixelColumn.for_job(options, manifest)]
 
@@ -133,12 +129,15 @@ class FileName(OutputColumn):
             *rows.unit.rows.select(wanted).take(samples.row).to_pydict().values(), strict=True
         )
         found: list[Any] = []
+        files = column.frames if self._is_list else 1
         for at, (uri, offset, row_id) in enumerate(videos):
             if column.camera is None:
                 stem = f"frame-{samples.frames[at, 0]:06d}_{row_id}-{samples.index[at]}"
+                outer, inner = _nested(row_id), _nested(int(samples.index[at]) * files)
             else:
                 stem = f"step-{row_id:08d}_{column.camera}"
-            stem = f"{MEDIA}/{_folder_of(uri, offset)}/{stem}"
+                outer, inner = _nested(row_id * files), ""
+            stem = f"{MEDIA}/{outer}{_folder_of(uri, offset)}/{inner}{stem}"
             if self._is_list:
                 found.append(
                     [
@@ -153,9 +152,16 @@ class FileName(OutputColumn):
         }
 
 
-_log = logging.getLogger("raydecode")
 MEDIA = "images"
-MEDIA_FILE = re.compile(rf"{MEDIA}/[^/]*-[0-9a-f]{{8}}/(frame|step)-\d+_[\d-]+\.(jpg|png|mp4)")
+MEDIA_FILE = re.compile(rf"{MEDIA}/([\w-]+/)+(frame|step)-[\w-]+\.(jpg|png|mp4)")
+FOLDER_FILES = 4000
+"""Hugging Face's Hub takes 10,000 entries a folder, subfolders and the user's files included."""
+
+
+def _nested(number: int) -> str:
+    """Subfolders that share numbers out, `FOLDER_FILES` to each: none at first, then ``0001/``."""
+    above = number // FOLDER_FILES
+    return f"{_nested(above)}{above % FOLDER_FILES:04d}/" if above else ""
 
 
 def file_name_column(pixel_column: str, is_list: bool) -> str:
