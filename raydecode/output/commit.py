@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from raydecode import formats
 from raydecode.manifest import rows as names
 from raydecode.manifest.secrets import stored_rows
-from raydecode.output import layout, receipts, run
+from raydecode.output import layout, ledger, receipts, run
 from raydecode.output.parts import PartSeries, destination_of, same_types
 from raydecode.output.read import Part
 from raydecode.output.receipts import Receipt
@@ -87,7 +87,7 @@ class UnitWriter:
         self._earlier_parts = dict(self.earlier.parts)
         self._failures: list[Failure] = []
         self._errors: Counter[str] = Counter()
-        self._samples = self._frames = 0
+        self._samples = self._frames = self._longest = 0
         self._dropped = defaultdict(
             Counter[str], {k: Counter(v) for k, v in self.earlier.dropped.items()}
         )
@@ -100,6 +100,7 @@ class UnitWriter:
         if isinstance(outcome, Batch):
             self._samples += len(outcome.samples)
             self._frames += self.spec.frames_in(outcome.samples)
+            self._longest = int(outcome.samples.length.max(initial=self._longest))
             self._good.add(outcome)
             return
         add_failure(self._failures, outcome)
@@ -126,8 +127,9 @@ class UnitWriter:
             if rows is not None:
                 for key in counts.keys() - map(str, rows[names.ROW_ID].to_pylist()):
                     del counts[key]
+        destination = replace(destination_of(self.folder, self.spec), with_media=False)
         for name in self.earlier.parts if row_ids or rows is not None else ():
-            part = Part(name, destination_of(self.folder, self.spec), writer)
+            part = Part(name, destination, writer)
             if all(revised(each).equals(each) for each in part.stored(columns)):
                 continue
             del self._earlier_parts[name]
@@ -151,6 +153,7 @@ class UnitWriter:
         for series in (self._good, self._nulls):
             series.publish()
         earlier = self.earlier
+        longest = earlier.longest_clip if earlier.parts else 0
         receipt = Receipt(
             unit=earlier.unit,
             attempt=self.unit.attempt,
@@ -169,6 +172,7 @@ class UnitWriter:
             dropped={reason: dict(counts) for reason, counts in self._dropped.items() if counts},
             versions=list(versions),
             revision=self.revision,
+            longest_clip=None if longest is None else max(longest, self._longest),
         )
         receipt = receipts.commit(self.folder, self.run, receipt)
         self.folder.delete(earlier.files - receipt.files)
@@ -188,5 +192,6 @@ class UnitWriter:
         data = formats.to_parquet(error_table(unit.rows, self._failures), formats.RUN_FORMAT)
         content = hashlib.sha256(data).hexdigest()
         name = layout.error_file_name(self.run, unit.name, unit.attempt, content)
+        ledger.announce(self.folder, unit.name, unit.attempt, {name: len(data)})
         self.folder.write(name, data)
         return name

@@ -52,11 +52,11 @@ def bucket_of(unit: str) -> int:
 
 
 def part_name(run: str, unit: str, attempt: int, content: str, suffix: str) -> str:
-    return f"part-{unit}-{attempt}-{_tag(run, content)}{suffix}"
+    return f"part-{unit}-{attempt}-{tag(run, content)}{suffix}"
 
 
 def error_file_name(run: str, unit: str, attempt: int, content: str) -> str:
-    return f"{ERRORS}/errors-{unit}-{attempt}-{_tag(run, content)}.parquet"
+    return f"{ERRORS}/errors-{unit}-{attempt}-{tag(run, content)}.parquet"
 
 
 def receipt_name(run: str, unit: str, attempt: int) -> str:
@@ -67,5 +67,5 @@ def plan_name(run: str, bucket: int) -> str:
     return f"{PLAN}/{run}-{bucket:04d}.parquet"
 
 
-def _tag(run: str, content: str) -> str:
+def tag(run: str, content: str) -> str:
     return hashlib.sha256(f"{run} {content}".encode()).hexdigest()[:12]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import time
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow as pa
 from raydecode.errors import OptionError, StorageError
 from raydecode.manifest import rows as names
 from raydecode.options.models import ExtractOptions
-from raydecode.output import layout
+from raydecode.output import layout, ledger
 from raydecode.output.writers import Destination
 from raydecode.reader.budget import OutcomeBuffer
 from raydecode.reader.columns import to_table
@@ -45,6 +46,8 @@ class PartSeries:
         self.media: dict[str, int] = {}
         self._buffer = OutcomeBuffer(self.spec, self.unit, GROUP_BYTES)
         self._part: _OpenPart | None = None
+        announce = partial(ledger.announce, self.folder, self.unit.name, self.unit.attempt)
+        self._destination = replace(destination_of(self.folder, self.spec), announce=announce)
 
     def add(self, outcome: Outcome) -> None:
         for group in self._buffer.add(outcome):
@@ -76,7 +79,7 @@ class PartSeries:
         self.stats.write_seconds += time.perf_counter() - began
 
     def write(self, table: pa.Table) -> None:
-        self._part = self._part or _OpenPart(self.folder, self.spec, table.schema)
+        self._part = self._part or _OpenPart(self._destination, self.spec, table.schema)
         self._part.write(table)
 
     def publish(self) -> None:
@@ -97,16 +100,16 @@ class PartSeries:
 class _OpenPart:
     """A part that is being written. Nobody sees it until it is published."""
 
-    def __init__(self, folder: Folder, spec: JobSpec, schema: pa.Schema) -> None:
-        kind = layout.writer_for(dict(spec.options))
+    def __init__(self, destination: Destination, spec: JobSpec, schema: pa.Schema) -> None:
+        folder, kind = destination.folder, layout.writer_for(dict(spec.options))
         self.suffix = kind.suffix
         self.content = hashlib.sha256()
         """A digest of which samples it holds."""
-        self._folder = folder
+        self._folder, self._announce = folder, destination.announce
         self._drafting, self._writing = ExitStack(), ExitStack()
         self._draft = self._drafting.enter_context(folder.draft())
         with folder.writing():
-            writer = kind(self._draft.sink, schema, destination_of(folder, spec))
+            writer = kind(self._draft.sink, schema, destination)
         self._writer = self._writing.enter_context(closing(writer))
 
     @property
@@ -129,6 +132,7 @@ class _OpenPart:
             with self._folder.writing():
                 self._writing.close()
             size = self.nbytes
+            self._announce({name: size})
             self._draft.publish(name)
         return size
 

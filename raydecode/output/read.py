@@ -65,10 +65,9 @@ class Part:
 
 def part_of(folder: Folder, record: RunRecord, name: str) -> Part:
     options = record.options
-    destination = Destination(folder, record.pixel_columns, options["encoding"])
     return Part(
         name,
-        destination,
+        run.destination_in(folder, record),
         layout.writer_for(options),
         record.pixel_formats,
         (options["audio"], options.get("audio_channels", 1)) if options.get("audio") else None,
@@ -78,9 +77,7 @@ def part_of(folder: Folder, record: RunRecord, name: str) -> Part:
 def parts_in(folder: Folder, *, allow_incomplete: bool) -> list[Part]:
     """The committed parts, in order."""
     record = run.existing(folder)
-    if record.complete and run.matches_totals(folder, record):
-        names = list(filter(layout.PART.fullmatch, folder.sizes()))
-    else:
+    if (names := run.complete_parts(folder, record)) is None:
         done = run.finished_units(folder, record)
         units = record.plan["units"] if record.plan else None
         if len(done) != units:

@@ -47,6 +47,8 @@ class Receipt:
     """For each camera, by each `Version` that was read, a bitmap of the IDs of its rows."""
     revision: int = 0
     """That of the plan which this attempt followed."""
+    longest_clip: int | None = None
+    """No sample has more frames. Older receipts lack it."""
 
     @property
     def all_parts(self) -> dict[str, int]:

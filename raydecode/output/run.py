@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
 
 from raydecode import formats
 from raydecode.errors import RunError
-from raydecode.output import dataset_card, layout, receipts
+from raydecode.output import dataset_card, layout, ledger, receipts
+from raydecode.output.adopt import adopt
 from raydecode.output.callables import without_code
 from raydecode.output.code_digest import code_change
+from raydecode.output.ledger import Ledger
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import FUNCTIONS, REVISION_FILE, RunRecord
+from raydecode.output.writers import Destination
+from raydecode.reader.optional_columns import MEDIA
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
@@ -32,22 +38,27 @@ def start(
             and _is_empty(folder, old_record)
         )
     )
+    own_files = set(layout.writer_for(new_record.options).own_files)
     if overwrite or is_discarded:
+        adopt(folder, old_record)
+        if edited := list(filter(Ledger(folder).is_edited, own_files)):
+            raise RunError(
+                f"{folder} has a {edited[0]} with contents that aren't raydecode's, which this "
+                "would replace; move it away, or use another folder"
+            )
         _delete_run(folder, old_record)
         old_record = None
-    elif old_record is None and any(map(layout.PART.fullmatch, folder.sizes())):
+    elif old_record is None and (parts := list(filter(layout.PART.fullmatch, folder.sizes()))):
         old_record = RunRecord.load(folder)
         if old_record is None:
             raise RunError(
-                f"{folder} holds parts of a run, but not its {layout.RECORD}; use another folder, "
-                "or --overwrite to delete them"
+                f"{folder} holds parts of a run, such as {parts[0]}, but not its {layout.RECORD}; "
+                "use another folder, or --overwrite to delete those that raydecode has a record of"
             )
-    own_files = set(layout.writer_for(new_record.options).own_files)
     if old_record is None and own_files and (taken := own_files & folder.sizes().keys()):
         raise RunError(f"{folder} has a {min(taken)}, which this would replace; use another folder")
     if old_record is None and new_record.save(folder, only_if_new=True):
-        others = [name for name in folder.sizes() if not name.startswith(("_", "."))]
-        if others := [name for name in others if not layout.PART.fullmatch(name)]:
+        if others := [name for name in folder.sizes() if not name.startswith(("_", "."))]:
             _log.warning(
                 "%s also holds %s, which Parquet readers will take for a part", folder, others[0]
             )
@@ -67,7 +78,15 @@ def start(
     )
     if changes:
         record.save(folder)
+    if not record.complete:
+        adopt(folder, record)
+    elif Ledger(folder).last_attempts or _lacks_card(folder, record):
+        record.complete = False  # Finishing it again deletes leftovers, and writes the card.
     return record
+
+
+def _lacks_card(folder: Folder, record: RunRecord) -> bool:
+    return "format" in record.options and dataset_card.NAME not in folder.sizes()
 
 
 def _code_changes(old_record: RunRecord, new_record: RunRecord) -> list[str]:
@@ -121,37 +140,52 @@ def confirm(folder: Folder, run: str, revision: int = 0) -> None:
 
 
 def update(folder: Folder, record: RunRecord) -> None:
+    """Saves the record. A run calls this before it writes any part."""
     confirm(folder, record.run, record.revision)
+    adopt(folder, record)
     record.save(folder)
 
 
 def finish(
     folder: Folder, record: RunRecord, done: Mapping[str, Receipt], no_errors: pa.Table
 ) -> None:
-    """Delete what no receipt lists, and mark the run complete. Every unit must be done."""
-    files = folder.sizes() | folder.sizes(layout.ERRORS)
-    confirm(folder, record.run, record.revision)  # After listing: no later append's file is in it.
+    """Deletes our files that no receipt needs, and marks the run complete. Every unit is done."""
+    adopt(folder, record)
+    written = Ledger(folder)
+    confirm(folder, record.run, record.revision)  # After reading: it has no later append's file.
+    writer, destination = layout.writer_for(record.options), destination_in(folder, record)
+    longest = {name: receipt.longest_clip for receipt in done.values() for name in receipt.parts}
+    parts = sorted(longest)
     if not any(receipt.errors for receipt in done.values()):
-        folder.write(layout.NO_ERRORS, formats.to_parquet(no_errors, formats.RUN_FORMAT))
-    writer = layout.writer_for(record.options)
-    parts = sorted(name for receipt in done.values() for name in receipt.parts)
-    if (folder.read(dataset_card.NAME) or dataset_card.HEADING).startswith(dataset_card.HEADING):
-        schema = None if writer.own_files else _schema_of(folder, done)
-        card = dataset_card.card_for(schema, writer.data_files, (record.run, parts))
-        folder.write(dataset_card.NAME, card)
-    writer.finish(folder, parts)
-    folder.delete(name for name in files if _is_superseded(name, done))
+        if written.is_edited(layout.NO_ERRORS):
+            ledger.keep_copy(folder, layout.NO_ERRORS)
+        written.rewrite(layout.NO_ERRORS, bytes(formats.to_parquet(no_errors, formats.RUN_FORMAT)))
+    if written.is_edited(dataset_card.NAME):
+        _log.warning(
+            "%s/%s is yours, and stays as it is. Hugging Face's datasets reads the folder anew "
+            "only if that file changes",
+            *(folder, dataset_card.NAME),
+        )
+    else:
+        written.rewrite(dataset_card.NAME, writer.card(longest, destination, (record.run, parts)))
+    writer.finish(destination, parts, written)
+    live = {name: ledger.UNKNOWN_SIZE for receipt in done.values() for name in receipt.files}
+    for media in _media(folder, record, parts):
+        live |= dict.fromkeys(media["name"].to_pylist(), ledger.UNKNOWN_SIZE)
+    live |= {name: size for receipt in done.values() for name, size in receipt.all_parts.items()}
+    written.sweep(live, {unit: receipt.attempt for unit, receipt in done.items()})
     record.replaced = [each | {"attempt": 0} for each in record.replaced]
     record.complete = True
     record.save(folder)
 
 
-def _schema_of(folder: Folder, done: Mapping[str, Receipt]) -> pa.Schema | None:
-    for name in (name for receipt in done.values() for name in receipt.parts):
-        if name.endswith(".parquet"):
-            with folder.open(name) as file:
-                return formats.schema_of(file, f"{folder}/{name}")
-    return None
+def destination_in(folder: Folder, record: RunRecord) -> Destination:
+    return Destination(folder, record.pixel_columns, record.options["encoding"])
+
+
+def _media(folder: Folder, record: RunRecord, parts: list[str]) -> list[pa.Table]:
+    writer, destination = layout.writer_for(record.options), destination_in(folder, record)
+    return folder.each(lambda name: writer.media_of(name, destination), parts)
 
 
 def intact(folder: Folder, done: Mapping[str, Receipt]) -> dict[str, Receipt]:
@@ -164,10 +198,40 @@ def intact(folder: Folder, done: Mapping[str, Receipt]) -> dict[str, Receipt]:
     }
 
 
+def forget(folder: Folder, record: RunRecord, lost: Iterable[Receipt]) -> None:
+    """Deletes the receipts and parts of units that aren't `intact`, so that they start again."""
+    if not (lost := list(lost)):
+        return
+    adopt(folder, record)
+    Ledger(folder).restart([receipt.unit for receipt in lost])
+    sizes = folder.sizes() | folder.sizes(layout.ERRORS)
+    for receipt in lost:
+        for name, size in receipt.all_parts.items():
+            if sizes.get(name, size) != size:
+                ledger.keep_copy(folder, name)
+        attempts = range(receipt.attempt + 1)
+        folder.delete(layout.receipt_name(record.run, receipt.unit, n) for n in attempts)
+        folder.delete(receipt.files & sizes.keys())
+
+
+def rows_with_lost_images(
+    folder: Folder, record: RunRecord, done: Mapping[str, Receipt]
+) -> dict[str, list[int]]:
+    """By `intact` unit, the IDs of the rows that name a file which is missing or empty."""
+    units = {name: unit for unit, receipt in done.items() for name in receipt.media}
+    sizes = folder.files_under(MEDIA) if units else {}
+    lost: dict[str, set[int]] = {}
+    for unit, media in zip(units.values(), _media(folder, record, list(units)), strict=True):
+        for row_id, name in zip(*media.to_pydict().values(), strict=True):
+            if not sizes.get(name):
+                lost.setdefault(unit, set()).add(row_id)
+    return {unit: sorted(row_ids) for unit, row_ids in lost.items()}
+
+
 def finished_units(folder: Folder, record: RunRecord) -> dict[str, Receipt]:
     """The receipts of the units whose files can be read."""
     done = intact(folder, receipts.latest(folder, record.run))
-    stale = outdated(record, done)
+    stale = outdated(record, done) | rows_with_lost_images(folder, record, done).keys()
     return {unit: receipt for unit, receipt in done.items() if unit not in stale}
 
 
@@ -183,29 +247,37 @@ def outdated(record: RunRecord, done: Mapping[str, Receipt]) -> set[str]:
 
 
 def matches_totals(folder: Folder, record: RunRecord) -> bool:
-    """Whether a complete run's parts are as it left them, going by their number and size."""
-    sizes = [size for name, size in folder.sizes().items() if layout.PART.fullmatch(name)]
-    totals = record.totals or {}
-    own_files = layout.writer_for(record.options).own_files
-    if sizes and own_files and not folder.sizes().keys() >= set(own_files):
-        return False
-    error_files = folder.sizes(layout.ERRORS) if totals.get("errors") else None
-    if error_files is not None and not any(map(layout.ERROR_FILE.fullmatch, error_files)):
-        return False
-    return (len(sizes), sum(sizes)) == (totals.get("parts"), totals.get("bytes_written"))
+    """Whether a complete run's files are all there."""
+    return complete_parts(folder, record) is not None
+
+
+def complete_parts(folder: Folder, record: RunRecord) -> list[str] | None:
+    """The parts of a complete run. None if it isn't complete, or has lost a file."""
+    if not (record.complete and record.plan and record.totals):
+        return None
+    if record.totals["samples"]:
+        own_files = layout.writer_for(record.options).own_files
+        if own_files and not folder.sizes().keys() >= set(own_files):
+            return None
+    written = Ledger(folder)
+    listed = written.sizes
+    parts = {name: size for name, size in listed.items() if layout.PART.fullmatch(name)}
+    totals = record.totals["parts"], record.totals["bytes_written"]
+    if listed and not written.last_attempts and (len(parts), sum(parts.values())) == totals:
+        sizes = ledger.sizes_around(folder, listed)
+        if parts.items() <= sizes.items() and all(map(sizes.get, listed)):
+            return list(parts)
+    # The ledger only saves reading every receipt.
+    done = finished_units(folder, record)
+    if len(done) < record.plan["units"]:
+        return None
+    return [name for receipt in done.values() for name in receipt.all_parts]
 
 
 def half_retried(folder: Folder, done: Mapping[str, Receipt]) -> set[str]:
-    """The units whose retry was cut off after it had published a file. They must be finished."""
-    names = folder.sizes() | folder.sizes(layout.ERRORS)
-    files = filter(
-        None, (layout.PART.fullmatch(n) or layout.ERROR_FILE.fullmatch(n) for n in names)
-    )
-    return {
-        file["unit"]
-        for file in files
-        if (receipt := done.get(file["unit"])) and int(file["attempt"]) > receipt.attempt
-    }
+    """The units whose retry was cut off after it had listed a file. They must be finished."""
+    begun = Ledger(folder).last_attempts
+    return {unit for unit, receipt in done.items() if begun.get(unit, 0) > receipt.attempt}
 
 
 def _record_to_replace(folder: Folder) -> RunRecord | None:
@@ -217,30 +289,32 @@ def _record_to_replace(folder: Folder) -> RunRecord | None:
         raise
 
 
-def _is_superseded(name: str, done: Mapping[str, Receipt]) -> bool:
-    match = layout.PART.fullmatch(name) or layout.ERROR_FILE.fullmatch(name)
-    if match is None:
-        return False
-    receipt = done.get(match["unit"])
-    # A later attempt's file may be about to get its receipt from another run.
-    return receipt is None or (
-        name not in receipt.files and int(match["attempt"]) <= receipt.attempt
-    )
-
-
 def _delete_run(folder: Folder, record: RunRecord | None) -> None:
     if record:
         replace(record, complete=False, deleting=True).save(folder)
-    for inside, pattern in (
-        (layout.DONE, layout.RECEIPT),
-        ("", layout.PART),
-        (layout.ERRORS, layout.ERROR_FILE),
-        (layout.PLAN, layout.PLAN_FILE),
-        (layout.PLAN, REVISION_FILE),
-    ):
-        folder.delete(filter(pattern.fullmatch, folder.sizes(inside)))
-    if record:
-        layout.writer_for(record.options).delete(folder)
-    if (folder.read(dataset_card.NAME) or b"").startswith(dataset_card.HEADING):
-        folder.delete([dataset_card.NAME])
-    folder.delete([layout.NO_ERRORS, layout.RECORD])
+    names = [
+        name
+        for name in folder.sizes(layout.DONE) | folder.sizes(layout.PLAN)
+        if any(kind.fullmatch(name) for kind in (layout.RECEIPT, layout.PLAN_FILE, REVISION_FILE))
+    ]
+    delete_bookkeeping(folder, record, names)
+    Ledger(folder).clear()
+    folder.delete([layout.RECORD])
+
+
+def delete_bookkeeping(folder: Folder, record: RunRecord | None, names: list[str]) -> None:
+    """Deletes those of these receipts and plan files that raydecode wrote."""
+    ours = folder.each(lambda name: _is_bookkeeping(folder, record, name), names)
+    folder.delete(itertools.compress(names, ours))
+
+
+def _is_bookkeeping(folder: Folder, record: RunRecord | None, name: str) -> bool:
+    """Whether a receipt or a plan file has the record's run in its name, or else our stamp."""
+    if record and f"/{record.run}-" in name:
+        return True
+    with suppress(RunError, FileNotFoundError):
+        if name.endswith(".json"):
+            return (folder.read_json(name) or {}).get("format") == formats.RUN_FORMAT
+        with folder.open(name) as file:
+            return b"raydecode.format" in formats.key_values(file, name)
+    return False

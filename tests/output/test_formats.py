@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -190,3 +191,63 @@ def test_a_clip_whose_frames_repeat_plays_at_its_true_speed(plain, tmp_path):
     rd.extract([plain], tmp_path, sample="fps:60,stack", format="images", encoding="mp4", **HERE)
     (clip,) = tmp_path.rglob("*.mp4")
     assert rd.FrameReader().probe(clip).duration == pytest.approx(4, abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_datasets_gives_whole_clips_of_any_length(plain, tmp_path, load_dataset, is_recorded):
+    lengths, out = [2] * 6 + [9, 5], tmp_path / "out"
+    rows = pa.table(
+        {
+            "uri": [plain] * 8,
+            "end": [length / 25 - 0.01 for length in lengths],
+            "label": [None] * 7 + ["late"],
+            "day": pa.array([0] * 8, pa.date32()),
+            "blob": [b"\xff"] * 8,
+            "boxes": [[]] * 7 + [[{"x": 1.5}]],
+            "tags": pa.array([[("a", 1)]] * 8, pa.map_(pa.string(), pa.int8())),
+        }
+    )
+    options = {"sample": "fps:25,stack", "format": "webdataset", "audio": 8000, **HERE}
+    rd.extract(rows, out, **options)
+    if not is_recorded:  # As version 0.1 left it, whose card is deleted to get a new one.
+        (out / ".huggingface.yaml").unlink()
+        for path in out.glob("_done/*"):
+            path.write_text(path.read_text().replace("longest_clip", "unknown"))
+        rd.extract(rows, out, **options)
+    found = list(load_dataset(out))
+    for row, length in zip(found, lengths, strict=True):
+        frames = filter(None, (row[f"{n:03d}.jpg"] for n in range(9)))
+        assert [read_number(np.asarray(frame)) for frame in frames] == [*range(length)]
+        assert np.shape(row["audio.npy"]) == (1, 320 * length - 80)
+    last = found[-1]["json"]
+    assert [last[name] for name in ("label", "day", "boxes", "tags")] == [
+        *("late", "1970-01-01", [{"x": 1.5}], [["a", 1]])
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sample", "encoding", "pixels"),
+    [("uniform:1", "jpeg", "frame"), ("clips:2", "png", "clip"), ("clips:2", "mp4", "clip")],
+)
+def test_datasets_keeps_columns_whose_names_image_folders_reserve(
+    sample, encoding, pixels, plain, tmp_path, load_dataset
+):
+    theirs = {"image": "a", "images": "b", "video": "c", "mask": "d"}
+    renamed = {"mask_file_name": "e", "file_name" if encoding == "png" else "file_names": "f"}
+    row = {"uri": plain, **theirs, **renamed, "source": {"file_name": "g"}}
+    options = {"sample": sample, "encoding": encoding, "format": "images", **HERE}
+    rd.extract([row], out := tmp_path / "out", **options)
+    for file in list(out.glob("images/*/*")):
+        file.with_suffix(".txt").write_text("a label")
+    (found,) = load_dataset(out)
+    wanted = theirs | {f"{name}_": value for name, value in renamed.items()}
+    assert {name: found[name] for name in wanted} == wanted
+    assert found["source"] == {"file_name_": "g"}
+    first = found[pixels] if pixels == "frame" else found[pixels][0]
+    assert read_number(np.asarray(first.permute(1, 2, 0) if encoding == "mp4" else first)) in (
+        49,
+        50,
+    )
+    assert extracted_rows(out)[0].items() >= (theirs | renamed).items()

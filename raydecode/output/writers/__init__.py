@@ -1,14 +1,20 @@
 """`Writer`, the interface of the formats in which `extract` lays samples out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, ClassVar
 
 import pyarrow as pa
 
 from raydecode.options.models import Encoding
+from raydecode.output import dataset_card
+from raydecode.output.ledger import Ledger
 from raydecode.storage.folder import Folder
+
+
+def _read_only(sizes: Mapping[str, int]) -> None:
+    raise AssertionError("this destination is for reading")
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,10 @@ class Destination:
     folder: Folder
     pixel_columns: Sequence[str]
     encoding: Encoding
+    announce: Callable[[Mapping[str, int]], None] = _read_only
+    """Lists files in the ledger, by their sizes. A writer calls it before it writes any."""
+    with_media: bool = True
+    """Whether reading a part fetches the files that it refers to."""
 
 
 class Writer(ABC):
@@ -28,8 +38,6 @@ class Writer(ABC):
     """
 
     suffix: ClassVar[str]
-    data_files: ClassVar[str | list[str]] = "part-*"
-    """Where Hugging Face's ``load_dataset`` finds the samples."""
     own_files: ClassVar[tuple[str, ...]] = ()
     """What `finish` writes at the top of the folder."""
     media_bytes = 0
@@ -53,13 +61,21 @@ class Writer(ABC):
     ) -> Iterator[pa.Table]:
         """The tables that were written. It may leave out whatever ``columns`` doesn't name."""
 
-    @staticmethod  # noqa: B027
-    def finish(folder: Folder, parts: Sequence[str]) -> None:
-        """Called with all the parts, each time that a run is about to be complete."""
+    @classmethod
+    def media_of(cls, part: str, destination: Destination) -> pa.Table:
+        """The ``row_id`` and ``name`` of each file that a part refers to."""
+        return pa.schema({"row_id": pa.int64(), "name": pa.string()}).empty_table()
+
+    @classmethod
+    def card(
+        cls, parts: Mapping[str, int | None], destination: Destination, contents: object
+    ) -> bytes:
+        """The `dataset_card`. ``parts`` has the frames of each one's longest clip, if known."""
+        return dataset_card.card_for("part-*", contents)
 
     @staticmethod  # noqa: B027
-    def delete(folder: Folder) -> None:
-        """Deletes what a run has written besides its parts."""
+    def finish(destination: Destination, parts: Sequence[str], ledger: Ledger) -> None:
+        """Called with all the parts, each time that a run is about to be complete."""
 
 
 def files_in(column: pa.ChunkedArray) -> pa.Array:

@@ -1,75 +1,98 @@
 """A folder of image or video files, with a table that names them.
 
-A part is the Parquet table of some files, and is published after them. A file's name follows from
-its sample, so a unit that is done again writes the same files. One that no part names is deleted
-as the run ends.
+A part is the Parquet table of some files, and is published after them. No file is ever replaced:
+where a sample's name is taken by other bytes, its file gets another. So the files that a committed
+part names stay as they are until the receipt of a later attempt is there.
 """
 
-from collections.abc import Iterator, Sequence
+import hashlib
+import itertools
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import IO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from raydecode import formats, row_sizes
-from raydecode.output.writers import Destination, files_in, with_files, with_hex_phash
+from raydecode import formats
+from raydecode.manifest.rows import ROW_ID
+from raydecode.output import dataset_card
+from raydecode.output.ledger import Ledger
+from raydecode.output.writers import Destination, files_in, image_table, with_files
+from raydecode.output.writers.image_table import name_columns
 from raydecode.output.writers.parquet import ParquetWriter
-from raydecode.reader.optional_columns import MEDIA, MEDIA_FILE, file_name_column
+from raydecode.reader import optional_columns
+from raydecode.reader.arrow import SUFFIXES
+from raydecode.reader.optional_columns import MEDIA, MEDIA_FILE
 from raydecode.storage.folder import Folder
 
-METADATA = "metadata.parquet"
 _THREADS = 16
-_GROUP_BYTES = 32 << 20
+_LISTED_AGAIN_AFTER = 256
+"""Files added to a folder, which other units may be filling too."""
 
 
 class ImagesWriter(ParquetWriter):
-    data_files = [METADATA, f"{MEDIA}/**"]  # noqa: RUF012
-    own_files = (METADATA,)
+    own_files = (image_table.NAME,)
 
     def __init__(self, sink: pa.NativeFile, schema: pa.Schema, destination: Destination):
-        self._folder, self._columns = destination.folder, _name_columns(schema, destination)
+        self._destination, self._columns = destination, name_columns(schema, destination)
         super().__init__(
             sink, pa.schema(f for f in schema if f.name not in self._columns), destination
         )
-        self._threads = ThreadPoolExecutor(_THREADS)
-        self._writes: list[Future[bool]] = []
+        self._places = _Places(destination.folder)
+        self._threads = ThreadPoolExecutor(_THREADS + 1)
+        self._storing: Future[None] | None = None
 
     def write(self, table: pa.Table) -> None:
-        """The files are written while the next are decoded."""
+        """The files are written while the next are decoded. Rows without pixels keep theirs."""
         self._wait()
-        for pixels, names in self._columns.items():
-            for name, file in zip(files_in(table[names]), files_in(table[pixels]), strict=True):
-                self.media_bytes += len(data := file.as_buffer())
-                self._writes.append(self._threads.submit(self._folder.write, name.as_py(), data))
-        super().write(table.drop_columns(list(self._columns)))
+        self._storing = self._threads.submit(self._store, table)
+
+    def _store(self, table: pa.Table) -> None:
+        files: dict[str, pa.Buffer] = {}
+        for pixels, column in self._columns.items():
+            names = files_in(table[column]).to_pylist()
+            self._places.look(names)
+            if pixels in table.schema.names:
+                contents = [file.as_buffer() for file in files_in(table[pixels])]
+                names = list(map(self._places.take, names, contents))
+                files |= dict(zip(names, contents, strict=True))
+                placed = pa.array(names, pa.string())
+                table = with_files(table.drop_columns(pixels), column, lambda _, new=placed: new)  # type: ignore[misc]
+            self.media_bytes += sum(map(self._places.size_of, names))
+        if files:
+            self._destination.announce({name: len(data) for name, data in files.items()})
+            list(self._threads.map(self._destination.folder.write, files, files.values()))
+        super().write(table)
 
     def close(self) -> None:
         with self._threads:
-            super().close()
-            self._wait()
+            try:
+                self._wait()
+            finally:
+                super().close()
 
     def _wait(self) -> None:
-        writes, self._writes = self._writes, []
-        for write in writes:
-            write.result()
+        storing, self._storing = self._storing, None
+        if storing:
+            storing.result()
 
     @staticmethod
     def read(
         file: IO[bytes], where: str, columns: Sequence[str] | None, destination: Destination
     ) -> Iterator[pa.Table]:
-        folder, named = (
-            destination.folder,
-            _name_columns(formats.schema_of(file, where), destination),
-        )
+        folder = destination.folder
         named = {
-            pixels: names for pixels, names in named.items() if columns is None or pixels in columns
+            pixels: names
+            for pixels, names in name_columns(formats.schema_of(file, where), destination).items()
+            if destination.with_media and (columns is None or pixels in columns)
         }
 
         def contents(name: str) -> bytes:
-            if not MEDIA_FILE.fullmatch(name) or (data := folder.read(name)) is None:
+            if not MEDIA_FILE.fullmatch(name) or not (data := folder.read(name)):
                 raise formats.Damaged(f"{folder}/{name} is missing")
             return data
 
@@ -88,57 +111,68 @@ class ImagesWriter(ParquetWriter):
                 )
             yield table
 
-    @staticmethod
-    def finish(folder: Folder, parts: Sequence[str]) -> None:
-        hashes, writer = [np.empty(0, np.int64)], None
-        with folder.draft() as draft:
-            with ExitStack() as stack:
-                for table, _ in row_sizes.batches(_tables(folder, parts), _GROUP_BYTES):
-                    writer = writer or stack.enter_context(
-                        pq.ParquetWriter(draft.sink, table.schema)
-                    )
-                    writer.write_table(table)
-                    for name in table.schema.names:
-                        if name.endswith(("file_name", "file_names")):
-                            hashes.append(
-                                np.array(
-                                    [hash(str(n.as_py())) for n in files_in(table[name])], np.int64
-                                )
-                            )
-            if writer:
-                draft.publish(METADATA)
-        files = _media_files(folder)
-        is_named = np.isin(np.array(list(map(hash, files)), np.int64), np.concatenate(hashes))
-        folder.delete(files[at] for at in np.flatnonzero(~is_named))
+    @classmethod
+    def media_of(cls, part: str, destination: Destination) -> pa.Table:
+        found, where = [super().media_of(part, destination)], f"{destination.folder}/{part}"
+        with destination.folder.open(part) as file:
+            columns = list(name_columns(formats.schema_of(file, where), destination).values())
+            for table in formats.row_groups(file, where, [ROW_ID, *columns]):
+                for cells in (table[name].combine_chunks() for name in columns):
+                    is_list = pa.types.is_list(cells.type)
+                    rows = pc.list_parent_indices(cells) if is_list else np.arange(len(cells))
+                    names = cells.flatten() if is_list else cells
+                    found.append(pa.table([table[ROW_ID].take(rows), names], found[0].schema.names))
+        return pa.concat_tables(found)
+
+    @classmethod
+    def card(
+        cls, parts: Mapping[str, int | None], destination: Destination, contents: object
+    ) -> bytes:
+        """`datasets` goes by the commonest suffix, so the user's masks and labels are left out."""
+        pattern = f"{MEDIA}/**/*{SUFFIXES[destination.encoding]}"
+        return dataset_card.card_for([image_table.NAME, pattern], contents)
 
     @staticmethod
-    def delete(folder: Folder) -> None:
-        folder.delete([METADATA, *_media_files(folder)])
-        folder.prune(MEDIA)
+    def finish(destination: Destination, parts: Sequence[str], ledger: Ledger) -> None:
+        image_table.update(destination, parts, ledger)
 
 
-def _name_columns(schema: pa.Schema, destination: Destination) -> dict[str, str]:
-    """By pixel column."""
-    is_list = destination.encoding != "mp4"
-    return {
-        pixels: name
-        for pixels in destination.pixel_columns
-        for name in (file_name_column(pixels, False), file_name_column(pixels, is_list))
-        if name in schema.names
-    }
+class _Places:
+    """Finds each file a name that is free, in a folder that has room."""
 
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._sizes: dict[str, dict[str, int]] = {}
+        self._added: Counter[str] = Counter()
 
-def _tables(folder: Folder, parts: Sequence[str]) -> Iterator[pa.Table]:
-    """With tensors as flat lists, which is all that Hugging Face's `datasets` takes."""
-    for name in parts:
-        with folder.open(name) as file:
-            for table in formats.row_groups(file, f"{folder}/{name}"):
-                table = with_hex_phash(table)
-                fields = [
-                    pa.field(f.name, getattr(f.type, "storage_type", f.type)) for f in table.schema
-                ]
-                yield table.cast(formats.stamped(pa.schema(fields), formats.RUN_FORMAT))
+    def look(self, names: Sequence[str]) -> None:
+        """Lists these files' folders, many at a time."""
+        for inside, count in list(self._added.items()):
+            if count >= _LISTED_AGAIN_AFTER:
+                del self._added[inside], self._sizes[inside]
+        new = sorted(set(map(posixpath.dirname, names)) - self._sizes.keys())
+        self._sizes |= dict(zip(new, self._folder.each(self._folder.sizes, new), strict=True))
 
+    def size_of(self, name: str) -> int:
+        return self._sizes[posixpath.dirname(name)].get(name, 0)
 
-def _media_files(folder: Folder) -> list[str]:
-    return list(filter(MEDIA_FILE.fullmatch, folder.files_under(MEDIA)))
+    def take(self, wanted: str, data: pa.Buffer) -> str:
+        """``wanted``, or else with a digest of the data, or else in a subfolder ``more-N``."""
+        first, _, base = wanted.rpartition("/")
+        stem, suffix = posixpath.splitext(base)
+        for inside in itertools.chain([first], (f"{first}/more-{n}" for n in itertools.count(1))):
+            if inside not in self._sizes:
+                self._sizes[inside] = self._folder.sizes(inside)
+            sizes, name = self._sizes[inside], f"{inside}/{base}"
+            if name in sizes and not self._holds(name, data):
+                name = f"{inside}/{stem}_{hashlib.sha256(data).hexdigest()[:8]}{suffix}"
+            if name not in sizes and len(sizes) < optional_columns.FOLDER_FILES:
+                sizes[name] = len(data)
+                self._added[inside] += 1
+                break
+            if name in sizes and self._holds(name, data):
+                break
+        return name
+
+    def _holds(self, name: str, data: pa.Buffer) -> bool:
+        return self.size_of(name) == len(data) and self._folder.read(name) == data.to_pybytes()

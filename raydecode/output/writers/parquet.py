@@ -1,6 +1,6 @@
 """Parquet parts, with settings that suit pixels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from raydecode import formats
 from raydecode.errors import ManifestError
+from raydecode.output import dataset_card
 from raydecode.output.writers import Destination, Writer
 
 _PAGE_BYTES = 1 << 20
@@ -45,6 +46,16 @@ class ParquetWriter(Writer):
         file: IO[bytes], where: str, columns: Sequence[str] | None, destination: Destination
     ) -> Iterator[pa.Table]:
         return formats.row_groups(file, where, columns)
+
+    @classmethod
+    def card(
+        cls, parts: Mapping[str, int | None], destination: Destination, contents: object
+    ) -> bytes:
+        folder, schema = destination.folder, None
+        if name := next(iter(parts), None):
+            with folder.open(name) as file:
+                schema = formats.schema_of(file, f"{folder}/{name}")
+        return dataset_card.card_for("part-*", contents, dataset_card.tensor_features(schema))
 
 
 def check_columns(schema: pa.Schema) -> None:

@@ -10,7 +10,7 @@ import json
 import math
 import re
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -18,9 +18,11 @@ import pyarrow as pa
 
 from raydecode import formats
 from raydecode.manifest.rows import ROW_ID
+from raydecode.output import dataset_card
 from raydecode.output.writers import Destination, Writer, with_files, with_hex_phash
 from raydecode.reader.arrow import SUFFIXES
 from raydecode.reader.optional_columns import STORED_AUDIO
+from raydecode.storage.folder import Folder
 
 _TABLE = re.compile(r"__table_\d+__")
 
@@ -42,12 +44,11 @@ class WebDatasetWriter(Writer):
         members: list[dict[str, Any]] = [{} for _ in keys]
         listed = table
         for name in self._pixels:
-            camera = "" if name in ("frame", "clip") else "." + re.sub(r"[^\w.-]", "_", name)
             names: list[str] = []
             for key, cell, own in zip(keys, table[name], members, strict=True):
                 is_clip = isinstance(cell, pa.ListScalar)
                 for step, file in enumerate(cell.values if is_clip else [cell]):
-                    names.append(f"{key}{camera}{f'.{step:03d}' * is_clip}{self._suffix}")
+                    names.append(f"{key}.{_member(name, step if is_clip else None, self._suffix)}")
                     own[names[-1]] = file.as_buffer()
             listed = with_files(listed, name, lambda _, names=names: pa.array(names, pa.string()))  # type: ignore[misc]
         if self._has_audio:
@@ -125,6 +126,51 @@ class WebDatasetWriter(Writer):
                     yield table
         except (tarfile.TarError, pa.ArrowException, KeyError) as error:
             raise formats.Damaged(f"{where} is damaged: {error}") from None
+
+    @classmethod
+    def card(
+        cls, parts: Mapping[str, int | None], destination: Destination, contents: object
+    ) -> bytes:
+        """It declares a member for each frame of the longest clip."""
+        if not parts:
+            return super().card(parts, destination, contents)
+        folder, suffix = destination.folder, SUFFIXES[destination.encoding]
+        table = with_hex_phash(next(_tables(folder, next(iter(parts)))))
+        pixels = [name for name in destination.pixel_columns if name in table.schema.names]
+        members: dict[str, dict[str, Any]] = {}
+        for name in pixels:
+            steps: Sequence[int | None] = [None]
+            if pa.types.is_list(table[name].type):
+                lengths = (n or _longest(folder, part, name) for part, n in parts.items())
+                steps = range(max(lengths) if name == "clip" else len(table[name][0]))
+            kind = {"dtype": "video" if destination.encoding == "mp4" else "image"}
+            members |= {_member(name, step, suffix): kind for step in steps}
+        if has_audio := bool(table.schema.metadata[b"raydecode.audio"]):
+            members["audio.npy"] = {"list": {"list": "float32"}}
+        columns = table.drop_columns(pixels + ["audio"] * has_audio).schema
+        members["json"] = dataset_card.json_feature(pa.struct(columns))
+        members |= dict.fromkeys(("__key__", "__url__"), {"dtype": "string"})  # noqa: RUF024
+        features = [{"name": name, **feature} for name, feature in members.items()]
+        return dataset_card.card_for("part-*", contents, members=features)
+
+
+def _member(column: str, step: int | None, suffix: str) -> str:
+    """What follows a sample's key in the name of one of its frames."""
+    camera = "" if column in ("frame", "clip") else "." + re.sub(r"[^\w.-]", "_", column)
+    return f"{camera}{'' if step is None else f'.{step:03d}'}{suffix}"[1:]
+
+
+def _tables(folder: Folder, part: str) -> Iterator[pa.Table]:
+    """A shard's tables, with the members' names in place of pixels and sound."""
+    with folder.open(part) as file, tarfile.open(fileobj=file, mode="r:") as archive:
+        for member in archive:
+            if _TABLE.fullmatch(member.name):
+                file.seek(member.offset_data)
+                yield formats.from_stream(file.read(member.size))
+
+
+def _longest(folder: Folder, part: str, column: str) -> int:
+    return max(len(cell) for table in _tables(folder, part) for cell in table[column])
 
 
 def _plain(value: Any) -> Any:
