@@ -73,6 +73,8 @@ class RandomVideo:
     """When each picture, by its bar code, was meant to be shown. None if edits move them."""
     lies: bool
     """Whether only reading every packet can show that its timestamps are out of order."""
+    delay: int
+    """How many pictures a decoder holds back."""
 
 
 # Encodings
@@ -362,7 +364,7 @@ def random_video(seed) -> RandomVideo:
     is_moved = any("two parts" in trait for trait in traits)
     times = None if is_moved else [float(ticks * CLOCK) for ticks in shown]
     suffix = {"fragments": "mp4", "matroska": "mkv", "mpegts": "ts"}.get(container, container)
-    return RandomVideo("; ".join(traits), suffix, data, times, lies)
+    return RandomVideo("; ".join(traits), suffix, data, times, lies, source.delay)
 
 
 if __name__ == "__main__":

@@ -59,12 +59,18 @@ def truth_of(path, backend):
 
 
 def check_none_is_wrong(path, backend, rng):
-    """FFmpeg itself rejects packets where an edit joins open GOPs of HEVC, so frames may fail."""
+    """FFmpeg itself rejects packets where an edit joins open GOPs of HEVC.
+
+    So frames may fail, but only after the join, and only if a start-to-end decode loses some.
+    """
     with opened(path, backend) as video:
         results = read(video, [rng.randrange(video.index.num_frames)]), read(video)
     truths = [decode_all(path, each) for each in (backend, "pyav")]
     assert any(not wrong(results[0], t) and not wrong(results[1], t) for t in truths)
-    assert 0 not in errors(results[1])
+    if failed := errors(results[0]) | errors(results[1]):
+        assert len(truths[1]) < len(results[1]) or len(truths[0]) < len(results[1])
+        steps = np.diff([*map(read_number, truths[1]), -1])
+        assert min(failed) > np.flatnonzero(steps != 1)[0]
 
 
 def check_frames(path, backend, large, truth, rng):
@@ -90,25 +96,30 @@ def check_times(path, reader, made, truth, rng):
     meant = made.times
     times = frame_times(path) if meant is None else np.array([meant[read_number(f)] for f in truth])
     times -= times[0]
-    # Decoding stamps alone don't say when the last pictures, which a decoder holds, are shown.
-    is_guessed = meant and not np.allclose(frame_times(path), times, atol=0.002)
     with opened(path) as video:
         ours = video.index.times
     if meant is None and (np.diff(times) < 0.002).any():
         return  # The parts of the edit list overlap, so no one frame is on screen.
-    may_be_off = made.lies or path.suffix in (".vob", ".ts")
-    if may_be_off and (abs(frame_times(path) - times) > 0.002).any():
-        # Its stamps are of decoding, or tiny pictures share a PES packet and one stamp.
-        np.testing.assert_allclose(ours, times, atol=0.5)
-        times = ours
-    sure = max(1, len(times) - 3 * bool(is_guessed))
-    asked = [
-        (times[n] + rng.choice([0, 0.5]) * np.diff(times, append=times[-1])[n]) for n in range(sure)
-    ]
+    sure = len(times)
+    if "in decoding order" in made.about or path.suffix == ".avi":
+        # Decoding stamps alone don't say when the last pictures, which a decoder holds, are shown.
+        sure = max(1, sure - made.delay)
+    if "in decoding order" in made.about and made.about.startswith("mpeg2video"):
+        # Its B-frames' stamps are their own times, so the stamps can also be taken as they are.
+        stamps = np.sort(frame_times(path))
+        if np.allclose(ours, stamps - stamps[0], atol=1e-4):
+            times = stamps - stamps[0]
+    # Where tiny pictures share a PES packet, FFmpeg hands its stamp to a neighbour.
+    is_shifted = path.suffix == ".vob" and np.nanmax(abs(frame_times(path) - times)) > 0.002
+    frames_off = int(is_shifted)
+    np.testing.assert_allclose(ours[:sure], times[:sure], atol=0.04 * frames_off + 1e-4)
+
+    lengths = np.diff(times[:sure], append=times[sure - 1])
+    asked = [times[n] + rng.choice([0, 0.5]) * lengths[n] for n in range(sure)]
     asked = rng.sample(asked, min(sure, 6))
     frames = np.searchsorted(times, np.array(asked) + 1e-6, side="right") - 1
-    np.testing.assert_allclose(ours[:sure], times[:sure], atol=1e-4)
     table = reader.read({"uri": [str(path)] * len(asked), "timestamp": asked}).sort_by("row_id")
-    assert table["frame_index"].to_pylist() == frames.tolist()
-    np.testing.assert_allclose(table["frame_time"], times[frames], atol=1e-4)
-    np.testing.assert_array_equal(pixels(table), [truth[frame] for frame in frames])
+    found = table["frame_index"].to_numpy()
+    np.testing.assert_allclose(found, frames, rtol=0, atol=frames_off)
+    np.testing.assert_allclose(table["frame_time"], times[found], atol=0.04 * frames_off + 1e-4)
+    np.testing.assert_array_equal(pixels(table), [truth[frame] for frame in found])
