@@ -37,7 +37,6 @@ CODECS = [
     "h264_resized.mp4",
     "h264_rotated.mov",
     "h264_variable_rate.mp4",
-    "hevc_hdr10.mov",
     "hevc_open_gop.mp4",
     "vp9_alt_ref.webm",
 ]
@@ -63,6 +62,7 @@ ROWS = [{"uri": "plain.mp4", "start": None, "end": None, "label": 0}, *SPANS]
 CASES = {
     **{name: (ROWS, {"sample": each, "on_error": "keep"}) for name, each in SAMPLERS.items()},
     **{name: ([name], {"sample": rd.Uniform(4)}) for name in CODECS},
+    "hevc_hdr10.mov": (["hevc_hdr10.mov"], {"sample": rd.Uniform(4), "tone_map": False}),
     "no sampler": (SPANS[2:], {}),
     "frame indices": (FRAMES, {}),
     "timestamps": (TIMES, {}),
