@@ -195,7 +195,7 @@ class Opener:
     ) -> ByteSource:
         storage = self._options.storage_options
         try:
-            source = open_source(key, self.stats, storage, size, self.hosts, head_bytes)
+            source = open_source(key, self.stats, storage, size, self.hosts, head_bytes, version)
         except VideoError as error:
             # A byte range may lie outside the file only because the file has shrunk.
             if not (
