@@ -7,12 +7,13 @@ from raydecode.errors import VideoError
 from raydecode.options.models import FrameOptions
 from raydecode.reader.opener import Video
 from raydecode.sizing import PixelBudget
-from raydecode.video.color import OtherFormat, ToneMapped
-from raydecode.video.convert import Converter, ExactRgb, FastRgb
+from raydecode.video.color import DEPTH
+from raydecode.video.convert import Converter, ExactRgb, FastRgb, OtherFormat
 
 
 def converter_for(options: FrameOptions) -> Converter:
-    if options.precision == "fast":
+    # Filters choose rows by their pixels, and swscale has no bicubic kernel like the exact one.
+    if options.precision == "fast" and not options.drop and options.interpolation != "bicubic":
         return FastRgb(options.size, interpolation=options.interpolation)
     how: dict[str, Any] = {"interpolation": options.interpolation, "antialias": options.antialias}
     if options.pixel_format != "rgb24":
@@ -22,7 +23,10 @@ def converter_for(options: FrameOptions) -> Converter:
 
 def fitted(converter: Converter, options: FrameOptions, video: Video) -> Converter:
     """The converter for one video, where an option depends on how a player would show it."""
-    if not (options.tone_map or options.square_pixels or options.pixel_format == "rgba"):
+    # gray16 and depth are one stored plane, which is right whatever the colours are.
+    if options.tone_map and getattr(converter, "pixel_format", None) not in ("gray16", DEPTH):
+        converter = converter.tone_mapping(video)
+    if not (options.square_pixels or options.pixel_format == "rgba"):
         return converter
     look = video.appearance
     if options.pixel_format == "rgba" and look.has_side_alpha:
@@ -30,12 +34,6 @@ def fitted(converter: Converter, options: FrameOptions, video: Video) -> Convert
             "unsupported_codec",
             "the alpha of VP8 and VP9 can't be read; convert the video to FFV1 or ProRes 4444",
         )
-    if options.tone_map and look.hdr_transfer and converter.pixel_bytes == 3:
-        how: dict[str, Any] = {
-            "interpolation": options.interpolation,
-            "antialias": options.antialias,
-        }
-        converter = ToneMapped(converter.size, "cpu", appearance=look, **how)
     return (
         replace(converter, pixel_aspect=look.pixel_aspect) if options.square_pixels else converter
     )

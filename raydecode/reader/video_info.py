@@ -36,6 +36,8 @@ class VideoInfo:
     stream_index: int = 0
     """Which of the file's ``streams`` this describes."""
     streams: tuple[StreamInfo, ...] = ()
+    unsupported_colors: str | None = None
+    """Why its frames fail, if their colours can't be converted, as with Dolby Vision profile 5."""
 
 
 def describe(video: Video) -> VideoInfo:
@@ -65,4 +67,5 @@ def describe(video: Video) -> VideoInfo:
         hdr_transfer=look.hdr_transfer,
         stream_index=survey.stream.number,
         streams=look.streams,
+        unsupported_colors=look.unsupported_colors,
     )

@@ -1,6 +1,6 @@
 """What a file tells a player beyond its pixels: pixel aspect, bit depth, HDR and its streams.
 
-Indexes don't store this. It is read only for the options that need it, and for `probe`.
+Indexes don't store this. It is read only for HDR, for the options that need it, and for `probe`.
 """
 
 import itertools
@@ -12,7 +12,8 @@ from av.container import InputContainer
 
 from raydecode.storage.source import ByteSource
 from raydecode.video import demux, display
-from raydecode.video.backends.pyav_decoder import TRANSFERS
+from raydecode.video.backends import IPT, TRANSFERS, UNSPECIFIED, Colors
+from raydecode.video.backends.pyav_decoder import PyavPicture
 from raydecode.video.index import Survey
 
 _PACKETS_TO_TRY = 300
@@ -37,10 +38,17 @@ class Appearance:
     bit_depth: int = 8
     hdr_transfer: str | None = None
     has_wide_gamut: bool = False
+    matrix: int = UNSPECIFIED
     peak_nits: float | None = None
     has_side_alpha: bool = False
     """VP8 and VP9 keep alpha in a second bitstream, beside the packets."""
     streams: tuple[StreamInfo, ...] = ()
+    unsupported_colors: str | None = None
+    """Why its colours can't be converted to RGB."""
+
+    @property
+    def is_hdr(self) -> bool:
+        return bool(self.hdr_transfer or self.unsupported_colors)
 
 
 def appearance_of(source: ByteSource, survey: Survey) -> Appearance:
@@ -56,21 +64,40 @@ def appearance_of(source: ByteSource, survey: Survey) -> Appearance:
             keyframes = (bytes(packet) for packet in packets if packet.is_keyframe)
             context = video.codec_context
             tags = context.color_trc, context.color_primaries  # The container's.
+            dolby_only = display.requested(container, video).dolby_only
             try:
                 frame = display.first_picture(video, keyframes)
             except av.FFmpegError:
                 frame = None
             file.check()
-            transfers = (frame.color_trc if frame else 0), tags[0]
+            colors = PyavPicture(frame).colors if frame else Colors()
+            unsupported = _unsupported_colors(frame, colors, dolby_only)
+            transfer = colors.hdr_transfer(TRANSFERS.get(tags[0]))
             return Appearance(
                 pixel_aspect=float(video.sample_aspect_ratio or context.sample_aspect_ratio or 1),
-                bit_depth=frame.format.components[0].bits if frame else 8,
-                hdr_transfer=next(filter(None, map(TRANSFERS.get, transfers)), None),
+                bit_depth=colors.bit_depth,
+                hdr_transfer=transfer or ("pq" if unsupported else None),
                 has_wide_gamut=_BT2020 in (frame and frame.color_primaries, tags[1]),
+                matrix=colors.matrix,
                 peak_nits=_peak_nits(frame) if frame else None,
                 has_side_alpha="1" in map(video.metadata.get, ("alpha_mode", "ALPHA_MODE")),
                 streams=_streams(container),
+                unsupported_colors=unsupported,
             )
+
+
+def _unsupported_colors(
+    frame: av.VideoFrame | None, colors: Colors, dolby_only: str | None
+) -> str | None:
+    """A remuxed file may have lost Dolby Vision's record, and kept each picture's metadata."""
+    if dolby_only or (
+        frame and colors.may_be_dolby_vision and frame.side_data.get("DOVI_RPU_BUFFER") is not None
+    ):
+        profile = f" profile {dolby_only}" if dolby_only else ""
+        return f"it is Dolby Vision{profile} with no HDR10 or HLG layer, so can't be made RGB here"
+    if colors.matrix in IPT:
+        return "its colours are in ICtCp or IPT, so can't be made RGB here"
+    return None
 
 
 def _peak_nits(frame: av.VideoFrame) -> float | None:

@@ -1,20 +1,23 @@
-"""Converts decoded pictures to RGB pixels, and rotates, resizes and mirrors them."""
+"""Converts decoded pictures to pixels, and rotates, resizes and mirrors them."""
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.sizing import Size, resized_shape
-from raydecode.video import limits, resize, scale
+from raydecode.video import hdr, limits, resize, scale
+from raydecode.video.appearance import Appearance
 from raydecode.video.backends import Picture, Pixels, raw_picture
-from raydecode.video.index import START, Stream, VideoIndex
+from raydecode.video.color import LAYOUTS, pixels_of
+from raydecode.video.index import Stream
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,10 +26,7 @@ if TYPE_CHECKING:
 Image: TypeAlias = "Pixels | Tensor"
 """``[H, W, C]``: an array on the host, or a tensor on a GPU."""
 
-_BT2020 = 9
-_LEAST_REDUCTION = 2.8
-_MOST_DRIFT = 2500
-"""A GOP's length over its bits a pixel. Some footage falls below 32 dB from about 4,000."""
+_BT709_LUMA = np.array([0.2126, 0.7152, 0.0722], np.float32)
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,16 @@ class Converter(ABC):
     interpolation: str = "bilinear"
     pixel_aspect: float = 1.0
     """Stored pixels are stretched by this much in width."""
+    video: hdr.Described | None = field(default=None, compare=False, repr=False)
+    """The video whose HDR pictures are tone-mapped. See `tone_mapping`."""
+
+    def tone_mapping(self, video: hdr.Described) -> Self:
+        """The same, but it tone-maps those of this video's pictures that are HDR."""
+        return replace(self, video=weakref.proxy(video))  # The video holds its converter.
+
+    @property
+    def tone_maps(self) -> bool:
+        return self.video is not None
 
     @property
     def pixel_bytes(self) -> int:
@@ -67,10 +77,6 @@ class Converter(ABC):
             shape = shape[0], max(1, round(shape[1] * self.pixel_aspect))
             limits.check_pixels(*shape)
         return resized_shape(upright_shape(shape, stream), self.size)
-
-    def skips_loop_filter(self, index: VideoIndex) -> str | None:
-        """The pictures, in FFmpeg's words, whose deblocking the decoder may leave out."""
-        return None
 
     @abstractmethod
     def convert(self, picture: Picture, stream: Stream) -> Image:
@@ -85,7 +91,7 @@ class Converter(ABC):
 class ExactRgb(Converter):
     """Converts to RGB at full size, then resizes as `torchvision.transforms.v2` would."""
 
-    device: str
+    device: str = "cpu"
     _: KW_ONLY
     antialias: bool = True
 
@@ -93,10 +99,20 @@ class ExactRgb(Converter):
         return on_device(picture.to_rgb(), self.device)
 
     def convert(self, picture: Picture, stream: Stream) -> Image:
-        image, shape = (
-            upright(self.pixels(picture), stream),
-            self.output_shape(picture.shape, stream),
-        )
+        if self.video is not None and (look := hdr.hdr_appearance(picture, stream, self.video)):
+            return self.tone_mapped(picture, stream, look)
+        return self.plain(picture, stream)
+
+    def plain(self, picture: Picture, stream: Stream) -> Image:
+        return self.shaped(self.pixels(picture), picture, stream)
+
+    def tone_mapped(self, picture: Picture, stream: Stream, look: Appearance) -> Image:
+        signal = self.shaped(pixels_of(picture, LAYOUTS["rgb48"]), picture, stream)
+        return on_device(copied(hdr.tone_mapped(signal, look)), self.device)
+
+    def shaped(self, pixels: Image, picture: Picture, stream: Stream) -> Image:
+        """A picture's pixels, upright and at the output's size."""
+        image, shape = upright(pixels, stream), self.output_shape(picture.shape, stream)
         return image if shape == tuple(image.shape[:2]) else self.resized(image, shape)
 
     def resized(self, image: Image, shape: tuple[int, int]) -> Image:
@@ -104,31 +120,59 @@ class ExactRgb(Converter):
         return copied(small) if isinstance(small, np.ndarray) else small
 
 
-class FastRgb(Converter):
-    """Resizes in YUV, so that colour is converted only at the output's size. It needs no torch."""
+class FastRgb(ExactRgb):
+    """Does the bilinear resize with swscale, which differs in its rounding and needs no torch."""
 
-    def convert(self, picture: Picture, stream: Stream) -> Pixels:
+    def plain(self, picture: Picture, stream: Stream) -> Image:
         shape = upright_shape(self.output_shape(picture.shape, stream), stream)
-        return np.asarray(upright(scale.resized(picture, shape, self.interpolation), stream))
+        if shape == picture.shape or self.interpolation != "bilinear":
+            return super().plain(picture, stream)
+        return copied(upright(scale.bilinear(scale.rgb_planes(picture), shape), stream))
 
-    def resized(self, image: Image, shape: tuple[int, int]) -> Pixels:
-        return scale.resized_rgb(np.asarray(image), shape, self.interpolation)
+    def resized(self, image: Image, shape: tuple[int, int]) -> Image:
+        if self.interpolation != "bilinear":
+            return super().resized(image, shape)
+        return copied(scale.bilinear(scale.split(image), shape))
 
-    def skips_loop_filter(self, index: VideoIndex) -> str | None:
-        """Pictures drift from unfiltered references: more in long GOPs, with few bits, and in HEVC.
 
-        The choice is for all of a video, so that a frame is the same whatever else is asked.
-        """
-        stream, shape = index.survey.stream, index.survey.picture_size
-        wanted = upright_shape(self.output_shape(shape, stream), stream)
-        is_reduced = (np.divide(shape, wanted) >= _LEAST_REDUCTION).all()
-        if stream.codec.name not in ("h264", "hevc") or not is_reduced:
-            return None
-        starts = np.union1d(0, np.flatnonzero(index.packets.having(START)))
-        lengths = np.diff(starts, append=len(index.packets))
-        bits_per_pixel = 8 * np.add.reduceat(index.packets.size, starts) / lengths / np.prod(shape)
-        drifts = stream.codec.name == "hevc" or (lengths > _MOST_DRIFT * bits_per_pixel).any()
-        return "noref" if drifts else "all"
+@dataclass(frozen=True, kw_only=True)
+class OtherFormat(ExactRgb):
+    """Gives a ``pixel_format`` other than rgb24. Those of 16 bits keep HDR's own values."""
+
+    pixel_format: str
+
+    @property
+    def pixel_bytes(self) -> int:
+        return LAYOUTS[self.pixel_format].nbytes
+
+    def pixels(self, picture: Picture) -> Image:
+        pixels: Image = pixels_of(picture, LAYOUTS[self.pixel_format])
+        return pixels
+
+    def tone_mapped(self, picture: Picture, stream: Stream, look: Appearance) -> Image:
+        if self.pixel_format == "gray":
+            rgb = np.asarray(super().tone_mapped(picture, stream, look))
+            return copied((rgb @ _BT709_LUMA + 0.5).astype(np.uint8)[..., None])
+        image: Any = self.plain(picture, stream)
+        if self.pixel_format == "rgba":
+            image[..., :3] = super().tone_mapped(picture, stream, look)
+        return cast(Image, image)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metres(OtherFormat):
+    """A depth camera's 12-bit levels as float32 metres."""
+
+    levels: tuple[float, ...]
+    """The metres that each stands for."""
+
+    def convert(self, picture: Picture, stream: Stream) -> Image:
+        raw = raw_picture(picture)
+        if raw is None or raw.bit_depth != 12:
+            raise VideoError("unsupported_codec", "a depth camera's video must have 12 bits")
+        metres: Any = np.array(self.levels, np.float32)
+        image: Image = metres[super().convert(picture, stream)]
+        return image
 
 
 def upright(image: Image, stream: Stream) -> Image:
@@ -147,7 +191,7 @@ def lost_in_rgb(picture: Picture, stream: Stream) -> str | None:
     """``"hdr"`` or ``"deep"`` if plain 8-bit RGB would misrepresent the picture."""
     if (raw := raw_picture(picture)) is None:
         return picture.loses if isinstance(picture, Converted) else None
-    if raw.is_hdr or (raw.bit_depth == 10 and stream.codec.color_space == _BT2020):
+    if raw.colors.is_hdr or stream.tagged_hdr:
         return "hdr"
     return "deep" if raw.bit_depth > 10 else None
 

@@ -6,7 +6,7 @@ import math
 import re
 import struct
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -19,17 +19,34 @@ if TYPE_CHECKING:
 
 _CROP = re.compile(r"^ +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", re.IGNORECASE | re.MULTILINE)
 _MATRIX = re.compile("display ?matrix", re.IGNORECASE)
+_DOLBY_VISION = re.compile(
+    r"^ +DOVI configuration record: .*profile: (\d+),.* compatibility id: (\d+)", re.MULTILINE
+)
 
 
-def requested(container: InputContainer, stream: VideoStream) -> tuple[Crop, bool]:
-    """The container's crop, and whether it has a display matrix. Call this inside `capture_log`.
+class Requested(NamedTuple):
+    crop: Crop
+    has_matrix: bool
+    dolby_only: str | None
+    """The Dolby Vision profile, if the pictures are in Dolby's own colours, not HDR10 or HLG."""
+
+
+def requested(container: InputContainer, stream: VideoStream) -> Requested:
+    """What the container asks for. Call this inside `capture_log`.
 
     PyAV shows a stream's side data nowhere but in FFmpeg's description of the file.
     """
     text: str = container.dumps_format()  # type: ignore[attr-defined]
     own = re.search(rf"(?ms)^ *Stream #0:{stream.index}\b.*?(?=^ *Stream #|\Z)", text)
     crop = own and _CROP.search(own[0])
-    return Crop(*map(int, crop.groups())) if crop else NO_CROP, bool(_MATRIX.search(text))
+    dolby = own and _DOLBY_VISION.search(own[0])
+    profile, compatibility = dolby.groups() if dolby else (None, None)
+    is_own = profile == "5" or (profile in ("10", "20") and compatibility == "0")
+    return Requested(
+        Crop(*map(int, crop.groups())) if crop else NO_CROP,
+        bool(_MATRIX.search(text)),
+        profile if is_own else None,
+    )
 
 
 def first_picture(stream: VideoStream, keyframes: Iterable[bytes]) -> av.VideoFrame | None:

@@ -15,6 +15,7 @@ from raydecode.storage.source import ByteSource, VideoId
 from raydecode.video.backends import Picture, StreamDecoder, nvdec_decoder
 from raydecode.video.backends.nvdec_decoder import GpuFailure, NeedsCpu, NvdecDecoder
 from raydecode.video.demux import SourceFile
+from raydecode.video.hdr import seems_hdr
 from raydecode.video.index import Ints, VideoIndex
 from raydecode.video.open_video import Decoded, OpenVideo
 from raydecode.video.plan import Plan, starts_for
@@ -79,12 +80,18 @@ class GpuVideo(OpenVideo):
             self._problem = f"NVDEC doesn't take this {survey.stream.codec.name} stream"
         elif survey.sequential_reason:
             self._problem = "it needs the sequential path, which goes by the CPU's checksums"
+        elif self._tone_maps and seems_hdr(survey) and self.appearance.is_hdr:
+            self._problem = "it is HDR, which is tone-mapped on the CPU"
         if self._problem:
             return self._fall_back(frames, self._problem)
         height, width = survey.picture_size
         most = max(1, HELD_PIXELS // (height * width))
         groups = _whole_gops(self.index, frames, most)
         return self._on_either(frames, self._verified(groups, most, self._start(groups[0])))
+
+    @property
+    def _tone_maps(self) -> bool:
+        return bool(self._converter and self._converter.tone_maps)
 
     def _on_either(self, frames: Ints, on_gpu: Iterator[Decoded]) -> Iterator[Decoded]:
         done = 0

@@ -80,6 +80,8 @@ class Stream:
     """What the container asks for."""
     left_crops: tuple[tuple[int, ...], ...] = ()
     """The cropped height and width, and the columns cut, where the bitstream crops at the left."""
+    tagged_hdr: bool | None = None
+    """Whether the container names HLG, PQ or Dolby's own colours. Older indexes don't say."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource, VideoId
 from raydecode.video import threads
 from raydecode.video.appearance import Appearance, appearance_of
-from raydecode.video.backends import BackendName, Picture, StreamDecoder, build_of, pyav_decoder
+from raydecode.video.backends import BackendName, Picture, StreamDecoder, build_of
 from raydecode.video.bitstream import Inspection
 from raydecode.video.convert import Converter
 from raydecode.video.fetch import Fetcher, fetcher_for
@@ -98,9 +98,8 @@ class OpenVideo:
         return appearance_of(self.source, self.index.survey)
 
     def use(self, converter: Converter | None) -> None:
-        """With a converter, `decode` may convert on several threads, and skip the loop filter."""
-        if converter != self._converter:
-            self._converter, self._decoder = converter, None
+        """With a converter, `decode` may convert on several threads."""
+        self._converter = converter
 
     def close(self) -> None:
         self._decoder = self._sequential = None
@@ -280,10 +279,7 @@ class OpenVideo:
         return inspection
 
     def _new_seeker(self, stats: Stats) -> tuple[StreamDecoder, Inspection | None]:
-        survey, decoder = self.index.survey, None
-        if self._converter and (skips := self._converter.skips_loop_filter(self.index)):
-            decoder = pyav_decoder.open_decoder(survey.stream, skip_loop_filter=skips)
-        return StreamDecoder(self._backend, survey, stats, decoder), self._new_inspection()
+        return StreamDecoder(self._backend, self.index.survey, stats), self._new_inspection()
 
 
 def timeline_of(index: VideoIndex) -> Timeline:

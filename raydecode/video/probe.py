@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource, read_ranges
 from raydecode.video import demux, display, limits, mp4, webp
+from raydecode.video.backends import TRANSFERS
 from raydecode.video.bitstream import Inspection
 from raydecode.video.demux import HeaderOnlyFile, SourceFile
 from raydecode.video.fetch import fetcher_for
@@ -207,9 +208,10 @@ def _mark_zero_tails(packets: Packets, loss: Loss | None) -> Loss | None:
 def _as_displayed(
     survey: Survey, container: InputContainer, video: VideoStream, source: ByteSource
 ) -> Survey:
-    """Add the crop and the orientation. A keyframe is decoded for what no header has told."""
-    crop, has_matrix = display.requested(container, video)
-    stream, size = replace(survey.stream, crop=crop), survey.picture_size
+    """Add the crop, HDR and the orientation. A keyframe is decoded for what no header tells."""
+    crop, has_matrix, dolby_only = display.requested(container, video)
+    tagged_hdr = video.codec_context.color_trc in TRANSFERS or bool(dolby_only)
+    stream, size = replace(survey.stream, crop=crop, tagged_hdr=tagged_hdr), survey.picture_size
     if has_matrix or not (all(size) or survey.sequential_reason):
         packets = survey.packets
         starts = np.flatnonzero(packets.having(START | KEY) & ~packets.having(CUT_OFF))

@@ -90,6 +90,8 @@ INDEX_FIELDS = pa.schema(
         ("revision", pa.int64()),
         ("crop", pa.list_(pa.int64())),
         ("left_crops", pa.list_(pa.list_(pa.int64()))),
+        # The second release's lack this too.
+        ("tagged_hdr", pa.bool_()),
     ]
 )
 
@@ -135,6 +137,7 @@ def to_record(index: VideoIndex) -> dict[str, Any]:
         "revision": REVISION,
         "crop": list(stream.crop),
         "left_crops": [list(each) for each in stream.left_crops],
+        "tagged_hdr": stream.tagged_hdr,
     }
 
 
@@ -157,6 +160,7 @@ def _index(record: Mapping[str, Any]) -> VideoIndex:
         mirrored=record["mirrored"],
         crop=Crop(*record.get("crop") or NO_CROP),
         left_crops=tuple(map(tuple, record.get("left_crops") or ())),
+        tagged_hdr=record.get("tagged_hdr"),
     )
     survey = Survey(
         stream=stream,

@@ -14,7 +14,7 @@ import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.video import limits
-from raydecode.video.backends import DecodeError, Picture, Pixels, RawPicture
+from raydecode.video.backends import Colors, DecodeError, Picture, Pixels, RawPicture
 from raydecode.video.demux import SourceFile, still_picture
 from raydecode.video.index import (
     KEY,
@@ -88,7 +88,7 @@ def survey(file: SourceFile) -> Survey:
 
 
 class _Picture(RawPicture):
-    bit_depth, is_hdr = 8, False
+    bit_depth, colors = 8, Colors()
 
     def __init__(self, packet: int, rgba: Pixels) -> None:
         self.packet = packet

@@ -1,7 +1,6 @@
-"""HDR, anamorphic pixels, more than 8 bits, alpha and files with several streams."""
+"""Anamorphic pixels, more than 8 bits, alpha and files with several streams."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -13,40 +12,6 @@ from tests.support.command import invoke
 from tests.support.tables import extracted_rows
 
 BACKENDS = ["torchcodec", "pyav"]
-USUAL_CHAIN = (
-    "zscale=t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,tonemap=hable:desat=0,"
-    "zscale=t=bt709:m=bt709:r=tv,format=yuv444p"
-)
-
-
-def as_hdr(source, path, transfer):
-    given = "tin=bt709:min=bt709:pin=bt709:rin=tv"
-    to_hdr = f"zscale={given}:t={transfer}:p=bt2020:m=bt2020nc:r=tv:npl=203,format=yuv420p10le"
-    tags = f"-color_trc {transfer} -color_primaries bt2020 -colorspace bt2020nc"
-    awkward.ffmpeg(f"-i {source} -frames:v 5 -vf {to_hdr} {tags} -c:v libx264 -crf 10", path)
-
-
-def by_ffmpeg(path, shape):
-    command = ["ffmpeg", "-v", "error", "-i", path, "-vf", USUAL_CHAIN, "-pix_fmt", "rgb24"]
-    data = subprocess.run([*command, "-f", "rawvideo", "-"], capture_output=True, check=True).stdout
-    return np.frombuffer(data, np.uint8).reshape(shape).astype(float)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("transfer", "name"), [("arib-std-b67", "hlg"), ("smpte2084", "pq")])
-def test_hdr_is_tone_mapped_as_ffmpeg_does_it(plain, tmp_path, backend, transfer, name, caplog):
-    as_hdr(plain, path := tmp_path / "hdr.mp4", transfer)
-    reader = rd.FrameReader(tone_map=True, backend=backend)
-    frames, info = reader.get_frames_at(path, range(5)).numpy(), reader.probe(path)
-    assert (info.hdr_transfer, info.bit_depth, caplog.text) == (name, 10, "")
-    wanted = by_ffmpeg(path, frames.shape)
-    assert (error := np.abs(frames - wanted).mean()) < 5
-
-    without = rd.FrameReader(backend=backend)
-    assert np.abs(without.get_frames_at(path, range(5)).numpy() - wanted).mean() > 1.5 * error
-    without.get_frames_at(path, [0])
-    assert caplog.text.count("tone_map") == 1
-    assert reader.get_frames_at(plain, [9]).equal(without.get_frames_at(plain, [9]))
 
 
 def test_square_pixels_stretch_anamorphic_video(tmp_path):

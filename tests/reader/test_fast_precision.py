@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 import raydecode as rd
-from raydecode.video.convert import FastRgb
+from raydecode.video import resize, scale
 from tests.support import awkward
 from tests.support.tables import assert_same_but_pixels, numbers, pixels, psnrs
-from tests.video.engine import opened
 
 
 def assert_near_exact(path, **options):
@@ -59,20 +58,53 @@ def test_sharp_edges_of_colour_or_brightness_keep_the_bound(tmp_path, source):
 
 
 @pytest.mark.parametrize(
-    ("options", "size", "skips"),
+    "options",
     [
-        ("-g 20", 112, "all"),
-        ("-g 20", 224, None),
-        ("-crf 51 -sc_threshold 0", 112, "noref"),
-        ("-c:v libx265 -x265-params log-level=none -crf 40", 112, "noref"),
+        "-crf 45 -g 30 -bf 0",
+        "-crf 51 -sc_threshold 0",
+        "-c:v libx265 -x265-params log-level=none -crf 40",
     ],
 )
-def test_the_loop_filter_is_skipped_only_where_it_cant_show(tmp_path, options, size, skips):
-    with opened(path := scene(tmp_path / "a.mp4", options)) as video:
-        assert FastRgb(size).skips_loop_filter(video.index) == skips
-    every, _ = assert_near_exact(path, size=size)
-    some = rd.FrameReader(precision="fast", size=size).get_frames_at(path, [37, 5])
+def test_a_low_bit_rate_keeps_the_bound_whatever_else_is_asked(tmp_path, options):
+    every, _ = assert_near_exact(path := scene(tmp_path / "a.mp4", options), size=128)
+    some = rd.FrameReader(precision="fast", size=128).get_frames_at(path, [37, 5])
     np.testing.assert_equal(some.numpy(), [pixels(every)[37], pixels(every)[5]])
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])
+@pytest.mark.parametrize("width", [320, 360, 214])
+def test_vivid_noise_keeps_the_bound_under_every_interpolation(tmp_path, width, interpolation):
+    noise = f"-f lavfi -i color=gray:{width}x120,noise=alls=100:allf=t,eq=contrast=3:saturation=3"
+    awkward.ffmpeg(f"{noise} -frames:v 2 -pix_fmt yuv420p -c:v ffv1", path := tmp_path / "a.mkv")
+    for size in (32, (100, 200), 150):
+        assert_near_exact(path, size=size, interpolation=interpolation)
+    assert_near_exact(path, crop=64, random_resized_crop=True, interpolation=interpolation)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_borders_and_stripes_keep_the_bound_at_any_shape(dtype):
+    random, white = np.random.default_rng(0), np.iinfo(dtype).max
+    for _ in range(60):
+        height, width, *shape = (2 ** random.uniform(0, [10, 10, 8, 8])).astype(int).tolist()
+        image = np.zeros((height, width, 3), dtype)
+        image[1:-1, 1:-1, 0] = white
+        image[..., 1] = np.arange(width) // random.integers(1, 9) % 2 * white
+        image[..., 2] = random.integers(0, 2, (height, width)) * white
+        exact = resize.resized(image, tuple(shape), "bilinear", antialias=True)
+        error = (scale.bilinear(scale.split(image), tuple(shape)) / white - exact / white) ** 2
+        assert error.mean() < 10 ** (-38 / 10), (height, width, shape)
+
+
+def test_filters_drop_the_same_rows(tmp_path):
+    path = scene(tmp_path / "a.mp4", "-crf 45 -pix_fmt yuv420p10le")
+    measured = rd.FrameReader(measure="sharpness", size=128).read([path])["sharpness"].to_pylist()
+    for threshold in sorted(measured)[10:30:5]:  # A frame lies exactly on each.
+        found, right = (
+            rd.FrameReader(precision=each, size=128, drop={"blurred": threshold}).read([path])
+            for each in ("fast", "exact")
+        )
+        assert found.equals(right)
+        assert 0 < len(found) < 40
 
 
 @pytest.mark.parametrize("option", [{"backend": "torchcodec"}, {"device": "cuda"}])

@@ -11,7 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,6 +119,47 @@ class Picture(Protocol):
         """Its pixels, not yet upright, in memory that the decoder won't touch."""
 
 
+TRANSFERS = {16: "pq", 18: "hlg"}
+"""HDR's, by FFmpeg's numbers."""
+BT2020, IPT = (9, 10), (14, 15)
+"""HDR's matrices. The last two are ICtCp and Dolby's IPT-C2, which are not YUV."""
+UNSPECIFIED = 2
+_ORDINARY_TRANSFERS, ORDINARY_MATRICES = (1, 4, 5, 6, 7, 13), (1, 4, 5, 6, 7)
+_FULL_RANGE = 2
+
+
+class Colors(NamedTuple):
+    """A picture's colour tags, in FFmpeg's numbers."""
+
+    transfer: int = UNSPECIFIED
+    matrix: int = UNSPECIFIED
+    range: int = 0
+    bit_depth: int = 8
+
+    @property
+    def is_hdr(self) -> bool:
+        return self.transfer in TRANSFERS or self.matrix in IPT
+
+    @property
+    def suit_hdr(self) -> bool:
+        """Whether it is likely enough that the container names an HDR transfer."""
+        return self.matrix in BT2020 or (
+            self.bit_depth > 8 and self.matrix not in ORDINARY_MATRICES
+        )
+
+    @property
+    def may_be_dolby_vision(self) -> bool:
+        """Profiles 5 and 10.0 have ten bits in full range, and name no transfer."""
+        is_untagged = self.transfer == UNSPECIFIED and self.matrix not in ORDINARY_MATRICES
+        return is_untagged and self.range == _FULL_RANGE and self.bit_depth == 10
+
+    def hdr_transfer(self, of_the_video: str | None) -> str | None:
+        """The picture's own, or else the video's, unless the picture is plainly ordinary."""
+        if self.transfer in _ORDINARY_TRANSFERS and self.matrix not in BT2020:
+            return None
+        return TRANSFERS.get(self.transfer, of_the_video)
+
+
 class RawPicture(ABC):
     """A `Picture` on the host, which can give more than 8-bit RGB."""
 
@@ -130,8 +171,7 @@ class RawPicture(ABC):
 
     @property
     @abstractmethod
-    def is_hdr(self) -> bool:
-        """Whether the bitstream names the HLG or the PQ transfer."""
+    def colors(self) -> Colors: ...
 
     @abstractmethod
     def yuv_planes(self) -> list[NDArray[Any]] | None:

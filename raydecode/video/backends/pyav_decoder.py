@@ -14,7 +14,14 @@ from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from raydecode.errors import VideoError
 from raydecode.video import demux
-from raydecode.video.backends import DecodeError, Picture, Pixels, RawPicture, raise_if_damaged
+from raydecode.video.backends import (
+    Colors,
+    DecodeError,
+    Picture,
+    Pixels,
+    RawPicture,
+    raise_if_damaged,
+)
 from raydecode.video.index import SideData, Stream
 
 # A reformatter keeps its scaler from one video to the next, but only one thread may use it.
@@ -24,8 +31,6 @@ _thread = threading.local()
 # BT.2020 for that standard's constant luminance.
 _MATRICES = (1, 2, 4, 5, 6, 7, 9)
 _CONSTANT_LUMINANCE = 10
-TRANSFERS = {16: "pq", 18: "hlg"}
-"""HDR's, by FFmpeg's numbers."""
 PLANAR_YUV = re.compile(r"yuvj?4\d\dp(\d+le)?").fullmatch
 
 
@@ -62,8 +67,9 @@ class PyavPicture(RawPicture):
         return self.frame.format.components[0].bits
 
     @property
-    def is_hdr(self) -> bool:
-        return self.frame.color_trc in TRANSFERS
+    def colors(self) -> Colors:
+        frame = self.frame
+        return Colors(frame.color_trc, frame.colorspace, frame.color_range, self.bit_depth)
 
     def yuv_planes(self) -> list[Any] | None:
         return planes_of(self.frame) if PLANAR_YUV(self.frame.format.name) else None
@@ -144,7 +150,7 @@ class _Decoder:
             self._context.flush_buffers()
 
 
-def open_decoder(stream: Stream, *, skip_loop_filter: str = "") -> _Decoder:
+def open_decoder(stream: Stream) -> _Decoder:
     codec = stream.codec
     try:
         context = cast(VideoCodecContext, av.CodecContext.create(codec.decoder, "r"))
@@ -157,7 +163,6 @@ def open_decoder(stream: Stream, *, skip_loop_filter: str = "") -> _Decoder:
             context.pix_fmt = codec.pixel_format
         context.color_range, context.colorspace = codec.color_range, codec.color_space
         context.reorder_depth = codec.reorder_depth
-        context.options = {"skip_loop_filter": skip_loop_filter} if skip_loop_filter else {}
         context.open()
     except (av.FFmpegError, ValueError) as error:
         raise VideoError(

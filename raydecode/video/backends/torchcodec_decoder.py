@@ -20,6 +20,8 @@ from torchcodec.decoders import (  # type: ignore[attr-defined]
 
 from raydecode.errors import VideoError
 from raydecode.video.backends import (
+    UNSPECIFIED,
+    Colors,
     DecodeError,
     Picture,
     Pixels,
@@ -42,6 +44,20 @@ _SPACES = {
     8: "ycgco",
     9: "bt2020nc",
     10: "bt2020c",
+}
+_RANGE_NUMBERS = {name: number for number, name in _RANGES.items()}
+_SPACE_NUMBERS = {name: number for number, name in _SPACES.items()} | {"ictcp": 14, "ipt-c2": 15}
+_TRANSFER_NUMBERS = {
+    "bt709": 1,
+    "bt470m": 4,
+    "bt470bg": 5,
+    "smpte170m": 6,
+    "smpte240m": 7,
+    "iec61966-2-1": 13,
+    "bt2020-10": 14,
+    "bt2020-12": 15,
+    "smpte2084": 16,
+    "arib-std-b67": 18,
 }
 
 # A converter keeps its scaler from one video to the next, but only one thread may use it.
@@ -95,8 +111,14 @@ class _Picture(RawPicture):
         return self._frame.bit_depth
 
     @property
-    def is_hdr(self) -> bool:
-        return self._frame.color_transfer_characteristic in ("smpte2084", "arib-std-b67")
+    def colors(self) -> Colors:
+        frame = self._frame
+        return Colors(
+            _TRANSFER_NUMBERS.get(frame.color_transfer_characteristic, UNSPECIFIED),
+            _SPACE_NUMBERS.get(frame.color_space, UNSPECIFIED),
+            _RANGE_NUMBERS.get(frame.color_range, 0),
+            frame.bit_depth,
+        )
 
     def yuv_planes(self) -> list[Any] | None:
         frame = self._frame
@@ -110,8 +132,7 @@ class _Picture(RawPicture):
         frame = av.VideoFrame(raw.width, raw.height, raw.pixel_format)
         for target, plane in zip(planes_of(frame), planes, strict=True):
             target[...] = plane
-        frame.color_range = next((n for n, name in _RANGES.items() if name == raw.color_range), 0)
-        frame.colorspace = next((n for n, name in _SPACES.items() if name == raw.color_space), 2)
+        _, frame.colorspace, frame.color_range, _ = self.colors
         return frame
 
 

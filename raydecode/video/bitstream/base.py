@@ -76,6 +76,8 @@ class Inspector(ABC):
         self.sequential_reason: str | None = None
         self.setup = b""
         self.picture_size: tuple[int, int] | None = None
+        self.transfer: int | None = None
+        """The transfer characteristics in H.264's headers."""
         self.left_crops: set[tuple[int, ...]] = set()
         self.may_reorder = False
         self.needs_first_packet = False

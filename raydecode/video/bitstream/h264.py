@@ -1,6 +1,7 @@
 """Parses H.264 packet headers (ITU-T H.264, section 7.3)."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from raydecode.video.bitstream.base import (
@@ -20,6 +21,7 @@ _HEADERS = (*range(_SEI, 14), 15)
 """The units that may make up a packet with no picture."""
 _USER_DATA_SEI, _RECOVERY_POINT_SEI = 5, 6
 _HIGH_PROFILES = {44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244}
+_CUSTOM_ASPECT = 255
 _X264_BUILD = re.compile(rb"x264 - core \d+")
 
 
@@ -173,7 +175,20 @@ class H264Inspector(NalInspector):
         self._note_size(height, width, left)
         self.may_reorder = order_type != 2
         self._sps[number] = _Sps(2 * planes + frame_number_bits, order_bits, frames_only)
+        with suppress(Malformed):  # Decoders put up with usability information that is cut short.
+            self.transfer = _read_transfer(bits)
         return number
+
+
+def _read_transfer(bits: Bits) -> int | None:
+    """The transfer characteristics, from the usability information that ends an SPS (E.1.1)."""
+    if not bits.read(1):
+        return None
+    if bits.read(1) and bits.read(8) == _CUSTOM_ASPECT:
+        bits.read(32)
+    bits.read(bits.read(1))  # Overscan.
+    has_colors = bits.read(1) and bits.read(5) & 1
+    return bits.read(16) & 0xFF if has_colors else None
 
 
 def _skip_scaling_list(bits: Bits, size: int) -> None:
