@@ -117,14 +117,13 @@ class Encoder:
     encoding: Encoding
     quality: int
     pixel_format: str = "rgb24"
-    sample_rate: int | None = None
 
     def for_format(self, pixel_format: str) -> "Encoder":
         """No image format holds metres."""
         is_raw = pixel_format == DEPTH and self.encoding != "tensor"
         return replace(self, encoding="raw" if is_raw else self.encoding, pixel_format=pixel_format)
 
-    def clips(self, clips: Sequence[mp4_clip.Mp4Clip | None], *_: Any) -> list[pa.Array]:
+    def clips(self, clips: Sequence[mp4_clip.Mp4Clip | None]) -> list[pa.Array]:
         """The samples' MP4 files, their heights and widths."""
         files = pa.array([clip and clip.data for clip in clips], pa.large_binary())
         return [files, *_sizes([clip and clip.shape for clip in clips])]

@@ -24,7 +24,6 @@ from raydecode.sampling import BUILT_IN, Window, clip_length_of, has_variable_le
 from raydecode.video.color import DEPTH, LAYOUTS, Metres
 from raydecode.video.convert import Converter
 from raydecode.video.index import Ints
-from raydecode.video.limits import MAX_ROW_BYTES
 
 if TYPE_CHECKING:
     from raydecode.reader.spec import JobSpec, WorkUnit
@@ -197,11 +196,7 @@ class PixelColumn(OutputColumn):
         is_variable, length = has_variable_length(options.sample), _clip_length(options, manifest)
         shape, encoder = None if options.transform or is_variable else options.fixed_shape, None
         if isinstance(options, ExtractOptions):
-            encoder = Encoder(
-                options.chosen_encoding, options.quality, options.pixel_format, options.audio
-            )
-            if encoder.encoding == "mp4" and not length:
-                raise OptionError("encoding mp4 stores clips; give a sampler that makes them")
+            encoder = Encoder(options.chosen_encoding, options.quality, options.pixel_format)
         name, converter = "clip" if length else "frame", converter_for(options)
         columns = [
             cls(name, length, None, shape, encoder, converter, options.pixel_format, is_variable)
@@ -213,14 +208,26 @@ class PixelColumn(OutputColumn):
                 )
                 for number, (name, length) in enumerate(manifest.cameras.items())
             ]
-        height, width = options.fixed_shape or (0, 0)
-        frames = max(each.frames for each in columns)
-        if converter.pixel_bytes * height * width * frames > MAX_ROW_BYTES:
-            raise OptionError(
-                f"{frames} frames of {width}x{height} are over the limit of "
-                f"{MAX_ROW_BYTES:,} bytes a row"
-            )
+        for column in columns:
+            column._check(options)
         return columns
+
+    def _check(self, options: FrameOptions) -> None:
+        """Refuses what would fail for every sample."""
+        if not (self.encoder and self.encoder.encoding == "mp4"):
+            try:
+                shape = options.fixed_shape or (0, 0)
+                budget.check_frames(options, self.frames, shape, self.converter.pixel_bytes)
+            except VideoError as error:
+                raise OptionError(error.cause) from None
+        elif not self.clip_length:
+            if self.camera is not None:
+                cause = f"{self.name} has one frame a step; give it delta_timestamps"
+            elif options.sample:
+                cause = "the sampler gives single frames; give one that makes clips"
+            else:
+                cause = "each row names one frame; give lists of frames or a Window"
+            raise OptionError(f"encoding mp4 stores clips, but {cause}, or use encoding jpeg")
 
     def _for_depth(self, options: FrameOptions, levels: tuple[float, ...] | None) -> Self:
         """Blending a near and a far distance gives one at which nothing lies, hence nearest."""
@@ -262,10 +269,7 @@ class PixelColumn(OutputColumn):
             return {}
         if self.encoder and self.encoder.encoding != "tensor":
             if self.encoder.encoding == "mp4":
-                sounds = zip(rows.value("audio"), rows.value("has_audio"), strict=True)
-                arrays = self.encoder.clips(
-                    pixels, rows.samples.times, [s if is_there else None for s, is_there in sounds]
-                )
+                arrays = self.encoder.clips(pixels)
             else:
                 arrays = self.encoder.images(pixels, are_clips=bool(self.clip_length))
             return dict(zip(self.names, arrays, strict=True))

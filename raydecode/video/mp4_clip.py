@@ -148,8 +148,7 @@ def _check_duration(seconds: float) -> None:
         raise VideoError("too_large", f"{cause}; give a shorter span")
 
 
-def encoded(frames: Sequence[Any], playback: Playback, quality: int = 95) -> Mp4Clip:
-    playback = playback if isinstance(playback, Playback) else Playback(25)
+def encoded(frames: Sequence[Any], playback: Playback, quality: int) -> Mp4Clip:
     encoder = ClipEncoder(frames[0].shape, playback, quality)
     times = np.zeros(len(frames) + 1) if playback.times is None else playback.times
     for frame, time in zip(frames, times, strict=False):
