@@ -26,7 +26,7 @@ _ALWAYS_RECORDED = (
     *("delta_timestamps", "encoding", "quality"),
 )
 """Version 0.1's options. Later ones are recorded only if set, so that it can resume other runs."""
-FORMER_DEFAULTS: dict[str, Any] = {"raw_audio": True}
+FORMER_DEFAULTS: dict[str, Any] = {"raw_audio": True, "tone_map": False}
 """Options whose default has changed. They are always recorded, so a record that lacks one was made
 with the value here."""
 REVISION_FILE = re.compile(rf"{layout.PLAN}/[0-9a-f]{{8}}-append-\d+\.json")
@@ -163,6 +163,8 @@ def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions
     former = {name: value for name, value in FORMER_DEFAULTS.items() if name not in known}
     if record.raydecode == "0.1.0" and not options.max_row_bytes:
         former["max_row_bytes"] = MAX_ROW_BYTES
+    if options.precision == "fast" and (options.backend, record.backend) == ("auto", "pyav"):
+        former["backend"] = "pyav"  # It once implied PyAV even with filters.
     return options.model_copy(update=former)
 
 

@@ -14,6 +14,7 @@ from raydecode.errors import RunError
 from raydecode.options.models import JobOptions
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.reader.columns import PixelColumn
+from raydecode.reader.converters import converter_for
 from raydecode.reader.engine import Engine, read_unit
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.samples import Event, Outcome, Requests
@@ -21,6 +22,7 @@ from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.reader.transform import Transform, batch_size_of
 from raydecode.video import backends
 from raydecode.video.backends import BackendName
+from raydecode.video.convert import FastRgb
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 
@@ -66,7 +68,7 @@ def prepare_process(options: JobOptions, paths: Sequence[str] = ()) -> BackendNa
     os.environ["OMP_NUM_THREADS"] = str(threads)
     with _frozen_gc():
         backend = choose_backend(options)
-        resizes = options.shorter_side and (options.precision == "exact" or options.tone_map)
+        resizes = options.shorter_side and not isinstance(converter_for(options), FastRgb)
         if resizes or options.transform or backend != "pyav":
             import torch
 
