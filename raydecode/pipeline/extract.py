@@ -42,6 +42,7 @@ from raydecode.pipeline.run_manifest import RunManifest
 from raydecode.pipeline.signed_urls import with_secrets
 from raydecode.pipeline.units import save_plan, saved_bucket_count, saved_units
 from raydecode.pipeline.worker import DecodeWorker
+from raydecode.reader.clips import for_manifest
 from raydecode.reader.opener import check_folders
 from raydecode.reader.samples import Failure
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
@@ -61,6 +62,7 @@ def run_extraction(
     if not (options.overwrite or protocol_of(folder.location) in WEB):  # `claimed` refuses those.
         options = as_made(options, RunRecord.load(folder))
     whole = manifest_of(source, options)
+    options = for_manifest(options, whole)
     spec = extraction_spec(options, whole)
     given = run_manifest.for_new_run(whole, spec)
     new_record = RunRecord(
