@@ -38,7 +38,7 @@ _URL_IN_TEXT = re.compile(
 
 # These match a parameter's name in lower case, with a _ between its words.
 _KINDS: dict[_Kind, re.Pattern[str]] = {
-    "signature": re.compile(r"(^|_)(sig|sign|hmac)$|signature$"),
+    "signature": re.compile(r"(^|_)(sig|hmac)$|signature$"),
     "credential": re.compile(
         r"(^|_)(auth|authorization|bearer|jwt|pass|pwd?|hdnts|hdnea|hdntl|otp|sas)$"
         r"|(secret|password|passwd|passphrase|passcode|credentials?|sess(ion)?_?id)$"
@@ -49,8 +49,13 @@ _KINDS: dict[_Kind, re.Pattern[str]] = {
         r"(^|_)(v|id|uuid|guid|name|path|ref|rev|revision|version|generation|snapshot|url|src)$"
         r"|(file|object|blob|video|media|asset|clip|content|version|s3)_?(id|key|name)?$"
     ),
-    "token": re.compile(r"token$|(^|_)(key|rlkey|resourcekey|ticket|session)$"),
+    "token": re.compile(r"token$|(^|_)(key|rlkey|resourcekey)$"),
 }
+_ALSO_PLAIN_WORDS = re.compile(r"(?i)(\w+[_-])?(key|pass)")
+_SHORTEST_SECRET = 6
+"""Of those, as ``key=cam1`` and ``pass=2`` are no secrets."""
+_TOKEN_IF_RANDOM = ("code", "session", "sign", "ticket")
+_MOST_NESTED = 4
 _EXPIRY = re.compile(r"(?i)(expires?|expiry|expiration|exp)(_?(at|in))?")
 _SIGNING = re.compile(
     r"(?i)x-(amz|goog|oss)-.*|policy|key-pair-id|hash-algorithm|keyname"  # S3 v4's kin, and CDNs.
@@ -75,15 +80,20 @@ def without_secrets(url: str) -> str:
     >>> without_secrets("https://me:pw@host/get?id=7&token=abc")
     'https://host/get?id=7'
     """
+    return _without_secrets(url, 0)
+
+
+def _without_secrets(url: str, depth: int) -> str:
+    """``depth`` is the number of URLs in whose queries this one lies."""
     url = _outside_queries(url) if "://" in url else url
     if "?" not in url and (quoted := _QUOTED_QUERY.search(url)):
         plain = url[: quoted.start()] + unquote(url[quoted.start() :])
-        return url if (clean := without_secrets(plain)) == plain else clean
+        return url if (clean := _without_secrets(plain, depth)) == plain else clean
     url, mark, fragment = url.partition("#")
     head, _, query = url.partition("?")
     if query:
-        url = head + _cleaned("?", query, head)
-    return url + (_cleaned("#", fragment, head) if "=" in fragment else mark + fragment)
+        url = head + _cleaned("?", query, head, depth)
+    return url + (_cleaned("#", fragment, head, depth) if "=" in fragment else mark + fragment)
 
 
 def redact(text: str) -> str:
@@ -95,7 +105,11 @@ def redact(text: str) -> str:
 def secrets_in(url: str) -> list[str]:
     """A URL's password, signatures and tokens. A ``key`` is left out, as it may be a mere ID."""
     pairs = (pair.partition("=") for pair in url.partition("?")[2].split("&"))
-    found = [v for n, _, v in pairs if _kind(n) not in ("name", "other") and n.lower() != "key"]
+    found = [
+        value
+        for name, _, value in pairs
+        if name.lower() != "key" and _kind_of_pair(name, value, True) not in ("name", "other")
+    ]
     if user := _USER_INFO.search(url):
         found.append(user[0].rpartition("://")[2][:-1].split(":", 1)[-1])
     return [unquote(value) for value in found]
@@ -106,7 +120,7 @@ def _outside_queries(text: str) -> str:
     return _JWT.sub(lambda token: _digest(token[0]), text)
 
 
-def _cleaned(mark: str, query: str, head: str) -> str:
+def _cleaned(mark: str, query: str, head: str, depth: int) -> str:
     """What is left of a query, after its ``mark``. ``head`` is the URL before it."""
     # Elsewhere a ? may be part of a file's name.
     is_web = head[:8].lower().startswith(("http://", "https://"))
@@ -122,9 +136,10 @@ def _cleaned(mark: str, query: str, head: str) -> str:
             continue
         if not equals:
             name, value = "", name
-        if kind == "token" or (kind == "other" and is_web and _may_be_secret(name, value, path)):
+        is_suspect = kind == "other" and is_web and _MEDIA.search(path) and _looks_random(value)
+        if kind == "token" or is_suspect or depth >= _MOST_NESTED:
             value = _digest(value)
-        elif (inner := unquote(value)) != (clean := without_secrets(inner)):  # Another URL.
+        elif (inner := unquote(value)) != (clean := _without_secrets(inner, depth + 1)):
             value = clean if inner == value else quote(clean, safe="")
         kept.append(name + equals + value)
     return mark + "&".join(kept) if kept else ""
@@ -132,8 +147,12 @@ def _cleaned(mark: str, query: str, head: str) -> str:
 
 def _kind_of_pair(name: str, value: str, is_web: bool) -> _Kind:
     kind = _kind(name) if value else "other"
-    may_be_a_file = kind in ("token", "other") or not is_web
-    return "name" if may_be_a_file and _MEDIA.search(value) else kind
+    if (kind in ("token", "other") or not is_web) and _MEDIA.search(value):
+        return "name"
+    if kind == "other":
+        return "token" if name.lower() in _TOKEN_IF_RANDOM and _looks_random(value) else kind
+    is_plain = len(value) < _SHORTEST_SECRET and (kind == "token" or name == "pass")
+    return "other" if is_plain and _ALSO_PLAIN_WORDS.fullmatch(name) else kind
 
 
 @lru_cache(1024)
@@ -148,9 +167,8 @@ def _comes_with_a_secret(name: str, kinds: Sequence[_Kind]) -> bool:
     return "signature" in kinds and bool(_SIGNING.fullmatch(name))
 
 
-def _may_be_secret(name: str, value: str, path: str) -> bool:
-    """Whether a parameter that we don't know looks like a secret. Azure calls its keys ``code``."""
-    return bool((name == "code" or _MEDIA.search(path)) and _RANDOM.fullmatch(unquote(value)))
+def _looks_random(value: str) -> bool:
+    return bool(_RANDOM.fullmatch(unquote(value)))
 
 
 def _digest(value: str) -> str:

@@ -3,9 +3,13 @@
 import base64
 import hashlib
 import json
+import math
 import re
+import tarfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -30,6 +34,12 @@ class Handler(BaseHTTPRequestHandler):
         data = store.objects.get(name)
         tag = hashlib.md5(data or b"").hexdigest()
         generation = str(int(tag[:8], 16))
+        if "/resolve/" in url.path and (wait := store.quota_at - time.monotonic()) > 0:
+            return self.reply(429, b"", {"RateLimit": f'"resolvers";r=0;t={math.ceil(wait)}'})
+        if "/tree/" in url.path:
+            sizes = {name: len(data) for name, data in store.objects.items()}
+            tree = [{"type": "file", "oid": "0", "path": n, "size": s} for n, s in sizes.items()]
+            return self.reply(200, json.dumps(tree).encode())
         if url.path.startswith("/api/"):
             return self.reply(200, json.dumps({"id": "me/set", "sha": COMMIT}).encode())
         if store.refuses_credentials:
@@ -79,6 +89,7 @@ class Store(ThreadingHTTPServer):
     def __init__(self, kind):
         super().__init__(("127.0.0.1", 0), Handler)
         self.objects, self.requests, self.sent = {}, [], 0
+        self.quota_at = 0
         self.refuses_credentials, self.signature = False, 1
         endpoint, key = f"http://127.0.0.1:{self.server_port}", base64.b64encode(b"key").decode()
         azure = f"AccountName=account;AccountKey={key};BlobEndpoint={endpoint}/account"
@@ -95,7 +106,6 @@ class Store(ThreadingHTTPServer):
 
 @pytest.fixture
 def store(request, monkeypatch):
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # It would use gRPC.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # This hub is local.
     with Store(request.param) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -154,3 +164,61 @@ def test_an_expired_url_is_resolved_again_and_the_cdn_gets_no_token(store, opene
     assert source.read(2 << 20, 3 << 20) == large[2 << 20 : 3 << 20]
     tokens = {(path.split("/")[1], headers["authorization"]) for path, headers in store.requests}
     assert tokens - {("api", "Bearer hf_dummy")} == {("datasets", "Bearer hf_dummy"), ("cdn", None)}
+
+
+on_the_hub = pytest.mark.parametrize("store", ["hf"], indirect=True)
+
+
+def resolves(store):
+    return sum(
+        "/resolve/" in path and path.endswith((".mp4", ".tar")) for path, _ in store.requests
+    )
+
+
+def shard_of(video, count, folder):
+    with tarfile.open(folder / "a.tar", "w") as tar:
+        for number in range(count):
+            tar.add(video, f"{number}.mp4")
+    return (folder / "a.tar").read_bytes()
+
+
+@on_the_hub
+def test_a_shard_on_the_hub_is_resolved_once_and_again_when_it_is_replaced(store, plain, tmp_path):
+    reader = reader_of(store, sample="uniform:1")
+    for times, count in enumerate([12, 5], 1):
+        uri = store.put("a.tar", shard_of(plain, count, tmp_path))
+        table = reader.read(uri)
+        assert numbers(table) == [50] * count
+        assert resolves(store) == times
+    assert sum(path.endswith("/me/set") for path, _ in store.requests) <= 3
+
+    ranges = table.select(["uri", "offset", "length"])
+    assert numbers(reader_of(store, sample="uniform:1").read(ranges)) == [50] * 5
+    assert resolves(store) == 2
+
+
+@on_the_hub
+def test_a_reader_sees_a_new_and_a_replaced_video_on_the_hub(store, plain, long_video):
+    reader, uri = reader_of(store, sample="uniform:1"), store.put("a.mp4", Path(plain).read_bytes())
+    assert reader.read(store.folder)["frame_index"].to_pylist() == [50]
+    store.put("b.mp4", store.objects["a.mp4"])
+    store.put("a.mp4", Path(long_video).read_bytes())
+    assert reader.read(store.folder)["frame_index"].to_pylist() == [1500, 50]
+    assert reader.probe(uri).num_frames == 3000
+
+
+@on_the_hub
+@pytest.mark.usefixtures("short_deadline")
+def test_the_hubs_rate_limit_is_waited_out_past_the_deadline(store, opened, caplog):
+    opened(uri := store.put("a.mp4", b"content"), options=store.options)
+    store.quota_at = time.monotonic() + 1
+    assert opened(uri, options=store.options).read(0, 7) == b"content"
+    assert resolves(store) == 3
+    assert "waiting 1 s for the store's rate limit" in caplog.text
+
+
+@on_the_hub
+@pytest.mark.parametrize("job", [rd.extract, rd.build_index, rd.build_proxies])
+def test_writing_to_the_hub_is_refused_with_the_way_to_upload(store, plain, job):
+    with pytest.raises(rd.OptionError, match=r"would be a commit.*`hf upload`"):
+        job([plain], f"{store.folder}/out", storage_options=store.options, num_actors=0)

@@ -9,8 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raydecode as rd
+from raydecode import index_store
+from raydecode.manifest import open_manifest
+from raydecode.manifest.fingerprint import released_fingerprints
 from raydecode.manifest.rows import URI
 from raydecode.manifest.secrets import stored_rows
+from raydecode.pipeline.signed_urls import as_stored_today
+from raydecode.reader.spec import WorkUnit
+from raydecode.storage import VideoId, released_urls
 from raydecode.storage.secrets import redact, without_secrets
 from tests.support.command import invoke
 from tests.support.stored import everything_in
@@ -51,6 +57,7 @@ def test_a_credential_goes_and_what_names_the_file_stays(name):
         "https://h/get?bucket=b&key=videos/a.mp4",
         "https://h/get?video_key=abc&asset=0b9c6d1e-77aa-4c1f-9f0e-3d2b1a4c5e6f",
         "https://h/a%3Fb%3Dc.mp4#t=5,9",
+        "https://h/a.mp4?key=cam1&pass=2&session=3&sign=thanks&code=US",
         "https://h/a.mp4?",
         "/videos/what?.mp4",
     ],
@@ -65,12 +72,15 @@ def test_a_url_without_a_secret_stays_as_it_is(url):
         "https://h/download?token=SECRET{}",
         "https://h/v1/get.php?dl=1&key=SECRET{}",
         "https://h/a.mp4?unheard_of=SECRET0123456789abc{}",
+        "https://h/api/clip?code=SECRET0123456789abc{}",
+        "https://h/get" + "?a=" * 2000 + "?sig=SECRET{}",
         "https://h/a.mp4?SECRET0123456789abc{}",
         "https://h/" + JWT + "{}/a.mp4",
         "https://h/fetch?url=https%3A%2F%2Fme%3ASECRET%40g%2F{}.mp4%3Fsig%3DSECRET",
         "https://h/{}.mp4%3Fsig%3DSECRET",
         "https://h/{}.mp4;jsessionid=SECRET",
     ],
+    ids=lambda url: url[:60],
 )
 def test_videos_stay_distinct_where_a_secret_may_be_what_names_them(url):
     first, second = (without_secrets(url.format(number)) for number in (1, 2))
@@ -185,3 +195,34 @@ def test_the_output_keeps_the_parameters_that_tell_videos_apart(web, plain, tmp_
     urls = [f"{web.put('get', plain)}?id={number}" for number in (1, 2)]
     rd.extract([f"{url}&token=SECRET" for url in urls], tmp_path, **JOB)
     assert sorted(pq.read_table(tmp_path)["uri"].to_pylist()) == urls
+
+
+@pytest.mark.parametrize(
+    ("url", "key", "fingerprint", "planned"),
+    [
+        ("https://me:pw@h/a.mp4?id=7&token=t", "d0bd62cccba5", "4d5c3d55891d", "?72ebd6fd2c2e5bd2"),
+        ("https://h/a.mp4?sv=1&sr=b&sig=s", "cdc7846cabc1", "1be07046801a", "?4e3cc790a203b0e5"),
+        ("https://h/a.mp4?id=7", "893a02333217", "9b0428c6efe2", "?ef8eb0057586b90a"),
+        ("https://h/a.mp4", "be07d22a95d6", "1be07046801a", ""),
+    ],
+)
+def test_what_the_second_release_stored_of_a_url_is_recognised(url, key, fingerprint, planned):
+    manifest = open_manifest([url])
+    assert key in [each.hex()[:12] for each in index_store.keys_of(VideoId(url))]
+    assert fingerprint in [each[:12] for each in released_fingerprints(manifest)]
+    unit = WorkUnit(pa.table({URI: [f"https://h/a.mp4{planned}"]}))
+    assert as_stored_today(manifest)(unit)[URI].to_pylist() == [without_secrets(url)]
+
+
+def test_an_index_and_proxies_under_released_keys_are_found(web, plain, tmp_path, monkeypatch):
+    rows = [f"{web.put('a.mp4', plain)}?token=SECRET"]
+    with monkeypatch.context() as as_released:
+        as_released.setattr(
+            index_store, "key_of", lambda v: index_store._key(v, released_urls.in_key(v.uri))
+        )
+        rd.build_index(rows, tmp_path / "index", **HERE)
+        rd.build_proxies(rows, tmp_path / "proxies", size=32, **HERE)
+    for folder, hits in (("index", "index_hits"), ("proxies", "proxy_hits")):
+        reading = {"sample": "uniform:1", "size": 16, folder: tmp_path / folder}
+        with rd.FrameReader(backend="pyav", **reading) as reader:
+            assert len(reader.read(rows)) == getattr(reader.stats, hits) == 1
