@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.options.models import ExtractOptions
-from raydecode.output import dataset_card, layout
+from raydecode.output import dataset_card, layout, receipts
 from raydecode.pipeline import buckets, extract
 from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.units import saved_units
@@ -206,13 +207,15 @@ def test_a_large_manifest_is_planned_in_buckets_on_ray(copies, tmp_path, monkeyp
     assert numbers(in_order(collected(rd.read_extracted(tmp_path / "out")))) == frames.tolist()
 
 
-def test_a_retry_that_was_cut_off_is_finished_even_without_the_flag(copies, tmp_path):
+def test_a_retry_that_was_cut_off_is_finished_even_without_the_flag(copies, tmp_path, monkeypatch):
     uris, out, options = copies(2), tmp_path / "out", {**QUICK, "on_error": "keep"}
     shutil.move(uris[1], tmp_path / "away")
     rd.extract(uris, out, **options)
     shutil.move(tmp_path / "away", uris[1])
-    # What a retry leaves if it dies between its part and its receipt.
-    shutil.copy(max(out.glob("*.parquet")), out / f"part-0000-000001-1-{'0' * 12}.parquet")
+    with monkeypatch.context() as patch:  # It dies between its part and its receipt.
+        patch.setattr(receipts, "commit", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            rd.extract(uris, out, retry_errors=True, **options)
     assert rd.extract(uris, out, **options).errors == 0
     assert keys_of(pq.read_table(out)) == [(row, n) for row in range(2) for n in range(3)]
 
