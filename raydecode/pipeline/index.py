@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from raydecode import index_store
+from raydecode import formats, index_store
 from raydecode.errors import RunError, VideoError
 from raydecode.index_store import Entry, StoredIndexes
 from raydecode.manifest import LeRobotManifest, Manifest
@@ -22,6 +22,7 @@ from raydecode.options.models import IndexOptions, JobOptions
 from raydecode.pipeline.buckets import Bucket, buckets_of
 from raydecode.pipeline.executor import Executor, UnitSource, executor_for
 from raydecode.pipeline.guard import CrashGuard, Protection
+from raydecode.pipeline.status import INDEX_ERRORS, BadVideo, error_row
 from raydecode.reader.samples import by_video, videos_at
 from raydecode.reader.spec import WorkUnit, manifest_of
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, add_counts
@@ -49,7 +50,7 @@ def run_indexing(
     job_options = JobOptions.model_construct(**dict(options))
     executor = executor_for(job_options, manifest, folder.location, quiet=quiet)
     report = Report(str(folder))
-    kinds: Counter[str] = Counter()
+    bad: list[BadVideo] = []
     with folder.claimed():
         index_store.update_directory(folder)  # An interrupted build's parts count too.
         report.backend = backend = executor.start()
@@ -61,14 +62,17 @@ def run_indexing(
         make_worker = partial(_IndexWorker, folder, options, backend, witnesses_of(manifest))
         with closing(executor.run_units(make_worker, sources, len(counts))) as results:
             for node, (errors, stats) in results:
-                kinds.update(error.kind for error in errors)
-                report.first_error = report.first_error or next(map(str, errors), None)
+                bad += errors
                 executor.publish(stats)
                 progress.add(node, stats, stats.videos, len(errors))
         index_store.update_directory(folder)
-        sizes = [size for name, size in folder.sizes().items() if name.endswith(".parquet")]
+        bad.sort(key=lambda each: (each.video.uri, each.video.offset))
+        rows = [error_row(each, 1) for each in bad]
+        folder.write_json(INDEX_ERRORS, {**formats.header(formats.INDEX_FORMAT), "videos": rows})
+        sizes = [size for name, size in folder.sizes().items() if index_store.LAYOUT.is_part(name)]
     report.parts, report.bytes_written = len(sizes), sum(sizes)
-    report.errors, report.errors_by_kind = kinds.total(), dict(kinds.most_common())
+    report.errors, report.first_error = len(bad), bad[0].message if bad else None
+    report.errors_by_kind = dict(Counter(each.kind for each in bad).most_common())
     report.videos_whole, report.videos_failed = report.videos - report.errors, report.errors
     report.videos_by_error = dict(report.errors_by_kind)
     report.frames, report.seconds = report.stats.frames, time.perf_counter() - began
@@ -115,14 +119,15 @@ class _IndexWorker:
 
     def __call__(
         self, unit: WorkUnit, protection: Protection
-    ) -> Iterator[tuple[list[VideoError], Stats]]:
+    ) -> Iterator[tuple[list[BadVideo], Stats]]:
         videos = list(videos_at(unit.rows, np.arange(unit.videos)))
         with self._core:
             results = list(self._guard.one_result_each(protection, videos))
         stats, errors, entries = Stats(videos=len(videos)), [], []
         for (video, *_), result in zip(videos, results, strict=True):
             if isinstance(result, VideoError):
-                errors.append(result.of(video))
+                message = str(result.of(video))
+                errors.append(BadVideo(video, None, result.kind, message, is_counted=False))
             else:
                 add_counts(stats, result[1])
                 entries += [result[0]] if result[0] else []

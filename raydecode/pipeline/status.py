@@ -31,6 +31,7 @@ from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
 from raydecode.video.timeline import Timeline, between
 
+INDEX_ERRORS = "_errors.json"
 ERROR_FIELDS = (
     "uri",
     "offset",
@@ -78,6 +79,11 @@ class BadVideo:
 
 
 def status_of(folder: Folder) -> Status:
+    if command := _builder_of(folder):
+        raise RunError(
+            f"{folder} holds no extraction, but what `raydecode {command}` built. That command "
+            "does what is left, and `raydecode errors` lists its bad videos"
+        )
     record = run.existing(folder)
     report = Report(str(folder), record.backend, units=(record.plan or {}).get("units", 0))
     if record.complete and run.matches_totals(folder, record):
@@ -120,17 +126,27 @@ def count_videos(
 
 
 def error_rows(folder: Folder) -> Iterator[dict[str, Any]]:
-    """The `ERROR_FIELDS` of each bad video of an extraction, or of the last build of proxies."""
-    if PROXIES.read_record(folder):
-        listed = folder.read(PROXY_ERRORS)
-        if listed is None:
-            raise RunError(f"no build of the proxies in {folder} has ended yet")
-        table = formats.from_parquet(listed, f"{folder}/{PROXY_ERRORS}")
-        return (row for row in table.to_pylist())
+    """The `ERROR_FIELDS` of each bad video of an extraction, or of the last build of an index or
+    of proxies."""
+    if command := _builder_of(folder):
+        if command == "index" and (stored := folder.read_json(INDEX_ERRORS)):
+            formats.check_header(stored, formats.INDEX_FORMAT, f"{folder}/{INDEX_ERRORS}")
+            return iter(stored["videos"])
+        if command == "proxy" and (listed := folder.read(PROXY_ERRORS)):
+            return iter(formats.from_parquet(listed, f"{folder}/{PROXY_ERRORS}").to_pylist())
+        raise RunError(f"{folder} has no list of errors until `raydecode {command}` ends there")
     record = run.existing(folder)
     done = run.finished_units(folder, record)
     frames = _frames_per_sample(record, receipts.totals(done.values()))
     return (error_row(bad, frames) for bad in bad_videos(folder, record, done))
+
+
+def _builder_of(folder: Folder) -> str | None:
+    """The command that builds this folder, if it is an index or proxies and no extraction."""
+    if RunRecord.load(folder):
+        return None
+    kinds = {"proxy": PROXIES, "index": index_store.LAYOUT}
+    return next((command for command, kind in kinds.items() if kind.read_record(folder)), None)
 
 
 def error_row(bad: BadVideo, frames_per_sample: int) -> dict[str, Any]:
