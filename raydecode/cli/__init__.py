@@ -179,7 +179,7 @@ def status(output: str, storage_options: str | None, as_json: bool, verbose: boo
 def errors(
     output: str, as_csv: bool, storage_options: str | None, as_json: bool, verbose: bool
 ) -> None:
-    """List the bad videos of an extraction, or of a folder of proxies, one a line."""
+    """List the bad videos of an extraction, an index or a folder of proxies, one a line."""
     if as_csv and as_json:
         raise click.UsageError("Give either --csv or --json.")
     from raydecode.pipeline.status import ERROR_FIELDS, error_rows

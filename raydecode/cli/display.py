@@ -158,6 +158,7 @@ def index_summary(report: Report) -> list[str]:
         f"{report.output} holds the index of {counted(indexed, 'video')} of this manifest: "
         f"{report.stats.index_hits:,} were there already.",
         *_errors(report),
+        *[f"To list them: raydecode errors {shlex.quote(report.output)}"] * bool(report.errors),
         *_work(report),
     ]
 
