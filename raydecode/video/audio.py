@@ -2,6 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
+from fractions import Fraction
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any
 
 import av
@@ -13,15 +17,23 @@ from raydecode import watchdog
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource
 from raydecode.video import demux
+from raydecode.video.audio_timing import Stamped, stretches
 from raydecode.video.index import NO_TIME, VideoIndex
+from raydecode.video.lpcm import Lpcm
+
+Sound = NDArray[np.float32]
+"""``[channels, samples]``."""
 
 _PREROLL_SECONDS = 0.2
 """AAC and Opus need 80 ms to settle, and MP3 may keep a frame's bits in earlier frames."""
-_TAIL_SECONDS = 0.02
-"""For the resampler's filter."""
 _JUMP_SECONDS = 1
-_JITTER_SECONDS = 0.003
-"""Timestamps that are closer than this to where the samples so far end mark no gap."""
+_PIECE_SAMPLES = 4096
+_JUNK_BYTES = 8
+"""A refused packet of up to this size held no sound. Recorders store a codec's settings so."""
+_RAGGED_END_SECONDS = 0.1
+"""A recording may begin or end in the middle of a packet."""
+_CHUNKED = "avi", "mpeg", "mpegts", "ogg"
+"""These stamp chunks, not frames. FFmpeg may misplace the frames of the chunk that it seeks to."""
 
 
 class AudioTrack:
@@ -43,31 +55,47 @@ class AudioTrack:
         if self._container:
             self._container.close()
 
-    def read(self, start: float, end: float) -> NDArray[np.float32]:
-        """``[channels, samples]``, with silence wherever the file has no sound."""
-        sound = np.zeros((self._channels, max(round((end - start) * self._rate), 1)), np.float32)
-        if not self.exists:
-            return sound
-        start, end = start + self._origin, end + self._origin
+    def read(self, start: float, end: float) -> Sound:
+        """The sound of a span, with silence wherever the file has none."""
+        sound, done = np.empty((self._channels, self._count(start, end)), np.float32), 0
+        for piece in self.pieces(start, end):
+            sound[:, done : done + piece.shape[1]] = piece
+            done += piece.shape[1]
+        return sound
+
+    def pieces(self, start: float, end: float) -> Iterator[Sound]:
+        """What `read` gives, a few thousand samples at a time."""
+        count, done = self._count(start, end), 0
         try:
-            for time, samples in self._resampled(self._frames(start, end)):
-                at = round((time - start) * self._rate)
-                low, high = max(at, 0), min(at + samples.shape[1], sound.shape[1])
-                if low < high:
-                    sound[:, low:high] = samples[:, low - at : high - at]
+            for at, samples in self._placed(start, end) if self.exists else ():
+                yield from self._silence(min(at, count) - done)
+                done = max(done, min(at, count))
+                if done < count and (piece := samples[:, done - at : count - at]).size:
+                    yield piece
+                    done += piece.shape[1]
+                if done == count:
+                    break
         except av.FFmpegError as error:
             self._file.check()
-            span = f"{start - self._origin:g} s to {end - self._origin:g} s"
             raise VideoError(
-                "damaged", f"the sound from {span} is damaged: {error.strerror}"
+                "damaged", f"the sound from {start:g} s to {end:g} s is damaged: {error.strerror}"
             ) from None
         self._file.check()
-        return sound
+        yield from self._silence(count - done)
+
+    def _count(self, start: float, end: float) -> int:
+        return max(round((end - start) * self._rate), 1)
+
+    def _silence(self, count: int) -> Iterator[Sound]:
+        for done in range(0, count, _PIECE_SAMPLES):
+            yield np.zeros((self._channels, min(count - done, _PIECE_SAMPLES)), np.float32)
 
     def _open(self) -> None:
         self.close()
         index, stream = self._index, self._index.survey.stream
-        self._container, self._video = demux.open_container(self._file, stream.number)
+        self._container, self._video = demux.open_container(
+            self._file, stream.number, find_all=stream.container in ("flv", "live_flv")
+        )
         tracks = self._container.streams.audio
         self._stream = max(
             tracks, key=lambda s: bool(s.disposition & Disposition.default), default=None
@@ -91,77 +119,153 @@ class AudioTrack:
                 "ffmpeg -i IN -c copy OUT.mp4 repairs that",
             )
 
+    def _placed(self, start: float, end: float) -> Iterator[tuple[int, Sound]]:
+        """Sound from before ``start`` onwards, each piece with its distance from it in samples."""
+        start, end = start + self._origin, end + self._origin
+        lpcm = self._lpcm if self._stream.codec_context.name == "pcm_dvd" else None
+        packets = self._packets_from(start - _PREROLL_SECONDS)
+        frames = self._decoded(lpcm.whole_samples(packets) if lpcm else packets, start, end)
+        for time, stretch in stretches(frames, lambda: self._first_frame):
+            at = round((time - start) * self._rate)
+            for samples in _resampled(stretch, self._rate, self._channels):
+                yield at, samples
+                at += samples.shape[1]
+
+    @cached_property
+    def _lpcm(self) -> Lpcm:
+        return Lpcm(self._packets_from(-math.inf))
+
+    @cached_property
+    def _first_frame(self) -> Stamped:
+        """It is read from a second container, as this one is in the middle of a read."""
+        with closing(AudioTrack(self._file.source, self._index, self._rate, 1)) as track:
+            # No damage lies in this span, so none is raised.
+            frames = track._decoded(track._packets_from(-math.inf), math.inf, math.inf)
+            first = next(frames, None)
+            track._file.check()
+        assert first
+        return first
+
     def _packets_from(self, time: float) -> Iterator[Any]:
-        """They begin at that time or earlier, or else at the file's start."""
-        margin = 0.0
+        """They begin shortly before that time, or else at the file's start."""
+        packets = self._seek(time)
+        if packets is None:
+            if not self._is_at_start:
+                self._open()  # A seek would lose the encoder's delay, which the first packet has.
+            packets = self._packets()
+        for packet in packets:
+            is_timed = packet.pts is not None and packet.duration
+            if not is_timed or (packet.pts + packet.duration) * packet.time_base >= time:
+                yield packet
+
+    def _packets(self) -> Iterator[Any]:
+        self._is_at_start = was_empty = False
+        for packet in demux.all_packets(self._container, self._stream):
+            watchdog.beat()
+            if was_empty and packet.size and self._index.survey.stream.container == "ogg":
+                raise VideoError(
+                    "damaged", "its sound has empty packets, which make Ogg's timestamps wrong"
+                )
+            if not (was_empty := not packet.size):
+                yield packet
+
+    def _seek(self, time: float) -> Iterator[Any] | None:
+        container = self._index.survey.stream.container
+        # Matroska and FLV list only the video's keyframes.
+        guide: Any = self._video if container in ("matroska", "flv") else self._stream
+        margin = _PREROLL_SECONDS * (container in _CHUNKED)
         while time - margin > self._origin:
-            # Matroska and FLV list only the video's keyframes.
-            by_video = self._index.survey.stream.container in ("matroska", "flv")
-            guide: Any = self._video if by_video else self._stream
             self._is_at_start = False
             try:
                 self._container.seek(math.floor((time - margin) / guide.time_base), stream=guide)
             except av.FFmpegError:
                 break
-            packets: Iterator[Any] = demux.all_packets(self._container, self._stream)
+            packets = self._packets()
             first = next(packets, None)
+            if first is not None and container in _CHUNKED:
+                landed = None, first.pos
+                first = next((p for p in packets if p.pos not in landed and p.pts), None)
             if first is not None and first.pts is not None and first.pts * first.time_base <= time:
-                yield first
-                yield from packets
-                return
+                return chain([first], packets)
             margin = 4 * margin or 0.5
-        if not self._is_at_start:
-            self._open()  # A seek would lose the encoder's delay, which the first packet carries.
-        self._is_at_start = False
-        yield from demux.all_packets(self._container, self._stream)
+        return None
 
-    def _frames(self, start: float, end: float) -> Iterator[tuple[float, av.AudioFrame]]:
+    def _decoded(self, packets: Iterator[Any], start: float, end: float) -> Iterator[Stamped]:
+        """Decodes to the stream's end. Raises if refused packets leave a hole in the span."""
+        context, tick = self._stream.codec_context, float(self._stream.time_base)
         clock = self._origin
-        for packet in self._packets_from(start - _PREROLL_SECONDS):
-            watchdog.beat()
-            if packet.pts is not None:
-                clock = float(packet.pts * packet.time_base)
-                if clock > end + _TAIL_SECONDS:
-                    return
-                if (
-                    packet.duration
-                    and clock + packet.duration * packet.time_base < start - _PREROLL_SECONDS
-                ):
-                    continue
+        played: float | None = None
+        refused: tuple[float, av.FFmpegError] | None = None
+
+        def check_hole(until: float, allowed: float) -> None:
+            if refused and until > max(start, allowed + (refused[0] if played is None else played)):
+                raise refused[1]
+
+        for packet in chain(packets, [None]):
+            clock = clock if packet is None or packet.pts is None else packet.pts * tick
             try:
-                frames = packet.decode()
-            except av.InvalidDataError:
-                if clock > start:
-                    raise
-                continue  # A seek may land in the middle of a packet.
+                frames = context.decode(packet)
+            except av.FFmpegError as error:
+                if packet is not None and packet.size > _JUNK_BYTES:
+                    refused = refused or (clock, error)
+                    if refused[0] >= end:
+                        return
+                    if clock - refused[0] > _RAGGED_END_SECONDS:
+                        check_hole(clock, 0)
+                continue
             for frame in frames:
-                clock = clock if frame.pts is None else float(frame.pts * self._stream.time_base)
-                yield clock, frame
-                clock += frame.samples / frame.sample_rate
+                stamped = Stamped(clock if frame.pts is None else frame.pts * tick, frame)
+                allowed = _RAGGED_END_SECONDS if played is None else stamped.seconds / 2
+                check_hole(stamped.time, allowed)
+                refused = None
+                clock = played = stamped.time + stamped.seconds
+                yield stamped
 
-    def _resampled(
-        self, frames: Iterator[tuple[float, av.AudioFrame]]
-    ) -> Iterator[tuple[float, Any]]:
-        """Each stretch with no gap and no change of format gets a resampler of its own."""
-        resampler: Any = None
-        kind, expected, clock = None, 0.0, 0.0
-        layout = "mono" if self._channels == 1 else "stereo"
 
-        def drained(frame: av.AudioFrame | None) -> Iterator[tuple[float, Any]]:
-            nonlocal clock
-            for each in resampler.resample(frame) if resampler else ():
-                yield clock, each.to_ndarray()
-                clock += each.samples / self._rate
+def _resampled(
+    stretch: Iterator[tuple[float, av.AudioFrame]], rate: int, channels: int
+) -> Iterator[Sound]:
+    """Mixes and resamples unbroken sound, which is slowed or hurried to meet each frame's delay."""
+    resampler: Any = None
+    count = 0
+    for delay, decoded in stretch:
+        frame = decoded if _has_speakers(decoded.layout.name) else _averaged(decoded)
+        # With no frame size, PyAV ignores the options if the formats already match.
+        resampler = resampler or av.AudioResampler(
+            "fltp",
+            "mono" if channels == 1 else "stereo",
+            rate,
+            _PIECE_SAMPLES,
+            {
+                "rematrix_maxval": "1",
+                "async": str(frame.sample_rate // 10),
+                "min_hard_comp": "0.25",
+            },
+        )
+        frame.time_base = Fraction(1, frame.sample_rate)
+        frame.pts = count + round(delay * frame.sample_rate)
+        count += frame.samples
+        yield from (each.to_ndarray() for each in resampler.resample(frame))
+    yield from (each.to_ndarray() for each in resampler.resample(None))
 
-        for time, frame in frames:
-            own = frame.format.name, frame.layout.name, frame.sample_rate
-            if own != kind or abs(time - expected) > _JITTER_SECONDS:
-                yield from drained(None)
-                resampler = av.AudioResampler(
-                    "fltp", layout, self._rate, options={"rematrix_maxval": "1"}
-                )
-                kind, expected, clock = own, time, time
-            expected += frame.samples / frame.sample_rate
-            frame.pts = None
-            yield from drained(frame)
-        yield from drained(None)
+
+@lru_cache(64)
+def _has_speakers(layout: str) -> bool:
+    """Whether FFmpeg knows or can guess where the channels stand, which it needs to mix them."""
+    try:
+        frame = av.AudioFrame("s16", layout, 1)
+        frame.sample_rate = 48_000
+        av.AudioResampler("fltp", "stereo").resample(frame)
+    except (av.FFmpegError, ValueError):
+        return False
+    return True
+
+
+def _averaged(frame: av.AudioFrame) -> av.AudioFrame:
+    """All of its channels, mixed equally."""
+    samples: Any = frame.to_ndarray()
+    by_channel = samples if frame.format.is_planar else samples.reshape(frame.samples, -1).T
+    mono = by_channel.mean(axis=0, keepdims=True).astype(samples.dtype)
+    mixed = av.AudioFrame.from_ndarray(mono, frame.format.name, "mono")
+    mixed.sample_rate = frame.sample_rate
+    return mixed
