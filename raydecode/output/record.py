@@ -20,6 +20,7 @@ _REQUIRED = (
     *("deleting", "raydecode"),
 )
 FUNCTIONS = ("sample", "transform")
+_PLACES = ("root", "proxies", "uri_template")
 _ALWAYS_RECORDED = (
     *("columns", "root", "sample", "tolerance", "size", "crop", "random_crop", "random_flip"),
     *("transform", "seed", "keep_columns", "on_error", "device", "episodes", "cameras"),
@@ -79,6 +80,8 @@ class RunRecord:
     """By unit, the revision that last changed its rows. An older receipt is outdated."""
     plan_tags: dict[str, str] = field(default_factory=dict)
     """By bucket, what stands for ``run`` in the name of a plan file that an append wrote."""
+    next_row_id: int = 0
+    """Once an append has deleted rows: their IDs are not given out again."""
 
     @staticmethod
     def load(folder: Folder) -> RunRecord | None:
@@ -120,6 +123,8 @@ class RunRecord:
             if old != (new := new_options.get(name))
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
+            # Version 0.1 recorded no query. The fingerprint notices one that names other videos.
+            and not (name in _PLACES and _without_query(old) == _without_query(new))
             and not (name in FUNCTIONS and without_code(old) == without_code(new))
         ] or self._changed_functions(new_record, "settings", "arguments, defaults or fields")
         if self.pixel_formats != new_record.pixel_formats and not changes:
@@ -180,6 +185,10 @@ def _as_json(options: ExtractOptions) -> dict[str, Any]:
     values["transform"] = options.bound_transform
     recorded: dict[str, Any] = json.loads(json.dumps(values, default=name_of))
     return recorded
+
+
+def _without_query(url: str | None) -> str | None:
+    return url.partition("?")[0] if url and "://" in url else url
 
 
 def _shown(value: object) -> str:

@@ -11,13 +11,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
+from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.manifest import WHERE_VIDEOS_ARE
-from raydecode.manifest.rows import no_rows
+from raydecode.manifest.rows import ROW_ID, no_rows
+from raydecode.manifest.secrets import stored_rows
 from raydecode.options.models import ExtractOptions
 from raydecode.output import commit, layout, receipts, run
 from raydecode.output.commit import UnitWriter
@@ -34,15 +36,17 @@ from raydecode.output.resume import invocation_of
 from raydecode.output.writers.parquet import check_columns
 from raydecode.pipeline import append, run_manifest, status
 from raydecode.pipeline.buckets import Bucket, buckets_of
+from raydecode.pipeline.changes import VersionLog
 from raydecode.pipeline.executor import Executor, executor_for
 from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.planner import UNIT_BYTES, Planner
-from raydecode.pipeline.retries import find_replaced, first_attempt, next_attempt
+from raydecode.pipeline.retries import GONE, find_replaced, first_attempt, next_attempt, removal_in
 from raydecode.pipeline.run_manifest import RunManifest
 from raydecode.pipeline.signed_urls import with_secrets
 from raydecode.pipeline.units import save_plan, saved_bucket_count, saved_units
 from raydecode.pipeline.worker import DecodeWorker
 from raydecode.reader.clips import for_manifest
+from raydecode.reader.columns import ManifestColumns
 from raydecode.reader.opener import check_folders
 from raydecode.reader.samples import Failure
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
@@ -101,11 +105,7 @@ def run_extraction(
             allow_changed_code=options.allow_changed_code,
         )
         extraction = _Extraction(folder, record, given, spec, options, executor, report, watch)
-        if grown and record.plan:
-            extraction.append(described)
-        has_retries = options.retry_errors and record.totals and record.totals["errors"]
-        if has_retries or not (record.complete and run.matches_totals(folder, record)):
-            extraction.run()
+        record = extraction.carry_on(described if grown else None)
     report = status.with_totals(report, folder, record)
     report.units = (record.plan or {})["units"]
     if not report.units_run:
@@ -132,9 +132,14 @@ def _grown_run(folder: Folder, new_record: RunRecord) -> RunRecord | None:
     record = RunRecord.load(folder)
     if not (record and record.plan) or record.deleting:
         return None
-    if not record.complete and not record.changes_in(new_record):
-        return None  # It only resumes.
     return None if record.changes_in(replace(new_record, manifest=record.manifest)) else record
+
+
+def _in_order(spec: JobSpec, columns: Sequence[str]) -> JobSpec:
+    """The folder's parts keep their order of columns, whatever a later manifest's is."""
+    kept = set(spec.columns[0].names)
+    ordered = ManifestColumns(tuple(name for name in columns if name in kept))
+    return replace(spec, columns=(ordered, *spec.columns[1:]))
 
 
 def extraction_spec(options: ExtractOptions, manifest: Manifest) -> JobSpec:
@@ -156,29 +161,49 @@ class _Extraction:
     report: Report
     watch: Watch
 
-    def append(self, described: dict[str, Any]) -> None:
-        """Plans the rows that are new. ``described`` is the record's entry for the manifest."""
-        folder, record, manifest = self.folder, self.record, self.given.manifest
-        if tables := append.check_tables(folder, record, manifest):
-            described = described | {"tables": tables}
-        found, plan = append.compare(folder, record, manifest), record.plan or {}
-        if found.added.num_rows:
-            append.discard_unfinished(folder, record)
-            self._settle_backend()
-            buckets = buckets_of(found.added, self.executor)
-            more = self._save_plan([replace(b, number=b.number + plan["buckets"]) for b in buckets])
-            record.plan, record.complete = {name: plan[name] + more[name] for name in plan}, False
-        record.manifest, record.appended = described, append.counts_of(found, folder)
-        run.update(folder, record)
+    def carry_on(self, described: dict[str, Any] | None) -> RunRecord:
+        """To append, ``described`` is the record's entry for the manifest."""
+        try:
+            if self.record.plan and described:
+                self._append(described)
+            elif self.record.plan:
+                append.refuse_changed_videos(self._stored_plan(), self._as_planned.identity)
+            record = self.record
+            has_retries = self.options.retry_errors and record.totals and record.totals["errors"]
+            if has_retries or not (record.complete and run.matches_totals(self.folder, record)):
+                self._run()
+        except formats.Damaged:  # A file may be missing because another run has replaced it.
+            run.confirm(self.folder, self.record.run, self.record.revision)
+            raise
+        return self.record
 
-    def run(self) -> None:
+    def _append(self, described: dict[str, Any]) -> None:
+        def plan_rows(manifest: Manifest, tag: str, first: int) -> dict[str, int]:
+            self._settle_backend()
+            buckets = buckets_of(manifest, self.executor)
+            return self._save_plan(tag, [replace(b, number=b.number + first) for b in buckets])
+
+        self.record, self.report.changes = append.revise(
+            self._stored_plan(), described, plan_rows, prune=self.options.prune
+        )
+
+    def _stored_plan(self) -> append.Plan:
+        return append.Plan(self.folder, self.record, self.given.manifest, self.spec)
+
+    @cached_property
+    def _as_planned(self) -> RunManifest:
+        """After an append, the plan has row IDs and column types of its own."""
+        if not self.record.appended:
+            return self.given
+        identity = self.given.identity
+        manifest = self._stored_plan().renumbered(needs_ids=bool(identity.shards))
+        identity = replace(identity, shards=identity.shards and manifest.shards)
+        return replace(self.given, manifest=manifest, identity=identity)
+
+    def _run(self) -> None:
         folder, record = self.folder, self.record
-        if record.appended:
-            whole = append.compare(folder, record, self.given.manifest).whole
-            identity = replace(
-                self.given.identity, shards=self.given.identity.shards and whole.shards
-            )
-            self.given = replace(self.given, manifest=whole, identity=identity)
+        self.given = self._as_planned
+        self.spec = _in_order(self.spec, self.given.manifest.schema.names)
         if record.complete:
             record.complete = False
             run.update(folder, record)
@@ -188,11 +213,15 @@ class _Extraction:
             record.replaced += find_replaced(folder, record, done, self.spec, self.given.identity)
         else:
             retries = run.half_retried(folder, done)
-        retries |= run.outdated(record, done)
+        lost = run.rows_with_lost_images(folder, record, done)
+        retries |= run.outdated(record, done) | lost.keys()
         if retries or not record.plan or len(done) < record.plan["units"]:
-            self._run_units(self._plan(), done, retries)
+            self._run_units(self._plan(), done, retries, lost)
 
         done = run.intact(folder, receipts.latest(folder, record.run, done.values()))
+        run.confirm(folder, record.run, record.revision)
+        if run.outdated(record, done):
+            raise RunError(f"another run was still writing to {folder}; run this again")
         if not record.plan or len(done) < record.plan["units"]:
             raise RunError(f"files vanished from {folder} during the run; run it again")
         _pixel_types(done)
@@ -207,9 +236,7 @@ class _Extraction:
         folder, name = self.folder, self.record.run
         found = receipts.latest(folder, name)
         done = run.intact(folder, found)
-        for lost in (found[unit] for unit in found.keys() - done.keys()):
-            folder.delete(layout.receipt_name(name, lost.unit, n) for n in range(lost.attempt + 1))
-            folder.delete(lost.files)
+        run.forget(folder, self.record, (found[unit] for unit in found.keys() - done.keys()))
         return done
 
     def _plan(self) -> dict[str, int]:
@@ -218,7 +245,8 @@ class _Extraction:
         self._settle_backend()
         if not record.plan:
             count = saved_bucket_count(folder, record.run, self.given.manifest)
-            record.plan = self._save_plan(buckets_of(self.given.manifest, self.executor, count))
+            buckets = buckets_of(self.given.manifest, self.executor, count)
+            record.plan = self._save_plan(record.run, buckets)
         run.update(folder, record)
         return record.plan
 
@@ -227,16 +255,22 @@ class _Extraction:
         run.refuse_changes(self.folder, record, replace(record, backend=backend))
         record.backend, self.spec = backend, self.spec.with_backend(backend)
 
-    def _save_plan(self, buckets: list[Bucket]) -> dict[str, int]:
+    def _save_plan(self, tag: str, buckets: list[Bucket]) -> dict[str, int]:
         unit_bytes = UNIT_BYTES * _COMPRESSION[self.options.chosen_encoding]
         planner = Planner(self.spec, self.executor, unit_bytes)
-        plan = save_plan(self.folder, self.record.run, planner, buckets, self.report.stats)
+        plan = save_plan(self.folder, tag, planner, buckets, self.report.stats)
         self.executor.publish(self.report.stats)
         return plan
 
-    def _run_units(self, plan: dict[str, int], done: dict[str, Receipt], retries: set[str]) -> None:
+    def _run_units(
+        self,
+        plan: dict[str, int],
+        done: dict[str, Receipt],
+        retries: set[str],
+        lost: Mapping[str, list[int]],
+    ) -> None:
         """Adds to ``done``."""
-        folder, name, options = self.folder, self.record.run, self.options
+        folder, record, options = self.folder, self.record, self.options
         so_far = receipts.totals(receipt for unit, receipt in done.items() if unit not in retries)
         _check_errors(so_far["errors"], options, so_far["first_error"], folder)
         self.report.units, self.report.videos = plan["units"], plan["videos"]
@@ -250,11 +284,20 @@ class _Extraction:
                 receipt.attempt + 1 if unit in retries else None
             )
         sources = [
-            partial(_units_left, folder, name, bucket, attempts[bucket])
+            partial(_units_left, folder, record.plan_tag(bucket), bucket, attempts[bucket])
             for bucket in range(plan["buckets"])
         ]
         sources = [partial(with_secrets, source, self.given.identity) for source in sources]
-        make_worker = partial(_ExtractWorker, self.spec, folder, name, self.record.replaced)
+        make_worker = partial(
+            _ExtractWorker,
+            self.spec,
+            folder,
+            record.run,
+            record.replaced,
+            record.revision,
+            record.revised,
+            lost,
+        )
         types = _pixel_types(done)
         with closing(self.executor.run_units(make_worker, sources, left)) as results:
             for node, (receipt, stats) in results:
@@ -266,10 +309,10 @@ class _Extraction:
 
 
 def _units_left(
-    folder: Folder, run: str, bucket: int, attempts: Mapping[str, int | None]
+    folder: Folder, tag: str, bucket: int, attempts: Mapping[str, int | None]
 ) -> Iterator[WorkUnit]:
     """``attempts`` has, for each finished unit, the number of its retry, or None."""
-    for unit in saved_units(folder, run, bucket):
+    for unit in saved_units(folder, tag, bucket):
         if (attempt := attempts.get(unit.name, 0)) is not None:
             yield replace(unit, attempt=attempt)
 
@@ -289,12 +332,20 @@ def _check_errors(count: int, options: ExtractOptions, example: str | None, fold
 
 class _ExtractWorker(DecodeWorker):
     def __init__(
-        self, spec: JobSpec, folder: Folder, run: str, replaced: Sequence[Replacement] = ()
+        self,
+        spec: JobSpec,
+        folder: Folder,
+        run: str,
+        replaced: Sequence[Replacement] = (),
+        revision: int = 0,
+        revised: Mapping[str, int] = {},
+        lost: Mapping[str, list[int]] = {},
     ) -> None:
         super().__init__(spec)
-        self._replaced = replaced
         self._folder = folder
         self._run = run
+        self._replaced, self._revision, self._revised = replaced, revision, revised
+        self._lost = lost
         self._core = threading.Lock()
 
     def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[tuple[Receipt, Stats]]:
@@ -311,24 +362,30 @@ class _ExtractWorker(DecodeWorker):
                 partial(self.read, protection=protection),
             )
             with self._core:
-                attempt = next_attempt(unit, errors, self._replaced, read)
+                attempt = next_attempt(
+                    unit, errors, self._replaced, read, self._lost.get(unit.name, [])
+                )
         else:
             attempt = first_attempt(unit, self._replaced)
 
-        outcomes = itertools.chain(self.read(attempt.to_read, protection), attempt.failures)
+        log = VersionLog(self.spec, earlier)
+        outcomes = itertools.chain(self.read(attempt.to_read, protection, log), attempt.failures)
+        raises = self.spec.options.on_error == "raise"
+        is_gone = removal_in(attempt.to_write.rows) == GONE
+        is_revised = earlier.revision < self._revised.get(unit.name, 0)
         with closing(
-            UnitWriter(folder, run, self.spec, attempt.to_write, earlier, stats)
+            UnitWriter(folder, run, self.spec, attempt.to_write, earlier, stats, self._revision)
         ) as writer:
-            writer.drop_earlier(attempt.redone)
+            writer.drop_earlier(attempt.redone, stored_rows(unit.rows) if is_revised else None)
             # Only waiting for storage overlaps with the actor's other unit.
             with self._core:
                 for outcome in outcomes:
-                    if isinstance(outcome, Failure) and self.spec.options.on_error == "raise":
+                    if isinstance(outcome, Failure) and raises and not is_gone[outcome.row]:
                         raise outcome.error
                     writer.add(outcome)
                 writer.flush()
             began = time.perf_counter()
-            receipt = writer.commit()
+            receipt = writer.commit(log.stored(unit.rows[ROW_ID].to_pylist()))
         if not self._core.locked():
             stats.write_seconds += time.perf_counter() - began
         yield receipt, take_counts(stats)

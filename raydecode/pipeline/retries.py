@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydecode import index_store
+from raydecode.errors import VideoError
 from raydecode.manifest import rows as names
 from raydecode.manifest.fingerprint import Identity
 from raydecode.output import layout
@@ -22,11 +23,21 @@ from raydecode.output.receipts import Receipt
 from raydecode.output.record import Replacement, RunRecord
 from raydecode.pipeline.signed_urls import with_secrets
 from raydecode.pipeline.units import saved_units
-from raydecode.reader.samples import Batch, Failure, Outcome, rows_by_video
+from raydecode.reader.samples import Batch, Failure, Outcome, requests_of, row_failed, rows_by_video
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.storage import VideoId, content_versions_of
 from raydecode.storage.folder import Folder
 from raydecode.storage.source import same_version
+
+REMOVAL = names.PREFIX + "removal"
+"""Only in work units that an append has revised: how each row stands with the manifest."""
+LISTED, UNLISTED, GONE = 0, 1, 2
+"""A row that is gone is never read again, as another video may lie in its place."""
+
+
+def removal_in(rows: pa.Table) -> np.ndarray:
+    has_marks = REMOVAL in rows.schema.names
+    return rows[REMOVAL].to_numpy() if has_marks else np.zeros(len(rows), np.int8)
 
 
 def find_replaced(
@@ -44,8 +55,11 @@ def find_replaced(
     for bucket in sorted(set(map(layout.bucket_of, failed_units))):
         places: list[tuple[VideoId, str, int]] = []
         suspects: dict[VideoId, str] = {}
-        for unit in with_secrets(partial(saved_units, folder, record.run, bucket), identity):
+        for unit in with_secrets(
+            partial(saved_units, folder, record.plan_tag(bucket), bucket), identity
+        ):
             rows = _with_versions(unit, record.replaced)
+            rows = rows.filter(removal_in(rows) != GONE)
             rows = rows.filter(names.content_versions_in(rows).is_valid())
             failed: set[int] = set()
             if len(rows) and unit.name in failed_units:
@@ -79,9 +93,11 @@ def _replaced_cameras(
     now: dict[str, str] = {}
     redone = {(each["unit"], each["row_id"]) for each in record.replaced}
     for bucket in range((record.plan or {})["buckets"]):
-        for unit in with_secrets(partial(saved_units, folder, record.run, bucket), identity):
+        for unit in with_secrets(
+            partial(saved_units, folder, record.plan_tag(bucket), bucket), identity
+        ):
             rows, attempt = unit.rows, done[unit.name].attempt + 1 if unit.name in done else 0
-            changed = np.zeros(len(rows), bool)
+            changed, is_there = np.zeros(len(rows), bool), removal_in(rows) != GONE
             for camera in range(len(spec.pixel_columns)):
                 uris = rows[names.of_camera(names.URI, camera)].to_pylist()
                 now |= content_versions_of(set(uris) - now.keys(), spec.options.storage_options)
@@ -91,7 +107,7 @@ def _replaced_cameras(
                 ]
             for _, positions in rows_by_video(rows):
                 row_id = rows[names.ROW_ID][positions[0]].as_py()
-                if changed[positions].any() and (unit.name, row_id) not in redone:
+                if (changed & is_there)[positions].any() and (unit.name, row_id) not in redone:
                     found.append(
                         Replacement(unit=unit.name, row_id=row_id, version="", attempt=attempt)
                     )
@@ -114,7 +130,18 @@ class Attempt:
 def first_attempt(unit: WorkUnit, replaced: Sequence[Replacement]) -> Attempt:
     if any(each["unit"] == unit.name for each in replaced):
         unit = replace(unit, rows=_with_versions(unit, replaced), entry=None)
-    return Attempt(unit, unit)
+    rows, is_gone = unit.rows, removal_in(unit.rows) == GONE
+    if not is_gone.any():
+        return Attempt(unit, unit)
+    there, gone = rows.filter(~is_gone), rows.filter(is_gone)
+    error = VideoError("not_found", "the video was removed before all of it was extracted")
+    failures = [
+        _moved(row_failed(requests, at, error.of(requests.video)), len(there))
+        for requests in requests_of(gone)
+        for at in range(len(requests.row))
+    ]
+    both = pa.concat_tables([there, gone]).combine_chunks()
+    return Attempt(replace(unit, rows=there), replace(unit, rows=both), failures)
 
 
 def next_attempt(
@@ -122,8 +149,9 @@ def next_attempt(
     errors: pa.Table,
     replaced: Sequence[Replacement],
     read: Callable[[WorkUnit], Iterator[Outcome]],
+    lost: Sequence[int] = (),
 ) -> Attempt:
-    """``errors`` are those of the attempt before."""
+    """``errors`` are those of the attempt before. The rows in ``lost`` have lost an image."""
     rows = _with_versions(unit, replaced)
     if names.SAMPLE_START not in rows.schema.names:
         rows = names.with_samples(rows, *[pa.nulls(len(rows), pa.int64())] * 2)
@@ -133,9 +161,17 @@ def next_attempt(
         for each in replaced
         if each["unit"] == unit.name and each["attempt"] >= unit.attempt
     ]
+    outdated += lost
     to_read, settled = [rows[:0]], [rows[:0]]
     redone: list[int] = []
     failures: list[Failure] = []
+    if (is_gone := removal_in(rows) == GONE).any():
+        gone, rows = rows.filter(is_gone), rows.filter(~is_gone)
+        settled.append(_failed_samples(gone, errors))
+        kept = errors.filter(pc.is_in(errors[names.ROW_ID], gone[names.ROW_ID].combine_chunks()))
+        for at, each in enumerate(kept.to_pylist()):
+            error = VideoError(each["error_kind"], each["error_message"])
+            failures.append(Failure(at, each["sample_start"], each["sample_stop"], error))
     for _, positions in rows_by_video(rows):
         whole = rows.take(positions)
         failed = _failed_samples(whole, errors)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raydecode.manifest import Manifest
-from raydecode.manifest.fingerprint import Identity, identify
+from raydecode.manifest.fingerprint import Identity, identify, released_fingerprints
 from raydecode.output.record import RunRecord
 from raydecode.pipeline.signed_urls import has_rows_of
 from raydecode.pipeline.units import saved_units
@@ -59,7 +59,7 @@ def as_planned(whole: Manifest, new: RunManifest, folder: Folder) -> RunManifest
     if fingerprint == new.identity.fingerprint:
         return None
     found = new if left_out == new.left_out else _without(whole, left_out)
-    plan = (saved_units(folder, record.run, number) for number in range(record.plan["buckets"]))
+    plan = (saved_units(folder, record.plan_tag(n), n) for n in range(record.plan["buckets"]))
     if _has_fingerprint(found, fingerprint) or (
         found.identity.is_signed and has_rows_of(found.manifest, plan)
     ):
@@ -82,8 +82,7 @@ def for_appending(whole: Manifest, record: RunRecord) -> RunManifest:
 
 def _has_fingerprint(given: RunManifest, fingerprint: str) -> bool:
     return given.identity.fingerprint == fingerprint or (
-        given.identity.is_signed
-        and identify(given.manifest, with_secrets=True).fingerprint == fingerprint
+        given.identity.is_signed and fingerprint in released_fingerprints(given.manifest)
     )
 
 

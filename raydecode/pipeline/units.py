@@ -66,6 +66,13 @@ def save_plan(
     return {"buckets": len(buckets), "units": sum(unit_counts), "videos": sum(video_counts)}
 
 
+def save_units(folder: Folder, name: str, units: Iterable[WorkUnit], buckets: int) -> None:
+    """Writes a bucket's plan file, unless another writer came first."""
+    with folder.draft() as draft:
+        _write(draft.sink, units, buckets)
+        draft.publish(name, only_if_new=True)
+
+
 def saved_bucket_count(folder: Folder, run: str, manifest: Manifest) -> int | None:
     """How many buckets a half-written plan has, or None if none of it is written."""
     for name in folder.sizes(layout.PLAN):
@@ -102,9 +109,7 @@ def _save_bucket(
         with folder.open(name):
             pass
     except FileNotFoundError:
-        with folder.draft() as draft:
-            _write(draft.sink, map(redacted, planner.units(bucket, stats=stats)), bucket.count)
-            draft.publish(name, only_if_new=True)
+        save_units(folder, name, map(redacted, planner.units(bucket, stats=stats)), bucket.count)
     with _opened(folder, name) as file:  # Another writer's, if that came first.
         groups = formats.row_groups(file, f"{folder}/{name}", ["videos"])
         videos = [count for table in groups for count in table["videos"].to_pylist()]

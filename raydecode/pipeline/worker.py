@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from raydecode.errors import RunError
 from raydecode.options.models import JobOptions
+from raydecode.pipeline.changes import VersionLog
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.converters import converter_for
-from raydecode.reader.engine import Engine, read_unit
+from raydecode.reader.engine import Decode, Engine, read_unit
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.samples import Event, Outcome, Requests
 from raydecode.reader.spec import JobSpec, WorkUnit
@@ -38,8 +39,11 @@ class DecodeWorker:
         # Outside the guard: a model may take minutes to load or to run, and belongs to no video.
         self._transform = Transform(spec.options) if batch_size_of(spec.options) else None
 
-    def read(self, unit: WorkUnit, protection: Protection) -> Iterator[Outcome]:
-        decode = partial(self._guard.run, protection)
+    def read(
+        self, unit: WorkUnit, protection: Protection, log: VersionLog | None = None
+    ) -> Iterator[Outcome]:
+        decode: Decode = partial(self._guard.run, protection)
+        decode = log.watching(decode) if log else decode
         return read_unit(decode, self._transform, self.spec, unit, self.stats)
 
     def close(self) -> None:

@@ -18,11 +18,11 @@ _EDGE_BYTES, _BLOCK_BYTES, _BLOCKS = 64 << 10, 4 << 10, 32
 
 
 class Version(NamedTuple):
-    """A video's bytes at one time. With no fields set, the video could not be opened."""
+    """A video's bytes at one time. If it could not be opened, its size is 0."""
 
     size: int = 0
     modified: str = ""
-    """Its file's mtime or ETag, if there is one."""
+    """Its file's mtime or ETag, if there is one; or the kind of error that opening it gave."""
     touched: int = 0
     """A local file's ctime. Unlike the mtime, no copy can keep it."""
     digest: str = ""

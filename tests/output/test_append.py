@@ -1,4 +1,4 @@
-"""``append=True`` does only a manifest's new rows."""
+"""``append=True`` does only what is new, and keeps the other rows and their IDs."""
 
 import os
 import shutil
@@ -58,8 +58,10 @@ def test_removed_and_changed_rows_are_reported_and_block_nothing(copies, tmp_pat
 
     extract((a, "cat"), (b, "dog"), (c, "cow"))
     assert extract((d, 1), (c, 7), (a, 2), (a, 3)) == (2, 1, 2)
-    assert "lacks 1 and has changed 2" in caplog.text
-    assert extract((a, "cat"), (b, "dog"), (c, "cow"), (d, 1), (a, 3), (a, 3)) == (1, 0, 0)
+    assert f"--prune deletes them: {b}\n" in caplog.text
+    labels = [row["label"] for row in extracted_rows(tmp_path / "out")[::2]]
+    assert labels == ["2", "dog", "7", "1", "3"]
+    assert extract((a, "cat"), (b, "dog"), (c, "cow"), (d, 1), (a, 3), (a, 3)) == (1, 0, 2)
     assert [row["label"] for row in extracted_rows(tmp_path / "out")[::2]] == [
         "cat",
         "dog",
@@ -75,7 +77,7 @@ def test_what_the_folder_could_not_hold_is_refused_and_nothing_changes(copies, t
     rd.extract([{"uri": a, "n": 1}], out := tmp_path / "out", **HERE)
     for rows, options, cause in [
         ([{"uri": b, "n": "007"}], {}, "new values of 'n'"),
-        ([{"uri": b, "n": 0.5}], {}, "'n' doesn't fit"),
+        ([{"uri": b, "n": True}], {}, "new values of 'n'"),
         ([{"uri": b, "n": 1, "more": 2}], {}, "'more'"),
         ([{"uri": b, "n": 1}], {"size": 8}, "size was unset"),
     ]:
@@ -105,5 +107,5 @@ def test_a_folder_that_holds_its_output_is_compared_each_time(copies, long_video
     assert (report.rows_added, report.rows_changed, report.samples) == (0, 1, 2)
 
     moved = videos.rename(tmp_path / "moved")
-    with pytest.raises(rd.RunError, match="have moved"):
-        rd.extract(moved, moved / "out", **options)
+    report = rd.extract(moved, moved / "out", **options)
+    assert (report.rows_moved, report.stats.videos, report.samples) == (2, 0, 2)
