@@ -21,8 +21,8 @@ from raydecode.reader.arrow import Encoder, size_columns, tensor_column
 from raydecode.reader.converters import converter_for
 from raydecode.reader.samples import Batch, Outcome, Samples
 from raydecode.sampling import BUILT_IN, Window, clip_length_of, has_variable_length
-from raydecode.video.color import DEPTH, LAYOUTS, Metres
-from raydecode.video.convert import Converter
+from raydecode.video.color import DEPTH, LAYOUTS
+from raydecode.video.convert import Converter, Metres
 from raydecode.video.index import Ints
 
 if TYPE_CHECKING:
