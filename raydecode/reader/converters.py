@@ -12,9 +12,11 @@ from raydecode.video.convert import Converter, ExactRgb, FastRgb, OtherFormat
 
 
 def converter_for(options: FrameOptions) -> Converter:
-    # Filters choose rows by their pixels, and swscale has no bicubic kernel like the exact one.
     if options.precision == "fast" and not options.drop and options.interpolation != "bicubic":
-        return FastRgb(options.size, interpolation=options.interpolation)
+        as_torchcodec = "backend" not in options.model_fields_set
+        return FastRgb(
+            options.size, interpolation=options.interpolation, as_torchcodec=as_torchcodec
+        )
     how: dict[str, Any] = {"interpolation": options.interpolation, "antialias": options.antialias}
     if options.pixel_format != "rgb24":
         return OtherFormat(options.size, "cpu", pixel_format=options.pixel_format, **how)

@@ -44,11 +44,3 @@ def pixels_of(picture: Picture, layout: Layout) -> Any:
     pixels = rows.reshape(frame.height, -1)[:, : frame.width * layout.channels]
     pixels = pixels.copy().reshape(frame.height, frame.width, layout.channels)
     return picture.cropped(pixels) if isinstance(picture, CroppedPicture) else pixels
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Metres":
-        raise AttributeError(name)
-    from raydecode.video.convert import Metres
-
-    return Metres

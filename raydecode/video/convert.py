@@ -16,7 +16,9 @@ from raydecode.sizing import Size, resized_shape
 from raydecode.video import hdr, limits, resize, scale
 from raydecode.video.appearance import Appearance
 from raydecode.video.backends import Picture, Pixels, raw_picture
+from raydecode.video.backends.pyav_decoder import PyavPicture
 from raydecode.video.color import LAYOUTS, pixels_of
+from raydecode.video.display import CroppedPicture
 from raydecode.video.index import Stream
 
 if TYPE_CHECKING:
@@ -120,8 +122,19 @@ class ExactRgb(Converter):
         return copied(small) if isinstance(small, np.ndarray) else small
 
 
+@dataclass(frozen=True, kw_only=True)
 class FastRgb(ExactRgb):
     """Does the bilinear resize with swscale, which differs in its rounding and needs no torch."""
+
+    as_torchcodec: bool = False
+    """Whether PyAV's pictures are given the colours that the default back end would give them."""
+
+    def convert(self, picture: Picture, stream: Stream) -> Image:
+        raw = raw_picture(picture)
+        if self.as_torchcodec and isinstance(raw, PyavPicture):
+            whole = raw.as_torchcodec_sees_it(is_hdr=bool(stream.tagged_hdr))
+            picture = whole if raw is picture else CroppedPicture(whole, stream)
+        return super().convert(picture, stream)
 
     def plain(self, picture: Picture, stream: Stream) -> Image:
         shape = upright_shape(self.output_shape(picture.shape, stream), stream)

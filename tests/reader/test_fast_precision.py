@@ -11,7 +11,7 @@ from tests.support.tables import assert_same_but_pixels, numbers, pixels, psnrs
 
 
 def assert_near_exact(path, **options):
-    options |= {"on_error": "keep", "backend": "pyav"}
+    options = {"on_error": "keep", "backend": "pyav"} | options
     found, right = (rd.FrameReader(precision=p, **options).read([path]) for p in ("fast", "exact"))
     assert_same_but_pixels(found, right)
     if scores := psnrs(found, right):
@@ -93,6 +93,15 @@ def test_borders_and_stripes_keep_the_bound_at_any_shape(dtype):
         exact = resize.resized(image, tuple(shape), "bilinear", antialias=True)
         error = (scale.bilinear(scale.split(image), tuple(shape)) / white - exact / white) ** 2
         assert error.mean() < 10 ** (-38 / 10), (height, width, shape)
+
+
+@pytest.mark.parametrize("backend", ["auto", "pyav"])
+@pytest.mark.parametrize("options", ["-pix_fmt yuv420p10le", "-flags +ildct+ilme"])
+def test_the_bound_holds_where_the_back_ends_differ(tmp_path, options, backend):
+    cells = "-f lavfi -i life=s=80x60:seed=1:life_color=red:death_color=blue,scale=160:120"
+    awkward.ffmpeg(f"{cells} -frames:v 2 -pix_fmt yuv420p {options}", path := tmp_path / "a.mp4")
+    for interpolation in ("bilinear", "bicubic", "nearest"):
+        assert_near_exact(path, size=100, interpolation=interpolation, backend=backend)
 
 
 def test_filters_drop_the_same_rows(tmp_path):

@@ -132,7 +132,7 @@ def test_threads_scenes_and_fast_precision_give_the_same_colours(hdr):
     np.testing.assert_array_equal(frames(hdr, size=48, num_threads=2), pixels(right))
     scene = rd.FrameReader(size=48, sample=rd.Scenes(frames=None, threshold=None)).read([hdr])
     np.testing.assert_array_equal(pixels(scene, "clip")[0], pixels(right))
-    assert min(psnrs(rd.FrameReader(size=48, precision="fast").read([hdr]), right)) >= 38
+    assert min(psnrs(rd.FrameReader(size=48, precision="fast").read([hdr]), right)) >= 45
 
 
 def test_the_gpu_leaves_hdr_to_the_cpu(hdr, monkeypatch):
@@ -193,7 +193,7 @@ def test_ordinary_video_is_read_no_more_than_without_tone_mapping(
         {"backend": "torchcodec"},
         {"precision": "fast", "size": 32},
         {"pixel_format": "rgb48"},
-        {"sample": "scenes:1"},
+        {"sample": "scenes:1,min_seconds=0"},
     ],
 )
 def test_dolby_vision_with_no_base_layer_fails_only_its_own_rows(dolby, hdr, options):
@@ -239,6 +239,7 @@ def test_a_folder_made_before_tone_mapping_grows_with_its_own_pixels(hdr, tmp_pa
     rd.extract(videos, out, tone_map=False, num_actors=0, **options, **implied)
     record = json.loads((out / "_run.json").read_text())
     del record["options"]["tone_map"]
+    record["raydecode"] = "0.1.0"
     (out / "_run.json").write_text(json.dumps(record))
 
     for name in ("b.mp4", "c.mp4"):

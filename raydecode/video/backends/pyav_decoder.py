@@ -77,6 +77,22 @@ class PyavPicture(RawPicture):
     def as_frame(self) -> av.VideoFrame:
         return self.frame
 
+    def as_torchcodec_sees_it(self, is_hdr: bool) -> "PyavPicture":
+        """Without its chroma's position and its interlacing, which only PyAV's conversion heeds.
+
+        They make no difference to ordinary 8-bit video, which is not copied.
+        """
+        frame, colors = self.frame, self.colors
+        is_odd = frame.height % 2 or frame.width % 2
+        is_deep = colors.bit_depth > 8 or colors.is_hdr or is_hdr
+        if not ((frame.interlaced_frame or is_odd or is_deep) and (planes := self.yuv_planes())):
+            return self
+        copy = av.VideoFrame(frame.width, frame.height, frame.format.name)
+        for target, plane in zip(planes_of(copy), planes, strict=True):
+            target[...] = plane
+        copy.color_trc, copy.colorspace, copy.color_range, _ = colors
+        return PyavPicture(copy)
+
 
 def planes_of(frame: av.VideoFrame) -> list[Any]:
     """Views of a planar, little-endian frame's samples."""
