@@ -302,6 +302,11 @@ class FrameOptions(SourceOptions):
         return min(size) if isinstance(size, tuple) else size
 
     @property
+    def is_fast(self) -> bool:
+        """Filters choose rows by their pixels, and swscale's bicubic kernel is another one."""
+        return self.precision == "fast" and not self.drop and self.interpolation != "bicubic"
+
+    @property
     def bound_transform(self) -> Callable[..., Any] | None:
         if self.transform and self.transform_kwargs:
             return partial(self.transform, **self.transform_kwargs)
@@ -340,12 +345,18 @@ class FrameOptions(SourceOptions):
             given["sample"] = WHOLE_SPAN
         if given.get("format", "parquet") != "parquet" and given.get("encoding") is None:
             given["encoding"] = "jpeg" if given.get("pixel_format", "rgb24") == "rgb24" else "png"
-        # TorchCodec needs torch, and converts only to RGB. Filters need the exact pixels.
-        is_fast = given.get("precision") == "fast" and not given.get("drop")
-        needs_pyav = is_fast or given.get("pixel_format", "rgb24") != "rgb24"
-        if needs_pyav and given.get("backend", "auto") == "auto":
+        # TorchCodec converts only to RGB.
+        if given.get("pixel_format", "rgb24") != "rgb24" and given.get("backend", "auto") == "auto":
             given["backend"] = "pyav"
         return given
+
+    @model_validator(mode="after")
+    def _fast_needs_no_torch(self) -> Self:
+        """It decodes with PyAV. Unless that was asked for, it is held to TorchCodec's colours."""
+        if self.is_fast and self.backend == "auto":
+            vars(self)["backend"] = "pyav"
+            self.model_fields_set.discard("backend")
+        return self
 
     @model_validator(mode="after")
     def _options_combine(self) -> Self:
