@@ -41,19 +41,21 @@ SCENE_BYTES = 256 << 20
 """Pictures, clips and encoders of the scenes that haven't ended yet."""
 ROW_BYTES = 720_000_000
 """All the copies of one sample on its way out. With torch's own 720 MB, that is under 1.5 GB."""
-_PARQUET_COPIES = {"tensor": 16, "raw": 4, "audio": 6}
-"""Parquet encodes a row whole, and widens each byte of a tensor to four. Else there are two."""
+_COPIES = 2.4
+"""A sample's frames, and their table or the last sample's frames, with the heap's waste."""
+_PARQUET_COPIES = {"tensor": 18, "raw": 5, "audio": 7.2}
+"""Parquet encodes a row whole, and widens each byte of a tensor to four."""
 _CHUNK_BYTES = 256 << 10
 
 
 def row_limit(options: FrameOptions, stored_as: str | None = None) -> int:
     """The most bytes that one sample may hold: of pixels, unless ``stored_as`` says otherwise."""
-    copies = 2
+    copies = _COPIES
     if isinstance(options, ExtractOptions):
         # What a transform leaves to be stored is unknown, and mostly small.
         stored_as = stored_as or ("" if options.transform else options.chosen_encoding)
-        copies = _PARQUET_COPIES.get(stored_as, 2)
-    return min(options.max_row_bytes or ROW_BYTES // copies, limits.MAX_ROW_BYTES)
+        copies = _PARQUET_COPIES.get(stored_as, _COPIES)
+    return min(options.max_row_bytes or round(ROW_BYTES / copies), limits.MAX_ROW_BYTES)
 
 
 def check_frames(
@@ -83,7 +85,7 @@ def check_mp4(options: FrameOptions, nbytes: float) -> None:
 
 def check_encoder(options: FrameOptions, shape: Sequence[int]) -> None:
     """The encoder's memory stands in for the copies of the frames."""
-    if mp4_clip.encoder_bytes(shape) > max(2 * row_limit(options), ROW_BYTES):
+    if mp4_clip.encoder_bytes(shape) > max(_COPIES * row_limit(options), ROW_BYTES):
         raise VideoError(
             "too_large",
             f"an MP4 of {shape[1]}x{shape[0]} takes too much memory to encode; give a smaller "

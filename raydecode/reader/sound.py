@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from raydecode.errors import VideoError
 from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader import budget
@@ -16,8 +14,6 @@ from raydecode.stats import Stats
 from raydecode.storage import VideoId
 from raydecode.video import mp4_clip
 from raydecode.video.audio import AudioTrack
-
-_PIECE_SECONDS = 60
 
 
 class Sound:
@@ -68,12 +64,7 @@ class Sound:
         elif track.exists:
             expected = mp4_clip.AAC_BYTES * self._channels * (end - start)
             budget.check_mp4(self._options, one.nbytes + expected)
-            sound = mp4_clip.aac(_pieces(track, start, end), self._rate, self._channels)
+            sound = mp4_clip.aac(track.pieces(start, end), self._rate, self._channels)
         self._stats.decode_seconds += time.perf_counter() - began
         values = {**one.values, "audio": [sound], "has_audio": [track.exists]}
         return replace(one, values=values, nbytes=one.nbytes + memoryview(sound).nbytes)
-
-
-def _pieces(track: AudioTrack, start: float, end: float) -> Iterator[Any]:
-    for begin in np.arange(start, max(end - 1, start + 1), _PIECE_SECONDS).tolist():
-        yield track.read(begin, begin + _PIECE_SECONDS if end - begin > _PIECE_SECONDS + 1 else end)

@@ -78,7 +78,9 @@ class ClipEncoder:
         self._rate = None
         if playback.rate:
             _check_duration(1 / playback.rate)
-            self._rate = Fraction(min(playback.rate, _TICKS)).limit_denominator(30_000)
+            self._rate = Fraction(min(playback.rate, _TICKS)).limit_denominator(
+                _LONGEST_FRAME_SECONDS
+            )
         x264 = {"preset": "veryfast", "crf": f"{np.interp(quality, _QUALITIES, _CRFS):g}"}
         if shape[0] * shape[1] > _LARGE_PIXELS:
             x264 |= {"rc-lookahead": "0", "bf": "0"}

@@ -181,8 +181,7 @@ def test_raw_audio_stores_the_exact_samples_too(steady, tmp_path):
     np.testing.assert_array_equal(row["audio"], true)
 
 
-def test_long_sound_is_encoded_without_being_held(steady, tmp_path, monkeypatch):
-    monkeypatch.setattr("raydecode.reader.sound._PIECE_SECONDS", 2)
+def test_long_sound_is_encoded_without_being_held(steady, tmp_path):
     rd.extract([steady], tmp_path, audio=16000, max_row_bytes=300_000, **HERE)
     assert_sound_of(steady, 0, 6, extracted_rows(tmp_path)[0]["audio"])
 

@@ -55,7 +55,7 @@ def test_keep_gives_every_row_with_its_kind(rows):
         ({"offset": 10**6}, {}, "bad_byte_range", "outside the file"),
         ({}, {"crop": 100}, "too_small", "160x96 has no crop of 100x100"),
         ({}, {"sample": "fps:1e9"}, "too_large", "over the limit"),
-        ({}, {"sample": "clips:30000"}, "too_large", "360,000,000 bytes a row"),
+        ({}, {"sample": "clips:30000"}, "too_large", "300,000,000 bytes a row"),
     ],
 )
 def test_a_row_that_cant_be_served_fails_with_its_cause(plain, row, options, kind, cause):

@@ -19,9 +19,9 @@ def shot(tmp_path_factory):
 
 
 def test_a_scene_is_refused_as_soon_as_it_is_too_large(shot, monkeypatch):
-    monkeypatch.setattr(budget, "ROW_BYTES", 2 * 40 * FRAME)
+    monkeypatch.setattr(budget, "ROW_BYTES", 100 * FRAME)
     reader = rd.FrameReader(sample="scenes", backend="pyav")
-    with pytest.raises(rd.VideoError, match=r"41 frames of 96x64 .* give Scenes max_seconds, or"):
+    with pytest.raises(rd.VideoError, match=r"42 frames of 96x64 .* give Scenes max_seconds, or"):
         reader.read([shot])
     assert reader.stats.packets < 100
     assert len(rd.FrameReader(sample="scenes:max_seconds=1", backend="pyav").read([shot])) == 12
@@ -54,7 +54,7 @@ def test_a_tensor_too_large_for_parquet_is_refused_before_the_job(tmp_path):
 
 @pytest.mark.parametrize("sample", ["scenes", "scenes:1", "uniform:1"])
 def test_sound_counts_towards_a_row(shot, tmp_path, monkeypatch, sample):
-    monkeypatch.setattr(budget, "ROW_BYTES", 6 * 4 * 44100 * 10)
+    monkeypatch.setattr(budget, "ROW_BYTES", 8 * 4 * 44100 * 10)
     options = {"sample": sample, "crop": 2, "encoding": "raw", **HERE}
     with pytest.raises(rd.RunError, match=r"1\d s of sound is over .* a lower audio rate"):
         rd.extract([shot], tmp_path / "high", audio=44100, **options)
