@@ -137,6 +137,15 @@ def numbered_square(width: int, height: int, seconds: float) -> Video:
     return looped(probe(_made(path, lambda: Path(square), options, before="-f lavfi")), seconds)
 
 
+def still_with_sound(minutes: int) -> Path:
+    """A tiny grey picture over a tone."""
+    options = "-f lavfi -i sine=r=8000:d=60 -c:a pcm_s16le -pix_fmt yuv420p"
+    picture = Path("color=gray:size=32x32:rate=1:d=60")
+    minute = _made(CACHE / "still.mov", lambda: picture, options, before="-f lavfi")
+    path = CACHE / "loops" / f"still-x{minutes}.mov"
+    return _made(path, lambda: minute, "-c copy", before=f"-stream_loop {minutes - 1}")
+
+
 def looped(video: Video, seconds: float) -> Video:
     """The video's packets, repeated to last about ``seconds``."""
     times = max(1, round(seconds * video.rate / video.num_frames))

@@ -1,6 +1,7 @@
 """Peak memory of jobs that would hold far more than their frames, and of ten times as much."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.case import Case, Contender
 from benchmarks.contenders.budget import count_rows
-from benchmarks.default_footage import numbered_square
+from benchmarks.default_footage import numbered_square, still_with_sound
 from benchmarks.errors import BenchmarkError
 from benchmarks.launch import launch, scratch_folder
 from benchmarks.memory import PeakMemory
@@ -26,7 +27,7 @@ _TRANSCRIPT_BYTES = 1_500_000
 
 @dataclass(frozen=True)
 class _Job:
-    """``samples`` is how many rows it must give."""
+    """``samples`` is how many rows it must give. With none, it must be refused as too large."""
 
     manifest: dict[str, list[Any]]
     options: dict[str, Any]
@@ -48,6 +49,18 @@ def cases(settings: Settings) -> Iterator[Case]:
         ("reader-4k", "FrameReader", "A read of a clip of 96 frames of 4K, at size 256", _resized),
         ("table", "extract", "300 videos of 0.5 MB in a Parquet column", _in_a_table),
         ("scenes", "extract", "A measured frame of each scene of 1 minute of 1080p", _scenes),
+        (
+            "long-scene",
+            "extract",
+            "Refusing all the pixels of a scene of 12 s of 720p",
+            _long_scene,
+        ),
+        ("raw-scenes", "extract", "The largest raw clips: 1.7 s each of 12 s of 720p", _raw_scenes),
+        ("mp4-spans", "extract", "MP4s of 20 overlapping spans of 0.8 s of 1080p", _mp4_spans),
+        ("mp4-clips", "extract", "MP4s of two clips of 81 frames of 1080p", _mp4_clips),
+        ("long-sound", "extract", "Refusing the samples of a scene's hour of sound", _long_sound),
+        ("mp4-sound", "extract", "An MP4 of a scene of 10 minutes, with its sound", _mp4_sound),
+        ("scenes-4k", "extract", "64 frames of a scene of 5 s of 4K, at size 224", _scene_frames),
     ]
     for name, way, what, make in jobs:
         yield Case(
@@ -112,6 +125,46 @@ def _scenes(times: int) -> _Job:
     return _Job({"uri": [str(numbered_square(1920, 1080, 60 * times).path)]}, options, 1)
 
 
+def _long_scene(times: int) -> _Job:
+    return _Job(
+        {"uri": [str(numbered_square(1280, 720, 12 * times).path)]}, {"sample": "scenes"}, 0
+    )
+
+
+def _raw_scenes(times: int) -> _Job:
+    video = numbered_square(1280, 720, 12 * times)
+    options = {"sample": "scenes:max_seconds=1.7,min_seconds=0"}
+    return _Job({"uri": [str(video.path)]}, options, math.ceil(video.num_frames / 51))
+
+
+def _mp4_spans(times: int) -> _Job:
+    starts = np.linspace(0, 0.7, 20 * times)
+    uris = [str(numbered_square(1920, 1080, 3).path)] * len(starts)
+    manifest = {"uri": uris, "start": starts.tolist(), "end": (starts + 0.8).tolist()}
+    return _Job(manifest, {"encoding": "mp4"}, len(starts))
+
+
+def _mp4_clips(times: int) -> _Job:
+    options = {"sample": f"clips:81,fps=16,count={2 * times}", "encoding": "mp4"}
+    return _Job({"uri": [str(numbered_square(1920, 1080, 12).path)]}, options, 2 * times)
+
+
+def _long_sound(times: int) -> _Job:
+    return _Job(
+        {"uri": [str(still_with_sound(60 * times))]}, {"sample": "scenes", "audio": 44100}, 0
+    )
+
+
+def _mp4_sound(times: int) -> _Job:
+    options = {"sample": "scenes", "audio": 44100, "encoding": "mp4"}
+    return _Job({"uri": [str(still_with_sound(10 * times))]}, options, 1)
+
+
+def _scene_frames(times: int) -> _Job:
+    options = {"sample": "scenes:64", "size": "224x224"}
+    return _Job({"uri": [str(numbered_square(3840, 2160, 5 * times).path)]}, options, 64)
+
+
 def _run(way: str, make: Callable[[], _Job], _: object) -> Figures:
     job, memory = make(), PeakMemory()
     with scratch_folder() as scratch:
@@ -119,7 +172,11 @@ def _run(way: str, make: Callable[[], _Job], _: object) -> Figures:
         pq.write_table(pa.table(job.manifest), manifest, row_group_size=100)
         if way == "extract":
             flags = [f"--{name.replace('_', '-')}={value}" for name, value in job.options.items()]
-            launch(["raydecode", "extract", manifest, str(output), *flags], memory=memory)
+            try:
+                launch(["raydecode", "extract", manifest, str(output), *flags], memory=memory)
+            except BenchmarkError as error:
+                if job.samples or "max_row_bytes" not in str(error):
+                    raise
             count = _extracted_rows(output)
         else:
             order = json.dumps([way, manifest, job.reads, job.options])
@@ -136,5 +193,6 @@ def _extracted_rows(output: Path) -> int:
     parts = sorted(output.glob("*.parquet"))
     for part in parts[:4]:
         with pq.ParquetFile(part) as file:
-            count_rows([file.read_row_group(file.num_row_groups - 1)])
+            if "frame_height" not in file.schema_arrow.names:  # Only tensors are checked.
+                count_rows([file.read_row_group(file.num_row_groups - 1)])
     return sum(pq.read_metadata(part).num_rows for part in parts)
