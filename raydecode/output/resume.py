@@ -28,6 +28,7 @@ def invocation_of(source: object, options: ExtractOptions) -> dict[str, Any]:
         for name, value in options
         if not options.declared(name)["recorded"]
         and name not in _OF_ONE_CALL
+        and name in options.model_fields_set
         and value != ExtractOptions.model_fields[name].default
     }
     values["manifest"] = absolute(source) if isinstance(source, str | os.PathLike) else None
@@ -63,7 +64,8 @@ def resumed_call(record: RunRecord, given: Mapping[str, Any]) -> tuple[object, E
         for name, value in (record.options | invocation["values"]).items()
         if value is not None and name not in _OF_ONE_CALL
     }
-    if record.backend == "pyav":  # Even where TorchCodec would now be chosen.
+    # Even where TorchCodec would now be chosen. Fast precision chooses PyAV by itself.
+    if record.backend == "pyav" and stored.get("precision") != "fast":
         stored["backend"] = "pyav"
     needed = dict.fromkeys(invocation["withheld"], "may hold secrets, or was in memory")
     if "storage_options" in needed:
