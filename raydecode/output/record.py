@@ -168,8 +168,8 @@ def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions
     former = {name: value for name, value in FORMER_DEFAULTS.items() if name not in known}
     if record.raydecode == "0.1.0" and not options.max_row_bytes:
         former["max_row_bytes"] = MAX_ROW_BYTES
-    if options.precision == "fast" and (options.backend, record.backend) == ("auto", "pyav"):
-        former["backend"] = "pyav"  # It once implied PyAV even with filters.
+    if record.raydecode == "0.1.0" and options.precision == "fast":
+        former["backend"] = "pyav"  # As if asked for, so with PyAV's own colours.
     return options.model_copy(update=former)
 
 
