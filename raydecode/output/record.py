@@ -117,6 +117,8 @@ class RunRecord:
         # An option that is newer than the record had its default.
         defaults = _as_json(ExtractOptions()) | FORMER_DEFAULTS
         options, new_options = defaults | self.options, defaults | new_record.options
+        if not (options["audio"] and options["encoding"] == "mp4"):
+            del options["raw_audio"]  # It changes nothing.
         changes = [
             f"{name} was {_shown(old)} and is now {_shown(new)}"
             for name, old in options.items()
