@@ -47,12 +47,12 @@ _Cleaning = Callable[[pa.Table], Mapping[str, pa.ChunkedArray]]
 """Gives the columns that have secrets, without them."""
 
 
-def identify(manifest: Manifest, *, with_secrets: bool = False) -> Identity:
+def identify(manifest: Manifest) -> Identity:
     """Digests the rows and the videos that they name, but not their URLs' secrets.
 
     A file's ETag stands for its rows, unless they are signed: signing them again changes it.
     """
-    return _identify(manifest, (lambda _: {}) if with_secrets else columns_without_secrets, str)
+    return _identify(manifest, columns_without_secrets, str)
 
 
 def released_fingerprints(manifest: Manifest) -> Iterator[str]:

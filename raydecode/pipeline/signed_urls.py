@@ -44,10 +44,6 @@ def redacted(unit: WorkUnit) -> WorkUnit:
     return replace(unit, rows=with_columns(rows, columns).replace_schema_metadata(metadata))
 
 
-def is_redacted(unit: WorkUnit) -> bool:
-    return _REDACTED in (unit.rows.schema.metadata or {})
-
-
 def as_stored_today(manifest: Manifest) -> Callable[[WorkUnit], pa.Table]:
     """Gives a stored unit's rows as `redacted` would store them now, whichever version did.
 

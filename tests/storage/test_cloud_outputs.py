@@ -80,8 +80,11 @@ def test_a_missing_bucket_is_no_outage(cloud):
     assert cloud.requests == 1
 
 
-def resume_retry_and_append(cloud, folder, plain, **options):
-    video = Path(plain).read_bytes()
+@pytest.mark.parametrize(
+    ("cloud", "name"), [("gs", "images"), ("az", "parquet")], indirect=["cloud"]
+)
+def test_a_run_resumes_retries_and_appends(cloud, folder, plain, name):
+    video, options = Path(plain).read_bytes(), {"num_actors": 0, "format": name}
 
     def extract(**how):
         source, out = f"{cloud.root}/videos", folder.location
@@ -106,16 +109,14 @@ def resume_retry_and_append(cloud, folder, plain, **options):
     assert names_in(folder) == list("abcd")
 
 
-@pytest.mark.parametrize(
-    ("cloud", "name"), [("gs", "images"), ("az", "parquet")], indirect=["cloud"]
-)
-def test_a_run_resumes_retries_and_appends(cloud, folder, plain, name):
-    resume_retry_and_append(cloud, folder, plain, num_actors=0, format=name)
-
-
 @pytest.mark.parametrize("cloud", ["gs"], indirect=True)
-def test_the_driver_sees_what_actors_wrote(cloud, folder, plain, ray_cluster):
-    resume_retry_and_append(cloud, folder, plain, num_actors=1)
+def test_the_driver_sees_what_actors_retried_and_appended(cloud, folder, plain, ray_cluster):
+    video, job = Path(plain).read_bytes(), {"storage_options": cloud.options, **JOB}
+    rows = [cloud.put("a.mp4", video), f"{cloud.root}/b.mp4"]
+    assert rd.extract(rows, folder.location, num_actors=0, **job).errors == 1
+    rows[1:] = cloud.put("b.mp4", video), cloud.put("c.mp4", video)
+    report = rd.extract(rows, folder.location, append=True, retry_errors=True, num_actors=1, **job)
+    assert (report.errors, report.rows_added, names_in(folder)) == (0, 1, ["a", "b", "c"])
 
 
 def test_an_index_and_proxies_grow(cloud, plain):
