@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -108,17 +108,28 @@ class UnitWriter:
         if self.spec.options.on_error == "keep":
             self._nulls.add(outcome)
 
-    def drop_earlier(self, row_ids: Sequence[int], rows: pa.Table | None = None) -> None:
+    def drop_earlier(
+        self,
+        row_ids: Sequence[int],
+        rows: pa.Table | None = None,
+        lost: Mapping[int, set[int]] = {},
+    ) -> None:
         """Takes these rows' samples out of the earlier attempts' parts, by writing those anew.
 
         ``rows`` are the unit's, if an append has changed them. Only their samples then stay, and
-        with their columns.
+        with their columns. ``lost`` has, by ``row_id``, further samples to take out.
         """
         dropped, writer = pa.array(row_ids, pa.int64()), layout.writer_for(dict(self.spec.options))
+        keys = [names.ROW_ID, "sample_index"]
         columns = [names.ROW_ID] if rows is None else copied_columns(self.spec)
 
         def revised(table: pa.Table) -> pa.Table:
             table = table.filter(pc.invert(pc.is_in(table[names.ROW_ID], dropped)))
+            if lost:
+                samples = zip(*table.select(keys).to_pydict().values(), strict=True)
+                table = table.filter(
+                    pa.array([n not in lost.get(row, ()) for row, n in samples], pa.bool_())
+                )
             return table if rows is None else relabelled(table, rows.select(columns))
 
         for counts in self._dropped.values():
@@ -128,9 +139,9 @@ class UnitWriter:
                 for key in counts.keys() - map(str, rows[names.ROW_ID].to_pylist()):
                     del counts[key]
         destination = replace(destination_of(self.folder, self.spec), with_media=False)
-        for name in self.earlier.parts if row_ids or rows is not None else ():
+        for name in self.earlier.parts if row_ids or lost or rows is not None else ():
             part = Part(name, destination, writer)
-            if all(revised(each).equals(each) for each in part.stored(columns)):
+            if all(revised(each).equals(each) for each in part.stored([*columns, "sample_index"])):
                 continue
             del self._earlier_parts[name]
             for table in part.stored():

@@ -216,16 +216,16 @@ def forget(folder: Folder, record: RunRecord, lost: Iterable[Receipt]) -> None:
 
 def rows_with_lost_images(
     folder: Folder, record: RunRecord, done: Mapping[str, Receipt]
-) -> dict[str, list[int]]:
-    """By `intact` unit, the IDs of the rows that name a file which is missing or empty."""
+) -> dict[str, dict[int, set[int]]]:
+    """By `intact` unit and ``row_id``, the samples that name a file which is missing or empty."""
     units = {name: unit for unit, receipt in done.items() for name in receipt.media}
     sizes = folder.files_under(MEDIA) if units else {}
-    lost: dict[str, set[int]] = {}
+    lost: dict[str, dict[int, set[int]]] = {}
     for unit, media in zip(units.values(), _media(folder, record, list(units)), strict=True):
-        for row_id, name in zip(*media.to_pydict().values(), strict=True):
+        for row_id, index, name in zip(*media.to_pydict().values(), strict=True):
             if not sizes.get(name):
-                lost.setdefault(unit, set()).add(row_id)
-    return {unit: sorted(row_ids) for unit, row_ids in lost.items()}
+                lost.setdefault(unit, {}).setdefault(row_id, set()).add(index)
+    return lost
 
 
 def finished_units(folder: Folder, record: RunRecord) -> dict[str, Receipt]:

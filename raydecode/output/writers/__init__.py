@@ -63,8 +63,9 @@ class Writer(ABC):
 
     @classmethod
     def media_of(cls, part: str, destination: Destination) -> pa.Table:
-        """The ``row_id`` and ``name`` of each file that a part refers to."""
-        return pa.schema({"row_id": pa.int64(), "name": pa.string()}).empty_table()
+        """The ``row_id``, ``sample_index`` and ``name`` of each file that a part refers to."""
+        fields = {"row_id": pa.int64(), "sample_index": pa.int64(), "name": pa.string()}
+        return pa.schema(fields).empty_table()
 
     @classmethod
     def card(

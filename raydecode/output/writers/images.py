@@ -116,12 +116,13 @@ class ImagesWriter(ParquetWriter):
         found, where = [super().media_of(part, destination)], f"{destination.folder}/{part}"
         with destination.folder.open(part) as file:
             columns = list(name_columns(formats.schema_of(file, where), destination).values())
-            for table in formats.row_groups(file, where, [ROW_ID, *columns]):
+            for table in formats.row_groups(file, where, [ROW_ID, "sample_index", *columns]):
                 for cells in (table[name].combine_chunks() for name in columns):
                     is_list = pa.types.is_list(cells.type)
                     rows = pc.list_parent_indices(cells) if is_list else np.arange(len(cells))
                     names = cells.flatten() if is_list else cells
-                    found.append(pa.table([table[ROW_ID].take(rows), names], found[0].schema.names))
+                    samples = table.select([ROW_ID, "sample_index"]).take(rows)
+                    found.append(samples.append_column("name", names))
         return pa.concat_tables(found)
 
     @classmethod
