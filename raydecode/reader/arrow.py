@@ -126,7 +126,7 @@ class Encoder:
     def clips(self, clips: Sequence[mp4_clip.Mp4Clip | None]) -> list[pa.Array]:
         """The samples' MP4 files, their heights and widths."""
         files = pa.array([clip and clip.data for clip in clips], pa.large_binary())
-        return [files, *_sizes([clip and clip.shape for clip in clips])]
+        return [files, *_sizes([clip.shape if clip else None for clip in clips])]
 
     def images(self, pixels: Sequence[Any], *, are_clips: bool) -> list[pa.Array]:
         """The samples as binary images (a list of them for a clip), their heights and widths."""

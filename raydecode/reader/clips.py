@@ -185,7 +185,7 @@ def _true_times(times: Floats, is_pad: Any, seconds: float) -> Floats:
     own = own[np.diff(times[own], prepend=-np.inf) > 0]
     own = own[(own > 0) & (times[own] > 0) & (times[own] < seconds)]
     places = np.arange(len(times) + 1)
-    return np.interp(places, [0, *own, len(times)], [0, *times[own], seconds])
+    return np.asarray(np.interp(places, [0, *own, len(times)], [0, *times[own], seconds]))
 
 
 class GrowingClip:
@@ -288,5 +288,5 @@ def _retimed(playback: Playback, before: int, after: int) -> Playback:
     """For a transform that changes the number of a clip's frames: it lasts as long as before."""
     if before == after:
         return playback
-    seconds = before / playback.rate if playback.rate else float(np.max(playback.times))
+    seconds = before / (playback.rate or 1) if playback.times is None else playback.times[-1]
     return Playback(after / seconds, None, playback.pixel_aspect)

@@ -329,7 +329,8 @@ def outcomes_of(events: Iterator[Event], requests: Requests) -> Iterator[Outcome
         for event in events:
             if isinstance(event, Selection):
                 selection, next_index = event, dict.fromkeys(event.open_rows)
-                yield from (*event.failures, *event.left_out)
+                yield from event.failures
+                yield from event.left_out
             elif isinstance(event, RowEnd):
                 del next_index[event.row]
             else:

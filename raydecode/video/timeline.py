@@ -70,7 +70,8 @@ class Timeline:
             first, last = self.times[0], whole.times[stop] if stop < whole.num_frames else whole.end
         inside = np.clip(frames, 0, count)
         times = np.where(inside == count, last, self.times[np.minimum(inside, count - 1)])
-        return np.where(inside == 0, first, times) + (frames - inside) * self.frame_seconds
+        times = np.where(inside == 0, first, times)
+        return np.asarray(times + (frames - inside) * self.frame_seconds)
 
     @cached_property
     def frame_seconds(self) -> float:
