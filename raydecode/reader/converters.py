@@ -12,7 +12,7 @@ from raydecode.video.convert import Converter, ExactRgb, FastRgb, OtherFormat
 
 
 def converter_for(options: FrameOptions) -> Converter:
-    if options.precision == "fast" and not options.drop and options.interpolation != "bicubic":
+    if options.is_fast:
         as_torchcodec = "backend" not in options.model_fields_set
         return FastRgb(
             options.size, interpolation=options.interpolation, as_torchcodec=as_torchcodec

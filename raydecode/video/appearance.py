@@ -4,6 +4,7 @@ Indexes don't store this. It is read only for HDR, for the options that need it,
 """
 
 import itertools
+import re
 import struct
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from raydecode.video.index import Survey
 
 _PACKETS_TO_TRY = 300
 _BT2020 = 9
+_DOLBY_METADATA = re.compile(rb"\x7c\x01\x19\x08\x09|\xb5\x00\x3b\x00\x00\x08\x00")
+"""How an RPU begins in HEVC, and in AV1."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +68,15 @@ def appearance_of(source: ByteSource, survey: Survey) -> Appearance:
             context = video.codec_context
             tags = context.color_trc, context.color_primaries  # The container's.
             dolby_only = display.requested(container, video).dolby_only
+            first: list[bytes] = []
             try:
-                frame = display.first_picture(video, keyframes)
+                first += itertools.islice(keyframes, 1)
+                frame = display.first_picture(video, itertools.chain(first, keyframes))
             except av.FFmpegError:
                 frame = None
             file.check()
             colors = PyavPicture(frame).colors if frame else Colors()
-            unsupported = _unsupported_colors(frame, colors, dolby_only)
+            unsupported = _unsupported_colors(b"".join(first), colors, dolby_only)
             transfer = colors.hdr_transfer(TRANSFERS.get(tags[0]))
             return Appearance(
                 pixel_aspect=float(video.sample_aspect_ratio or context.sample_aspect_ratio or 1),
@@ -86,13 +91,9 @@ def appearance_of(source: ByteSource, survey: Survey) -> Appearance:
             )
 
 
-def _unsupported_colors(
-    frame: av.VideoFrame | None, colors: Colors, dolby_only: str | None
-) -> str | None:
+def _unsupported_colors(keyframe: bytes, colors: Colors, dolby_only: str | None) -> str | None:
     """A remuxed file may have lost Dolby Vision's record, and kept each picture's metadata."""
-    if dolby_only or (
-        frame and colors.may_be_dolby_vision and frame.side_data.get("DOVI_RPU_BUFFER") is not None
-    ):
+    if dolby_only or (colors.may_be_dolby_vision and _DOLBY_METADATA.search(keyframe)):
         profile = f" profile {dolby_only}" if dolby_only else ""
         return f"it is Dolby Vision{profile} with no HDR10 or HLG layer, so can't be made RGB here"
     if colors.matrix in IPT:

@@ -224,6 +224,16 @@ def test_probe_tells_which_dolby_vision_can_be_shown(
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_dolby_vision_is_known_by_its_metadata_where_the_record_is_lost(dolby, tmp_path, backend):
+    awkward.ffmpeg(f"-i {dolby} -c copy -frames:v 1", raw := tmp_path / "a.hevc")
+    raw.write_bytes((picture := raw.read_bytes()) * 2)
+    assert len(frames(raw, backend=backend)) == 2
+    raw.write_bytes((picture + b"\0\0\0\1\x7c\1\x19\x08\x09\x80") * 2)  # A unit of type 62.
+    with pytest.raises(rd.VideoError, match="Dolby Vision"):
+        frames(raw, backend=backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_ictcp_is_refused(tmp_path, backend):
     awkward.ffmpeg(f"{BARS} {KINDS['h264.mp4']} -colorspace ictcp", path := tmp_path / "a.mp4")
     with pytest.raises(rd.VideoError, match="ICtCp"):
