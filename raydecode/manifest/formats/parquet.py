@@ -33,8 +33,8 @@ from raydecode.storage.file_names import escaped
 _SHARDS_PER_GROUP = 8
 _SHARD_BYTES = 128 << 20
 _BUFFER_BYTES = 4 << 20
-_PAGE_BYTES = 256 << 20
-"""The most that a page of videos may take. pyarrow holds three copies of one as it reads."""
+_PAGE_BYTES = 200 << 20
+"""The most that a page of videos may take. pyarrow holds about four copies as it reads."""
 _GROUPS_SAMPLED = 8
 _ROWS_SAMPLED = 16
 _VALUE_BYTES = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8, "INT96": 8, "FIXED_LEN_BYTE_ARRAY": 16}
@@ -120,8 +120,8 @@ class _ParquetReader:
             raise ManifestError(f"{self.file} has no column {name!r}")
         if self.large_groups and (size := self._largest_page(stored)) > _PAGE_BYTES:
             raise ManifestError(
-                f"{self.file} has {size >> 20:,} MiB of column {name!r} in one page, which can only "
-                f"be read whole, and the limit is {_PAGE_BYTES >> 20} MiB; write the table in row "
+                f"{self.file} has {size >> 20:,} MiB of column {name!r} in one page, which must be "
+                f"read whole, and the limit is {_PAGE_BYTES >> 20} MiB; write the table in row "
                 "groups of about 100 MB (pyarrow's row_group_size), or store the videos as files"
             )
         return self._cells(stored, row)
