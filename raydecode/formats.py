@@ -1,5 +1,6 @@
 """Version stamps for raydecode's own files, and Arrow tables to and from Parquet or IPC."""
 
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
@@ -15,12 +16,39 @@ T = TypeVar("T")
 RUN_FORMAT, INDEX_FORMAT, PROXY_FORMAT = "raydecode-run", "raydecode-index", "raydecode-proxies"
 RESUME_FORMAT = "raydecode-resume"
 VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1, PROXY_FORMAT: 1, RESUME_FORMAT: 1}
+_SEAL = b"raydecode-crc32:"
+BLANK_SEAL = _SEAL.decode() + "0" * 8
+"""Where `sealed` puts a file's checksum."""
 _SMALL_DICTIONARY = 256
 _SMALL_BYTES = 256 << 10
 
 
 class Damaged(RunError):
     """A stored file is missing or can't be parsed."""
+
+
+def sealed(data: bytes) -> bytes:
+    """The data with its own CRC-32 in the last `BLANK_SEAL`, which may lie in any text field."""
+    at = data.rindex(BLANK_SEAL.encode()) + len(_SEAL)
+    return data[:at] + _checksum(data, at) + data[at + 8 :]
+
+
+def check_seal(data: bytes, where: object) -> bool:
+    """Whether the data has a checksum, as that of version 0.1 doesn't. A wrong one is `Damaged`.
+
+    It needs no parsing, which damaged bytes can crash.
+    """
+    if (found := data.rfind(_SEAL)) < 0:
+        return False
+    at = found + len(_SEAL)
+    if data[at : at + 8] != _checksum(data, at):
+        raise Damaged(f"{where} is damaged: its checksum is wrong")
+    return True
+
+
+def _checksum(data: bytes, at: int) -> bytes:
+    view = memoryview(data)
+    return b"%08x" % zlib.crc32(view[at + 8 :], zlib.crc32(view[:at]))
 
 
 def header(name: str) -> dict[str, Any]:
@@ -69,10 +97,12 @@ def check_stamp(stamp: Mapping[bytes, bytes], where: object) -> None:
 def to_parquet(table: pa.Table, name: str) -> pa.Buffer:
     import pyarrow.parquet as pq
 
-    sink = pa.BufferOutputStream()
-    metadata = stamped(pa.schema([]), name).metadata
+    sink, metadata = pa.BufferOutputStream(), stamped(pa.schema([]), name).metadata
+    is_sealed = name in (INDEX_FORMAT, PROXY_FORMAT)
+    metadata |= {b"raydecode.checksum": BLANK_SEAL} if is_sealed else {}
     pq.write_table(table.replace_schema_metadata(metadata), sink, compression="zstd")
-    return sink.getvalue()
+    data = sink.getvalue()
+    return pa.py_buffer(sealed(data.to_pybytes())) if is_sealed else data
 
 
 def from_parquet(data: bytes | None, where: object, columns: list[str] | None = None) -> pa.Table:

@@ -4,6 +4,7 @@ Parts are Parquet files with a ``key`` column, and are only ever added. The dire
 key, so a lookup among millions of videos loads one small file.
 """
 
+import json
 import logging
 import math
 import re
@@ -24,6 +25,7 @@ from raydecode.errors import RunError
 from raydecode.storage.folder import Folder
 
 KEYS = "_keys"
+_is_shard = re.compile(rf"{KEYS}/[\w-]+\.parquet").fullmatch
 KEYS_PER_SHARD = 16_384
 CACHED_SHARDS = 1024
 """Of 12 bytes a key, and 8 for each of `Layout.numbers`: 16 million videos take 200 MB or more."""
@@ -46,6 +48,8 @@ class Layout:
     """Integer columns of the parts that the directory repeats, which saves reading the part."""
     count: str = "videos"
     """The record's name for its number of keys."""
+    data_suffix: str = ""
+    """If a part describes a file of data, how that file's name ends in place of ``.parquet``."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -59,11 +63,30 @@ class Layout:
     def is_part(self, name: str) -> bool:
         return bool(re.fullmatch(rf"{self.prefix}-\d{{20}}-[0-9a-f]{{8}}\.parquet", name))
 
+    def data_of(self, part: str) -> str:
+        return part.removesuffix(".parquet") + self.data_suffix if self.data_suffix else part
+
     def read_record(self, folder: Folder) -> dict[str, Any] | None:
-        record = folder.read_json(self.record)
+        record, where = folder.read_json(self.record), f"{folder}/{self.record}"
         if record is not None:
-            formats.check_header(record, self.format, f"{folder}/{self.record}")
+            formats.check_header(record, self.format, where)
+            try:
+                formats.check_seal(json.dumps(record).encode(), where)
+            except formats.Damaged as error:
+                raise formats.Damaged(f"{error}; delete it, and build again to list anew") from None
         return record
+
+    def write_record(self, folder: Folder, contents: dict[str, Any]) -> None:
+        record = {**formats.header(self.format), **contents, "checksum": formats.BLANK_SEAL}
+        folder.write_json(self.record, json.loads(formats.sealed(json.dumps(record).encode())))
+
+    def parsed(self, data: bytes | None, where: str, columns: list[str] | None = None) -> pa.Table:
+        """A part, or a shard of the directory. Raises `Damaged` unless it is sound, and ours."""
+        formats.check_seal(data or b"", where)
+        table = formats.from_parquet(data, where, columns)
+        if (table.schema.metadata or {}).get(b"raydecode.format") != self.format.encode():
+            raise formats.Damaged(f"{where} was not written by raydecode")
+        return table
 
 
 class KeyDirectory:
@@ -106,7 +129,7 @@ class KeyDirectory:
 
     def _parsed(self, data: bytes | None, name: str) -> pa.Table:
         try:
-            return formats.from_parquet(data, f"{self._folder}/{name}")
+            return self._layout.parsed(data, f"{self._folder}/{name}")
         except formats.Damaged as error:
             _log.warning("%s; its videos are read from their own bytes", error)
             return self._layout.schema.empty_table()
@@ -139,32 +162,40 @@ def keys_in(table: pa.Table) -> Any:
 
 
 def update(folder: Folder, layout: Layout, **settings: object) -> int:
-    """Points the directory at every part that is there, and deletes parts that are superseded.
+    """Points the directory at every part that is there, and deletes parts that are of no use.
 
-    Gives the number of keys. ``settings`` go into the record.
+    Gives the number of keys. ``settings`` go into the record. A file is deleted only if the
+    directory lists it, or it is a sound part of ours, or such a part's data.
     """
 
-    def pointers(name: str) -> pa.Table:
-        """A shard of the directory, or what a part adds to it. A damaged file gives nothing."""
+    def pointers(name: str) -> pa.Table | None:
+        """A shard of the directory, or what a part adds to it. None if it is damaged."""
         columns = ["key", *layout.numbers] if layout.is_part(name) else None
         try:
-            table = formats.from_parquet(folder.read(name), name, columns)
+            table = layout.parsed(folder.read(name), name, columns)
         except formats.Damaged:
-            return layout.schema.empty_table()
+            return None
         if columns:
             table = table.add_column(1, "part", pa.repeat(name, len(table)))
         return pa.table(table.columns, schema=layout.schema)
 
-    record = layout.read_record(folder)
-    old = record["directory"] if record else []
-    parts = set(filter(layout.is_part, folder.sizes()))
-    known = pa.concat_tables([layout.schema.empty_table(), *folder.each(pointers, old)])
+    def sound(names: list[str]) -> dict[str, pa.Table]:
+        found = zip(names, folder.each(pointers, names), strict=True)
+        return {name: table for name, table in found if table is not None}
+
+    record, files, nothing = layout.read_record(folder), folder.sizes(), layout.schema.empty_table()
+    old = list(filter(_is_shard, record["directory"])) if record else []
+    known = pa.concat_tables([nothing, *sound(old).values()])
     listed = set(known["part"].unique().to_pylist())
-    if record and parts == listed and len(known) == record[layout.count]:
+    is_whole = bool(record and len(known) == record[layout.count])
+    new = sound([n for n in sorted(files) if layout.is_part(n) and not (is_whole and n in listed)])
+    ours = listed.intersection(files).union(new)
+    parts = {part for part in ours if layout.data_of(part) in files}
+    if is_whole and ours == parts == listed:
         return len(known)
-    new = folder.each(pointers, sorted(parts - listed))
-    known = known.filter(pc.is_in(known["part"], pa.array(parts, pa.string())))
-    table = pa.concat_tables([known, *new]).sort_by([("key", "ascending"), ("part", "descending")])
+    table = pa.concat_tables([known, *new.values()])
+    table = table.filter(pc.is_in(table["part"], pa.array(parts, pa.string())))
+    table = table.sort_by([("key", "ascending"), ("part", "descending")])
     keys, newest = np.unique(keys_in(table), return_index=True)
     table = table.take(newest)
 
@@ -175,7 +206,9 @@ def update(folder: Folder, layout: Layout, **settings: object) -> int:
     shards = [f"{KEYS}/{build}-{number:05d}.parquet" for number in range(count)]
     for name, first, stop in zip(shards, bounds[:-1], bounds[1:], strict=True):
         folder.write(name, formats.to_parquet(table.slice(first, stop - first), layout.format))
-    contents = {layout.count: len(table), "directory": shards}
-    folder.write_json(layout.record, {**formats.header(layout.format), **settings, **contents})
-    folder.delete([*old, *parts.difference(table["part"].unique().to_pylist())])
+    layout.write_record(folder, {**settings, layout.count: len(table), "directory": shards})
+    useless = ours.difference(table["part"].unique().to_pylist())
+    # Data goes first, while its part still lists it.
+    folder.delete(set(map(layout.data_of, useless)).intersection(files) - useless)
+    folder.delete([*old, *useless])
     return len(table)
