@@ -20,10 +20,12 @@ from raydecode.options.models import DEFAULT_PROXY_SIZE, ExtractOptions
 from raydecode.pipeline.buckets import video_hashes
 from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
-from raydecode.proxies.forecast import forecast
+from raydecode.proxies.forecast import forecast, size_for, what_rules_out
+from raydecode.proxies.video import ProxyVideo
 from raydecode.reader.clips import for_manifest
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.converters import fitted, for_clip
+from raydecode.reader.framing import Framing
 from raydecode.reader.opener import Opener, Video
 from raydecode.reader.samples import Requests, Samples, Selection, requests_of
 from raydecode.reader.scenes import select_spans
@@ -73,6 +75,8 @@ class Estimate:
     before_pixels: bool = False
     """`Scenes` and ``drop`` go by pixels, which `plan` doesn't look at: here each row is one scene,
     and nothing is dropped."""
+    proxy_size: int | None = None
+    """The ``size`` to build proxies at for this job, which the figures above are for."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -102,6 +106,7 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
     if sums["proxy_bytes"]:
         built, saved = sums["proxy_seconds"], sums["source_seconds"] - sums["by_proxy_seconds"]
         proxies = {
+            "proxy_size": _proxy_size(options),
             "proxy_bytes": round(sums["proxy_bytes"] * videos / examined),
             "proxy_seconds": built * videos / examined,
             "proxy_epochs": math.ceil(built / saved) if saved > 0 else None,
@@ -117,6 +122,13 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
         **{name: round(sums[name] * manifest.num_rows / len(rows)) for name in _BY_ROW},
         **{name: round(sums[name] * videos / examined) for name in _BY_VIDEO},
     )
+
+
+def _proxy_size(options: ExtractOptions) -> int | None:
+    """None if the job has proxies, or can use none."""
+    if options.proxies or what_rules_out(options) or not options.may_use_proxies:
+        return None
+    return options.shorter_side and max(size_for(options), DEFAULT_PROXY_SIZE)
 
 
 def _some_videos(manifest: Manifest, spec: JobSpec, count: int) -> tuple[pa.Table, int]:
@@ -185,6 +197,12 @@ class _Examiner:
                 chosen, needed = _as_one_scene_each(scenes, requests, video)
             else:
                 chosen, needed = select(self._spec, column, requests, video, 0), None
+            options = self._options
+            if isinstance(video, ProxyVideo):  # What it decodes depends on the crops.
+                converter = for_clip(
+                    fitted(column.converter, options, video), chosen.samples.frames.shape[1]
+                )
+                Framing(options, converter, requests, chosen.samples, 0).prepare(video)
             lost = video.lost(chosen.samples.frames)
             is_lost = np.isin(chosen.samples.frames, list(lost)).any(axis=1)
             samples = chosen.samples[np.flatnonzero(~is_lost)]
@@ -203,13 +221,8 @@ class _Examiner:
                 "bytes_read": source.size if is_read_whole else opening + cost.bytes,
                 "bytes_written": len(frames) and round(self._bytes(column, video, samples, frames)),
             }
-            options = self._options
-            if (
-                (side := options.shorter_side)
-                and options.may_use_proxies
-                and not (options.proxies or self._tables)
-            ):
-                counts |= forecast(video.index, frames, max(side, DEFAULT_PROXY_SIZE))._asdict()
+            if (size := _proxy_size(options)) and not self._tables:
+                counts |= forecast(video.index, frames, size, options.random_resized_crop)._asdict()
         errors = [*(failure.error for failure in chosen.failures), *lost.values()]
         yield counts, str(errors[0].of(requests.video)) if errors else None
 

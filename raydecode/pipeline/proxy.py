@@ -36,6 +36,7 @@ from raydecode.storage import ByteSource, VideoId, open_source
 from raydecode.storage.folder import Folder
 from raydecode.storage.hosts import Hosts
 from raydecode.storage.urls import Location
+from raydecode.video import hdr
 from raydecode.video.backends import BackendName
 from raydecode.video.open_video import OpenVideo, Renumbered
 
@@ -187,6 +188,12 @@ class _ProxyWorker:
         self._guard.close()
 
 
+def _is_washed_out(head: Entry) -> bool:
+    """Whether version 0.1, which didn't tone-map, built this proxy of what seems to be HDR."""
+    index = None if "tagged_hdr" in head else index_store.index_in(head)
+    return index is not None and hdr.seems_hdr(index.survey)
+
+
 class _Builder:
     def __init__(
         self, folder: Folder, options: ProxyOptions, backend: BackendName, witnesses: Sequence[str]
@@ -235,13 +242,13 @@ class _Builder:
         )
 
     def _stored_head(self, task: _Task) -> Entry | None:
-        """The stored index, if it still describes the file."""
-        if not (record := self._store.fetch(index_store.key_of(task.video), Stats(), whole=False)):
+        """The stored index, if it still describes the file, and its proxy is of use."""
+        if not (record := self._store.head_of(task.video, Stats(), whole=False)):
             return None
         record.data.close()
         with closing(self._open(task, head_bytes=1)) as source:
             if record.source and index_store.describes(record.source, source):
-                return record.source
+                return None if _is_washed_out(record.source) else record.source
         self.stats.stale_indexes += 1
         return None
 

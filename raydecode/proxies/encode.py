@@ -1,36 +1,40 @@
-"""Encodes a range of a video's frames as small MP4 files, and checks their quality."""
+"""Encodes a range of a video's frames as small MP4 files, and measures their quality."""
 
 import io
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
-from PIL import Image
 
 from raydecode import watchdog
 from raydecode.errors import VideoError
+from raydecode.proxies import quality
+from raydecode.proxies.quality import Quality, View
 from raydecode.sizing import resized_shape
 from raydecode.stats import Stats
 from raydecode.storage.source import MemorySource
-from raydecode.video import convert, scale
+from raydecode.video import convert, hdr
+from raydecode.video.appearance import Appearance
 from raydecode.video.backends import Picture, Pixels
+from raydecode.video.color import LAYOUTS, pixels_of
 from raydecode.video.index import KEY, VideoIndex
-from raydecode.video.open_video import OpenVideo
+from raydecode.video.open_video import Decoded, OpenVideo
 
-LEAST_PSNR = 35.2
-"""In dB against the exact frames, on average. Frames that can't reach it get no proxy."""
+LEAST_PSNR = quality.LEAST_PSNR + 0.2
+"""What nearly every frame of a piece must reach in the usual views, or it gets no proxy."""
+_SHARE_LEFT_OUT = 0.02
 GOP, B_FRAMES = 16, 3
 """No picture refers to a B-frame, so a frame costs about four packets."""
-_CHECKED_FRAMES = 10
-_PIECE_BYTES = 128 << 20
+_PIECE_BYTES = 384 << 20
+"""For the exact frames at every probe, which are held until the piece is encoded."""
 _CRF, _LEAST_CRF = 19, 10
 _DB_A_CRF = 0.3, 0.6
 """About the least and the most that one step of CRF changes. It also changes bytes by a tenth."""
@@ -49,11 +53,22 @@ class Piece:
     source_shape: tuple[int, int]
     """The source's `Picture.shape` in these frames."""
     index: VideoIndex
+    quality: Quality | None
+    is_tone_mapped: bool | None
+    """Neither is known of version 0.1's proxies, which hold HDR's stored values."""
     data: bytes = b""
 
     @property
     def stop(self) -> int:
         return self.first + self.index.num_frames
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.index.survey.picture_size
+
+    @property
+    def is_reduced(self) -> bool:
+        return math.prod(self.shape) < math.prod(self.source_shape)
 
 
 class _Settings(NamedTuple):
@@ -111,61 +126,78 @@ def encode(video: OpenVideo, frames: range, size: int, stats: Stats) -> Encoded:
 def _drafts(
     video: OpenVideo, frames: range, size: int, side: int, errors: list[VideoError], stats: Stats
 ) -> Iterator["_Draft"]:
-    """A change of size ends a draft, and so does a lost frame, which is added to ``errors``."""
-    decoded = video.decode(np.arange(frames.start, frames.stop))
-    for shape, group in itertools.groupby(decoded, lambda pair: getattr(pair[1], "shape", None)):
+    """Another size or kind of colour ends a draft, as does a lost frame, added to ``errors``."""
+    stream = video.index.survey.stream
+
+    def kind(decoded: Decoded) -> tuple[tuple[int, int], Appearance | None] | None:
+        if isinstance(picture := decoded[1], VideoError):
+            return None
+        return picture.shape, hdr.hdr_appearance(picture, stream, video)
+
+    for found, group in itertools.groupby(video.decode(np.arange(frames.start, frames.stop)), kind):
         pictures: Iterator[tuple[int, Any]] = group
-        if shape is None:
+        if found is None:
             errors += [error for _, error in pictures]
             continue
-        most = max(1, _PIECE_BYTES // (3 * math.prod(proxy_shape(shape, side))))
         for first, picture in pictures:
-            more = (each for _, each in itertools.islice(pictures, most - 1))
-            step = max(1, min(frames.stop - first, most) // _CHECKED_FRAMES) | 1
-            draft = _Draft(video, first, shape, stats)
-            draft.add(itertools.chain([picture], more), step, size, side)
+            draft = _Draft(video, first, *found, size, side, stats)
+            draft.add(picture)
+            for _, more in itertools.islice(pictures, draft.capacity - 1):
+                draft.add(more)
             yield draft
 
 
 class _Draft:
-    """A piece's frames, held so that they can be encoded again with better settings."""
+    """A piece's frames, held so that they can be encoded again with better settings.
 
-    def __init__(self, video: OpenVideo, first: int, shape: tuple[int, int], stats: Stats) -> None:
-        self._video = video
-        self._first = first
-        self._source_shape = shape
-        self._stats = stats
-        self._images: list[Pixels] = []
-        self._exact: dict[int, list[Pixels]] = {}
+    Its shorter side is ``side``, and it is to be read at ``size``. ``look`` is that of HDR.
+    """
 
-    def add(self, pictures: Iterable[Picture], step: int, size: int, side: int) -> None:
-        """Holds them at ``side``, and of every ``step``-th the exact frames for ``size``."""
-        stream = self._video.index.survey.stream
-        upright = convert.upright_shape(self._source_shape, stream)
-        converter, size = convert.FastRgb(proxy_shape(upright, side)), min(size, *upright)
-        # Resizing twice loses detail too, so check as `size=256` and `size=(224, 224)` would read.
-        checked = resized_shape(upright, size), (max(1, size * 7 // 8),) * 2
-        for at, picture in enumerate(pictures):
-            began = time.perf_counter()
-            self._images.append(converter.convert(picture, stream))
-            if at % step == 0:
-                whole = np.asarray(convert.upright(picture.to_rgb(), stream))
-                self._exact[at] = [_like_exact(whole, shape) for shape in checked]
-            self._stats.convert_seconds += time.perf_counter() - began
+    def __init__(
+        self,
+        video: OpenVideo,
+        first: int,
+        source_shape: tuple[int, int],
+        look: Appearance | None,
+        size: int,
+        side: int,
+        stats: Stats,
+    ) -> None:
+        self._video, self._first, self._look, self._stats = video, first, look, stats
+        self._source_shape = source_shape
+        upright = convert.upright_shape(source_shape, video.index.survey.stream)
+        shapes = quality.probe_shapes(proxy_shape(upright, side))
+        self._converters = [
+            convert.ExactRgb(shape, interpolation=interpolation)
+            for shape, (interpolation, _) in zip(shapes, quality.PROBES, strict=True)
+        ]
+        self._views = _usual_views(upright, min(size, *upright))
+        self._exact: list[list[Pixels]] = []
+        """Each frame at each probe. The first probe's are what is encoded."""
+        fitting = _PIECE_BYTES // (3 * sum(map(math.prod, shapes)))
+        self.capacity = fitting - fitting % GOP or max(fitting, 1)
+
+    def add(self, picture: Picture) -> None:
+        began, stream = time.perf_counter(), self._video.index.survey.stream
+        whole = pixels_of(picture, LAYOUTS["rgb48"]) if self._look else picture.to_rgb()
+        images = (np.asarray(each.shaped(whole, picture, stream)) for each in self._converters)
+        look = self._look
+        self._exact.append([hdr.tone_mapped(each, look) if look else each for each in images])
+        self._stats.convert_seconds += time.perf_counter() - began
 
     def encoded(self) -> Piece | None:
-        """It gives up the frames."""
+        """Encodes the frames, and then frees them. None if no setting keeps the bound."""
         began = time.perf_counter()
         try:
             return self._best()
         except av.FFmpegError:  # Such as a side longer than x264 takes.
             return None
         finally:
-            self._images = []
+            self._exact = []
             self._stats.write_seconds += time.perf_counter() - began
 
     def _best(self) -> Piece | None:
-        index, (height, width, _) = self._video.index, self._images[0].shape
+        index, (height, width, _) = self._video.index, self._exact[0][0].shape
         # A source that was made for random access gets a proxy that is too.
         gop = int(np.clip(2 * index.num_frames // max(1, len(index.keyframes)), 4, GOP))
         settings = _Settings("yuv444p" if height % 2 or width % 2 else "yuv420p", _CRF, gop)
@@ -174,7 +206,7 @@ class _Draft:
             if not (better := settings.better(-spare_db)):
                 return None
             piece, spare_db = self._tried(settings := better)
-        share = _SHARE_OF_BYTES * index.packets.size.mean() * len(self._images)
+        share = _SHARE_OF_BYTES * index.packets.size.mean() * len(self._exact)
         if len(piece.data) > share and math.prod(self._source_shape) >= _REDUCTION * height * width:
             smaller = settings.smaller(piece, spare_db, len(piece.data) / share)
             if smaller != settings and (other := self._tried(smaller))[1] >= 0:
@@ -183,38 +215,42 @@ class _Draft:
 
     def _tried(self, settings: _Settings) -> tuple[Piece, float]:
         """With how many dB it has over the bound."""
-        data = _mp4(self._images, self._video.timeline.fps, *settings)
+        data = _mp4([images[0] for images in self._exact], self._video.timeline.fps, *settings)
         with closing(OpenVideo(MemorySource(data), "pyav", Stats())) as proxy:
-            piece = Piece(self._first, self._source_shape, proxy.index, data)
-            return piece, self._score(proxy) - LEAST_PSNR
-
-    def _score(self, proxy: OpenVideo) -> float:
-        if proxy.index.num_frames != len(self._images):
-            return 0
-        scores = []
-        for at, picture in proxy.decode(np.array(list(self._exact))):
-            if isinstance(picture, VideoError):
-                return 0
-            exact = self._exact[at]
-            scores.append([psnr(scale.resized_in_yuv(picture, e.shape[:2]), e) for e in exact])
-        return float(np.mean(scores, axis=0).min())
-
-
-def _like_exact(image: Pixels, shape: tuple[int, int]) -> Pixels:
-    """torch's resize is a port of Pillow's."""
-    whole = Image.fromarray(np.ascontiguousarray(image))
-    return np.asarray(whole.resize(shape[::-1], Image.Resampling.BILINEAR))
+            piece = Piece(
+                self._first, self._source_shape, proxy.index, None, bool(self._look), data
+            )
+            if proxy.index.num_frames != len(self._exact):
+                return piece, -LEAST_PSNR
+            frames, errors = np.arange(len(self._exact)), []
+            for (_, picture), exact in zip(proxy.decode(frames), self._exact, strict=True):
+                if isinstance(picture, VideoError):
+                    return piece, -LEAST_PSNR
+                errors.append(quality.measured(picture, exact, piece.is_reduced))
+        found = Quality.of(np.array(errors))
+        psnrs = np.min(
+            [found.psnr(frames, v, piece.shape, "bilinear") for v in self._views], axis=0
+        )
+        score = float(np.quantile(psnrs, _SHARE_LEFT_OUT, method="lower"))
+        return replace(piece, quality=found), score - LEAST_PSNR
 
 
-def psnr(image: Pixels, exact: Pixels) -> float:
-    """At most 48 dB, so that a few black frames can't make up for the others."""
-    error = float(np.square(image.astype(np.float32) - exact).mean())
-    return 10 * math.log10(255**2 / max(error, 1))
+def _usual_views(whole: tuple[int, int], size: int) -> list[View]:
+    """Squares at both ends and the middle, as ``size=256`` and ``size=224`` give of 256."""
+    rows, columns = np.divide(min(whole), whole)
+    return [
+        View(
+            (side, side),
+            *((at * (1 - share), at * (1 - share) + share) for share in (rows, columns)),
+        )
+        for side in (size, max(1, size * 7 // 8))
+        for at in (0, 0.5, 1)
+    ]
 
 
 def _mp4(images: Sequence[Pixels], fps: float, chroma: str, crf: int, gop: int) -> bytes:
     structure = f"keyint={gop}:scenecut=0:bframes={B_FRAMES}:b-adapt=0:b-pyramid=none"
-    options = {"preset": "veryfast", "tune": "fastdecode", "crf": str(crf)}
+    options = {"preset": "veryfast", "tune": "psnr,fastdecode", "crf": str(crf)}
     rate = Fraction(min(max(fps, 0.01), 1000)).limit_denominator(1001)
     file, reformatter = io.BytesIO(), VideoReformatter()
     with av.open(file, "w", format="mp4") as container:

@@ -3,21 +3,23 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from raydecode.errors import VideoError
+from raydecode.proxies import quality
 from raydecode.proxies.encode import Piece
+from raydecode.proxies.quality import Shape, View
 from raydecode.proxies.store import ProxyStore, Record, segment_key, stamp_of
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId
-from raydecode.video import convert, scale
+from raydecode.video import convert, hdr
 from raydecode.video.appearance import Appearance, appearance_of
-from raydecode.video.backends import Picture
 from raydecode.video.convert import Converted, Converter
 from raydecode.video.index import Ints, VideoIndex
 from raydecode.video.open_video import Decoded, OpenVideo, Renumbered, timeline_of
@@ -28,22 +30,32 @@ _SEGMENTS_AHEAD = 8
 _log = logging.getLogger("raydecode")
 _warned: set[str] = set()
 
-_Share = tuple[Piece | None, Ints]
-"""Some consecutive wanted frames, and the piece that has them."""
-_Started = tuple[Record | None, list[tuple[_Share, Iterator[Decoded] | None]]]
+Views = Callable[[Ints, Shape], Iterable[tuple[View, Ints]]]
+"""Takes frames and their shape before the crop. Gives each view, and which of them it is of."""
+_Started = tuple[Record | None, Ints, list[tuple[Piece, Ints, Iterator[Decoded]]]]
+"""A segment's record, its wanted frames, and those that each piece is decoding."""
+
+
+def whole_views(frames: Ints, shape: Shape) -> Iterator[tuple[View, Ints]]:
+    yield View(shape), frames
 
 
 def note_miss(video: VideoId, reason: str, stats: Stats) -> None:
     stats.proxy_misses += 1
-    if reason not in _warned:
-        _warned.add(reason)
-        _log.warning("%s is read from its source, like any other that %s", video, reason)
+    warn_once(f"{video} is read from its source, like any other that {reason}", reason)
+
+
+def warn_once(message: str, topic: str | None = None) -> None:
+    if (topic or message) not in _warned:
+        _warned.add(topic or message)
+        _log.warning("%s", message)
 
 
 class ProxyVideo:
     """Stands in for an `OpenVideo`. Its index and its timeline are the source's.
 
-    A frame that the proxy lacks is asked of the source, so it fails as it would without a proxy.
+    A frame that the proxy lacks, or can't give within the bound, is asked of the source. So it
+    fails as it would without a proxy.
     """
 
     def __init__(
@@ -62,7 +74,7 @@ class ProxyVideo:
         self._head = head
         self._store = store
         self._open_source = cache(open_source)
-        self._converter: Converter = convert.FastRgb(None)
+        self.use(None)
         self._stats = stats
         self._is_renumbered = self._has_missed = False
 
@@ -83,9 +95,9 @@ class ProxyVideo:
     def appearance(self) -> Appearance:
         return appearance_of(self.source, self._index.survey)
 
-    def use(self, converter: Converter | None) -> None:
-        """One without a size gets the proxy's pictures as they are."""
-        self._converter = converter or convert.FastRgb(None)
+    def use(self, converter: Converter | None, views: Views = whole_views) -> None:
+        """A converter without a size gets the proxy's pictures as they are, to cut views from."""
+        self._converter, self._views = converter or convert.FastRgb(None), views
 
     def close(self) -> None:
         if self._open_source.cache_info().currsize:
@@ -108,14 +120,13 @@ class ProxyVideo:
         def run() -> Iterator[Decoded]:
             while ahead or waiting:
                 began = time.perf_counter()
-                record, started = (
+                record, wanted, started = (
                     ahead.popleft().result() if ahead else self._start(waiting.popleft())
                 )
                 self._stats.storage_seconds += time.perf_counter() - began
                 prefetch()
                 try:
-                    for share, decoded in started:
-                        yield from self._frames_of(share, decoded)
+                    yield from self._merged(wanted, started)
                 finally:
                     self._release(record)
 
@@ -126,9 +137,10 @@ class ProxyVideo:
         costs = [Cost(0, 0)]
         for some in self._by_segment(frames):
             record = self._record_of(some)
-            for piece, wanted in self._shares(record, some):
-                own = piece and cost(piece.index, wanted - piece.first)
-                costs.append(own or cost(self._index, wanted))
+            for piece, served in self._shares(record, some):
+                costs.append(cost(piece.index, served - piece.first))
+                some = np.setdiff1d(some, served)
+            costs += [cost(self._index, some)] if len(some) else []
             self._release(record)
         return Cost(*map(sum, zip(*costs, strict=True)))
 
@@ -158,52 +170,74 @@ class ProxyVideo:
         if record and record is not self._head:
             record.data.close()
 
-    def _shares(self, record: Record | None, frames: Ints) -> Iterator[_Share]:
-        for piece in filter(self._is_large_enough, record.pieces if record else ()):
-            low, high = np.searchsorted(frames, [piece.first, piece.stop])
-            if low:
-                yield None, frames[:low]
-            if high > low:
-                yield piece, frames[low:high]
-            frames = frames[high:]
-        if len(frames):
-            yield None, frames
+    def _shares(self, record: Record | None, frames: Ints) -> Iterator[tuple[Piece, Ints]]:
+        """Each piece that gives some of these frames, and those that it gives."""
+        for piece in record.pieces if record else ():
+            own = frames[slice(*np.searchsorted(frames, [piece.first, piece.stop]))]
+            if len(own) and self._has_right_colors(piece):
+                views = self._views(own, self._shape(piece))
+                unfit = [some[~self._keeps_bound(piece, view, some)] for view, some in views]
+                if len(served := np.setdiff1d(own, np.concatenate([own[:0], *unfit]))):
+                    yield piece, served
 
-    def _is_large_enough(self, piece: Piece) -> bool:
+    def _has_right_colors(self, piece: Piece) -> bool:
+        tone_maps = self._converter.tone_maps
+        if piece.is_tone_mapped is None:
+            return not (tone_maps and hdr.seems_hdr(self._index.survey) and self.appearance.is_hdr)
+        return tone_maps or not piece.is_tone_mapped
+
+    def _keeps_bound(self, piece: Piece, view: View, frames: Ints) -> NDArray[np.bool_]:
+        interpolation, is_resized = self._converter.interpolation, self._converter.size is not None
         whole = convert.upright_shape(piece.source_shape, self._index.survey.stream)
-        return bool(
-            (np.minimum(self._shape(piece), whole) <= piece.index.survey.picture_size).all()
-        )
+        is_enlarged = np.greater(view.scales(piece.shape), 1.001) & np.less(piece.shape, whole)
+        if is_enlarged.any():
+            return np.zeros(len(frames), bool)
+        if not piece.quality:  # Version 0.1 checked this much, for the piece as a whole.
+            return np.full(len(frames), is_resized and interpolation == "bilinear")
+        psnr = piece.quality.psnr(frames - piece.first, view, piece.shape, interpolation)
+        return psnr >= quality.LEAST_PSNR
 
-    def _shape(self, piece: Piece) -> tuple[int, int]:
-        if self._converter.size is None:
-            return piece.index.survey.picture_size
+    def _shape(self, piece: Piece) -> Shape:
         return self._converter.output_shape(piece.source_shape, self._index.survey.stream)
 
     def _start(self, frames: Ints) -> _Started:
-        record = self._record_of(frames)
+        record, started = self._record_of(frames), []
+        for piece, served in self._shares(record, frames):
+            assert record
+            video = OpenVideo(record.data, "pyav", self._stats, piece.index)
+            started.append((piece, served, video.decode(served - piece.first)))
+        return record, frames, started
 
-        def decoding(piece: Piece | None, wanted: Ints) -> Iterator[Decoded] | None:
-            if not (record and piece):
-                return None
-            return OpenVideo(record.data, "pyav", self._stats, piece.index).decode(
-                wanted - piece.first
-            )
+    def _merged(
+        self, frames: Ints, started: list[tuple[Piece, Ints, Iterator[Decoded]]]
+    ) -> Iterator[Decoded]:
+        """A segment's frames in order, with one pass over the proxy and one over the source."""
+        is_served = np.isin(frames, np.concatenate([frames[:0], *(each[1] for each in started)]))
+        by_proxy, by_source = self._from_proxy(started), self._from_source(frames[~is_served])
+        for at, is_by_proxy in enumerate(is_served):
+            if (decoded := next(by_proxy if is_by_proxy else by_source, None)) is None:
+                yield from self._from_source(frames[at:])
+                return
+            yield decoded
+        if not is_served.all():
+            next(by_source, None)  # Lets its last run end.
 
-        return record, [(share, decoding(*share)) for share in self._shares(record, frames)]
-
-    def _frames_of(self, share: _Share, decoded: Iterator[Decoded] | None) -> Iterator[Decoded]:
-        (piece, frames), done = share, 0
-        if piece and decoded:
-            shape = self._shape(piece)
-            for frame, picture in _until_damage(decoded):
-                began = time.perf_counter()
-                image = scale.resized_in_yuv(picture, shape, self._converter.interpolation)
-                self._stats.convert_seconds += time.perf_counter() - began
-                yield piece.first + frame, Converted(piece.source_shape, image)
-                done += 1
-        if done < len(frames):
-            yield from self._from_source(frames[done:])
+    def _from_proxy(
+        self, started: list[tuple[Piece, Ints, Iterator[Decoded]]]
+    ) -> Iterator[Decoded]:
+        """It ends early at a damaged or vanished shard, which is no fault of the video's."""
+        interpolation = self._converter.interpolation
+        with suppress(VideoError):
+            for piece, _, decoded in started:
+                shape = piece.shape if self._converter.size is None else self._shape(piece)
+                sharpens = piece.is_reduced and piece.quality is not None
+                for frame, picture in decoded:
+                    if isinstance(picture, VideoError):
+                        return
+                    began = time.perf_counter()
+                    image = quality.resized(picture, shape, interpolation, sharpens)
+                    self._stats.convert_seconds += time.perf_counter() - began
+                    yield piece.first + frame, Converted(piece.source_shape, image)
 
     def _decode_source(self, frames: Ints) -> Iterator[Decoded]:
         self._open_source().use(self._converter)
@@ -214,18 +248,9 @@ class ProxyVideo:
             for frame, picture in self._decode_source(frames):
                 if not (self._has_missed or isinstance(picture, VideoError)):
                     self._has_missed = True
-                    reason = "has frames whose proxy is missing, damaged or too small"
+                    reason = "has frames whose proxy is missing, too small or not close enough"
                     note_miss(self._name, reason, self._stats)
                 yield frame, picture
         except Renumbered:
             self._is_renumbered = True
             raise
-
-
-def _until_damage(decoded: Iterator[Decoded]) -> Iterator[tuple[int, Picture]]:
-    """A damaged or vanished shard is no fault of the video's."""
-    with suppress(VideoError):
-        for frame, picture in decoded:
-            if isinstance(picture, VideoError):
-                return
-            yield frame, picture

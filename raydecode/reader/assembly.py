@@ -48,7 +48,7 @@ class Assembler:
         self._video_id = requests.video
         self._samples = samples
         self._stats = stats
-        self._framing = Framing(options, converter, requests, samples, epoch)
+        self.framing = Framing(options, converter, requests, samples, epoch)
         self._length = samples.frames.shape[1]
         self._crop_bytes = options.crop and self._cost(options.crop)
         self._frees_frames = options.crop or (options.size and options.precision == "exact")
@@ -118,7 +118,7 @@ class Assembler:
         """Starts over, with as many samples as can have all their frames held at once."""
         self._pass.close()
         piece = self._crop_bytes or self._frame_bytes
-        most = max(piece, self._frame_bytes) if self._framing.differs_by_sample else piece
+        most = max(piece, self._frame_bytes) if self.framing.differs_by_sample else piece
         held: Counter[int] = Counter()
         stop, room = first, self._limit
         while stop < len(self._samples):
@@ -143,22 +143,22 @@ class Assembler:
         is_converted = isinstance(picture, convert.Converted)
         image = picture.image if is_converted else self._converter.convert(picture, stream)  # type: ignore[attr-defined]
         try:
-            self._framing.check(image)
+            self.framing.check(image)
         except VideoError as error:
             self._pass.hold(frame, _SHARED, error.with_traceback(None))
             return
-        users = self._pass.users(frame) if self._framing.differs_by_sample else [_SHARED]
+        users = self._pass.users(frame) if self.framing.differs_by_sample else [_SHARED]
         if not crop or len(users) * self._cost(crop) > self._cost(image.shape):
             self._pass.hold(frame, _SHARED, _Held(image, shape))
             return
         for at in users:
-            self._pass.hold(frame, at, _Held(self._framing.cropped(at, image, shape), None))
+            self._pass.hold(frame, at, _Held(self.framing.cropped(at, image, shape), None))
 
     def _sample(self, at: int, frames: list[int]) -> list[Any]:
         held = [self._pass.held(frame, at) for frame in frames[: self._samples.length[at]]]
         if errors := [each for each in held if isinstance(each, VideoError)]:
             raise min(errors, key=lambda error: error.kind == "too_small").of(self._video_id)
-        framing = self._framing
+        framing = self.framing
         images = [framing.cropped(at, image, whole) if whole else image for image, whole in held]
         if len(images) > 1 and len(sizes := {image.shape for image in images}) > 1:
             raise mixed_sizes(f"frames {min(frames)} to {max(frames)}", sizes)

@@ -10,8 +10,9 @@ from raydecode.errors import OptionError, VideoError
 from raydecode.index_store import Entry, StoredIndexes
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import FrameOptions
+from raydecode.proxies.forecast import size_for, what_rules_out
 from raydecode.proxies.store import ProxyStore
-from raydecode.proxies.video import ProxyVideo, note_miss
+from raydecode.proxies.video import ProxyVideo, note_miss, warn_once
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder
@@ -37,9 +38,15 @@ def stored_proxies(options: FrameOptions) -> ProxyStore | None:
     side = options.shorter_side
     if side is None or side > store.size:
         what = f"a shorter side of {side}" if side else "full-size frames"
+        other = f"build proxies at size {size_for(options)}, " if side else ""
         raise OptionError(
             f"{store.folder} holds proxies of size {store.size}, which {what} would enlarge; give "
-            f"a size up to {store.size}, or leave out proxies"
+            f"a size up to {store.size}, {other}or leave out proxies"
+        )
+    if (suited := size_for(options)) > store.size and not what_rules_out(options):
+        warn_once(
+            f"{store.folder} holds proxies of size {store.size}, so the smaller random crops "
+            f"come from the sources; for nine in ten by proxy, build them at size {suited}"
         )
     return store
 
@@ -131,7 +138,10 @@ class Opener:
     def _by_proxy(
         self, store: ProxyStore, key: VideoId, size: int | None, content_version: str | None
     ) -> ProxyVideo | None:
-        fetch = partial(store.fetch, index_store.key_of(key), self.stats, whole=True)
+        if option := what_rules_out(self._options):
+            note_miss(key, f"is wanted with {option}, which a proxy would change", self.stats)
+            return None
+        fetch = partial(store.head_of, key, self.stats, whole=True)
         wait = fetch if store.folder.is_local else store.threads.submit(fetch).result
         with ExitStack() as undo:
             source = undo.enter_context(closing(self._open(key, size, content_version, 1)))
