@@ -23,21 +23,26 @@ from raydecode.stats import Stats
 from raydecode.storage.source import MemorySource
 from raydecode.video import convert, hdr
 from raydecode.video.appearance import Appearance
-from raydecode.video.backends import Picture, Pixels
+from raydecode.video.backends import Picture, Pixels, raw_picture
+from raydecode.video.backends.pyav_decoder import PyavPicture
 from raydecode.video.color import LAYOUTS, pixels_of
-from raydecode.video.index import KEY, VideoIndex
+from raydecode.video.display import CroppedPicture
+from raydecode.video.index import KEY, Stream, VideoIndex
 from raydecode.video.open_video import Decoded, OpenVideo
 
 LEAST_PSNR = quality.LEAST_PSNR + 0.2
 """What nearly every frame of a piece must reach in the usual views, or it gets no proxy."""
 _SHARE_LEFT_OUT = 0.02
+_TRIAL_STRIDE = 3
+"""Settings are tried on every so many frames. Those that are kept are measured on all."""
 GOP, B_FRAMES = 16, 3
 """No picture refers to a B-frame, so a frame costs about four packets."""
 _PIECE_BYTES = 384 << 20
 """For the exact frames at every probe, which are held until the piece is encoded."""
-_CRF, _LEAST_CRF = 19, 10
-_DB_A_CRF = 0.3, 0.6
-"""About the least and the most that one step of CRF changes. It also changes bytes by a tenth."""
+_QP, _LEAST_QP = 22, 12
+"""The bound is on the worst frame, which a constant quantiser serves in the fewest bytes."""
+_DB_A_QP = 0.4, 0.7
+"""About the least and the most that one step changes. It also changes bytes by a tenth."""
 _SHARE_OF_BYTES = 0.45
 """What a proxy should take of a source that has at least `_REDUCTION` times its pixels."""
 _REDUCTION = 6
@@ -73,16 +78,16 @@ class Piece:
 
 class _Settings(NamedTuple):
     chroma: str
-    crf: int
+    qp: int
     gop: int
 
     def better(self, shortfall: float) -> "_Settings | None":
         """Text and saturated edges fall so far short that only full chroma can help."""
-        steps = 1 + math.ceil(shortfall / _DB_A_CRF[0])
-        if self.chroma == "yuv420p" and self.crf - steps < _CRF - 5:
-            return self._replace(chroma="yuv444p", crf=_CRF - 2)
-        crf = max(self.crf - steps, _LEAST_CRF)
-        return self._replace(crf=crf) if crf < self.crf else None
+        steps = math.ceil(shortfall / _DB_A_QP[0])
+        if self.chroma == "yuv420p" and self.qp - steps < _QP - 5:
+            return self._replace(chroma="yuv444p", qp=_QP)
+        qp = max(self.qp - steps, _LEAST_QP)
+        return self._replace(qp=qp) if qp < self.qp else None
 
     def smaller(self, piece: Piece, spare_db: float, excess: float) -> "_Settings":
         """``excess`` is how many times too large the piece is."""
@@ -90,8 +95,8 @@ class _Settings(NamedTuple):
         keyframes = packets.size[packets.having(KEY)].sum() / len(piece.data)
         if keyframes > 0.6 and gop == GOP:  # Little moves, so more packets cost little to decode.
             gop, excess = 4 * GOP, excess * (1 - 0.75 * keyframes)
-        steps = min(math.ceil(math.log(excess, 1.1)), int(spare_db / _DB_A_CRF[1]))
-        return self._replace(crf=self.crf + max(steps, 0), gop=gop)
+        steps = min(math.ceil(math.log(excess, 1.1)), int(spare_db / _DB_A_QP[1]))
+        return self._replace(qp=self.qp + max(steps, 0), gop=gop)
 
 
 class Encoded(NamedTuple):
@@ -172,35 +177,44 @@ class _Draft:
             for shape, (interpolation, _) in zip(shapes, quality.PROBES, strict=True)
         ]
         self._views = _usual_views(upright, min(size, *upright))
-        self._exact: list[list[Pixels]] = []
-        """Each frame at each probe. The first probe's are what is encoded."""
-        fitting = _PIECE_BYTES // (3 * sum(map(math.prod, shapes)))
-        self.capacity = fitting - fitting % GOP or max(fitting, 1)
+        self._exact: list[list[list[Pixels]]] = []
+        """By frame, back end and probe. The first of each frame is what is encoded."""
+
+    @property
+    def capacity(self) -> int:
+        """How many frames like the first it may hold."""
+        fitting = _PIECE_BYTES // sum(image.nbytes for each in self._exact[0] for image in each)
+        return fitting - fitting % GOP or max(fitting, 1)
 
     def add(self, picture: Picture) -> None:
         began, stream = time.perf_counter(), self._video.index.survey.stream
-        whole = pixels_of(picture, LAYOUTS["rgb48"]) if self._look else picture.to_rgb()
-        images = (np.asarray(each.shaped(whole, picture, stream)) for each in self._converters)
-        look = self._look
-        self._exact.append([hdr.tone_mapped(each, look) if look else each for each in images])
+        self._exact.append([self._at_probes(each) for each in _by_back_end(picture, stream)])
         self._stats.convert_seconds += time.perf_counter() - began
+
+    def _at_probes(self, picture: Picture) -> list[Pixels]:
+        look, stream = self._look, self._video.index.survey.stream
+        whole = pixels_of(picture, LAYOUTS["rgb48"]) if look else picture.to_rgb()
+        images = (np.asarray(each.shaped(whole, picture, stream)) for each in self._converters)
+        return [hdr.tone_mapped(image, look) if look else image for image in images]
 
     def encoded(self) -> Piece | None:
         """Encodes the frames, and then frees them. None if no setting keeps the bound."""
         began = time.perf_counter()
         try:
-            return self._best()
-        except av.FFmpegError:  # Such as a side longer than x264 takes.
+            if piece := self._best():
+                return replace(piece, quality=self._measured(piece, 1))
+            return None
+        except (av.FFmpegError, VideoError):  # Such as a side longer than x264 takes.
             return None
         finally:
             self._exact = []
             self._stats.write_seconds += time.perf_counter() - began
 
     def _best(self) -> Piece | None:
-        index, (height, width, _) = self._video.index, self._exact[0][0].shape
+        index, (height, width, _) = self._video.index, self._exact[0][0][0].shape
         # A source that was made for random access gets a proxy that is too.
         gop = int(np.clip(2 * index.num_frames // max(1, len(index.keyframes)), 4, GOP))
-        settings = _Settings("yuv444p" if height % 2 or width % 2 else "yuv420p", _CRF, gop)
+        settings = _Settings("yuv444p" if height % 2 or width % 2 else "yuv420p", _QP, gop)
         piece, spare_db = self._tried(settings)
         while spare_db < 0:
             if not (better := settings.better(-spare_db)):
@@ -215,24 +229,38 @@ class _Draft:
 
     def _tried(self, settings: _Settings) -> tuple[Piece, float]:
         """With how many dB it has over the bound."""
-        data = _mp4([images[0] for images in self._exact], self._video.timeline.fps, *settings)
+        data = _mp4([each[0][0] for each in self._exact], self._video.timeline.fps, *settings)
         with closing(OpenVideo(MemorySource(data), "pyav", Stats())) as proxy:
             piece = Piece(
                 self._first, self._source_shape, proxy.index, None, bool(self._look), data
             )
-            if proxy.index.num_frames != len(self._exact):
-                return piece, -LEAST_PSNR
-            frames, errors = np.arange(len(self._exact)), []
-            for (_, picture), exact in zip(proxy.decode(frames), self._exact, strict=True):
+        if piece.index.num_frames != len(self._exact):
+            raise VideoError("damaged", "the encoder lost frames")
+        found = self._measured(piece, _TRIAL_STRIDE)
+        frames = np.arange(math.ceil(len(self._exact) / _TRIAL_STRIDE))
+        psnrs = [found.psnr(frames, view, piece.shape, "bilinear") for view in self._views]
+        score = np.quantile(np.min(psnrs, axis=0), _SHARE_LEFT_OUT, method="lower")
+        return piece, float(score) - LEAST_PSNR
+
+    def _measured(self, piece: Piece, stride: int) -> Quality:
+        """Of every ``stride``-th frame, against whichever back end's it is further from."""
+        errors = []
+        with closing(OpenVideo(MemorySource(piece.data), "pyav", Stats(), piece.index)) as proxy:
+            for at, picture in proxy.decode(np.arange(0, len(self._exact), stride)):
                 if isinstance(picture, VideoError):
-                    return piece, -LEAST_PSNR
-                errors.append(quality.measured(picture, exact, piece.is_reduced))
-        found = Quality.of(np.array(errors))
-        psnrs = np.min(
-            [found.psnr(frames, v, piece.shape, "bilinear") for v in self._views], axis=0
-        )
-        score = float(np.quantile(psnrs, _SHARE_LEFT_OUT, method="lower"))
-        return replace(piece, quality=found), score - LEAST_PSNR
+                    raise picture
+                each = [quality.measured(picture, one, piece.is_reduced) for one in self._exact[at]]
+                errors.append(np.max(each, axis=0))
+        return Quality.of(np.array(errors))
+
+
+def _by_back_end(picture: Picture, stream: Stream) -> list[Picture]:
+    """The picture as TorchCodec would colour it, and as PyAV would, if that may differ."""
+    if not isinstance(raw := raw_picture(picture), PyavPicture):
+        return [picture]
+    if (other := raw.as_torchcodec_sees_it(is_hdr=bool(stream.tagged_hdr))) is raw:
+        return [picture]
+    return [other if raw is picture else CroppedPicture(other, stream), picture]
 
 
 def _usual_views(whole: tuple[int, int], size: int) -> list[View]:
@@ -248,9 +276,10 @@ def _usual_views(whole: tuple[int, int], size: int) -> list[View]:
     ]
 
 
-def _mp4(images: Sequence[Pixels], fps: float, chroma: str, crf: int, gop: int) -> bytes:
+def _mp4(images: Sequence[Pixels], fps: float, chroma: str, qp: int, gop: int) -> bytes:
     structure = f"keyint={gop}:scenecut=0:bframes={B_FRAMES}:b-adapt=0:b-pyramid=none"
-    options = {"preset": "veryfast", "tune": "psnr,fastdecode", "crf": str(crf)}
+    structure += ":pbratio=1.1"
+    options = {"preset": "veryfast", "tune": "psnr,fastdecode", "qp": str(qp)}
     rate = Fraction(min(max(fps, 0.01), 1000)).limit_denominator(1001)
     file, reformatter = io.BytesIO(), VideoReformatter()
     with av.open(file, "w", format="mp4") as container:

@@ -5,6 +5,7 @@ reader looks up the tiles under its crop, at the probes on either side of its ow
 from the source any frame that falls short of the bound.
 """
 
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -114,13 +115,12 @@ def measured(picture: Picture, exact: Sequence[Pixels], is_reduced: bool) -> lis
 
 def _tile_errors(image: Pixels, exact: Pixels) -> Floats:
     """The mean square of the difference in each tile of the grid."""
-    squares = np.subtract(image, exact, dtype=np.float32).reshape(len(image), -1)
-    squares *= squares
-    for _ in range(2):
-        edges = np.arange(_GRID + 1) * len(squares) // _GRID
-        bands = zip(edges, np.maximum(edges[1:], edges[:-1] + 1), strict=False)
-        squares = np.stack([squares[start:stop].mean(axis=0) for start, stop in bands]).T
-    return squares.ravel()
+    rows, columns = (np.arange(_GRID + 1) * side // _GRID for side in image.shape[:2])
+    difference = np.subtract(image, exact, dtype=np.float32).reshape(len(image), -1)
+    bands = [difference[top : max(bottom, top + 1)] for top, bottom in itertools.pairwise(rows)]
+    means = [np.einsum("ij,ij->j", band, band) / len(band) for band in bands]
+    sums = np.add.reduceat(np.reshape(means, (_GRID, -1, 3)), columns[:-1], axis=1).mean(axis=2)
+    return np.ravel(sums / np.maximum(np.diff(columns), 1))
 
 
 def _kernels(scales: Sequence[float], interpolation: str) -> list[str]:

@@ -184,7 +184,9 @@ class ProxyVideo:
         tone_maps = self._converter.tone_maps
         if piece.is_tone_mapped is None:
             return not (tone_maps and hdr.seems_hdr(self._index.survey) and self.appearance.is_hdr)
-        return tone_maps or not piece.is_tone_mapped
+        # A random resized crop is tone-mapped before it is resized, and the probes were after.
+        is_as_measured = self._converter.size is not None or not piece.is_reduced
+        return not piece.is_tone_mapped or (tone_maps and is_as_measured)
 
     def _keeps_bound(self, piece: Piece, view: View, frames: Ints) -> NDArray[np.bool_]:
         interpolation, is_resized = self._converter.interpolation, self._converter.size is not None
