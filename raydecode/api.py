@@ -204,8 +204,9 @@ def build_proxies(
     Args:
         manifest: The videos, as in `extract`.
         proxies: A local folder or a bucket's URL.
-        **options: ``size``, the copies' shorter side, which is 256 by default; and those of
-            `build_index`.
+        **options: ``size``, the copies' shorter side; and those of `build_index`. The default of
+            256 suits a job's ``size`` up to that. A ``random_resized_crop`` of 224 wants 448, and
+            `plan` gives any job's ``proxy_size``.
 
     Returns:
         This manifest's videos, frames and errors, and the folder's shards and bytes.
