@@ -112,10 +112,8 @@ class AutoscalingCluster:
             "max_workers": 2,
             "idle_timeout_minutes": 5,
             "provider": {
-                # Under its own name, it needs a file of defaults that Ray's wheel lacks.
                 "type": "external",
-                "module": "ray.autoscaler._private.fake_multi_node.node_provider."
-                "FakeMultiNodeProvider",
+                "module": "tests.support.fake_nodes.Provider",
                 "gcs_address": f"127.0.0.1:{port}",
                 "use_node_id_as_ip": True,
                 "disable_node_updaters": True,
@@ -232,6 +230,8 @@ def _keep(folder):
                 answer = [cluster.address, *(f"http://127.0.0.1:{n}" for n in ports.values())]
             elif order == "add":
                 os.environ["NODE_CALLS"] = str(folder / secrets.token_hex(4))
+                # A node that joins would delete a shared working directory, and unpack it again.
+                settings["runtime_env_dir_name"] = f"runtime-{secrets.token_hex(4)}"
                 nodes.append(cluster.add_node(num_cpus=1, **settings))
             else:
                 cluster.remove_node(nodes.pop(0), allow_graceful=False)
