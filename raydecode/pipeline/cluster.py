@@ -35,6 +35,12 @@ _actor_handles: dict[str, Any] = {}
 
 def connect(*, quiet: bool = False) -> None:
     """Uses the cluster that is there, or starts a local one."""
+    address = "" if ray.is_initialized() else os.environ.get("RAY_ADDRESS", "")
+    if address.startswith("ray://") or ray.util.client.ray.is_connected():
+        raise RunError(
+            "raydecode can't run through Ray Client (a ray:// address); send the script to the "
+            "cluster with `ray job submit`, or make the call inside a Ray task"
+        )
     if ray.is_initialized():
         return
     settings: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}

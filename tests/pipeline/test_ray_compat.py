@@ -1,4 +1,4 @@
-"""What `_ray_compat` assumes of Ray. test_autoscaling.py covers clusters with an autoscaler."""
+"""What `_ray_compat` assumes of Ray. test_autoscaling.py and test_epochs.py cover the rest."""
 
 import re
 from pathlib import Path
@@ -7,12 +7,12 @@ import pytest
 import ray
 
 import raydecode
-from raydecode.pipeline import _ray_compat
+from raydecode.pipeline import _ray_compat, cluster
 from tests.support.command import wait_until
 
 
 def test_no_other_module_uses_rays_private_names():
-    private = re.compile(r"ray(\.\w+)*\._|ray\.experimental|ray\.autoscaler")
+    private = re.compile(r"\bray(\.\w+)*\._|ray\.experimental|ray\.autoscaler")
     files = Path(raydecode.__file__).parent.rglob("*.py")
     assert [file.name for file in files if private.search(file.read_text())] == ["_ray_compat.py"]
 
@@ -27,6 +27,17 @@ def test_a_local_cluster_has_a_monitor_but_no_autoscaler(ray_cluster):
 def test_kuberay_autoscales_if_it_replaces_the_monitor(monkeypatch, flag):
     monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", f"ray start --head --block {flag}")
     assert _ray_compat.has_autoscaler() == bool(flag)
+
+
+def test_ray_client_is_refused_with_what_to_do_instead(monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:1")
+    with pytest.raises(raydecode.RunError, match=r"Ray Client.*ray job submit"):
+        cluster.connect()
+    monkeypatch.delenv("RAY_ADDRESS")
+    monkeypatch.setattr(ray.util.client.ray, "is_connected", lambda: True)
+    with pytest.raises(raydecode.RunError, match="Ray Client"):
+        cluster.connect()
 
 
 def test_a_counter_counts_until_it_is_forgotten(ray_cluster):
