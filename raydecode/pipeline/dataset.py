@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode import resuming
+from raydecode.epochs import Consumer, Epochs
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
+from raydecode.manifest.fingerprint import identify, released_fingerprints
 from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import DatasetOptions
 from raydecode.output.callables import name_of, without_state
+from raydecode.output.code_digest import code_digest
 from raydecode.output.read import parts_in
 from raydecode.pipeline.buckets import Bucket, buckets_of
 from raydecode.pipeline.executor import RayExecutor, UnitSource, executor_for
@@ -25,6 +27,7 @@ from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.planner import Planner
 from raydecode.pipeline.replay import block_check
 from raydecode.pipeline.worker import DecodeWorker
+from raydecode.progress import Progress, without
 from raydecode.reader import budget, rng
 from raydecode.reader.columns import in_row_order, to_table
 from raydecode.reader.opener import check_folders
@@ -48,28 +51,31 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     executor = executor_for(options, manifest, options.index, options.proxies)
     assert isinstance(executor, RayExecutor)
     reservation = executor.reserve(shares_cluster=True)
-    from raydecode.pipeline import ray_data
+    from raydecode.pipeline import epoch_dataset, ray_data
 
     planner = Planner(spec, executor, streams=True)
     buckets = buckets_of(
         manifest.select(spec.input_columns), executor, mixes=options.shuffle and spec.wants_frames
     )
-    passes = _Passes(
-        uuid.uuid4().hex, planner, buckets, options, _identity(manifest, options), resume
-    )
-    if resume is not None and not callable(resume):
-        state = resuming.merged(resume, passes.identity)  # Refuses a wrong state now.
-        resuming.announce(passes.key, state, state.epoch, has_epochs=bool(options.epochs))
+    epochs, passes = epochs_of(manifest, spec, resume), Passes(planner, buckets, options)
     on_workers = options.model_copy(update={"backend": backend})
-    setup = ray_data.ActorSetup(
-        partial(_StreamWorker, spec, passes.key), on_workers, executor.paths
-    )
-    count = len(buckets) * (options.epochs - options.start_epoch if options.epochs else 1)
-    dataset = ray_data.stream_units(
-        setup, passes.sources, count, reservation, ordered=options.ordered
-    )
-    dataset.context.set_config(resuming.DATASET_KEY, passes.key)
-    return dataset
+    setup = ray_data.ActorSetup(partial(StreamWorker, spec, epochs.key), on_workers, executor.paths)
+    count = options.epochs - options.start_epoch if options.epochs else 1
+
+    def dataset_of(source: Epochs) -> Dataset:
+        dataset = ray_data.stream_units(
+            setup,
+            lambda context: passes.sources(epoch_dataset.start_of_execution(source, context)),
+            len(buckets) * count,
+            reservation,
+            ordered=options.ordered or count > 1,  # Or a unit could overtake a whole epoch.
+        )
+        return epoch_dataset.with_consumer(dataset, Consumer((source,)))
+
+    if resume and (not epochs.size or options.drop or options.on_error != "raise"):
+        blank = epochs.at(Progress())
+        epochs.has_samples_left = lambda start: bool(dataset_of(blank.at(start)).take(1))
+    return dataset_of(epochs)
 
 
 def extracted_dataset(folder: Folder, allow_incomplete: bool) -> Dataset:
@@ -78,48 +84,56 @@ def extracted_dataset(folder: Folder, allow_incomplete: bool) -> Dataset:
         raise RunError(f"{folder} holds no frames")
     import ray.data
 
-    from raydecode.pipeline import cluster, ray_data
+    from raydecode.pipeline import cluster, epoch_dataset, ray_data
 
     cluster.connect()
     reads = [part.tables for part in parts]
     source = ray_data.FunctionSource("Extracted", lambda _: reads, selects=True)
     dataset: Dataset = ray.data.read_datasource(source, override_num_blocks=len(parts))
-    return dataset
+    return epoch_dataset.with_consumer(dataset, Consumer())  # For those that its union takes in.
 
 
-def _identity(manifest: Manifest, options: DatasetOptions) -> dict[str, Any]:
-    """All that decides which frames a ``row_id`` and a ``sample_index`` stand for."""
-    return {
-        "manifest": f"{manifest.num_rows} {manifest.select(()).fingerprint()}",
+def epochs_of(manifest: Manifest, spec: JobSpec, resume: object) -> Epochs:
+    """Raises `OptionError` if ``resume`` holds a state of another dataset."""
+    options = spec.options
+    assert isinstance(options, DatasetOptions)
+    found = identify(requests := manifest.select(()))
+    released = released_fingerprints(requests) if resume and found.is_signed else ()
+    identity = {
+        "manifest": f"{manifest.num_rows} {found.fingerprint}",
         "sample": options.sample and without_state(name_of(options.sample)),
+        "code": code_digest(options.sample),
         **{name: getattr(options, name) for name in ("seed", "views", "tolerance")},
         "episodes": options.episodes and sorted(set(options.episodes)),
     }
+    epochs = Epochs(
+        identity,
+        first=options.start_epoch,
+        is_one_pass=bool(options.epochs),
+        size=spec.samples_per_row and spec.samples_per_row * manifest.num_rows,
+        resume=resume,
+        allow_changed_code=options.allow_changed_code,
+        released_manifests=[f"{manifest.num_rows} {each}" for each in released],
+    )
+    if resume and not callable(resume):
+        epochs.resume = [epochs.merged(resume).state_dict()]
+    return epochs
 
 
 @dataclass(frozen=True)
-class _Passes:
+class Passes:
     """Plans each pass over a dataset. Under Ray Train, it does so in an actor."""
 
-    key: str
     planner: Planner
     buckets: list[Bucket]
     options: DatasetOptions
-    identity: dict[str, Any]
-    resume: object
 
-    def sources(self, pass_number: int) -> list[UnitSource]:
-        """A task for each epoch and bucket, in order. Train's restart begins again at pass 0."""
-        options = self.options
-        if not pass_number and not callable(self.resume):
-            resuming.warn_of_replay(self.key)
-        state = resuming.announced_state(self.key) if pass_number else None
-        state = state or resuming.merged(self.resume, self.identity)
-        first = max(options.start_epoch, state.epoch) + (0 if options.epochs else pass_number)
-        resuming.announce(self.key, state, first, has_epochs=bool(options.epochs))
+    def sources(self, start: Progress) -> list[UnitSource]:
+        """A task for each epoch and bucket, in order."""
+        options, first = self.options, start.epoch
         sources: list[UnitSource] = []
         for epoch in range(first, options.epochs or first + 1):
-            order, consumed = np.arange(len(self.buckets)), resuming.consumed_in(state, epoch)
+            order, consumed = np.arange(len(self.buckets)), start.consumed.get(epoch)
             if options.shuffle:
                 order = np.argsort(rng.draws(rng.BUCKET_ORDER, options.seed, epoch, order))
             sources += [
@@ -135,11 +149,11 @@ def _units(planner: Planner, bucket: Bucket, epoch: int, consumed: Any) -> Itera
         return
     keys = np.frombuffer(consumed.to_array(), np.uint64)
     for unit in planner.units(bucket, epoch):
-        if len(rows := resuming.without(unit.rows, keys, planner.spec.samples_per_row)):
+        if len(rows := without(unit.rows, keys, planner.spec.samples_per_row)):
             yield replace(unit, rows=rows)
 
 
-class _StreamWorker(DecodeWorker):
+class StreamWorker(DecodeWorker):
     """Yields a unit's samples as blocks."""
 
     def __init__(self, spec: JobSpec, job: str) -> None:

@@ -148,7 +148,7 @@ def run_units(
 
 def stream_units(
     setup: ActorSetup,
-    sources: Callable[[int], Sequence[UnitSource]],
+    sources: Callable[[DataContext], Sequence[UnitSource]],
     count: int,
     reservation: cluster.Reservation,
     *,
@@ -156,7 +156,7 @@ def stream_units(
 ) -> Dataset:
     """A lazy dataset of the tables that the workers yield.
 
-    ``sources`` is given a pass's number as that begins, and gives up to ``count``.
+    ``sources`` is called as Ray plans each execution, and gives up to ``count``.
 
     Ray skips the blocks of a retried task that it already has, so a worker must yield the same
     tables for a unit every time.
@@ -194,14 +194,14 @@ def _from_driver(sources: Sequence[UnitSource]) -> Dataset | None:
 
 
 def _from_tasks(
-    sources: Callable[[int], Sequence[UnitSource]], count: int, ordered: bool = False
+    sources: Callable[[Any], Sequence[UnitSource]], count: int, ordered: bool = False
 ) -> Dataset:
     capacity, environment = cluster.current_capacity(), retry.for_workers()
     readers = math.ceil(max(capacity.total("CPU"), 1) / _CPUS_PER_READ_TASK)
     dataset: Dataset = ray.data.read_datasource(
         FunctionSource(
             "WorkUnits",
-            lambda n: [partial(_blocks, s, environment) for s in sources(n)],
+            lambda context: [partial(_blocks, each, environment) for each in sources(context)],
             count=count,
             ordered=ordered,
         ),
@@ -247,12 +247,12 @@ def _blocks(source: UnitSource, environment: dict[str, str]) -> Iterator[pa.Tabl
 class FunctionSource(Datasource):
     """A Ray Data source whose read tasks are functions that yield Arrow tables.
 
-    ``reads`` gives them for a pass's number. If ``selects``, each takes ``columns=``, and Ray's
-    ``select_columns`` reaches them.
+    ``reads`` gives them for an execution's context. If ``selects``, each takes ``columns=``, and
+    Ray's ``select_columns`` reaches them.
     """
 
     label: str
-    reads: Callable[[int], Sequence[Callable[..., Iterator[pa.Table]]]]
+    reads: Callable[[DataContext | None], Sequence[Callable[..., Iterator[pa.Table]]]]
     selects: bool = False
     columns: list[str] | None = None
     count: int = 0
@@ -290,10 +290,7 @@ class FunctionSource(Datasource):
             self.count, 1
         )
         if data_context or not self.count:
-            reads = (
-                self.reads(_ray_compat.execution_number(data_context) if data_context else 0)
-                or reads
-            )
+            reads = self.reads(data_context) or reads
         if self.columns is not None:
             reads = [partial(read, columns=self.columns) for read in reads]
         unknown: dict[str, Any] = dict.fromkeys(("num_rows", "size_bytes", "exec_stats"))

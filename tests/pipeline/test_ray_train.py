@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,32 +28,53 @@ def test_the_training_job_learns_what_is_only_in_the_pixels(tmp_path, ray_cluste
     assert torch.load(checkpoint)["0.weight"].shape == (16, 3, 3, 3, 3)
 
 
-def test_each_pass_gives_each_row_to_one_worker_with_new_clips(tmp_path, ray_cluster, copies):
+def test_each_pass_gives_each_row_to_one_worker_with_new_clips_despite_looks_and_a_restart(
+    tmp_path, ray_cluster, copies
+):
     import ray.train
+    import ray.train.collective
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    def note_rows():
-        shard, seen = ray.train.get_dataset_shard("train"), []
-        for _ in range(2):
-            seen.append(
-                [(row["row_id"], int(row["clip_frame_index"][0])) for row in shard.iter_rows()]
-            )
-        rank = ray.train.get_context().get_world_rank()
-        (tmp_path / f"{rank}.json").write_text(json.dumps(seen))
+    def checkpoints(key):
+        return [json.loads(path.read_text())[key] for path in sorted(tmp_path.glob("*.json"))]
 
-    sampler = rd.Clips(2, random=True)
+    def train():
+        shard = ray.train.get_dataset_shard("train")
+        state, rank = rd.ResumeState(shard), ray.train.get_context().get_world_rank()
+        is_restarted = bool(checkpoints("trained"))
+        assert state.epoch == is_restarted
+        trained = checkpoints("trained")[rank] if is_restarted else []
+        for epoch in range(state.epoch, 2):
+            for batch in shard.iter_batches(batch_size=5):
+                if len(trained) == 15 and not is_restarted:
+                    raise RuntimeError("a worker fails in the second epoch")
+                columns = batch["row_id"].tolist(), [int(n[0]) for n in batch["clip_frame_index"]]
+                trained += [(epoch, *sample) for sample in zip(*columns, strict=True)]
+                state.update(batch)
+                saved = {"state": state.state_dict(), "trained": trained}
+                (tmp_path / f"{rank}.new").write_text(json.dumps(saved))
+                (tmp_path / f"{rank}.new").replace(tmp_path / f"{rank}.json")
+                ray.train.collective.barrier()
+
+    videos, options = copies(21), {"sample": rd.Clips(2, random=True), "backend": "pyav"}
+    resume = partial(checkpoints, "state")
     clips = rd.read_frames(
-        copies(21), sample=sampler, shuffle=True, backend="pyav", keep_columns=[]
+        videos, shuffle=True, keep_columns=[], num_actors=1, resume=resume, **options
     )
+    clips.take(1)
     DataParallelTrainer(
-        note_rows,
+        train,
         datasets={"train": clips},
         scaling_config=ray.train.ScalingConfig(num_workers=2),
-        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "results")),
+        run_config=ray.train.RunConfig(
+            storage_path=str(tmp_path / "results"),
+            failure_config=ray.train.FailureConfig(max_failures=1),
+        ),
     ).fit()
-    workers = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-    passes = [first + second for first, second in zip(*workers, strict=True)]
-    for rows in passes:
+    trained = [sample for worker in checkpoints("trained") for sample in worker]
+    for epoch in range(2):
+        rows = [(row_id, start) for number, row_id, start in trained if number == epoch]
         # Ray drops one of the 21, to give each worker as many.
         assert list(Counter(row_id for row_id, _ in rows).values()) == [1] * 20
-    assert len({*map(tuple, passes[0])} & {*map(tuple, passes[1])}) < 5
+        clips = rd.FrameReader(**options).read(videos, epoch=epoch)["clip_frame_index"].to_pylist()
+        assert rows == [(row_id, clips[row_id][0]) for row_id, _ in rows]

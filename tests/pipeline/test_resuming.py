@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -118,6 +119,17 @@ def test_the_order_is_the_same_on_any_actors_even_if_one_is_killed(copies, tmp_p
     assert killed.has_struck
     assert len(set(alone)) == 240
     assert alone != sorted(alone)
+
+
+def first_epoch_is_slow(frames, rows):
+    time.sleep(2 * (rows["epoch"][0].as_py() == 0))
+    return frames
+
+
+def test_no_epoch_overtakes_the_one_before(plain, ray_cluster):
+    options = {"sample": CLIPS, "epochs": 6, "num_actors": 2, "transform": first_epoch_is_slow}
+    epochs = collected(rd.read_frames([plain], **options, **OPTIONS))["epoch"].to_pylist()
+    assert epochs == sorted([*range(6)] * 3)
 
 
 def test_shuffling_mixes_the_frames_of_a_few_long_videos(long_video, tmp_path, ray_cluster):
