@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import signal
+import socket
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from raydecode.errors import BackendError, OptionError, RaydecodeError, RunError
+from raydecode.errors import BackendError, OptionError, RaydecodeError, RunError, blame_of
 from raydecode.options.models import JobOptions
 from raydecode.pipeline import _ray_compat
 from raydecode.pipeline.worker import check_paths
@@ -25,10 +26,12 @@ from raydecode.storage import retry
 T = TypeVar("T")
 
 GPUS_PER_ACTOR = 0.25
+START_ATTEMPTS = 3
 _GPU_MODEL = "accelerator_type:"
 _LARGE_CLUSTER_CPUS = 8
 _CACHE_BYTES = 256 << 20
 
+_log = logging.getLogger("raydecode")
 _actor_handles: dict[str, Any] = {}
 """A named actor lives as long as the handle that made it does."""
 
@@ -285,6 +288,30 @@ def unwrapped_errors() -> Iterator[None]:
         if isinstance(cause, RaydecodeError):
             raise cause from None
         raise
+
+
+@contextmanager
+def retried_start(name: str) -> Iterator[None]:
+    """Ends an actor's or a task's process whose set-up fails, so that Ray starts it in a new one.
+
+    A failed import leaves a process unfit to try again. The last attempt's error is raised.
+    """
+    key = f"{name}/failed starts"
+    try:
+        yield
+    except Exception as error:
+        is_ours = isinstance(error, RaydecodeError)
+        if is_ours and not isinstance(error, BackendError):
+            raise
+        if _ray_compat.increment(key) < START_ATTEMPTS:
+            _log.warning("A worker couldn't start, and is started again: %r", error)
+            os._exit(1)
+        if is_ours or blame_of(error):
+            raise
+        raise RunError(
+            f"a worker couldn't start in {START_ATTEMPTS} tries, the last on "
+            f"{socket.gethostname()}: {type(error).__name__}: {error}"
+        ) from error
 
 
 def check_paths_on_workers(paths: Sequence[str]) -> None:

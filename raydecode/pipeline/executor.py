@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import socket
+import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -128,7 +129,8 @@ class RayExecutor(Executor):
         settings = self.reserve(shares_cluster=False).arguments
         node = cluster.current_capacity().nodes.get(ray.get_runtime_context().get_node_id(), {})
         if not (here and node.get("CPU")):
-            here, task = None, cluster.start_task(_try, (self.options, self.paths), **settings)
+            given = self.options, self.paths, uuid.uuid4().hex
+            here, task = None, cluster.start_task(_try_in_task, given, **settings)
         import ray.data  # This takes a second too.
 
         if self.quiet:
@@ -180,6 +182,15 @@ def _try(options: JobOptions, paths: Sequence[str] = ()) -> tuple[BackendName, s
     """The back end that works in this process, and why it is only the second best."""
     backend = prepare_process(options, paths)
     return backend, backends.torchcodec_problem() if options.backend == "auto" else None
+
+
+def _try_in_task(
+    options: JobOptions, paths: Sequence[str], name: str
+) -> tuple[BackendName, str | None]:
+    from raydecode.pipeline import cluster
+
+    with cluster.retried_start(name):
+        return _try(options, paths)
 
 
 def _try_in_child(options: JobOptions) -> tuple[BackendName, str | None]:

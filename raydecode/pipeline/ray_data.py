@@ -56,7 +56,10 @@ class Actor:
             self._restarted = bool(ray.get_runtime_context().was_current_actor_reconstructed)
         self._worker: Worker | Exception
         try:
-            with self._counting_deaths(self._restarted, "start", DYING_AT_START):
+            with (
+                self._counting_deaths(self._restarted, "start", DYING_AT_START),
+                cluster.retried_start(str(ray.get_runtime_context().get_actor_id())),
+            ):
                 os.environ.update(setup.environment)
                 cluster.choose_gpu(setup.options)
                 prepare_process(setup.options, setup.paths)

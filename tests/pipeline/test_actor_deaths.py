@@ -46,6 +46,29 @@ def test_actors_that_keep_dying_as_they_start_stop_the_job(monkeypatch):
         list(executor.run_units(partial(os._exit, 1), sources, 1))
 
 
+def unlucky_worker(tally, failures):
+    with tally.open("a") as file:
+        file.write(f"{os.getpid()}\n")
+    if len(tally.read_text().split()) <= failures:
+        raise FileNotFoundError("the working folder is gone")
+    return lambda unit, protection: iter(["done"])
+
+
+@pytest.mark.parametrize("failures", [1, 3])
+def test_an_actor_that_cant_start_is_tried_in_new_processes_and_then_names_the_cause(
+    tmp_path, failures
+):
+    executor, tally = RayExecutor(JobOptions(backend="pyav"), ()), tmp_path / "starts"
+    sources = [lambda: iter([WorkUnit(pa.table({"row_id": [0]}))])]
+    results = executor.run_units(partial(unlucky_worker, tally, failures), sources, 1)
+    if failures == 1:
+        assert [result for _, result in results] == ["done"]
+    else:
+        with pytest.raises(rd.RunError, match=r"3 tries.*FileNotFoundError: the working folder"):
+            list(results)
+    assert len(set(tally.read_text().split())) == min(failures + 1, 3)
+
+
 class GreedyIndexer(index._Indexer):
     def _index(self, wanted):
         if wanted[0].uri.endswith("000.mp4"):
