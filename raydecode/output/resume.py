@@ -17,7 +17,7 @@ from raydecode.sampling import BUILT_IN, Sampler
 from raydecode.storage.credentials import for_job
 from raydecode.storage.urls import absolute, without_secrets
 
-_OF_ONE_CALL = ("overwrite", "retry_errors", "append", "preset", "transform_kwargs")
+_OF_ONE_CALL = ("overwrite", "retry_errors", "append", "prune", "preset", "transform_kwargs")
 _PUBLIC_STORAGE_OPTIONS = ("anon", "endpoint_url", "profile", "requester_pays", "account_name")
 
 
