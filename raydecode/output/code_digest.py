@@ -57,6 +57,7 @@ class _Code(Fingerprint):
             root = root.func
         self._home = getattr(root, "__module__", None)
         self._by_source = by_source
+        self._written_fields = functools.cache(_written_fields)
         self.is_whole = True
         """False once some code had no source."""
 
@@ -90,7 +91,10 @@ class _Code(Fingerprint):
             return self.of(np.asarray(value))
         if self._is_own(kind.__module__):
             return self._instance(value, "__call__")
-        return super()._contents(value)
+        # Of a library's other objects only arrays count, such as a fitted model's.
+        fields = getattr(value, "__dict__", {}).items()
+        arrays = {name: each for name, each in fields if isinstance(each, np.ndarray)}
+        return super()._contents(value), self._named(arrays) if arrays else None
 
     def _function(self, function: FunctionType) -> object:
         code, values = function.__code__, {}
@@ -135,7 +139,7 @@ class _Code(Fingerprint):
         if torch and isinstance(value, torch.nn.Module):
             internal = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
             fields = {name: each for name, each in fields.items() if name not in internal}
-        for name in _written_fields(kind, method):
+        for name in self._written_fields(kind, method):
             fields.pop(name, None)
         items = super()._contents(value) if isinstance(value, dict | list | tuple | set) else None
         return self.of(kind), self.of(fields), items

@@ -19,6 +19,8 @@ import their_helpers
 
 GAIN, MEAN, UNUSED = 2, [0.5, 0.4], 1
 LABELS = pa.table({"label": ["cat"]})
+FITTED = argparse.ArgumentParser("a library's object")
+FITTED.weights = np.array([24])
 ARGS = argparse.Namespace(shift=3, workers=8)
 LOG, CALLS, CACHE, MODEL = logging.getLogger("theirs"), [], {}, None
 
@@ -84,7 +86,7 @@ def make(scale):
         nonlocal count
         count += 1
         MODEL = MODEL or abs
-        CALLS.append(LABELS)
+        CALLS.append((LABELS, FITTED))
         CACHE[x] = cached(x)
         LOG.debug("called")
         return their_helpers.add(helper(x)) * scale + late(round(x, ndigits=21))
@@ -135,7 +137,7 @@ def on_another_python(digest):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        *((str(number), "99") for number in (*range(11, 22), 23)),
+        *((str(number), "99") for number in (*range(11, 22), 23, 24)),
         ("= 2,", "= 3,"),
         ("0.4]", "0.3]"),
         ("shift=3", "shift=4"),
