@@ -92,6 +92,7 @@ class ClipMaker:
     def streamed(self, samples: Samples) -> Iterator[Outcome]:
         """Decodes each clip on its own, straight into its encoder."""
         framing = self.framing(samples)
+        framing.prepare(self.video)
         for at in range(len(samples)):
             pictures = self.video.decode(samples.frames[at])
             yield self.clip(samples[at : at + 1], framing, at, pictures)

@@ -199,12 +199,12 @@ class Engine:
                 chosen = select(spec, column, requests, video, unit.epoch)
 
             def assembled(converter: Converter, samples: Samples) -> Iterator[Outcome]:
-                video.use(converter)
                 if (own := replace(maker, converter=converter)).must_stream(samples):
                     return own.streamed(samples)
                 assembler = Assembler(
                     options, column, converter, requests, samples, unit.epoch, self.stats
                 )
+                assembler.framing.prepare(video)
                 return assembler.outcomes(video, video.decode(samples.frames))
 
             first, *others = groups = _by_converter(converter, chosen.samples)
