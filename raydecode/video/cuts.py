@@ -1,33 +1,43 @@
-"""Finds hard cuts in a stream of pictures, from small copies of their YUV planes.
+"""Finds where shots begin in a stream of pictures: after cuts, fades and dissolves.
 
-A frame starts a new scene if it differs from the one before far more than its neighbours differ
-from theirs. A pan doesn't count, because the difference is taken after the best shift. Nor does a
+A frame follows a cut if it differs from the one before far more than its neighbours differ from
+theirs. A pan doesn't count, because the difference is taken after the best shift. Nor does a
 flash: it leaves the picture's structure, or the picture soon returns.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from enum import IntEnum
-from functools import cached_property, lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-import numpy as np
-
-from raydecode.video.backends import Picture, raw_picture
+from raydecode.video import transitions
+from raydecode.video.thumbnail import Thumbnail as Thumbnail
+from raydecode.video.transitions import LONGEST_FLASH
 
 T = TypeVar("T")
 
-LOOKAHEAD = 5
-"""The frames that a decision waits for, and the longest flash."""
-_ROWS, _COLUMNS = 36, 64
+LOOKAHEAD = 48
+"""The frames that a decision waits for. A longer transition leaves its start in the shot before."""
+_LEAST_LOOKAHEAD = 8
+_HELD_BYTES = 256 << 20
+"""Fewer frames are waited for if their pictures would take more than this."""
+
 _LEAST_CHANGE = 4.0
-"""In levels of 255: the mean difference of Y, plus those of U and V."""
+"""In levels of 255. In dim pictures it is `_LEAST_SHARE` of their contrast, down to `_NOISE`."""
+_LEAST_SHARE = 0.15
+_NOISE = 0.7
+_ALIKE = 0.5
+"""Pictures are alike if they differ by less than this share of their contrast."""
 _OVER_NEIGHBOURS = 2.0
+_OVER_NEIGHBOURS_IF_ALIKE = 3.0
 _OVER_NEIGHBOURS_UNSHIFTED = 1.2
+_COUNTS_TWICE = 0.6
+"""The share of a change from which a close neighbour's counts for two."""
+_NEAR = 5
+_NEAR_IF_HELD = 8
+_NEAR_IF_HELD_AND_ALIKE = 36
 _RETURNS = 0.5
 _SAME_STRUCTURE = 0.85
-_FLASH_LEVELS = 12
-_WINDOW = np.outer(np.hanning(_ROWS), np.hanning(_COLUMNS)).astype(np.float32)
 
 
 class Mark(IntEnum):
@@ -40,123 +50,139 @@ class Mark(IntEnum):
     """It is part of a fade or a dissolve, and so of no shot."""
 
 
-class Thumbnail:
-    def __init__(self, picture: Picture) -> None:
-        raw = raw_picture(picture)
-        if raw and (planes := raw.yuv_planes()):
-            scale = 1 / (4 << (raw.bit_depth - 8))
-        else:
-            red, green, blue = picture.to_rgb()[::2, ::2].transpose(2, 0, 1).astype(np.float32)
-            luma = 0.3 * red + 0.59 * green + 0.11 * blue
-            planes, scale = [luma, 128 + 0.56 * (blue - luma), 128 + 0.71 * (red - luma)], 1 / 4
-        rows, columns = _places(*planes[0].shape, 2)
-        self.yuv = np.empty((3, _ROWS, _COLUMNS), np.float32)
-        fine = planes[0][rows].take(columns, axis=1)
-        pairs = np.add(fine[:_ROWS], fine[_ROWS:], dtype=np.float32)
-        np.add(pairs[:, :_COLUMNS], pairs[:, _COLUMNS:], out=self.yuv[0])
-        rows, columns = _places(*planes[1].shape, 1)
-        self.yuv[1], self.yuv[2] = (plane[rows].take(columns, axis=1) for plane in planes[1:])
-        self.yuv[0] *= scale
-        self.yuv[1:] *= 4 * scale
-
-    @cached_property
-    def spectrum(self) -> Any:
-        return np.fft.rfft2((self.yuv[0] - self.yuv[0].mean()) * _WINDOW)
-
-    def change_from(self, other: "Thumbnail") -> float:
-        return _difference(self.yuv, other.yuv)
-
-    def distance(self, other: "Thumbnail", enough: float) -> float:
-        """After the shift that fits best, unless it is under ``enough`` without one."""
-        if (still := self.change_from(other)) < enough:
-            return still
-        product = self.spectrum * other.spectrum.conj()
-        match = np.fft.irfft2(product / np.sqrt(abs(product) + 1e-6), (_ROWS, _COLUMNS))
-        down, right = divmod(int(match.argmax()), _COLUMNS)
-        ours, theirs = zip(_overlap(down, _ROWS), _overlap(right, _COLUMNS), strict=True)
-        return min(still, _difference(self.yuv[:, *ours], other.yuv[:, *theirs]))
-
-    def is_relit(self, other: "Thumbnail") -> bool:
-        """Whether it is the other under much more or much less light."""
-        ours, theirs = self.yuv[0].ravel(), other.yuv[0].ravel()
-        if abs(ours.mean() - theirs.mean()) < _FLASH_LEVELS or min(ours.std(), theirs.std()) < 1:
-            return False
-        return bool(np.corrcoef(ours, theirs)[0, 1] > _SAME_STRUCTURE)
-
-
 class CutFinder(Generic[T]):
-    """Gives each item back, a few frames late, with its `Mark`."""
+    """Gives each item back, up to `LOOKAHEAD` frames late, with its `Mark`."""
 
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
         self._waiting: deque[T] = deque()
-        self._recent: deque[Thumbnail] = deque(maxlen=2 * LOOKAHEAD + 2)
-        self._changes: deque[float] = deque(maxlen=2 * LOOKAHEAD + 2)
-        """Each thumbnail's difference from the one before, with no shift."""
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._frames: list[Thumbnail] = []
+        self._changes: list[float] = []
+        """Each frame's difference from the one before, with no shift."""
+        self._forgotten = 0
+        """The number of ``_frames[0]`` in the stream. Transitions are kept by those numbers."""
+        self._fading: set[int] = set()
+        self._dissolves: list[tuple[float, range]] = []
+        self._last = Mark.SAME_SHOT
 
     def add(self, item: T, thumbnail: Thumbnail) -> Iterator[tuple[T, Mark]]:
-        self._changes.append(thumbnail.change_from(self._recent[-1]) if self._recent else 0)
-        self._recent.append(thumbnail)
+        frames = self._frames
+        self._changes.append(thumbnail.change_from(frames[-1]) if frames else 0)
+        frames.append(thumbnail)
         self._waiting.append(item)
-        if len(self._waiting) > LOOKAHEAD:
+        if len(frames) > transitions.LONGEST + 1:
+            del frames[0], self._changes[0]
+            self._forgotten += 1
+        for fit, found in transitions.dissolves(frames, self._threshold):
+            self._note_dissolve(fit, self._numbered(found))
+        if (at := len(frames) - LONGEST_FLASH - 2) > 0:
+            self._note_fade(at, -1)
+        most = min(max(_HELD_BYTES // thumbnail.nbytes, _LEAST_LOOKAHEAD), LOOKAHEAD)
+        while len(self._waiting) > most:
             yield self._next()
 
     def finish(self) -> Iterator[tuple[T, Mark]]:
+        for at in range(len(self._frames))[-LONGEST_FLASH - 1 :]:
+            self._note_fade(at, -1)
         while self._waiting:
             yield self._next()
-        self._recent.clear()
-        self._changes.clear()
+        self._start_over()
+
+    @property
+    def _at(self) -> int:
+        """Where the oldest waiting frame is in ``_frames``."""
+        return len(self._frames) - len(self._waiting)
+
+    def _numbered(self, found: range) -> range:
+        return range(found.start + self._forgotten, found.stop + self._forgotten)
+
+    def _note_fade(self, at: int, direction: int) -> None:
+        found = transitions.fade(self._frames, at, direction)
+        self._fading.update(self._numbered(range(max(found.start, self._at), found.stop)))
+
+    def _note_dissolve(self, fit: float, found: range) -> None:
+        """One dissolve is found many times over, and the best fit stands."""
+        if self._dissolves and found.start < (last := self._dissolves[-1])[1].stop:
+            if fit <= last[0]:
+                return
+            if self._dissolves.pop()[1].start < self._forgotten + self._at:
+                found = range(last[1].start, found.stop)
+        self._dissolves = [*self._dissolves[-LOOKAHEAD:], (fit, found)]
 
     def _next(self) -> tuple[T, Mark]:
-        is_cut = self._is_cut(len(self._recent) - len(self._waiting))
-        return self._waiting.popleft(), Mark(is_cut)
+        at = self._at
+        if self._is_transition(at):
+            self._last = Mark.TRANSITION
+        else:
+            self._last = Mark(self._last is Mark.TRANSITION or self._is_cut(at))
+        return self._waiting.popleft(), self._last
+
+    def _is_transition(self, at: int) -> bool:
+        frames, number = self._frames, self._forgotten + at
+        self._note_fade(at, 1)
+        is_fading = number in self._fading
+        self._fading.discard(number)
+        if is_fading or any(number in found for _, found in self._dissolves):
+            return True
+        return self._last is Mark.TRANSITION and transitions.is_blank(frames[at])
+
+    def _around(self, at: int, reach: int) -> list[int]:
+        places = range(max(at - reach, 1), min(at + reach + 1, len(self._frames)))
+        return [n for n in places if n != at]
 
     def _is_cut(self, at: int) -> bool:
-        least, changes = _LEAST_CHANGE * self._threshold, list(self._changes)
+        before, after, changes = self._frames[at - 1], self._frames[at], self._changes
+        contrast = max(before.contrast, after.contrast)
+        least = self._threshold * min(max(_LEAST_SHARE * contrast, _NOISE), _LEAST_CHANGE)
         if changes[at] < least:
             return False
-        near = [n for n in range(max(at - LOOKAHEAD, 0), len(changes)) if n != at]
         # Finding shifts is slow, so it is done only for a frame that stands out without them.
-        if changes[at] < _OVER_NEIGHBOURS_UNSHIFTED * _usual([changes[n] for n in near]):
+        rival = changes[at] / _OVER_NEIGHBOURS_UNSHIFTED
+        if sum(changes[n] > rival for n in self._around(at, _NEAR)) > 2:
             return False
-        recent = list(self._recent)
-        before, after = recent[at - 1], recent[at]
-        pairs = [(before, later) for later in recent[at + 1 :]]
-        pairs += [(earlier, after) for earlier in recent[: at - 1]]
-        if (change := after.distance(before, least)) < least:
+        if (change := after.distance(before)) < least:
             return False
+        is_alike = change < _ALIKE * contrast
+        return not (self._is_usual(at, change, least, is_alike) or self._is_flash(at, change))
+
+    def _is_usual(self, at: int, change: float, least: float, is_alike: bool) -> bool:
+        """Whether three neighbours change nearly as much. A flash makes only two.
+
+        Where pictures are held for several frames, the neighbours are lone changes further off.
+        """
+        frames, changes, count = self._frames, self._changes, 0
+        over = _OVER_NEIGHBOURS_IF_ALIKE if is_alike else _OVER_NEIGHBOURS
+        most = (change - least) / (over * self._threshold)
+        others = self._around(at, _NEAR_IF_HELD_AND_ALIKE if is_alike else _NEAR_IF_HELD)
+        for n in others:
+            away = abs(n - at)
+            is_lone = changes[n] > 3 * max([changes[n - 1], *changes[n + 1 : n + 2]])
+            if changes[n] <= most or (away > _NEAR and not is_lone):
+                continue
+            own = frames[n].distance(frames[n - 1])
+            is_another_cut = away > _NEAR_IF_HELD and own > frames[n].contrast
+            if own <= most or is_another_cut:
+                continue
+            is_strong = away < _NEAR and own > _COUNTS_TWICE * change
+            count += 2 if is_strong and not self._is_flash(n, own) else 1
+            if count >= min(3, len(others)):
+                return True
+        return False
+
+    def _is_flash(self, at: int, change: float) -> bool:
+        frames = self._frames
+        before, after = frames[at - 1], frames[at]
+        light = abs(after.brightness - before.brightness)
+        is_relit = light > min(before.contrast, after.contrast) / 4
+        if is_relit and after.likeness(before) > _SAME_STRUCTURE:
+            return True
+        pairs = [(before, later) for later in frames[at + 1 : at + LONGEST_FLASH + 1]]
+        pairs += [(earlier, after) for earlier in frames[max(at - LONGEST_FLASH - 1, 0) : at - 1]]
         # The pair that is most alike, on either side of the frame.
         one, other = min(
             pairs, key=lambda pair: pair[0].change_from(pair[1]), default=(before, after)
         )
-        if one.distance(other, _RETURNS * change) < _RETURNS * change or after.is_relit(before):
-            return False
-        most = (change - least) / (_OVER_NEIGHBOURS * self._threshold)
-        busy = (n for n in near if changes[n] > most)
-        return sum(recent[n].distance(recent[n - 1], most) > most for n in busy) < min(
-            3, len(near) or 1
-        )
-
-
-def _usual(changes: list[float]) -> float:
-    """The third largest: a flash nearby makes two large ones, and repeated frames many zeros."""
-    return sorted(changes)[-3:][0] if changes else 0
-
-
-@lru_cache(16)
-def _places(height: int, width: int, density: int) -> tuple[Any, ...]:
-    """The rows and the columns to sample. Those that are averaged lie a thumbnail's side apart."""
-    counts = density * _ROWS, density * _COLUMNS
-    pairs = zip((height, width), counts, strict=True)
-    places = ((2 * np.arange(count) + 1) * side // (2 * count) for side, count in pairs)
-    return tuple(each.reshape(-1, density).T.ravel() for each in places)
-
-
-def _difference(one: Any, other: Any) -> float:
-    return 3 * float(np.abs(one - other).sum()) / int(one.size)
-
-
-def _overlap(shift: int, side: int) -> tuple[slice, slice]:
-    """``shift`` is modulo the side."""
-    shift -= side * (shift > side // 2)
-    return slice(max(shift, 0), side + min(shift, 0)), slice(max(-shift, 0), side - max(shift, 0))
+        return one.distance(other) < _RETURNS * change
