@@ -1,4 +1,4 @@
-"""Measured figures, and the ratios between them. Of every figure but dB, less is better."""
+"""Measured figures, and the ratios between them. Of every figure but dB and F1, less is better."""
 
 import itertools
 import statistics
@@ -41,6 +41,7 @@ class Result:
 
     def ratio(self, contender: str, figure: str) -> Ratio | None:
         ours, theirs = self.runs[self.ours].get(figure), self.runs[contender][figure]
-        if contender == self.ours or "dB" in figure or not ours or min(*ours, *theirs) <= 0:
+        is_score = "dB" in figure or figure == "F1"
+        if contender == self.ours or is_score or not ours or min(*ours, *theirs) <= 0:
             return None
         return Ratio.between(theirs, ours)
