@@ -25,9 +25,9 @@ def adopt(folder: Folder, record: RunRecord | None) -> None:
         return
     sizes = folder.sizes() | folder.sizes(layout.ERRORS)
     listed: dict[str, int] = {}
-    for match in filter(None, map(layout.RECEIPT.fullmatch, folder.sizes(layout.DONE))):
+    for found in filter(None, map(layout.RECEIPT.fullmatch, folder.sizes(layout.DONE))):
         with suppress(RunError):
-            receipt = receipts.read(folder, match["run"], match["unit"], int(match["attempt"]))
+            receipt = receipts.read(folder, found["run"], found["unit"], int(found["attempt"]))
             listed |= {name: sizes[name] for name in receipt.files & sizes.keys()}
             listed |= receipt.all_parts
     tables = []
@@ -37,8 +37,8 @@ def adopt(folder: Folder, record: RunRecord | None) -> None:
             files = {name: listed.get(name, size)}
             tables.append(ledger.entries(files, unit=match["unit"], attempt=int(match["attempt"])))
     if record:
-        found = (name for table in tables for name in table["name"].to_pylist())
-        parts = sorted(filter(layout.PART.fullmatch, found))
+        names = (name for table in tables for name in table["name"].to_pylist())
+        parts = sorted(filter(layout.PART.fullmatch, names))
         tables += _of_the_whole_run(folder, record, parts)
     if any(tables):
         ledger.add(folder, pa.concat_tables(tables))

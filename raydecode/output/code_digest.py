@@ -132,7 +132,8 @@ class _Code(Fingerprint):
         """Its class, and its fields less those that calling ``method`` writes."""
         if inspect.isclass(value):
             return self.of(value)
-        kind, fields = type(value), fields_of(value)
+        kind: Any = type(value)
+        fields = fields_of(value)
         if not self._is_own(kind.__module__):
             return self.of(value)
         torch = sys.modules.get("torch")
@@ -181,7 +182,7 @@ def _written_fields(kind: type, method: str) -> set[str]:
         member = inspect.getattr_static(kind, name, None)
         if isinstance(member, functools.cached_property):
             written.add(name)
-        function = inspect.unwrap(getattr(member, "fget", member))  # type: ignore[arg-type]
+        function = inspect.unwrap(getattr(member, "fget", member))
         if isinstance(function, FunctionType):
             for use in bytecode.uses(code := function.__code__):
                 if use.path[:1] == code.co_varnames[:1] and len(use.path) > 1:

@@ -108,7 +108,7 @@ class Ledger:
         """Lists and writes a file that each run writes anew."""
         file = io.BytesIO(content) if isinstance(content, bytes) else content
         file.seek(0)
-        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         table = entries({name: file.seek(0, io.SEEK_END)}, digest=digest, is_shared=is_shared)
         self._lists[add(self.folder, table)] = table
         _copy(file, self.folder, name)

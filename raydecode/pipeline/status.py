@@ -131,9 +131,10 @@ def error_rows(folder: Folder) -> Iterator[dict[str, Any]]:
     if command := _builder_of(folder):
         if command == "index" and (stored := folder.read_json(INDEX_ERRORS)):
             formats.check_header(stored, formats.INDEX_FORMAT, f"{folder}/{INDEX_ERRORS}")
-            return iter(stored["videos"])
+            return (row for row in stored["videos"])
         if command == "proxy" and (listed := folder.read(PROXY_ERRORS)):
-            return iter(formats.from_parquet(listed, f"{folder}/{PROXY_ERRORS}").to_pylist())
+            table = formats.from_parquet(listed, f"{folder}/{PROXY_ERRORS}")
+            return (row for row in table.to_pylist())
         raise RunError(f"{folder} has no list of errors until `raydecode {command}` ends there")
     record = run.existing(folder)
     done = run.finished_units(folder, record)
