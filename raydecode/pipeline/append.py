@@ -50,7 +50,7 @@ _FOUND = {
     "moved": "moved",
     "removed": "left the manifest or the store. The samples stay; --prune deletes them",
     "pruned": "left the manifest or the store, and the samples will be deleted",
-    "unverified": "no record of bytes that shows no change, and will be done again",
+    "unverified": "possibly changed, which nothing recorded can rule out, and will be done again",
 }
 _log = logging.getLogger("raydecode")
 

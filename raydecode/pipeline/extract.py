@@ -40,7 +40,14 @@ from raydecode.pipeline.changes import VersionLog
 from raydecode.pipeline.executor import Executor, executor_for
 from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.planner import UNIT_BYTES, Planner
-from raydecode.pipeline.retries import GONE, find_replaced, first_attempt, next_attempt, removal_in
+from raydecode.pipeline.retries import (
+    GONE,
+    find_replaced,
+    first_attempt,
+    next_attempt,
+    removal_in,
+    with_lost_images,
+)
 from raydecode.pipeline.run_manifest import RunManifest
 from raydecode.pipeline.signed_urls import with_secrets
 from raydecode.pipeline.units import save_plan, saved_bucket_count, saved_units
@@ -55,6 +62,7 @@ from raydecode.storage.folder import Folder
 from raydecode.storage.urls import WEB, Location, protocol_of, redact
 from raydecode.video import backends
 
+_LostSamples = Mapping[str, Mapping[int, set[int]]]
 _COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6, "mp4": 24}
 """About how many times smaller each encoding is, so that parts come out alike in size."""
 
@@ -267,7 +275,7 @@ class _Extraction:
         plan: dict[str, int],
         done: dict[str, Receipt],
         retries: set[str],
-        lost: Mapping[str, list[int]],
+        lost: _LostSamples,
     ) -> None:
         """Adds to ``done``."""
         folder, record, options = self.folder, self.record, self.options
@@ -339,18 +347,19 @@ class _ExtractWorker(DecodeWorker):
         replaced: Sequence[Replacement] = (),
         revision: int = 0,
         revised: Mapping[str, int] = {},
-        lost: Mapping[str, list[int]] = {},
+        lost: _LostSamples | None = None,
     ) -> None:
         super().__init__(spec)
         self._folder = folder
         self._run = run
         self._replaced, self._revision, self._revised = replaced, revision, revised
-        self._lost = lost
+        self._lost = lost or {}
         self._core = threading.Lock()
 
     def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[tuple[Receipt, Stats]]:
         folder, run, stats = self._folder, self._run, self.stats
         earlier = Receipt(unit.name, attempt=-1, videos=unit.videos)
+        lost = self._lost.get(unit.name, {})
         if unit.attempt:
             if folder.read(layout.receipt_name(run, unit.name, unit.attempt)):
                 # Committed by an actor that then died. The errors to retry are gone by now.
@@ -358,13 +367,11 @@ class _ExtractWorker(DecodeWorker):
                 return
             earlier = receipts.read(folder, run, unit.name, unit.attempt - 1)
             errors, read = (
-                commit.errors_of(folder, earlier),
+                with_lost_images(commit.errors_of(folder, earlier), lost),
                 partial(self.read, protection=protection),
             )
             with self._core:
-                attempt = next_attempt(
-                    unit, errors, self._replaced, read, self._lost.get(unit.name, [])
-                )
+                attempt = next_attempt(unit, errors, self._replaced, read)
         else:
             attempt = first_attempt(unit, self._replaced)
 
@@ -376,7 +383,9 @@ class _ExtractWorker(DecodeWorker):
         with closing(
             UnitWriter(folder, run, self.spec, attempt.to_write, earlier, stats, self._revision)
         ) as writer:
-            writer.drop_earlier(attempt.redone, stored_rows(unit.rows) if is_revised else None)
+            writer.drop_earlier(
+                attempt.redone, stored_rows(unit.rows) if is_revised else None, lost
+            )
             # Only waiting for storage overlaps with the actor's other unit.
             with self._core:
                 for outcome in outcomes:

@@ -101,6 +101,7 @@ class Matcher:
         self._present, self._prune = present, prune
         self._uris = {video.id.uri for source in new.sources for video in source}
         self._partner = by_place(old, new)
+        self._changed: set[str] = set()
 
     def fates(self) -> Fates:
         old, new, partner = self._old, self._new, self._partner
@@ -135,7 +136,7 @@ class Matcher:
             "changed": is_changed,
             "relabelled": has_new_values & ~is_changed,
             "moved": is_moved & ~is_changed,
-            "pruned" if self._prune else "removed": is_removed,
+            "pruned" if self._prune else "removed": is_removed & ~is_empty,
             "unverified": is_paired & (verdict == Verdict.UNSURE),
         }
         counts = {
@@ -145,6 +146,8 @@ class Matcher:
             "rows_moved": int(named["moved"].sum()),
         }
         names = {kind: self._names(chosen) for kind, chosen in named.items() if chosen.any()}
+        if is_changed.any():  # A step's other cameras are done again too, but haven't changed.
+            names["changed"] = sorted(self._changed)
         return Fates(partner, is_redone, differs & ~is_redone, is_dropped, removal, counts, names)
 
     def _pair_by_bytes(self, partner: Ints, among: Ints | None = None) -> None:
@@ -250,6 +253,8 @@ class Matcher:
             if is_begun and was.is_valid:
                 place = now.url if was.id == now.id else was.id
                 verdict = present.compare(was.read, place, now.url)
+            if verdict == Verdict.CHANGED:
+                self._changed.add(str(now))
             if was.pin and not same_version(pins.get(now.url.uri, was.pin), was.pin):
                 return max(verdict, Verdict.UNSURE)
             return verdict

@@ -144,14 +144,24 @@ def first_attempt(unit: WorkUnit, replaced: Sequence[Replacement]) -> Attempt:
     return Attempt(replace(unit, rows=there), replace(unit, rows=both), failures)
 
 
+def with_lost_images(errors: pa.Table, lost: Mapping[int, set[int]]) -> pa.Table:
+    """A sample whose image is gone has failed. So its video's others stay if that is gone too."""
+    cause = "its image was deleted, and its video has been removed"
+    rows = [(row, n, n + 1, "not_found", cause) for row, some in lost.items() for n in some]
+    if not rows:
+        return errors
+    more = pa.table(list(map(list, zip(*rows, strict=True))), schema=errors.schema)
+    order = [(names.ROW_ID, "ascending"), ("sample_start", "ascending")]
+    return pa.concat_tables([errors, more]).sort_by(order)
+
+
 def next_attempt(
     unit: WorkUnit,
     errors: pa.Table,
     replaced: Sequence[Replacement],
     read: Callable[[WorkUnit], Iterator[Outcome]],
-    lost: Sequence[int] = (),
 ) -> Attempt:
-    """``errors`` are those of the attempt before. The rows in ``lost`` have lost an image."""
+    """``errors`` are those of the attempt before."""
     rows = _with_versions(unit, replaced)
     if names.SAMPLE_START not in rows.schema.names:
         rows = names.with_samples(rows, *[pa.nulls(len(rows), pa.int64())] * 2)
@@ -161,7 +171,6 @@ def next_attempt(
         for each in replaced
         if each["unit"] == unit.name and each["attempt"] >= unit.attempt
     ]
-    outdated += lost
     to_read, settled = [rows[:0]], [rows[:0]]
     redone: list[int] = []
     failures: list[Failure] = []

@@ -12,11 +12,13 @@ import pytest
 import raydecode as rd
 from raydecode.output import run
 from raydecode.output.record import RunRecord
+from raydecode.output.resume import resumed_call
 from raydecode.pipeline import extract
 from raydecode.reader import versions
+from raydecode.storage.folder import Folder
 from tests.manifest.reading import tar_of
 from tests.support import awkward
-from tests.support.tiny_videos import OPTIONS, assert_as_fresh, rows_in, video, write
+from tests.support.tiny_videos import OPTIONS, assert_as_fresh, counted, rows_in, video, write
 
 
 def append(manifest, out, **options):
@@ -248,3 +250,77 @@ def test_a_move_that_such_a_folder_cannot_prove_is_refused(videos, out):
         append([videos / "day2/a.avi"], out)
     append([videos / "day2/a.avi"], out, prune=True)
     assert_as_fresh(out, [videos / "day2/a.avi"])
+
+
+@pytest.mark.parametrize("is_tar", [True, False])
+def test_a_deleted_image_of_a_removed_video_costs_only_itself(is_tar, videos, out):
+    def manifest():
+        members = {path.name: path.read_bytes() for path in sorted(videos.glob("*/*"))}
+        return write(videos.with_name("s.tar"), tar_of(members)) if is_tar else videos
+
+    append(manifest(), out, format="images")
+    (videos / "day1/a.avi").unlink()
+    append(manifest(), out, format="images")
+    before = rows_in(out)
+    for row in (before[0], before[2]):
+        (out / row["file_name"]).unlink()
+    assert append(manifest(), out, format="images").errors_by_kind == {"not_found": 1}
+    assert counted(rows_in(out)) == counted(before[1:])
+
+
+def test_resume_finishes_a_killed_prune_and_never_prunes_itself(videos, out, monkeypatch):
+    append(videos, out)
+    (videos / "day1/a.avi").unlink()
+    die_before_decoding(videos, out, monkeypatch, prune=True)
+    source, options = resumed_call(RunRecord.load(Folder(out, None)), {})
+    assert (options.prune, extract.run_extraction(source, out, options).samples) == (False, 4)
+
+
+def test_a_replaced_camera_file_redoes_its_steps(tmp_path, out):
+    root = shutil.copytree(Path(__file__).parents[1] / "data/lerobot/v2.1", tmp_path / "robot")
+    options = {"sample": None, "crop": 8}
+    append(root, out, **options)
+    top, wrist = sorted(root.glob("videos/*/*/episode_000000.mp4"))
+    shutil.copy(top, wrist)
+    report = append(root, out, **options)
+    assert (report.rows_changed, report.changes) == (10, {"changed": [str(wrist)]})
+    assert append(root := root.rename(tmp_path / "moved"), out, **options).stats.frames == 0
+    assert_as_fresh(out, root, **options)
+
+
+def test_signed_urls_are_compared_and_relabelled_without_their_secrets(web, out):
+    a, b = (web.put(f"{name}.avi", video(number)) for number, name in enumerate("ab"))
+    append({"uri": [f"{a}?sig=SECRET-1", f"{b}?sig=SECRET-1"], "n": [1, 2]}, out)
+    web.put("b.avi", video(9, 5))
+    manifest = {"uri": [f"{b}?sig=SECRET-2", f"{a}?sig=SECRET-2"], "n": [2, 0.5]}
+    assert append(manifest, out).changes == {"changed": [b], "relabelled": [a]}
+    assert rd.extract(manifest, out, **OPTIONS).units_run == 0
+    assert {(row["uri"], row["n"]) for row in rows_in(out)} == {(a, 0.5), (b, 2)}
+    assert_as_fresh(out, manifest)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"on_error": "keep", "size": (8, 8)},
+        {"sample": "clips:2", "encoding": "mp4", "format": "webdataset"},
+        {"sample": "clips:2", "format": "images"},
+        {"sample": "clips:2", "format": "huggingface"},
+    ],
+)
+def test_clips_and_null_rows_move_too(options, videos, out):
+    write(videos / "day1/bad.avi", b"<html>")
+    append(videos, out, **options)
+    (videos / "day1").rename(videos / "day2")
+    assert append(videos, out, **options).stats.frames == 0
+    assert_as_fresh(out, videos, **options)
+
+
+def test_actors_bring_a_folder_into_line(videos, out, ray_cluster):
+    append(videos, out)
+    write(videos / "day1/a.avi", video(9))
+    (videos / "day1/b.avi").rename(videos / "b.avi")
+    (videos / "day1/c.avi").unlink()
+    assert append(videos, out, num_actors=1, prune=True).stats.videos == 1
+    assert append(videos, out).units_run == 0
+    assert_as_fresh(out, videos)

@@ -1,5 +1,7 @@
 """Random histories of a folder. RAYDECODE_TEST_HISTORIES=300 runs 300 of them.
 
+RAYDECODE_TEST_SHRINK=1 shortens one that fails.
+
 Videos come, change, move and go, the user leaves files about, and runs die at any write. Whenever a
 run ends, the folder holds what a fresh extraction would, and the samples of removed videos.
 """
@@ -80,6 +82,8 @@ class History(RuleBasedStateMachine):
         """By its bytes, the pixels of each video that the folder had at the last check."""
         self.may_go = set()
         """The bytes that were replaced, or that a prune was free to delete."""
+        self.row_ids = {}
+        """By name, of the videos that have been in every manifest since they were extracted."""
         self.is_failing = False
 
     def teardown(self):
@@ -181,6 +185,7 @@ class History(RuleBasedStateMachine):
         for name, data in self.videos.items():
             if data in self.stored:
                 self.stored[data][0].add(name)
+        self.row_ids = {name: n for name, n in self.row_ids.items() if name in self.videos}
         self.kill.steps_left = step
         try:
             report = rd.extract(self.manifest(), self.out, **self.options, **options)
@@ -224,6 +229,10 @@ class History(RuleBasedStateMachine):
         assert len({(row["row_id"], row["sample_index"]) for row in rows}) == len(rows)
         assert (report.samples, report.errors) == (len(rows), errors_in(self.out).total())
         assert report.errors == errors_in(fresh).total()
+
+        row_ids = {self.name_of(row): row["row_id"] for row in listed}
+        assert row_ids.items() >= {k: v for k, v in self.row_ids.items() if k in row_ids}.items()
+        self.row_ids = row_ids
 
         assert not {self.name_of(row) for row in kept} & self.videos.keys()
         assert not (kept and options.get("prune"))

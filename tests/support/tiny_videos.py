@@ -41,7 +41,7 @@ def rows_in(folder, storage_options=None):
 
 def counted(rows):
     """Without the columns that depend on a folder's history."""
-    own = ("row_id", "file_name")
+    own = ("row_id", "file_name", "file_names")
     return Counter(repr(sorted((k, v) for k, v in row.items() if k not in own)) for row in rows)
 
 
