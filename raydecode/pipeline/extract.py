@@ -71,8 +71,10 @@ def run_extraction(
     source: object, out: Location, options: ExtractOptions, watch: Watch = None, quiet: bool = False
 ) -> Report:
     began, folder = time.perf_counter(), Folder(out, options.storage_options)
+    asked = options
     if not (options.overwrite or protocol_of(folder.location) in WEB):  # `claimed` refuses those.
         options = as_made(options, RunRecord.load(folder))
+    has_former_defaults = any(value is not getattr(asked, name) for name, value in options)
     whole = manifest_of(source, options)
     options = for_manifest(options, whole)
     spec = extraction_spec(options, whole)
@@ -113,7 +115,11 @@ def run_extraction(
             allow_changed_code=options.allow_changed_code,
         )
         extraction = _Extraction(folder, record, given, spec, options, executor, report, watch)
-        record = extraction.carry_on(described if grown else None)
+        # A run that takes the place of an older one with no samples gets today's defaults.
+        if not (starts_over := has_former_defaults and record.run == new_record.run):
+            record = extraction.carry_on(described if grown else None)
+    if starts_over:
+        return run_extraction(source, out, asked, watch, quiet)
     report = status.with_totals(report, folder, record)
     report.units = (record.plan or {})["units"]
     if not report.units_run:

@@ -284,7 +284,8 @@ def test_a_replaced_camera_file_redoes_its_steps(tmp_path, out):
     shutil.copy(top, wrist)
     report = append(root, out, **options)
     assert (report.rows_changed, report.changes) == (10, {"changed": [str(wrist)]})
-    assert append(root := root.rename(tmp_path / "moved"), out, **options).stats.frames == 0
+    root = root.rename(tmp_path / "moved")
+    assert append(root, out, **options).stats.frames == 0
     assert_as_fresh(out, root, **options)
 
 
@@ -324,3 +325,13 @@ def test_actors_bring_a_folder_into_line(videos, out, ray_cluster):
     assert append(videos, out, num_actors=1, prune=True).stats.videos == 1
     assert append(videos, out).units_run == 0
     assert_as_fresh(out, videos)
+
+
+def test_a_run_that_replaces_an_older_one_without_samples_has_todays_defaults(videos, out):
+    with pytest.raises(rd.RunError, match="nothing was extracted"):
+        append([videos / "missing.avi"], out)
+    stored = json.loads((out / "_run.json").read_text())
+    del stored["options"]["tone_map"]
+    (out / "_run.json").write_text(json.dumps(stored))
+    assert rd.extract(videos, out, **OPTIONS).samples == 6
+    assert RunRecord.load(Folder(out, None)).options["tone_map"] is True

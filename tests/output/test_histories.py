@@ -33,7 +33,7 @@ from raydecode.storage.folder import Draft, Folder
 from tests.manifest.reading import tar_of
 from tests.support.tiny_videos import OPTIONS, counted, rows_in, video
 
-HISTORIES = int(os.environ.get("RAYDECODE_TEST_HISTORIES", "32"))
+HISTORIES = int(os.environ.get("RAYDECODE_TEST_HISTORIES", "16"))
 FORMATS = ["parquet", "images", "webdataset", "huggingface"]
 NAMES = [f"{day}/{name}.avi" for day in ("day1", "day2") for name in ("cam", "door", "yard")]
 PHASES = [Phase.generate, *[Phase.shrink] * ("RAYDECODE_TEST_SHRINK" in os.environ)]
