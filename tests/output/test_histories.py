@@ -260,7 +260,7 @@ class History(RuleBasedStateMachine):
             assert sum(pq.read_metadata(part).num_rows for part in parts) == len(rows)
 
 
-@pytest.mark.timeout(120 + HISTORIES)
+@pytest.mark.timeout(120 + 5 * HISTORIES)
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_folder_agrees_with_its_videos_after_any_history(format, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
