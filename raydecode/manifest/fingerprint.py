@@ -63,7 +63,8 @@ def released_fingerprints(manifest: Manifest) -> Iterator[str]:
         clean = replaced_urls(released_urls.in_fingerprint, texts)
         return cells if clean is texts else clean.cast(cells.type)
 
-    for cleaning in (partial(changed_columns, clean=unsigned), lambda _: {}):
+    cleanings: list[_Cleaning] = [partial(changed_columns, clean=unsigned), lambda _: {}]
+    for cleaning in cleanings:
         yield _identify(manifest, cleaning, released_urls.in_record).fingerprint
 
 

@@ -41,7 +41,7 @@ def columns_without_secrets(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
     """
     uris = rows[URI].unique() if URI in rows.schema.names else pa.array([], pa.string())
     urls = uris.filter(_suspects(uris)).to_pylist()
-    signed = {url: clean for url in urls if (clean := without_secrets(url)) != url}
+    signed = {url: stored for url in urls if (stored := without_secrets(url)) != url}
     secrets = {each for url in signed for each in secrets_in(url) if len(each) >= _SHORTEST_SECRET}
 
     def clean(values: pa.Array) -> pa.Array:
