@@ -46,6 +46,8 @@ _DB_A_QP = 0.4, 0.7
 _SHARE_OF_BYTES = 0.45
 """What a proxy should take of a source that has at least `_REDUCTION` times its pixels."""
 _REDUCTION = 6
+_ENTRY_BYTES = 20_000
+"""About what describes a piece in its shard."""
 _TO_YUV = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
 _SMPTE170M = 6
 
@@ -221,8 +223,9 @@ class _Draft:
                 return None
             piece, spare_db = self._tried(settings := better)
         share = _SHARE_OF_BYTES * index.packets.size.mean() * len(self._exact)
-        if len(piece.data) > share and math.prod(self._source_shape) >= _REDUCTION * height * width:
-            smaller = settings.smaller(piece, spare_db, len(piece.data) / share)
+        excess = (len(piece.data) + _ENTRY_BYTES) / share
+        if excess > 1 and math.prod(self._source_shape) >= _REDUCTION * height * width:
+            smaller = settings.smaller(piece, spare_db, excess)
             if smaller != settings and (other := self._tried(smaller))[1] >= 0:
                 return other[0]
         return piece
