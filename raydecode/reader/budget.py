@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.options.models import ExtractOptions, FrameOptions
+from raydecode.reader import heap
 from raydecode.reader.samples import Batch, Failure, Outcome
 from raydecode.row_sizes import row_bytes
 from raydecode.sampling import Scenes
@@ -126,6 +127,8 @@ class OutcomeBuffer:
             sample_bytes = batch.nbytes // len(batch.samples)
             if self._is_full(sample_bytes):
                 yield self.take()
+            if sample_bytes > 2 * BATCH_BYTES:
+                heap.release()  # What the last such sample left would add to this one's copies.
             self._null_bytes = max(self._null_bytes, sample_bytes)
             yield from self._append(batch, batch.nbytes + self._row_bytes[batch.samples.row].sum())
 

@@ -11,6 +11,7 @@ import math
 from contextlib import suppress
 
 import psutil
+import pyarrow as pa
 
 _LOOK_EVERY_BYTES = 32 << 20
 _GROWTH_BYTES = 64 << 20
@@ -33,6 +34,16 @@ def frame_freed(nbytes: int) -> None:
     resident, own = memory.rss, memory.rss - getattr(memory, "shared", 0)
     _lowest = min(_lowest, resident)
     if resident - _lowest > _GROWTH_BYTES and own > _ORDINARY_BYTES:
-        with suppress(AttributeError):  # Other C libraries have neither the call nor the holes.
-            ctypes.CDLL(None).malloc_trim(0)
+        _trim()
         _lowest = process.memory_info().rss
+
+
+def release() -> None:
+    """Gives back all that the heap and Arrow's pool keep for reuse, which can't use each other's."""
+    pa.default_memory_pool().release_unused()
+    _trim()
+
+
+def _trim() -> None:
+    with suppress(AttributeError):  # Other C libraries have neither the call nor the holes.
+        ctypes.CDLL(None).malloc_trim(0)
