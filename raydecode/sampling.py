@@ -273,9 +273,10 @@ class Scenes:
 
     >>> Scenes(frames=1, max_seconds=10)
 
-    A scene under ``min_seconds`` is left out, and counted as ``too_short``. A scene is divided at
-    ``max_seconds``. A higher ``threshold`` finds fewer cuts, and None finds none and leaves nothing
-    out. With ``stack=True`` a scene's ``frames`` come as one clip.
+    A fade or a dissolve ends a scene too, and its frames are in none. A scene under ``min_seconds``
+    is left out, and counted as ``too_short``. A scene is divided at ``max_seconds``. A higher
+    ``threshold`` finds fewer cuts, and None finds none and leaves nothing out. With ``stack=True``
+    a scene's ``frames`` come as one clip.
     """
 
     frames: int | None = None

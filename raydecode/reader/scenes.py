@@ -28,10 +28,11 @@ from raydecode.reader.samples import (
 from raydecode.reader.select import span_of
 from raydecode.sampling import Scenes
 from raydecode.video.backends import Picture, raw_picture
-from raydecode.video.cuts import CutFinder, Mark, Thumbnail
+from raydecode.video.cuts import CutFinder, Mark
 from raydecode.video.index import Ints
 from raydecode.video.mp4_clip import Playback
 from raydecode.video.open_video import Decoded
+from raydecode.video.thumbnail import Thumbnail
 from raydecode.video.timeline import Timeline
 
 _CANDIDATES = 16
