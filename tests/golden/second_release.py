@@ -1,5 +1,7 @@
 """The calls whose results the second release stored in ``tests/data/golden/second``."""
 
+import re
+
 import raydecode as rd
 from tests.golden.expected import DATA as FIRST
 from tests.golden.expected import digest
@@ -78,6 +80,8 @@ def described(folder, with_pixels=True):
     """Each sample of an extraction. Sound is given by its shape, and pixels by a digest too."""
 
     def shown(name, value):
+        if name == "file_name":  # A file that is made again with other bytes gains a digest.
+            return re.sub(r"_[0-9a-f]{8}(?=\.mp4$)", "", value)
         if not hasattr(value, "shape"):
             return value
         is_exact = with_pixels and name != "audio"
