@@ -55,7 +55,7 @@ def cases(settings: Settings) -> Iterator[Case]:
             "Refusing all the pixels of a scene of 12 s of 720p",
             _long_scene,
         ),
-        ("raw-scenes", "extract", "The largest raw clips: 1.7 s each of 12 s of 720p", _raw_scenes),
+        ("raw-scenes", "extract", "The largest raw clips: 1.5 s each of 12 s of 720p", _raw_scenes),
         ("mp4-spans", "extract", "MP4s of 20 overlapping spans of 0.8 s of 1080p", _mp4_spans),
         ("mp4-clips", "extract", "MP4s of two clips of 81 frames of 1080p", _mp4_clips),
         ("long-sound", "extract", "Refusing the samples of a scene's hour of sound", _long_sound),
@@ -133,8 +133,8 @@ def _long_scene(times: int) -> _Job:
 
 def _raw_scenes(times: int) -> _Job:
     video = numbered_square(1280, 720, 12 * times)
-    options = {"sample": "scenes:max_seconds=1.7,min_seconds=0"}
-    return _Job({"uri": [str(video.path)]}, options, math.ceil(video.num_frames / 51))
+    options = {"sample": "scenes:max_seconds=1.5,min_seconds=0"}
+    return _Job({"uri": [str(video.path)]}, options, math.ceil(video.num_frames / 45))
 
 
 def _mp4_spans(times: int) -> _Job:

@@ -49,22 +49,26 @@ _PARQUET_COPIES = {"tensor": 18, "raw": 5, "audio": 7.2}
 _CHUNK_BYTES = 256 << 10
 
 
-def row_limit(options: FrameOptions, stored_as: str | None = None) -> int:
-    """The most bytes that one sample may hold: of pixels, unless ``stored_as`` says otherwise."""
+def row_limit(options: FrameOptions, stored_as: str | None = None, reserved: int = 0) -> int:
+    """The most bytes that one sample may hold: of pixels, unless ``stored_as`` says otherwise.
+
+    ``reserved`` bytes of the memory for its copies are taken by something else.
+    """
     copies = _COPIES
     if isinstance(options, ExtractOptions):
         # What a transform leaves to be stored is unknown, and mostly small.
         stored_as = stored_as or ("" if options.transform else options.chosen_encoding)
         copies = _PARQUET_COPIES.get(stored_as, _COPIES)
-    return min(options.max_row_bytes or round(ROW_BYTES / copies), limits.MAX_ROW_BYTES)
+    usual = round(max(ROW_BYTES - reserved, 0) / copies)
+    return min(options.max_row_bytes or usual, limits.MAX_ROW_BYTES)
 
 
 def check_frames(
-    options: FrameOptions, count: int, shape: tuple[int, ...], pixel_bytes: int
+    options: FrameOptions, count: int, shape: tuple[int, ...], pixel_bytes: int, reserved: int = 0
 ) -> None:
-    if count * shape[0] * shape[1] * pixel_bytes > (limit := row_limit(options)):
+    if count * shape[0] * shape[1] * pixel_bytes > (limit := row_limit(options, None, reserved)):
         remedies = ["a smaller size"]
-        if isinstance(options, ExtractOptions) and limit < row_limit(options, "mp4"):
+        if isinstance(options, ExtractOptions) and limit < row_limit(options, "mp4", reserved):
             lighter = "raw" if options.chosen_encoding == "tensor" else "jpeg, png or mp4"
             remedies.append(f"encoding {lighter}")
         raise _too_large(options, f"{count} frames of {shape[1]}x{shape[0]} are", limit, remedies)

@@ -58,6 +58,8 @@ class ClipMaker:
         # A transform needs the frames themselves.
         self.encodes = is_mp4(self.column) and not self.options.transform
         self._is_counted = False
+        self.lookahead_bytes = 0
+        """Of the pictures that wait for the finder of cuts. A row has that much less room."""
 
     def framing(self, samples: Samples) -> Framing:
         return Framing(self.options, self.converter, self.requests, samples, self.epoch)
@@ -70,7 +72,8 @@ class ClipMaker:
             self._is_counted = True
             count_losses(picture, stream, converter, self.stats)
         shape = converter.output_shape(picture.shape, stream)
-        budget.check_frames(options, count, options.crop or shape, converter.pixel_bytes)
+        held = options.crop or shape
+        budget.check_frames(options, count, held, converter.pixel_bytes, self.lookahead_bytes)
         is_converted = isinstance(picture, Converted)
         image = picture.image if is_converted else converter.convert(picture, stream)  # type: ignore[attr-defined]
         framing.check(image)

@@ -39,7 +39,7 @@ def frame_freed(nbytes: int) -> None:
 
 
 def release() -> None:
-    """Gives back all that the heap and Arrow's pool keep for reuse, which can't use each other's."""
+    """Gives back all that the heap and Arrow's pool keep for reuse."""
     pa.default_memory_pool().release_unused()
     _trim()
 

@@ -28,7 +28,7 @@ from raydecode.reader.samples import (
 from raydecode.reader.select import span_of
 from raydecode.sampling import Scenes
 from raydecode.video.backends import Picture, raw_picture
-from raydecode.video.cuts import CutFinder, Mark
+from raydecode.video.cuts import LOOKAHEAD, CutFinder, Mark
 from raydecode.video.index import Ints
 from raydecode.video.mp4_clip import Playback
 from raydecode.video.open_video import Decoded
@@ -71,6 +71,7 @@ def scene_events(
         began, thumbnail, held = time.perf_counter(), None, 0
         if sampler.threshold and not isinstance(picture, VideoError):
             thumbnail = Thumbnail(picture)
+            maker.lookahead_bytes = min(LOOKAHEAD * thumbnail.nbytes, budget.SCENE_BYTES)
         maker.stats.convert_seconds += time.perf_counter() - began
         for row in rows:
             for ended in row.add(frame, picture, thumbnail):

@@ -19,9 +19,10 @@ def shot(tmp_path_factory):
 
 
 def test_a_scene_is_refused_as_soon_as_it_is_too_large(shot, monkeypatch):
+    """The 48 pictures of the lookahead leave 76 frames' bytes, for 2.4 copies."""
     monkeypatch.setattr(budget, "ROW_BYTES", 100 * FRAME)
     reader = rd.FrameReader(sample="scenes", backend="pyav")
-    with pytest.raises(rd.VideoError, match=r"42 frames of 96x64 .* give Scenes max_seconds, or"):
+    with pytest.raises(rd.VideoError, match=r"32 frames of 96x64 .* give Scenes max_seconds, or"):
         reader.read([shot])
     assert reader.stats.packets < 100
     assert len(rd.FrameReader(sample="scenes:max_seconds=1", backend="pyav").read([shot])) == 12
