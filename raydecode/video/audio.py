@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from fractions import Fraction
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import Any
 
 import av
@@ -27,7 +27,7 @@ Sound = NDArray[np.float32]
 _PREROLL_SECONDS = 0.2
 """AAC and Opus need 80 ms to settle, and MP3 may keep a frame's bits in earlier frames."""
 _JUMP_SECONDS = 1
-_PIECE_SAMPLES = 4096
+_PIECES_A_SECOND = 10
 _JUNK_BYTES = 8
 """A refused packet of up to this size held no sound. Recorders store a codec's settings so."""
 _RAGGED_END_SECONDS = 0.1
@@ -64,7 +64,7 @@ class AudioTrack:
         return sound
 
     def pieces(self, start: float, end: float) -> Iterator[Sound]:
-        """What `read` gives, a few thousand samples at a time."""
+        """What `read` gives, a tenth of a second at a time."""
         count, done = self._count(start, end), 0
         try:
             for at, samples in self._placed(start, end) if self.exists else ():
@@ -87,8 +87,9 @@ class AudioTrack:
         return max(round((end - start) * self._rate), 1)
 
     def _silence(self, count: int) -> Iterator[Sound]:
-        for done in range(0, count, _PIECE_SAMPLES):
-            yield np.zeros((self._channels, min(count - done, _PIECE_SAMPLES)), np.float32)
+        most = self._rate // _PIECES_A_SECOND
+        for done in range(0, count, most):
+            yield np.zeros((self._channels, min(count - done, most)), np.float32)
 
     def _open(self) -> None:
         self.close()
@@ -153,10 +154,7 @@ class AudioTrack:
             if not self._is_at_start:
                 self._open()  # A seek would lose the encoder's delay, which the first packet has.
             packets = self._packets()
-        for packet in packets:
-            is_timed = packet.pts is not None and packet.duration
-            if not is_timed or (packet.pts + packet.duration) * packet.time_base >= time:
-                yield packet
+        return dropwhile(lambda packet: _ends_before(packet, time), packets)
 
     def _packets(self) -> Iterator[Any]:
         self._is_at_start = was_empty = False
@@ -222,6 +220,11 @@ class AudioTrack:
                 yield stamped
 
 
+def _ends_before(packet: Any, time: float) -> bool:
+    is_timed = packet.pts is not None and packet.duration
+    return bool(is_timed and (packet.pts + packet.duration) * packet.time_base < time)
+
+
 def _resampled(
     stretch: Iterator[tuple[float, av.AudioFrame]], rate: int, channels: int
 ) -> Iterator[Sound]:
@@ -235,7 +238,7 @@ def _resampled(
             "fltp",
             "mono" if channels == 1 else "stereo",
             rate,
-            _PIECE_SAMPLES,
+            rate // _PIECES_A_SECOND,
             {
                 "rematrix_maxval": "1",
                 "async": str(frame.sample_rate // 10),

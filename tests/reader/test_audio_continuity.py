@@ -178,3 +178,28 @@ def test_channels_with_no_layout_are_mixed_equally(tmp_path, count):
     options = f"{pattern(1)} -f s16le -ar {RATE} -ac {count} -i - {H264} -c:a pcm_s16le"
     ffmpeg(options, path := tmp_path / "a.mov", data=samples.tobytes())
     np.testing.assert_allclose(heard(path, 25), samples.mean(axis=1) / 32768, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "aac"), ("a.mpg", "pcm_s16be")])
+def test_a_spans_sound_is_the_same_after_any_other_span(tmp_path, name, codec):
+    ffmpeg(f"{pattern(2)} {tone(2)} {MPEG2} -c:a {codec}", path := tmp_path / name)
+    # The first row's frame comes first, and its sound runs to the end of the file.
+    rows = [{"uri": path, "frame_index": n, "start": 0, "end": 2} for n in (0, 1)]
+    first, second = rows_of(rd.FrameReader(audio=RATE, backend="pyav").read(rows))
+    assert first["audio"].std() > 0.05
+    np.testing.assert_array_equal(first["audio"], second["audio"])
+
+
+def test_two_channels_with_no_layout_stay_apart(tmp_path):
+    samples = np.random.default_rng(0).integers(-9000, 9000, (RATE, 2), np.int16)
+    options = f"{pattern(1)} -f s16le -ar {RATE} -ac 2 -i - {H264} -c:a pcm_s16le"
+    ffmpeg(options, path := tmp_path / "a.mkv", data=samples.tobytes())
+    (row,) = read(path, 25, audio_channels=2)
+    np.testing.assert_array_equal(row["audio"], samples.T / 32768)
+
+
+def test_nine_compressed_channels_are_mixed(tmp_path):
+    samples = np.repeat(4096 * np.sin(np.arange(RATE) / 20), 9).astype("<i2")
+    options = f"{pattern(1)} -f s16le -ar {RATE} -ac 9 -i - {H264} -c:a libopus -mapping_family 255"
+    ffmpeg(options, path := tmp_path / "a.mkv", data=samples.tobytes())
+    assert heard(path, 25).std() == pytest.approx(0.125 / 2**0.5, rel=0.1)
