@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import Generic, TypeVar
 
 from raydecode.video import transitions
-from raydecode.video.thumbnail import Thumbnail as Thumbnail
+from raydecode.video.thumbnail import Thumbnail
 from raydecode.video.transitions import LONGEST_FLASH
 
 T = TypeVar("T")
@@ -26,6 +26,8 @@ _LEAST_CHANGE = 4.0
 """In levels of 255. In dim pictures it is `_LEAST_SHARE` of their contrast, down to `_NOISE`."""
 _LEAST_SHARE = 0.15
 _NOISE = 0.7
+_LEAST_AREA_IF_DIM = 0.25
+"""A line that appears on a dark screen is as small a change, but not as wide."""
 _ALIKE = 0.5
 """Pictures are alike if they differ by less than this share of their contrast."""
 _OVER_NEIGHBOURS = 2.0
@@ -144,6 +146,8 @@ class CutFinder(Generic[T]):
         if sum(changes[n] > rival for n in self._around(at, _NEAR)) > 2:
             return False
         if (change := after.distance(before)) < least:
+            return False
+        if change < _LEAST_CHANGE and after.changed_share(before) < _LEAST_AREA_IF_DIM:
             return False
         is_alike = change < _ALIKE * contrast
         return not (self._is_usual(at, change, least, is_alike) or self._is_flash(at, change))

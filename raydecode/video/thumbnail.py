@@ -74,6 +74,12 @@ class Thumbnail:
         shifted = _halved(one[:, *ours] - two[:, *theirs])
         return min(self.change_from(other), _difference(shifted, 0))
 
+    def changed_share(self, other: "Thumbnail") -> float:
+        """About what share of the picture differs. Between unrelated ones it is over a half."""
+        box = self._shared_box(other)
+        change = np.abs(self.yuv[0, *box] - other.yuv[0, *box])
+        return float(change.mean() ** 2 / (np.square(change).mean() + 1e-6))
+
     def likeness(self, other: "Thumbnail") -> float:
         """The correlation of their lumas, which a change of light leaves near 1."""
         ours, theirs = (each.pattern[: _ROWS * _COLUMNS] for each in (self, other))

@@ -11,6 +11,8 @@ from raydecode.video.thumbnail import BLACK, WHITE, Thumbnail
 LONGEST = 120
 """In frames."""
 LONGEST_FLASH = 5
+_LEAST_AREA = 0.08
+"""A change in less of the picture, such as a spinner on black, is no transition."""
 _HALF_LENGTHS = 2, 3, 4, 6, 8, 10, 12, 15, 18, 22, 28, 36, 46, LONGEST // 2
 
 _LEAST_NEW_EDGES, _LEAST_NEW_PATTERN = 0.45, 0.35
@@ -30,7 +32,7 @@ _FADED = 0.2
 _FLATTENED = 0.3
 _MOST_FADE_STEP = 0.55
 _PAUSE = 6
-_BLANK_CONTRAST = 1.0
+_BLANK_LEVELS = 8
 
 
 def dissolves(frames: Sequence[Thumbnail], threshold: float) -> Iterator[tuple[float, range]]:
@@ -73,6 +75,7 @@ def _dissolve(
         residue > _MOST_RESIDUE * min(len(frames) / 12, 1) * length
         or np.abs(progress - shares).mean() > _MOST_PROGRESS_ERROR
         or max(map(_square, np.diff(moved, axis=0))) > _MOST_STEP * length
+        or new.changed_share(old) < _LEAST_AREA
         or _is_pan(old, new)
         or _is_pan(frames[len(frames) // 4], frames[-1 - len(frames) // 4])
     ):
@@ -112,6 +115,7 @@ def fade(frames: Sequence[Thumbnail], at: int, direction: int) -> range:
         and steps[0] > rise / count / 4
         and steps.max() < _MOST_FADE_STEP * rise
         and steps.clip(max=0).sum() > -0.1 * rise
+        and top.changed_share(bottom) > _LEAST_AREA
     )
     beyond = at - direction * (LONGEST_FLASH + 1)
     if is_fade and count <= LONGEST_FLASH and 0 <= beyond < len(frames):
@@ -133,7 +137,7 @@ def _rising_frames(levels: Floats) -> int:
 
 def is_blank(frame: Thumbnail) -> bool:
     """Whether it is all black or all white."""
-    return frame.contrast < _BLANK_CONTRAST and _level(frame, frame) < 8
+    return max(float(np.ptp(frame.yuv[0, *frame.box])), _level(frame, frame)) < _BLANK_LEVELS
 
 
 def _level(frame: Thumbnail, bottom: Thumbnail) -> float:

@@ -123,7 +123,15 @@ def lit(*gains):
     return shot(0, 80) * np.interp(np.arange(80), *zip(*gains, strict=True))[:, None, None]
 
 
+def on_black(levels, rows, columns):
+    frames = flat(0.0, len(levels))
+    frames[:, 30 : 30 + rows, 20 : 20 + columns] = np.array(levels)[:, None, None]
+    return frames
+
+
 ONE_SHOT = {
+    "a spinner": lambda: on_black(np.arange(80) % 30 * 8, 8, 8),
+    "a line on a terminal": lambda: on_black([0] * 40 + [120] * 40, 2, 80),
     "a fast pan": lambda: shot(0, 80, speed=10),
     "a pan out of focus": lambda: out_of_focus(shot(0, 80, speed=2)),
     "dimming": lambda: lit((20, 1), (50, 0.4)),
