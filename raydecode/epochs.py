@@ -213,10 +213,12 @@ class Consumer:
             for each in zip(*copies, strict=True)
         ]
 
-    def batches(self, opened: Generator[T], rows: Callable[[], int]) -> Iterator[T]:
+    def batches(
+        self, opened: Generator[T], rows: Callable[[], int], reads_ahead: bool = True
+    ) -> Iterator[T]:
         """Runs a pass. Ray plans it at the first step of ``opened``; ``rows`` counts at the last.
 
-        It stays a batch ahead, so that a state saved at the last batch can say that it is the last.
+        It reads a batch ahead, so that a state saved at the last batch can say that it is the last.
         """
         with closing(opened):
             batch, this = self._open(opened)
@@ -225,12 +227,12 @@ class Consumer:
             outer, count = {name: current_passes.get(name) for name in names}, 0
             try:
                 while batch is not _END:
-                    if (following := next(opened, _END)) is _END:
+                    if reads_ahead and (following := next(opened, _END)) is _END:
                         this.rows = rows()
                     current_passes.update(dict.fromkeys(names, this))
                     count += 1
                     yield batch
-                    batch = following
+                    batch = following if reads_ahead else next(opened, _END)
                 this.has_ended = True
             finally:
                 this.is_open = False

@@ -65,7 +65,9 @@ class _Consumed:
 
     def _iter_batches(self, **options: Any) -> _Loops:
         loops = super()._iter_batches(**options)  # type: ignore[misc]
-        return _Loops(lambda: self.consumer.batches(iter(loops), self._rows_given))
+        # Ray Train's own checkpoints would take a batch that is read ahead for one trained on.
+        reads_ahead = self._checkpointer is None  # type: ignore[attr-defined]
+        return _Loops(lambda: self.consumer.batches(iter(loops), self._rows_given, reads_ahead))
 
     def _rows_given(self) -> int:
         assert self._counting

@@ -146,7 +146,7 @@ def _after(
                 "manifest with the rows of all"
             )
         frozen = {key: epoch for each in given for key, epoch in each.frozen.items()}
-        is_part = any(each.is_part for each in given)
+        is_part = any(each.is_part for each in given if each.sources)
         return Consumer(sources, inexact, is_part, consumer.is_filtered, frozen)
     if step in (*_SPLITS, *_DRAWS) and options.get("split_type") != "hash":
         inexact = (

@@ -180,7 +180,7 @@ class Training(RuleBasedStateMachine):
         assert samples <= left
         self.trained = self.trained | samples
         if expected == share and self.options["epochs"]:
-            self.is_over = True
+            self.is_over, self.has_ended = True, steps is None
         elif expected == share:
             self.epoch, self.trained = self.epoch + 1, set()
         if not expected:
@@ -211,6 +211,18 @@ class Training(RuleBasedStateMachine):
         source = self.run.planning
         assert set(samples_in(rows(SimpleNamespace(consumer=Consumer())))) == self.left()
 
+    @precondition(lambda self: self.has_ended)
+    @rule(steps=st.none() | st.just(1))
+    def pass_again_over_several_epochs(self, steps):
+        def body(batches, _):
+            return [sample for batch in islice(batches, steps) for sample in samples_in(batch)]
+
+        seen = self.run.loops(1, body)
+        share = len(self.at_start) // len(seen)
+        assert [len(set(each) & self.at_start) for each in seen] == [
+            min(share, steps or share)
+        ] * len(seen)
+
     @rule()
     def save_between_passes(self):
         self.saved = [state.state_dict() for state in self.run.states], self.epoch, self.trained
@@ -239,6 +251,7 @@ class Training(RuleBasedStateMachine):
     def roll_back(self):
         states, self.epoch, self.trained = self.saved
         CHECKPOINT[:], self.is_over = json.loads(json.dumps(states)), False
+        self.at_start, self.has_ended = self.left(), False
 
     @invariant()
     def every_state_knows_the_epoch(self):

@@ -101,14 +101,20 @@ def test_train_killed_on_two_workers_and_resumed_on_one_trains_on_each_sample_on
             run_config=ray.train.RunConfig(storage_path=str(tmp_path / "results"), **settings),
         ).fit()
 
-    videos, options = copies(24), {"sample": CLIPS, "epochs": 2, **OPTIONS}
+    videos, options = copies(24), {"sample": CLIPS, "epochs": 2, "num_actors": 1, **OPTIONS}
     with pytest.raises(ray.train.TrainingFailedError):  # After one restart of its own.
         fit(2, failure_config=ray.train.FailureConfig(max_failures=1))
     assert [len(each) for each in checkpoints("trained")] == [12] * 4
     fit(1)
     trained = [tuple(sample) for each in checkpoints("trained") for sample in each]
     assert len(trained) == 144
-    assert Counter(trained) == Counter(all_samples(rd.read_frames(videos, **options)))
+    reader = rd.FrameReader(sample=CLIPS, backend="pyav", size=16)
+    whole = [
+        (epoch, *sample[1:])
+        for epoch in range(2)
+        for sample in samples(reader.read(videos, epoch=epoch).drop_columns("clip").to_pydict())
+    ]
+    assert Counter(trained) == Counter(whole)
 
 
 def test_the_order_is_the_same_on_any_actors_even_if_one_is_killed(copies, tmp_path, ray_cluster):
