@@ -59,7 +59,9 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     )
     epochs, passes = epochs_of(manifest, spec, resume), Passes(planner, buckets, options)
     on_workers = options.model_copy(update={"backend": backend})
-    setup = ray_data.ActorSetup(partial(StreamWorker, spec, epochs.key), on_workers, executor.paths)
+    setup = ray_data.ActorSetup(
+        partial(_StreamWorker, spec, epochs.key), on_workers, executor.paths
+    )
     count = options.epochs - options.start_epoch if options.epochs else 1
 
     def dataset_of(source: Epochs) -> Dataset:
@@ -153,7 +155,7 @@ def _units(planner: Planner, bucket: Bucket, epoch: int, consumed: Any) -> Itera
             yield replace(unit, rows=rows)
 
 
-class StreamWorker(DecodeWorker):
+class _StreamWorker(DecodeWorker):
     """Yields a unit's samples as blocks."""
 
     def __init__(self, spec: JobSpec, job: str) -> None:

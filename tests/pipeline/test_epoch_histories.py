@@ -32,7 +32,7 @@ from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
 from raydecode.pipeline import _ray_compat, cluster, epoch_dataset
 from raydecode.pipeline.buckets import buckets_of
-from raydecode.pipeline.dataset import Passes, StreamWorker, epochs_of
+from raydecode.pipeline.dataset import Passes, _StreamWorker, epochs_of
 from raydecode.pipeline.executor import Executor
 from raydecode.pipeline.guard import Protection
 from raydecode.pipeline.planner import Planner
@@ -94,7 +94,7 @@ class Run:
 
     def execute(self, source, config):
         start = epoch_dataset.start_of_execution(source, SimpleNamespace(get_config=config.get))
-        worker = StreamWorker(self.spec, source.key)
+        worker = _StreamWorker(self.spec, source.key)
         units = (unit for units in self.passes.sources(start) for unit in units())
         blocks = [block for unit in units for block in worker(unit, Protection.NONE)]
         worker.close()
