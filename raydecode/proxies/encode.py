@@ -267,16 +267,14 @@ def _by_back_end(picture: Picture, stream: Stream) -> list[Picture]:
 
 
 def _usual_views(whole: tuple[int, int], size: int) -> list[View]:
-    """Squares at both ends and the middle, as ``size=256`` and ``size=224`` give of 256."""
-    rows, columns = np.divide(min(whole), whole)
-    return [
-        View(
-            (side, side),
-            *((at * (1 - share), at * (1 - share) + share) for share in (rows, columns)),
-        )
-        for side in (size, max(1, size * 7 // 8))
+    """For 256: squares of 256 and 224 at both ends and the middle, and all of it at 224x224."""
+    smaller, shares = max(1, size * 7 // 8), np.divide(min(whole), whole)
+    squares = [
+        View((side, side), *((at * (1 - each), at * (1 - each) + each) for each in shares))
+        for side in (size, smaller)
         for at in (0, 0.5, 1)
     ]
+    return [*squares, View((smaller, smaller))]
 
 
 def _mp4(images: Sequence[Pixels], fps: float, chroma: str, qp: int, gop: int) -> bytes:

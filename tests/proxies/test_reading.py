@@ -58,7 +58,11 @@ def test_an_awkward_video_gives_the_same_rows_and_errors(awkward_videos, plain, 
     proxies = build([path, plain] if "broken" in name else [path], tmp_path)
     found, right, stats = both([path], proxies)
     assert numbers(found) == numbers(right)
-    if "broken" not in name:
+    if name == "hevc_hdr10.mov":  # The back ends differ too much for a proxy to suit both.
+        default = rd.FrameReader(size=SIZE, on_error="keep", backend="torchcodec").read([path])
+        assert np.mean(psnrs(default, right)) < 35
+        assert found.equals(right)
+    elif "broken" not in name:
         assert (stats.proxy_hits, stats.proxy_misses) == (1, 0)
         assert np.mean(psnrs(found, right)) >= 35
     for sample in ("keyframes", "fps:3", "clips:5,stride=7,count=3,random"):
