@@ -52,6 +52,8 @@ def run_indexing(
     report = Report(str(folder))
     bad: list[BadVideo] = []
     with folder.claimed():
+        if (stored := folder.read_json(INDEX_ERRORS)) is not None:  # It will be replaced.
+            formats.check_header(stored, formats.INDEX_FORMAT, f"{folder}/{INDEX_ERRORS}")
         index_store.update_directory(folder)  # An interrupted build's parts count too.
         report.backend = backend = executor.start()
         sources = video_units(manifest, executor)
