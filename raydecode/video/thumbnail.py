@@ -77,7 +77,7 @@ class Thumbnail:
     def changed_share(self, other: "Thumbnail") -> float:
         """About what share of the picture differs. Between unrelated ones it is over a half."""
         box = self._shared_box(other)
-        change = np.abs(self.yuv[0, *box] - other.yuv[0, *box])
+        change = np.abs(self.yuv[0][box] - other.yuv[0][box])
         return float(change.mean() ** 2 / (np.square(change).mean() + 1e-6))
 
     def likeness(self, other: "Thumbnail") -> float:

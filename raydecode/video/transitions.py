@@ -137,7 +137,7 @@ def _rising_frames(levels: Floats) -> int:
 
 def is_blank(frame: Thumbnail) -> bool:
     """Whether it is all black or all white."""
-    return max(float(np.ptp(frame.yuv[0, *frame.box])), _level(frame, frame)) < _BLANK_LEVELS
+    return max(float(np.ptp(frame.yuv[0][frame.box])), _level(frame, frame)) < _BLANK_LEVELS
 
 
 def _level(frame: Thumbnail, bottom: Thumbnail) -> float:
