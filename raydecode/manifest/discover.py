@@ -143,7 +143,8 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
             groups[rank, FORMATS.index(formats[0])].append(file)
     videos = Rank.VIDEOS, FORMATS.index(_VIDEOS)
     is_of_videos = videos in groups or all(rank >= Rank.ARCHIVES for rank, _ in groups)
-    if is_of_videos and (files := groups.get(videos, []) + videos_among(unknown)):
+    known = groups.get(videos, [])
+    if is_of_videos and (files := known + _not_linked_to(known, videos_among(unknown))):
         _warn_of_the_rest(location, listing, hidden)
         return _VIDEOS, files
     if not groups:
@@ -156,6 +157,14 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
             f"{groups[others[0]][0]}; name one file, or use a glob"
         )
     return _identify(min(groups[best], key=lambda file: file.location)), groups[best]
+
+
+def _not_linked_to(links: list[InputFile], files: list[InputFile]) -> list[InputFile]:
+    """A Hugging Face cache holds each video as a nameless blob, and again as a link to that."""
+    if not (files and is_local(files[0].location)):
+        return files
+    targets = {os.path.realpath(link.location) for link in links}
+    return [file for file in files if os.path.realpath(file.location) not in targets]
 
 
 def _warn_of_the_rest(location: str, listing: Listing, hidden: list[InputFile]) -> None:

@@ -1,11 +1,13 @@
-"""Finds the videos of a folder that their names don't show to be videos."""
+"""Finds the videos of a folder or an archive that their names don't show to be videos."""
 
 import mimetypes
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import compress
+from typing import TypeVar
 
 from raydecode.errors import VideoError
 from raydecode.manifest.inputs import InputFile, map_files
@@ -13,42 +15,59 @@ from raydecode.stats import Stats
 from raydecode.storage import VideoId, open_source
 from raydecode.storage.file_names import escaped
 
+T = TypeVar("T")
+
 _TRIED = 16
-"""If so many files of one extension hold no video, the others aren't opened."""
+"""So many files of one extension stand for the others, if none of them is a video, or most are."""
 _PICTURES = ("png_pipe", "apng", "mjpeg")
 """FFmpeg opens still pictures as these formats."""
 _UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".tmp")
-_TYPES = mimetypes.MimeTypes()  # Python's own table, which is the same on every machine.
+_TYPES = mimetypes.MimeTypes()  # Python's own table, and not the machine's.
+_NO_VIDEO = ("not_a_video", "no_video_stream", "empty_file", "not_found")
 
 
 def videos_among(files: Iterable[InputFile]) -> list[InputFile]:
-    """The files that open as videos, of those whose extension names no other kind of file."""
-    by_extension: dict[str, list[InputFile]] = defaultdict(list)
-    for file in sorted(files, key=lambda file: file.location):
-        extension = posixpath.splitext(file.path)[1].lower()
+    """The files that seem to be videos, of those whose extension names no other kind of file."""
+    # A pipe, a socket and a dangling link have no size.
+    ordered = sorted((file for file in files if file.size), key=lambda file: file.location)
+    return by_sampling(((file.path, file) for file in ordered), partial(map_files, has_video))
+
+
+def by_sampling(
+    named: Iterable[tuple[str, T]], are_videos: Callable[[Sequence[T]], Iterable[bool]]
+) -> list[T]:
+    """Tests a few of each extension. If most are videos, so are the rest, or they fail as rows."""
+    by_extension: dict[str, list[T]] = defaultdict(list)
+    for name, each in named:
+        extension = posixpath.splitext(name)[1].lower()
         kind = _TYPES.types_map[True].get(extension, "")
         if not kind.startswith(("image/", "audio/", "text/")) and extension not in _UNFINISHED:
-            by_extension[extension].append(file)
-    videos: list[InputFile] = []
+            by_extension[extension].append(each)
+    videos: list[T] = []
     for alike in by_extension.values():
         spread = alike[:: -(-len(alike) // _TRIED)]
-        if found := _those_with_video(spread):
-            videos += found if spread == alike else _those_with_video(alike)
+        found = list(compress(spread, are_videos(spread)))
+        if 2 * len(found) > len(spread):
+            videos += alike
+        elif found:
+            videos += found if spread == alike else compress(alike, are_videos(alike))
     return videos
 
 
-def _those_with_video(files: list[InputFile]) -> list[InputFile]:
-    return list(compress(files, map_files(_has_video, files)))
+def has_video(file: InputFile, offset: int = 0, length: int | None = None) -> bool:
+    """Also true of a file that is damaged or can't be read, which then fails as its own row."""
+    from raydecode.video import demux, webp  # FFmpeg is slow to load.
 
-
-def _has_video(file: InputFile) -> bool:
-    from raydecode.video.demux import SourceFile, open_container  # FFmpeg is slow to load.
-
-    key = VideoId(escaped(file.location))
+    key = VideoId(escaped(file.location), offset, length)
     try:
-        with closing(open_source(key, Stats(), file.storage_options, file.size)) as source:
-            container, stream = open_container(SourceFile(source))
+        with closing(
+            open_source(key, Stats(), file.storage_options, length or file.size)
+        ) as source:
+            data = demux.SourceFile(source)
+            if webp.is_webp(data.peek(0, 12)):
+                return False
+            container, stream = demux.open_container(data)
             with container:
                 return container.format.name not in _PICTURES and stream.frames != 1
     except VideoError as error:
-        return error.kind in ("damaged", "unsupported_codec")  # It then fails as its own row.
+        return error.kind not in _NO_VIDEO

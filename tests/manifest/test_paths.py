@@ -214,6 +214,7 @@ def test_a_folder_gives_videos_of_any_name_and_nothing_else(tmp_path, plain, kno
     write(tmp_path / "features.npy", b"\x93NUMPY\1\0")
     for name in ("a.jpg", "a.thm", "cover"):
         Image.new("RGB", (16, 16)).save(tmp_path / name, "PNG" if name == "cover" else "JPEG")
+    Image.new("RGB", (16, 16)).save(tmp_path / "a.webp")
     awkward.ffmpeg("-f lavfi -i sine=d=0.1", tmp_path / "sound.m4a")
     source, options = tmp_path, None
     if store == "s3":
@@ -221,6 +222,19 @@ def test_a_folder_gives_videos_of_any_name_and_nothing_else(tmp_path, plain, kno
         source, options = s3.put("videos/", tmp_path), s3.options
     found = requested(source, "uri", storage_options=options)
     assert [*map(os.path.basename, found)] == videos
+
+
+def test_a_broken_video_among_those_of_its_unknown_extension_is_a_row(tmp_path, plain):
+    for name in ("a.rec", "b.rec"):
+        write(tmp_path / name, Path(plain).read_bytes())
+    write(tmp_path / "c.rec", bytes(100))
+    os.mkfifo(tmp_path / "pipe")
+    assert names(tmp_path) == names(f"{tmp_path}/*.rec") == ["a.rec", "b.rec", "c.rec"]
+
+
+def test_a_video_is_not_taken_again_as_the_blob_that_it_links_to(tmp_path, plain):
+    (tmp_path / "a.mp4").symlink_to(write(tmp_path / "blobs/0f3a", Path(plain).read_bytes()))
+    assert names(tmp_path) == ["a.mp4"]
 
 
 @pytest.mark.parametrize("name", [".b.mp4", "more.tar", "sub/more.zip"])

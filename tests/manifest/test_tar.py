@@ -67,6 +67,29 @@ def test_a_hard_link_names_the_same_bytes_again(tmp_path):
     assert contents(tmp_path / "s.tar") == {"v/a.mp4": b"video", "v/b.mp4": b"video"}
 
 
+def test_a_symbolic_link_gives_its_target_or_fails_its_row(tmp_path, plain, caplog):
+    write(tmp_path / "v/z/blob", video := Path(plain).read_bytes())
+    write(tmp_path / "v/z/label", "7")
+    links = {"a.mp4": "z/blob", "a.cls": "z/label", "b.mp4": "../v/a.mp4", "c.mp4": "/else/c.mp4"}
+    for name, target in (links | {"d.mp4": "d.mp4"}).items():
+        (tmp_path / "v" / name).symlink_to(target)
+    with tarfile.open(path := tmp_path / "s.tar", "w") as archive:
+        archive.add(tmp_path / "v", "./v")
+    found = contents(path)
+    assert [*found] == ["v/a.mp4", "v/b.mp4", "v/c.mp4", "v/d.mp4"]
+    assert found["v/a.mp4"] == found["v/b.mp4"] == video
+    assert columns_of(path)["cls"] == [7, None, None, None]
+    assert [bool(problem) for problem in requested(path, "problem")] == [False, False, True, True]
+    assert "a link to 2 of its videos, such as 'v/c.mp4'" in caplog.text
+
+
+def test_a_video_member_may_have_any_extension(tmp_path, plain):
+    video = Path(plain).read_bytes()
+    members = {"1.mp4": video, "2.video": video, "2.cls": b"7", "2.npy": b"\x93NUMPY", "3": video}
+    found = columns_of(write(tmp_path / "s.tar", tar_of(members | {"README": b"Some text."})))
+    assert (found["name"], found["cls"]) == (["1.mp4", "2.video", "3"], [None, 7, None])
+
+
 def test_an_empty_member_fails_only_its_row(tmp_path):
     path = write(tmp_path / "s.tar", tar_of({"a.mp4": b"", "b.mp4": b"x"}))
     assert [bool(problem) for problem in requested(path, "problem")] == [True, False]

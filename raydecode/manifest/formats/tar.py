@@ -1,6 +1,7 @@
 """Uncompressed tar shards (WebDataset): a row for each video in them, with nothing unpacked."""
 
 import itertools
+import logging
 import posixpath
 import tarfile
 from collections import defaultdict
@@ -16,6 +17,7 @@ from raydecode.errors import ManifestError
 from raydecode.manifest.formats import TABLE_BYTES, VIDEO_EXTENSIONS, Format, Piece, Rank, Scan
 from raydecode.manifest.inference import cast_text, choose_type, possible_types
 from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream_version
+from raydecode.manifest.other_videos import by_sampling, has_video
 from raydecode.manifest.schema import ColumnRoles
 from raydecode.row_sizes import Sizes, runs
 from raydecode.storage.file_names import escaped
@@ -31,6 +33,8 @@ _MEMBER = {"offset": pa.int64(), "length": pa.int64(), "name": pa.string()}
 # JSON and text sidecars can be large, so the scan keeps only their offsets and lengths.
 _RANGE = pa.list_(pa.int64(), 2)
 _SCANNED = pa.schema({**_MEMBER, "json": _RANGE, "txt": _RANGE, "cls": pa.string()})
+_MOST_LINKS = 8  # In a chain, which may be a loop.
+_log = logging.getLogger("raydecode")
 
 
 class _Member(NamedTuple):
@@ -126,6 +130,7 @@ def _lengths(videos: pa.Table, sidecar: str) -> Sizes:
 def _scan_file(file: InputFile) -> tuple[str, pa.Table]:
     """The archive's content version, and its videos."""
     videos: list[_Member] = []
+    others: list[_Member] = []
     sidecars: dict[str, list[tuple[_Member, Any]]] = defaultdict(list)
     with file.open(_READ_AHEAD) as stream:
         for member in _members(file, stream):
@@ -138,20 +143,36 @@ def _scan_file(file: InputFile) -> tuple[str, pa.Table]:
                 span = member.offset, member.length
                 value = (_read_text(stream, *span).strip() or None) if kind == "cls" else span
                 sidecars[f"{stem}.{kind}"].append((member, value))
+            elif member.length:
+                others.append(member)
         version = stream_version(stream)
+    videos += _other_videos(file, videos, others)
     namesakes: dict[str, list[_Member]] = defaultdict(list)
     for video in videos:
         namesakes[video.name].append(video)
     rows = [video._asdict() for video in videos]
     for row, video in zip(rows, videos, strict=True):
-        # WebDataset's key ends at the first dot, so `1.left.mp4` and `1.right.mp4` share `1.json`.
-        folder, slash, base = video.name.rpartition("/")
-        stems = video.name.rpartition(".")[0], folder + slash + base.partition(".")[0]
+        stems = video.name.rpartition(".")[0], _key(video)
         for kind in _SIDECARS:
             named = (sidecars.get(f"{stem}.{kind}", []) for stem in stems)
             values = (_own_sidecar(file, video, namesakes[video.name], each) for each in named)
             row[kind] = next(filter(None, values), None)
     return version, pa.Table.from_pylist(rows, _SCANNED)
+
+
+def _key(member: _Member) -> str:
+    """WebDataset's key ends at the first dot: `1.left.mp4` and `1.right.mp4` share `1.json`."""
+    folder, slash, base = member.name.rpartition("/")
+    return folder + slash + base.partition(".")[0]
+
+
+def _other_videos(file: InputFile, videos: list[_Member], others: list[_Member]) -> list[_Member]:
+    """The videos with an unknown extension, or none, in the samples that have no other."""
+    keys, offsets = set(map(_key, videos)), {video.offset for video in videos}
+    return by_sampling(
+        ((m.name, m) for m in others if _key(m) not in keys and m.offset not in offsets),
+        lambda members: [has_video(file, m.offset, m.length) for m in members],
+    )
 
 
 def _own_sidecar(
@@ -183,21 +204,55 @@ def _own_sidecar(
 
 
 def _members(file: InputFile, stream: IO[bytes]) -> Iterator[_Member]:
-    """Each file in the archive."""
+    """Each file in the archive, and then each symbolic link, whose target may come after it."""
     ranges: dict[str, tuple[int, int]] = {}
-    for archive, member in _headers(file, stream):
-        if member.issparse() or not 0 <= member.size < 2**62:
-            raise ManifestError(
-                f"{file}: {member.name!r} is not stored as one range of bytes; make the "
-                "archive again without --sparse"
-            )
-        if member.isreg():
-            ranges[member.name] = (member.offset_data, member.size)
-        elif member.islnk() and member.linkname in ranges:  # A second name for the same bytes.
-            ranges[member.name] = ranges[member.linkname]
-        else:
-            continue
-        yield _Member(member.name.removeprefix("./"), *ranges[member.name], archive)
+    links: dict[str, tarfile.TarInfo] = {}
+    for archive, headers in itertools.groupby(_headers(file, stream), lambda each: each[0]):
+        for _, member in headers:
+            name = posixpath.normpath(member.name)
+            if member.issparse() or not 0 <= member.size < 2**62:
+                raise ManifestError(
+                    f"{file}: {member.name!r} is not stored as one range of bytes; make the "
+                    "archive again without --sparse"
+                )
+            if member.isreg():
+                ranges[name] = member.offset_data, member.size
+            elif member.islnk() and (target := posixpath.normpath(member.linkname)) in ranges:
+                ranges[name] = ranges[target]  # A second name for the same bytes.
+            else:
+                if member.issym():
+                    links[name] = member
+                continue
+            yield _Member(member.name.removeprefix("./"), *ranges[name], archive)
+        yield from _followed(file, links, ranges, archive)
+        links.clear()
+
+
+def _followed(
+    file: InputFile,
+    links: dict[str, tarfile.TarInfo],
+    ranges: dict[str, tuple[int, int]],
+    archive: int,
+) -> Iterator[_Member]:
+    """A video that lies outside the archive is given no bytes, and so fails as its own row."""
+    outside = []
+    for name, link in links.items():
+        target = name
+        for _ in range(_MOST_LINKS):
+            if target in links:
+                joined = posixpath.join(posixpath.dirname(target), links[target].linkname)
+                target = posixpath.normpath(joined)
+        if target in ranges:
+            yield _Member(name, *ranges[target], archive)
+        elif name.lower().endswith(VIDEO_EXTENSIONS):
+            outside.append(name)
+            yield _Member(name, link.offset_data, 0, archive)
+    if outside:
+        _log.warning(
+            "%s holds only a link to %d of its videos, such as %r, so their rows fail; make the "
+            "archive with tar --dereference",
+            *(file, len(outside), outside[0]),
+        )
 
 
 def _headers(file: InputFile, stream: IO[bytes]) -> Iterator[tuple[int, tarfile.TarInfo]]:
