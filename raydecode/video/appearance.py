@@ -13,7 +13,7 @@ from av.container import InputContainer
 
 from raydecode.storage.source import ByteSource
 from raydecode.video import demux, display
-from raydecode.video.backends import IPT, TRANSFERS, UNSPECIFIED, Colors
+from raydecode.video.backends import IPT, TRANSFERS, UNSPECIFIED, YCGCO, Colors
 from raydecode.video.backends.pyav_decoder import PyavPicture
 from raydecode.video.index import Survey
 
@@ -81,7 +81,8 @@ def appearance_of(source: ByteSource, survey: Survey) -> Appearance:
             return Appearance(
                 pixel_aspect=float(video.sample_aspect_ratio or context.sample_aspect_ratio or 1),
                 bit_depth=colors.bit_depth,
-                hdr_transfer=transfer or ("pq" if unsupported else None),
+                hdr_transfer=transfer
+                or ("pq" if unsupported and colors.matrix not in YCGCO else None),
                 has_wide_gamut=_BT2020 in (frame and frame.color_primaries, tags[1]),
                 matrix=colors.matrix,
                 peak_nits=_peak_nits(frame) if frame else None,
@@ -98,6 +99,8 @@ def _unsupported_colors(keyframe: bytes, colors: Colors, dolby_only: str | None)
         return f"it is Dolby Vision{profile} with no HDR10 or HLG layer, so can't be made RGB here"
     if colors.matrix in IPT:
         return "its colours are in ICtCp or IPT, so can't be made RGB here"
+    if colors.matrix in YCGCO:
+        return "its colours are in YCgCo, so can't be made RGB here"
     return None
 
 

@@ -18,6 +18,7 @@ from raydecode.video.backends import (
     IPT,
     ORDINARY_MATRICES,
     TRANSFERS,
+    YCGCO,
     Colors,
     Picture,
     Pixels,
@@ -52,7 +53,9 @@ def hdr_appearance(picture: Picture, stream: Stream, video: Described) -> Appear
         return None
     colors = raw.colors
     is_suspect = colors.is_hdr or colors.may_be_dolby_vision or stream.tagged_hdr
-    if not (is_suspect or (stream.tagged_hdr is None and colors.suit_hdr)):
+    if not (
+        is_suspect or colors.matrix in YCGCO or (stream.tagged_hdr is None and colors.suit_hdr)
+    ):
         return None
     look = video.appearance
     if look.unsupported_colors:
@@ -70,7 +73,9 @@ def hdr_appearance(picture: Picture, stream: Stream, video: Described) -> Appear
 def seems_hdr(survey: Survey) -> bool:
     """Whether the index alone points to HDR. The video's `Appearance` then settles it."""
     codec, tagged = survey.stream.codec, survey.stream.tagged_hdr
-    if tagged or (tagged is None and codec.color_space in (*BT2020, *IPT)):
+    if tagged or codec.color_space in (*IPT, *YCGCO):
+        return True
+    if tagged is None and codec.color_space in BT2020:
         return True
     return _headers_seem_hdr(codec, survey.setup)
 

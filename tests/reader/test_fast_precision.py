@@ -39,7 +39,7 @@ def test_an_awkward_video_gives_the_same_rows_within_the_bound(awkward_videos, n
         "-pix_fmt yuvj420p",
         "-color_range pc -colorspace bt709",
         "-pix_fmt yuv420p10le -colorspace bt2020nc",
-        "-pix_fmt yuv422p -colorspace ycgco",
+        "-pix_fmt yuv422p -colorspace fcc",
         "-flags +ildct+ilme",
         "-pix_fmt gray",
     ],

@@ -240,6 +240,15 @@ def test_ictcp_is_refused(tmp_path, backend):
         frames(path, backend=backend)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ycgco_is_refused_unless_the_stored_values_are_wanted(tmp_path, backend):
+    awkward.ffmpeg(f"{BARS} {H264} -pix_fmt yuv444p -colorspace ycgco", path := tmp_path / "a.mp4")
+    with pytest.raises(rd.VideoError, match="YCgCo"):
+        frames(path, backend=backend)
+    assert len(frames(path, backend=backend, tone_map=False)) == 4
+    assert rd.FrameReader(backend=backend).probe(path).hdr_transfer is None
+
+
 @pytest.mark.parametrize("options", [{}, {"precision": "fast", "drop": "black"}])
 def test_a_folder_made_before_tone_mapping_grows_with_its_own_pixels(hdr, tmp_path, options):
     videos, out = tmp_path / "videos", tmp_path / "out"

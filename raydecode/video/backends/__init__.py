@@ -123,6 +123,8 @@ TRANSFERS = {16: "pq", 18: "hlg"}
 """HDR's, by FFmpeg's numbers."""
 BT2020, IPT = (9, 10), (14, 15)
 """HDR's matrices. The last two are ICtCp and Dolby's IPT-C2, which are not YUV."""
+YCGCO = (8, 16, 17)
+"""Matrices that swscale can't convert, and that TorchCodec would take for another."""
 UNSPECIFIED = 2
 _ORDINARY_TRANSFERS, ORDINARY_MATRICES = (1, 4, 5, 6, 7, 13), (1, 4, 5, 6, 7)
 _FULL_RANGE = 2

@@ -46,7 +46,8 @@ _SPACES = {
     10: "bt2020c",
 }
 _RANGE_NUMBERS = {name: number for number, name in _RANGES.items()}
-_SPACE_NUMBERS = {name: number for number, name in _SPACES.items()} | {"ictcp": 14, "ipt-c2": 15}
+_SPACE_NUMBERS = {name: number for number, name in _SPACES.items()}
+_SPACE_NUMBERS |= {"ycgco": 8, "ictcp": 14, "ipt-c2": 15, "ycgco-re": 16, "ycgco-ro": 17}
 _TRANSFER_NUMBERS = {
     "bt709": 1,
     "bt470m": 4,
