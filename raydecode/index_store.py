@@ -19,7 +19,7 @@ from raydecode.key_directory import KeyDirectory, Layout, keys_in
 from raydecode.storage import released_urls
 from raydecode.storage.folder import Folder
 from raydecode.storage.source import ByteSource, VideoId, same_version
-from raydecode.storage.urls import WEB, protocol_of, without_secrets
+from raydecode.storage.urls import WEB, is_local, protocol_of, without_secrets
 from raydecode.video import outdated, stored
 from raydecode.video.index import VideoIndex
 
@@ -47,7 +47,7 @@ SCHEMA = pa.schema(
 
 def key_of(video: VideoId) -> bytes:
     """The key under which a video is stored: the same whatever its URL's secrets are."""
-    uri = without_secrets(video.uri)
+    uri = video.uri if is_local(video.uri) else without_secrets(video.uri)
     return _key(video, f"{uri}?" if protocol_of(uri) in WEB and "?" not in uri else uri)
 
 

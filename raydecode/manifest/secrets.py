@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from raydecode.manifest.rows import URI
 from raydecode.manifest.schema import is_text, plain
 from raydecode.manifest.values import parse_descriptors
-from raydecode.storage.secrets import secrets_in, without_secrets
+from raydecode.storage.secrets import redact, secrets_in, without_secrets
 
 Clean = Callable[[pa.Array], pa.Array]
 """Gives an array of the same type, and the very same array if it has nothing to change."""
@@ -47,7 +47,7 @@ def columns_without_secrets(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
     def clean(values: pa.Array) -> pa.Array:
         if signed and values.type in (pa.binary(), pa.large_binary()):
             return _descriptors(values)
-        values = replaced_urls(lambda url: signed.get(url) or without_secrets(url), values)
+        values = replaced_urls(lambda url: signed.get(url) or _cell(url), values)
         if secrets and is_text(values.type):
             is_secret = pc.is_in(values, pa.array(secrets, values.type))
             if is_secret.true_count:
@@ -104,6 +104,12 @@ def at_any_depth(clean: Clean, values: pa.Array) -> pa.Array:
         return pa.StructArray.from_arrays(cleaned, fields=list(kind), mask=values.is_null())
     buffers = values.buffers()[: kind.num_buffers]
     return pa.Array.from_buffers(kind, len(values), buffers, -1, values.offset, cleaned)
+
+
+def _cell(text: str) -> str:
+    """Words that follow a URL are no part of its last parameter."""
+    has_words = len(text.partition("?")[2].split()) > 1
+    return redact(text) if has_words else without_secrets(text)
 
 
 def _children(values: pa.Array) -> Iterator[pa.Array]:

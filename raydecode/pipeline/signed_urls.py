@@ -48,6 +48,7 @@ def as_stored_today(manifest: Manifest) -> Callable[[WorkUnit], pa.Table]:
     """Gives a stored unit's rows as `redacted` would store them now, whichever version did.
 
     Version 0.1 stored a digest in place of a query, so the manifest must tell what that stood for.
+    The digest covers a token. If that has changed, a URL is known only if its query is all secret.
     """
 
     @cache
@@ -55,7 +56,9 @@ def as_stored_today(manifest: Manifest) -> Callable[[WorkUnit], pa.Table]:
         found: dict[str, str] = {}
 
         def note(url: str) -> str:
-            found[released_urls.in_plan(url)] = without_secrets(url)
+            stored = found[released_urls.in_plan(url)] = without_secrets(url)
+            if "?" in url and "?" not in stored:
+                found[stored] = stored
             return url
 
         for table in (table for shard in manifest.shards for table in shard.read()):
@@ -63,7 +66,9 @@ def as_stored_today(manifest: Manifest) -> Callable[[WorkUnit], pa.Table]:
         return found
 
     def restated(url: str) -> str:
-        return known().get(url, url) if _RELEASED_DIGEST.search(url) else url
+        if (bare := _RELEASED_DIGEST.sub("", url)) == url:
+            return url
+        return known().get(url) or known().get(bare, url)
 
     def rows_of(unit: WorkUnit) -> pa.Table:
         clean = partial(at_any_depth, partial(replaced_urls, restated))

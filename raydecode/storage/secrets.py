@@ -40,18 +40,23 @@ _URL_IN_TEXT = re.compile(
 _KINDS: dict[_Kind, re.Pattern[str]] = {
     "signature": re.compile(r"(^|_)(sig|hmac)$|signature$"),
     "credential": re.compile(
-        r"(^|_)(auth|authorization|bearer|jwt|pass|pwd?|hdnts|hdnea|hdntl|otp|sas)$"
-        r"|(secret|password|passwd|passphrase|passcode|credentials?|sess(ion)?_?id)$"
+        r"(^|_)(auth|authorization|bearer|pass|pwd?|hdnts|hdnea|hdntl|otp|sas)$"
+        r"|(secret|password|passwd|passphrase|passcode|credentials?)$"
         r"|(api|app|access|account|auth|client|developer|license|private|secret|subscription)_?key"
         r"|(api|access|auth|bearer|id|private|refresh|security|session)_?token$"
     ),
     "name": re.compile(
-        r"(^|_)(v|id|uuid|guid|name|path|ref|rev|revision|version|generation|snapshot|url|src)$"
+        r"(?<!session)(?<!sess)(^|_)"
+        r"(v|id|uuid|guid|name|path|ref|rev|revision|version|generation|snapshot|url|src)$"
         r"|(file|object|blob|video|media|asset|clip|content|version|s3)_?(id|key|name)?$"
     ),
-    "token": re.compile(r"token$|(^|_)(key|rlkey|resourcekey)$"),
+    "token": re.compile(r"(token|sess(ion)?_?id)$|(^|_)(key|rlkey|resourcekey|jwt)$"),
 }
-_ALSO_PLAIN_WORDS = re.compile(r"(?i)(\w+[_-])?(key|pass)")
+_OF_A_VERSION = re.compile(
+    r"(?i)v=[0-9.]{1,4}|[\w-]*(version(_?id)?|rev(ision)?|generation|snapshot)=.*"
+)
+"""A pair that stays like a name, but doesn't say which file is meant."""
+_ALSO_PLAIN_WORDS = re.compile(r"(?i)(\w+[_-])?(key|pass|sess(ion)?[_-]?id)")
 _SHORTEST_SECRET = 6
 """Of those, as ``key=cam1`` and ``pass=2`` are no secrets."""
 _TOKEN_IF_RANDOM = ("code", "session", "sign", "ticket")
@@ -64,13 +69,18 @@ _SIGNING = re.compile(
 )
 _MEDIA = re.compile(
     r"(?i)\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|m?ts|m2ts|ogv|3gp|mxf|gif|h26[45]|hevc"
-    r"|tar|csv|tsv|jsonl?|txt|parquet|arrow|gz)$"
+    r"|dav|mod|tod|insv|lrv|wtv|vob|asf|m2v|y4m|ivf|mjpe?g|tar|csv|tsv|jsonl?|txt|parquet|arrow|gz)$"
 )
 _NAMING_PATH = re.compile(
     r"(?i)\.(?!(php|aspx?|ashx|jsp|cgi|do|html?|py|pl)$)\w{2,7}$"  # An extension, but no script's.
-    r"|/(?!v[0-9.]+(/|$))[^/]*[0-9{]"  # A number or a template's field, but no API's version.
+    r"|/[0-9]+/?$|/(?=[^/]{16})[^/]*[0-9]|\{"  # A last number, a long ID or a template's field.
 )
 _RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*[0-9]|.*[a-z][A-Z])[\w+/=~.,:*-]{16,}")
+_WORD = r"(?=[^\W_]{1,12}(?![^\W_]))[A-Z]?[a-z]*+[0-9]*+[a-z]*+"
+_READABLE = re.compile(
+    rf"(?!\w{{8}}(-\w{{4}}){{3}}-){_WORD}([-_.,:+/]{_WORD}){{2,}}|[0-9-]{{8,10}}T[0-9:.+-]+Z?"
+)
+"""Three words or more, but no UUID; or a time."""
 _DIGEST = re.compile(r"sha256-[0-9a-f]{16}")
 
 
@@ -127,7 +137,8 @@ def _cleaned(mark: str, query: str, head: str, depth: int) -> str:
     pairs = [pair.partition("=") for pair in query.split("&")]
     kinds = [_kind_of_pair(name, value, is_web) for name, _, value in pairs]
     path = head.split("://", 1)[1].partition("/")[2] if "://" in head else head
-    is_named = "name" in kinds or bool(_NAMING_PATH.search(f"/{path}"))
+    names = ("".join(pair) for pair, kind in zip(pairs, kinds, strict=True) if kind == "name")
+    is_named = _NAMING_PATH.search(f"/{path}") or not all(map(_OF_A_VERSION.fullmatch, names))
     kept = []
     for (name, equals, value), kind in zip(pairs, kinds, strict=True):
         if kind in ("signature", "credential") or (kind == "token" and is_named):
@@ -168,7 +179,7 @@ def _comes_with_a_secret(name: str, kinds: Sequence[_Kind]) -> bool:
 
 
 def _looks_random(value: str) -> bool:
-    return bool(_RANDOM.fullmatch(unquote(value)))
+    return bool(_RANDOM.fullmatch(text := unquote(value))) and not _READABLE.fullmatch(text)
 
 
 def _digest(value: str) -> str:

@@ -58,6 +58,9 @@ def test_a_credential_goes_and_what_names_the_file_stays(name):
         "https://h/get?video_key=abc&asset=0b9c6d1e-77aa-4c1f-9f0e-3d2b1a4c5e6f",
         "https://h/a%3Fb%3Dc.mp4#t=5,9",
         "https://h/a.mp4?key=cam1&pass=2&session=3&sign=thanks&code=US",
+        "https://h/a.mp4?start=2024-01-01T10:00:00Z&codec=h264_high_1080p&c=Summer-sale-2024",
+        "https://h/recording?session_id=12&sessionId=13",
+        "/videos/which?key=of the two.dav",
         "https://h/a.mp4?",
         "/videos/what?.mp4",
     ],
@@ -71,6 +74,12 @@ def test_a_url_without_a_secret_stays_as_it_is(url):
     [
         "https://h/download?token=SECRET{}",
         "https://h/v1/get.php?dl=1&key=SECRET{}",
+        "https://h/a.mp4?h=abcd1234-1234-4abc-9abc-12345678901{}",
+        "https://h/s3/get?key=SECRET{}",
+        "https://h/2024/download?token=SECRET{}",
+        "https://h/get?v=2&api-version=3&key=SECRET{}",
+        "https://h/recording?session_id=SECRET{}",
+        "https://h/play?jwt=" + JWT + "{}",
         "https://h/a.mp4?unheard_of=SECRET0123456789abc{}",
         "https://h/api/clip?code=SECRET0123456789abc{}",
         "https://h/get" + "?a=" * 2000 + "?sig=SECRET{}",
@@ -115,11 +124,26 @@ def test_urls_are_cleaned_at_any_depth_and_other_text_stays():
             "descriptor": [blob, blob, None, b"other"],
             "category": category.cast(pa.dictionary(pa.int8(), pa.string())),
             "nested": [None, {"urls": [url, None], "n": 1}, {"urls": None, "n": 2}, None],
+            "map": pa.array([[("k", url)], [(url, url)], None, []], pa.map_(pa.utf8(), pa.utf8())),
+            "note": [f"{url} shows it best"] * 4,
             "caption": ["see https://h/?token=1", "why? key=1", "a=b", None],
         }
         return pa.table(columns)[1:]
 
     assert stored_rows(table("?token=SECRET")) == table("")
+
+
+def test_local_files_whose_names_look_signed_have_their_own_indexes():
+    first, second = (VideoId(f"/videos/a.mp4?sig={number}") for number in (1, 2))
+    assert set(index_store.keys_of(first)).isdisjoint(index_store.keys_of(second))
+
+
+def test_a_released_plans_url_is_known_under_a_new_token():
+    old = [released_urls.in_plan(f"https://h/{each}token=old") for each in ("a.mp4?", "get?id=1&")]
+    manifest = open_manifest(["https://h/a.mp4?token=new", "https://h/get?id=2&token=new"])
+    same, other = as_stored_today(manifest)(WorkUnit(pa.table({URI: old})))[URI].to_pylist()
+    assert same == "https://h/a.mp4"
+    assert other != "https://h/get?id=2"
 
 
 @pytest.fixture
