@@ -34,7 +34,7 @@ from raydecode.reader.spec import JobSpec, manifest_of
 from raydecode.sampling import Scenes
 from raydecode.stats import take_counts
 from raydecode.storage.urls import is_local
-from raydecode.video import convert, mp4_clip
+from raydecode.video import convert, hdr, mp4_clip
 from raydecode.video.color import LAYOUTS, pixels_of
 from raydecode.video.index import Ints
 from raydecode.video.open_video import OpenVideo
@@ -257,10 +257,13 @@ class _Examiner:
         for _, picture in video.decode(tried):
             if isinstance(picture, VideoError):
                 return 0
-            is_rgb = encoder.pixel_format == "rgb24"
-            pixels = (
-                picture.to_rgb() if is_rgb else pixels_of(picture, LAYOUTS[encoder.pixel_format])
-            )
+            look = converter.tone_maps and hdr.hdr_appearance(picture, survey.stream, video)
+            if encoder.pixel_format != "rgb24":
+                pixels = pixels_of(picture, LAYOUTS[encoder.pixel_format])
+            elif look:
+                pixels = hdr.tone_mapped(pixels_of(picture, LAYOUTS["rgb48"]), look)
+            else:
+                pixels = picture.to_rgb()
             image = Image.fromarray(
                 np.ascontiguousarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
             )
