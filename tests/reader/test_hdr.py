@@ -144,6 +144,15 @@ def test_the_gpu_leaves_hdr_to_the_cpu(hdr, monkeypatch):
     assert gpu.packets
 
 
+def test_a_plan_weighs_tone_mapped_jpegs_and_counts_what_will_be_refused(dolby, tmp_path):
+    path = make_hdr(tmp_path / "a.mp4", PQ)
+    rd.extract([path], tmp_path / "out", format="images", backend="pyav", num_actors=0)
+    written = sum(each.stat().st_size for each in (tmp_path / "out").rglob("*.jpg"))
+    planned = rd.plan([path], encoding="jpeg", num_actors=0)
+    assert planned.bytes_written == pytest.approx(written, rel=0.08)
+    assert rd.plan([dolby], encoding="jpeg", num_actors=0).samples == 0
+
+
 def test_an_exported_clip_and_a_preview_are_tone_mapped(hdr, tmp_path):
     rd.extract([hdr], tmp_path / "out", encoding="mp4", format="images", num_actors=0)
     with av.open(next((tmp_path / "out").rglob("*.mp4"))) as clip:
