@@ -223,11 +223,16 @@ class Matcher:
         olds = [video for video in _videos(old, np.flatnonzero(is_left)) if not _size(video)]
         if self._prune or not olds:
             return
-        news = {v.name: v for v in _videos(new, np.setdiff1d(np.arange(len(new.row_id)), partner))}
+        added = _videos(new, np.setdiff1d(np.arange(len(new.row_id)), partner))
+        news = {v.name: v for v in added}
+        # That release also kept only a digest of a URL's query, which a new token changes.
+        signed = {v.id.uri.partition("?")[0]: v for v in added if v.url != v.id}
         for video in olds:
-            if video.name in news and self._state_of(video)[0]:
+            head, has_query, _ = video.id.uri.partition("?")
+            twin = signed.get(head) if has_query else None
+            if twin or ((twin := news.get(video.name)) and self._state_of(video)[0]):
                 raise RunError(
-                    f"append can't tell whether {video} has moved to {news[video.name]}, as an "
+                    f"append can't tell whether {video} has moved to {twin}, as an "
                     "earlier raydecode read it and recorded nothing of its bytes. If it has, add "
                     "--prune. If not, first append a manifest that has neither of the two"
                 )

@@ -252,6 +252,16 @@ def test_a_move_that_such_a_folder_cannot_prove_is_refused(videos, out):
     assert_as_fresh(out, [videos / "day2/a.avi"])
 
 
+def test_a_new_token_does_not_double_the_rows_of_such_a_folder(web, videos, out):
+    url = web.put("a.avi", videos / "day1/a.avi")
+    append([f"{url}?0123456789abcdef"], out)  # Their plans had a digest in place of a query.
+    without_versions(out)
+    with pytest.raises(rd.RunError, match=r"can't tell whether .* has moved to .*a.avi\?id=1,"):
+        append(signed := [f"{url}?id=1&token=SECRET"], out)
+    append(signed, out, prune=True)
+    assert list(ids_in(out).values()) == ["a.avi?id=1"]
+
+
 @pytest.mark.parametrize("is_tar", [True, False])
 def test_a_deleted_image_of_a_removed_video_costs_only_itself(is_tar, videos, out):
     def manifest():
