@@ -38,7 +38,7 @@ class Split(NamedTuple):
     """A `streaming_split`."""
 
     name: str
-    count: int
+    shards: int
 
 
 @dataclass(eq=False)
@@ -111,6 +111,7 @@ class Epochs:
         self._take_in_posts()
         now = self.start.copy().merge(self.own)
         if self.is_one_pass:
+            now.finished = set()  # They are shares of the pass, and end no one epoch.
             return now if now.epoch == self.start.epoch else self.start.copy()
         while self.size and len(now.consumed.get(now.epoch, ())) == self.size:
             now.begin(now.epoch + 1)
@@ -126,12 +127,12 @@ class Epochs:
     def share(self) -> Share:
         if self.split is None or self.shard is None:
             return _WHOLE
-        return self.split.name, self.shard, self.split.count
+        return self.split.name, self.shard, self.split.shards
 
-    def at(self, start: Progress, **changes: Any) -> Epochs:
+    def at(self, start: Progress, split: Split | None = None, shard: int | None = None) -> Epochs:
         """A copy that starts there, and goes its own way."""
-        fresh = {"own": Progress(), "resume": None, "has_samples_left": None, "split": None}
-        copy = replace(self, **fresh | changes)
+        copy = replace(self, own=Progress(), resume=None, has_samples_left=None)
+        copy.split, copy.shard = split, shard
         copy.start = start
         return copy
 
@@ -140,7 +141,7 @@ class Epochs:
         start = self.progress()
         _put(f"{split.name}/{self.key}/start", start.state_dict())
         _put(f"{split.name}/{self.key}/epoch", start.epoch)
-        return [self.at(start, split=split, shard=number) for number in range(split.count)]
+        return [self.at(start, split=split, shard=number) for number in range(split.shards)]
 
     def plan_for(self, split: Split) -> Progress:
         """Where the shards' next pass starts. They learn its epoch in `join`."""
@@ -164,7 +165,7 @@ class Epochs:
     def _take_in_posts(self) -> None:
         """Those of all shards. A shard takes its own: a task may have consumed a copy of it."""
         if self.split:
-            for shard in range(self.split.count) if self.shard is None else [self.shard]:
+            for shard in range(self.split.shards) if self.shard is None else [self.shard]:
                 if state := _get(f"{self.split.name}/{self.key}/{shard}"):
                     self.own.merge(Progress.of(state))
 
@@ -222,7 +223,7 @@ class Consumer:
         """
         with closing(opened):
             batch, this = self._open(opened)
-            names = [None, *(source.key for source in self.sources)]
+            names: list[object] = [None, *(source.key for source in self.sources)]
             names += [source.share for source in self.sources[:1] if source.shard is not None]
             outer, count = {name: current_passes.get(name) for name in names}, 0
             try:

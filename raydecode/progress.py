@@ -81,7 +81,11 @@ class Progress:
         for epoch, bitmap in self.consumed.items():
             bitmap.run_optimize()
             consumed[str(epoch)] = base64.b64encode(bitmap.serialize()).decode()
-        state = {"dataset": self.identity, "epoch": self.epoch, "consumed": consumed}
+        state: dict[str, Any] = {
+            "dataset": self.identity,
+            "epoch": self.epoch,
+            "consumed": consumed,
+        }
         if self.notes_ends:
             state["finished"] = sorted(map(list, self.finished))
         return formats.header(formats.RESUME_FORMAT) | state

@@ -39,7 +39,8 @@ _actor_handles: dict[str, Any] = {}
 def connect(*, quiet: bool = False) -> None:
     """Uses the cluster that is there, or starts a local one."""
     address = "" if ray.is_initialized() else os.environ.get("RAY_ADDRESS", "")
-    if address.startswith("ray://") or ray.util.client.ray.is_connected():
+    is_client = ray.util.client.ray.is_connected()  # type: ignore[no-untyped-call]
+    if is_client or address.startswith("ray://"):
         raise RunError(
             "raydecode can't run through Ray Client (a ray:// address); send the script to the "
             "cluster with `ray job submit`, or make the call inside a Ray task"

@@ -165,7 +165,7 @@ def _warn_of_replay(consumer: Consumer) -> None:
     """Ray Train splits a dataset in an actor, and in a second one only if it restarts."""
     actor = ray.get_runtime_context().get_actor_id()
     for source in consumer.sources if actor else ():
-        is_again = _ray_compat.first_value(f"epochs/{source.key}/splitter", actor) != actor
+        is_again = _ray_compat.first_value(f"epochs/{source.key}/splitter", str(actor)) != actor
         if is_again and not callable(source.resume):
             _log.warning(
                 "The dataset is starting over. If it is trained on, samples will come again. To "

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import cloudpickle
 import pyarrow as pa
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -275,6 +275,7 @@ def test_any_history_trains_on_each_sample_once_an_epoch_with_that_epochs_clips(
             max_examples=int(os.environ.get("RAYDECODE_TEST_HISTORIES", 15)),
             stateful_step_count=20,
             derandomize=True,
+            phases=[Phase.generate],  # Shrinking would outlast the test's time limit.
             deadline=None,
             suppress_health_check=list(HealthCheck),
         ),
