@@ -62,7 +62,7 @@ class Fps:
     With ``stack=True`` they come as one clip, whose length depends on the video. With a bound or
     ``multiple_of``, the rate only decides how many frames there are, as in Qwen-VL: they are
     spread as by `Linspace`. A short video gives no more than it has, unless that is under
-    ``min_frames``: then its frames repeat.
+    ``min_frames``: then its frames repeat. With ``repeat=False`` it gives fewer instead.
     """
 
     rate: float
@@ -71,10 +71,12 @@ class Fps:
     min_frames: int | None = None
     max_frames: int | None = None
     multiple_of: int = 1
+    repeat: bool = True
 
     def __post_init__(self) -> None:
         _set_rate(self, "rate")
         _set_switch(self, "stack")
+        _set_switch(self, "repeat")
         bounds = (name for name in ("min_frames", "max_frames") if getattr(self, name) is not None)
         _set_counts(self, "multiple_of", *bounds)
         if self.max_frames and self._fewest > self.max_frames:
@@ -101,7 +103,8 @@ class Fps:
             total, step = timeline.num_frames, self.multiple_of
             # 20.0 must not become 19 for a rounding error in the duration.
             count = min(count + 1e-6, self.max_frames or total, total)
-            frames = _rounded_linspace(total, max(int(count // step) * step, self._fewest))
+            fewest = self._fewest if self.repeat else min(self._fewest, total // step * step)
+            frames = _rounded_linspace(total, max(int(count // step) * step, fewest, step))
         else:
             limits.check_count(count, "frames")
             times = timeline.start + np.arange(math.ceil(count)) / self.rate

@@ -46,6 +46,12 @@ def test_fps_repeats_the_frames_of_a_short_video_to_reach_min_frames():
     assert chosen(rd.Fps(50, min_frames=2), timeline(3)) == [0, 1, 2]
 
 
+@pytest.mark.parametrize(("frames", "count"), [(1, 2), (2, 2), (3, 2), (4, 4), (9, 4)])
+def test_fps_without_repeat_gives_a_short_video_fewer_than_min_frames(frames, count):
+    sampler = rd.Fps(2, min_frames=4, multiple_of=2, repeat=False)
+    assert len(chosen(sampler, timeline(frames))) == count
+
+
 def test_a_span_begins_with_the_frame_on_screen_only_in_a_still_or_within_one_frame():
     assert between(timeline(), 1.01, 2).first_frame == 26
     assert between(timeline(), 1.01, 1.02).times.tolist() == [1]
