@@ -3,7 +3,7 @@
 import io
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raydecode.errors import OptionError
+from raydecode.errors import OptionError, RunError
 from raydecode.options.models import Encoding
 from raydecode.reader import budget
 from raydecode.video import mp4_clip
@@ -20,6 +20,8 @@ from raydecode.video.convert import copy_into
 
 SUFFIXES = {"jpeg": ".jpg", "png": ".png", "mp4": ".mp4"}
 _LARGEST_JPEG_SIDE = 65_500
+_LARGEST_TENSOR = 2**31 - 1
+"""Arrow counts a tensor's values in 31 bits."""
 
 
 def shape_of(sample: Any) -> tuple[int, ...]:
@@ -190,10 +192,46 @@ def _sizes(shapes: Sequence[tuple[int, ...] | None]) -> list[pa.Array]:
     return [pa.array([each and each[axis] for each in shapes], pa.int32()) for axis in (-3, -2)]
 
 
+def in_batches(table: pa.Table, names: Sequence[str], encoding: Encoding) -> Iterator[pa.Table]:
+    """A part's table in pieces that are small once `decoded`, which a few MB of MP4 need not be."""
+    sizes = np.zeros(len(table), np.int64)
+    for name in filter(table.schema.names.__contains__, names if encoding in SUFFIXES else ()):
+        heights, widths = (table[size].to_pylist() for size in size_columns(name))
+        for at, cell in enumerate(table[name]):
+            if cell.is_valid:
+                sizes[at] += 3 * heights[at] * widths[at] * _frame_count(cell, encoding)
+    yield from (table[part] for part in budget.slices(sizes, budget.BATCH_BYTES))
+
+
+def _frame_count(cell: pa.Scalar, encoding: Encoding) -> int:
+    if isinstance(cell, pa.ListScalar):
+        return len(cell)
+    return mp4_clip.frame_count(cell.as_py()) if encoding == "mp4" else 1
+
+
+def _mp4_frames(data: bytes, height: int, width: int, may_shrink: bool) -> list[Any]:
+    count = mp4_clip.frame_count(data)
+    nbytes = 3 * count * height * width
+    if nbytes > _LARGEST_TENSOR and not may_shrink:
+        raise RunError(
+            f"a clip of {count:,} frames of {width}x{height} is over the 2 GiB that a tensor "
+            "holds; read the MP4 files as they are, or extract shorter or smaller clips"
+        )
+    step = math.ceil(math.sqrt(nbytes / budget.BLOCK_BYTES)) if may_shrink else 1
+    return mp4_clip.decoded(data, height, width, step)
+
+
 def decoded(
-    table: pa.Table, names: Sequence[str], encoding: Encoding, pixel_formats: Mapping[str, str]
+    table: pa.Table,
+    names: Sequence[str],
+    encoding: Encoding,
+    pixel_formats: Mapping[str, str],
+    may_shrink: bool = False,
 ) -> pa.Table:
-    """A part's table with tensors in its pixel columns, and without their sizes."""
+    """A part's table with tensors in its pixel columns, and without their sizes.
+
+    With ``may_shrink``, a large MP4 gives smaller frames, which is enough to draw them.
+    """
     if encoding == "tensor":
         return table
     for name in filter(table.schema.names.__contains__, names):
@@ -204,7 +242,7 @@ def decoded(
             if not cell.is_valid:
                 samples.append(None)
             elif encoder.encoding == "mp4":
-                samples.append(mp4_clip.decoded(cell.as_py(), *shape))
+                samples.append(_mp4_frames(cell.as_py(), shape[0], shape[1], may_shrink))
             elif isinstance(cell, pa.ListScalar):
                 samples.append([_image(each, shape, encoder) for each in cell.values])
             else:

@@ -200,9 +200,16 @@ def with_sound(clip: Mp4Clip, sound: bytes) -> Mp4Clip:
     return Mp4Clip(file.getvalue(), clip.shape)
 
 
-def decoded(data: bytes, height: int, width: int) -> list[Any]:
+def frame_count(data: bytes) -> int:
     with av.open(io.BytesIO(data), "r", format="mp4") as container:
-        return [rgb_of(frame)[:height, :width] for frame in container.decode(video=0)]
+        return container.streams.video[0].frames
+
+
+def decoded(data: bytes, height: int, width: int, step: int = 1) -> list[Any]:
+    """Every frame, with every ``step``-th of its lines and columns."""
+    with av.open(io.BytesIO(data), "r", format="mp4") as container:
+        frames = map(rgb_of, container.decode(video=0))
+        return [np.ascontiguousarray(frame[:height:step, :width:step]) for frame in frames]
 
 
 def decoded_sound(data: bytes, rate: int, channels: int) -> Any:
