@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raydecode.errors import VideoError
+from raydecode.errors import OptionError, VideoError
 from raydecode.manifest import Manifest
 from raydecode.options.models import WHOLE_SPAN, ExtractOptions, FrameOptions
 from raydecode.reader import budget, heap
@@ -33,8 +33,22 @@ _SAME_RATIO = 0.02
 
 def for_manifest(options: ExtractOptions, manifest: Manifest) -> ExtractOptions:
     """Takes back the sampler that ``encoding="mp4"`` implies, if the rows name their frames."""
-    is_needless = options.sample is WHOLE_SPAN and manifest.wants_frames
-    return options.model_copy(update={"sample": None}) if is_needless else options
+    if options.sample is not WHOLE_SPAN:
+        return options
+    if manifest.wants_frames:
+        return options.model_copy(update={"sample": None})
+    needs_frames = {
+        "proxies": options.proxies,
+        "views": options.views > 1,
+        "device cuda": options.device != "cpu",
+        "max_clip_pixels": getattr(options.size, "max_clip_pixels", None),
+    }
+    if name := next(filter(needs_frames.get, needs_frames), None):
+        raise OptionError(
+            f"with encoding mp4, {name} needs a clip's frames to be chosen beforehand; give a "
+            "sampler, such as fps:25,stack, or lists of frames"
+        )
+    return options
 
 
 def is_mp4(column: PixelColumn) -> bool:
