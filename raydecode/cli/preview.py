@@ -68,7 +68,7 @@ def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
     for number, part in enumerate(parts):
         tiles: list[Tile] = []
         wanted = math.ceil(count / (len(parts) - number))
-        for table in part.tables():
+        for table in part.tables(may_shrink=True):
             tiles += _tiles(table.slice(0, wanted), part.destination.pixel_columns)
             if len(tiles) >= wanted:
                 break

@@ -12,7 +12,13 @@ from raydecode.manifest.rows import ROW_ID
 from raydecode.output import layout, run
 from raydecode.output.record import RunRecord
 from raydecode.output.writers import Destination, Writer
-from raydecode.reader.arrow import decoded, size_columns, tensor_column, with_clips_sound
+from raydecode.reader.arrow import (
+    decoded,
+    in_batches,
+    size_columns,
+    tensor_column,
+    with_clips_sound,
+)
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
@@ -37,8 +43,10 @@ class Part:
         except FileNotFoundError:
             raise formats.Damaged(f"{where} is missing") from None
 
-    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """One for each row group. Only the bytes of ``columns`` are fetched and decoded."""
+    def tables(
+        self, columns: Sequence[str] | None = None, *, may_shrink: bool = False
+    ) -> Iterator[pa.Table]:
+        """A batch of rows at a time. Only the bytes of ``columns`` are fetched and decoded."""
         stored, pixel_columns = columns, self.destination.pixel_columns
         audio = self.audio if columns is None or "audio" in columns else None
         is_in_clips = audio and self.destination.encoding == "mp4"
@@ -47,7 +55,8 @@ class Part:
             pixel_columns = [name for name in pixel_columns if name in columns]
             sizes = (size for name in pixel_columns for size in size_columns(name))
             stored = list(dict.fromkeys([ROW_ID, *columns, *sizes, *clips]))
-        for table in self.stored(stored):
+        encoding, groups = self.destination.encoding, self.stored(stored)
+        for table in (t for group in groups for t in in_batches(group, pixel_columns, encoding)):
             if audio and (at := table.schema.get_field_index("audio")) >= 0:
                 sounds = [
                     cell.values.flatten().to_numpy().reshape(len(cell), -1)
@@ -58,7 +67,7 @@ class Part:
                 table = table.set_column(at, "audio", tensor_column(sounds, None))
             elif audio and is_in_clips:
                 table = with_clips_sound(table, *audio)
-            table = decoded(table, pixel_columns, self.destination.encoding, self.pixel_formats)
+            table = decoded(table, pixel_columns, encoding, self.pixel_formats, may_shrink)
             # Ray counts rows by asking for no column, but drops a table that has none.
             yield table if columns is None else table.select(columns or [ROW_ID])
 
