@@ -361,6 +361,8 @@ class FrameOptions(SourceOptions):
     @model_validator(mode="after")
     def _options_combine(self) -> Self:
         given = self._given
+        # Only the manifest shows whether that one is used, so `for_manifest` checks it.
+        given["Scenes"] &= self.sample is not WHOLE_SPAN
         for name, needed in _NEEDS.items():
             if given[name] and not given[needed]:
                 raise ValueError(f"{name} needs {needed}")
