@@ -261,3 +261,11 @@ def test_a_transform_that_drops_frames_leaves_the_clip_as_long(steady, tmp_path)
     (row,) = exported([steady], tmp_path, **options)
     assert (len(row["times"]), row["file_seconds"]) == (5, pytest.approx(0.4))
     assert "audio" not in row
+
+
+def test_listed_frames_take_options_that_whole_spans_cannot(steady, tmp_path):
+    options = {"crop": 32, "views": 3}
+    rows = exported([{"uri": str(steady), "frame_index": [0, 1, 2]}], tmp_path / "a", **options)
+    assert [len(row["times"]) for row in rows] == [3, 3, 3]
+    with pytest.raises(rd.OptionError, match="views needs a clip's frames to be chosen"):
+        exported([steady], tmp_path / "b", **options)
