@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypedDict
 
 from raydecode import __version__, formats
 from raydecode.options.models import ExtractOptions
 from raydecode.output import layout
 from raydecode.output.callables import fingerprints_of, name_of, without_code
+from raydecode.sampling import Fps
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
 from raydecode.video.limits import MAX_ROW_BYTES
@@ -82,6 +83,12 @@ class RunRecord:
     """By bucket, what stands for ``run`` in the name of a plan file that an append wrote."""
     next_row_id: int = 0
     """Once an append has deleted rows: their IDs are not given out again."""
+
+    def __post_init__(self) -> None:
+        sample = str(self.options.get("sample"))
+        is_former = re.fullmatch(r"fps:.*min_frames=[\w=,]*\d", sample)
+        if is_former and self.raydecode == "0.1.0":  # It repeated no frames to reach min_frames.
+            self.options = self.options | {"sample": f"{sample},repeat=False"}
 
     @staticmethod
     def load(folder: Folder) -> RunRecord | None:
@@ -172,6 +179,9 @@ def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions
         former["max_row_bytes"] = MAX_ROW_BYTES
     if record.raydecode == "0.1.0" and options.precision == "fast":
         former["backend"] = "pyav"  # As if asked for, so with PyAV's own colours.
+    sample = options.sample
+    if record.raydecode == "0.1.0" and isinstance(sample, Fps) and sample.min_frames:
+        former["sample"] = replace(sample, repeat=False)
     return options.model_copy(update=former)
 
 
