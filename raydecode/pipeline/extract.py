@@ -126,14 +126,15 @@ def run_extraction(
         report.rows_added = 0  # The record's count is that of an earlier call.
     report.seconds = time.perf_counter() - began
     _check_errors(report.errors, options, report.first_error, folder)
-    if report.dropped and not report.samples:
+    if report.dropped and not (report.samples or report.errors):
         counts = ", ".join(f"{count:,} as {reason}" for reason, count in report.dropped.items())
         raise RunError(f"nothing was extracted: every sample was dropped, {counts}")
     if report.errors and not report.samples:
         is_lost = set(report.errors_by_kind) == {"not_found"} and not whole.listed
         hint = f". {WHERE_VIDEOS_ARE}" if is_lost else ""
+        what = "what wasn't dropped" if report.dropped else "all of it"
         raise RunError(
-            f"nothing was extracted: all of it failed, as `raydecode errors` lists, and "
+            f"nothing was extracted: {what} failed, as `raydecode errors` lists, and "
             f"only --retry-errors tries again. The first error: {report.first_error}{hint}"
         )
     if not report.samples:
