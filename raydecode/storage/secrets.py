@@ -114,7 +114,7 @@ def redact(text: str) -> str:
 
 def secrets_in(url: str) -> list[str]:
     """A URL's password, signatures and tokens. A ``key`` is left out, as it may be a mere ID."""
-    pairs = (pair.partition("=") for pair in url.partition("?")[2].split("&"))
+    pairs = (pair.partition("=") for pair in _pairs_in(url.partition("?")[2]))
     found = [
         value
         for name, _, value in pairs
@@ -134,7 +134,7 @@ def _cleaned(mark: str, query: str, head: str, depth: int) -> str:
     """What is left of a query, after its ``mark``. ``head`` is the URL before it."""
     # Elsewhere a ? may be part of a file's name.
     is_web = head[:8].lower().startswith(("http://", "https://"))
-    pairs = [pair.partition("=") for pair in query.split("&")]
+    pairs = [pair.partition("=") for pair in _pairs_in(query)]
     kinds = [_kind_of_pair(name, value, is_web) for name, _, value in pairs]
     path = head.split("://", 1)[1].partition("/")[2] if "://" in head else head
     names = ("".join(pair) for pair, kind in zip(pairs, kinds, strict=True) if kind == "name")
@@ -154,6 +154,15 @@ def _cleaned(mark: str, query: str, head: str, depth: int) -> str:
             value = clean if inner == value else quote(clean, safe="")
         kept.append(name + equals + value)
     return mark + "&".join(kept) if kept else ""
+
+
+def _pairs_in(query: str) -> list[str]:
+    """Some servers also set parameters apart with a semicolon, which counts before a secret."""
+
+    def separated(match: re.Match[str]) -> str:
+        return match[0] if _kind(match[1]) in ("name", "other") else f"&{match[1]}="
+
+    return re.sub(r";([\w-]+)=", separated, query).split("&")
 
 
 def _kind_of_pair(name: str, value: str, is_web: bool) -> _Kind:

@@ -37,6 +37,7 @@ def test_a_credential_goes_and_what_names_the_file_stays(name):
         "https://h/a.mp4?{}&expires=9&versionId=3": "https://h/a.mp4?versionId=3",
         "https://h/get?id=7&{}&quality=720": "https://h/get?id=7&quality=720",
         "https://h/videos/71?{}": "https://h/videos/71",
+        "https://h/get?id=7;t=1;{}": "https://h/get?id=7;t=1",
         "https://h/a.mp4#{}": "https://h/a.mp4",
         "s3://bucket/a.mp4?{}": "s3://bucket/a.mp4",
         "a.mp4?{}": "a.mp4",
