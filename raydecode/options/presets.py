@@ -14,7 +14,7 @@ _QWEN_VIDEO_TOKENS = 115_200
 def _qwen(side: int) -> dict[str, Any]:
     """As qwen-vl-utils 0.0.14 reads a video, for tokens of this many pixels a side."""
     return {
-        "sample": Fps(2, stack=True, min_frames=4, max_frames=768, multiple_of=2),
+        "sample": Fps(2, stack=True, min_frames=4, max_frames=768, multiple_of=2, repeat=False),
         "size": PixelBudget(
             768 * side**2,
             min_pixels=128 * side**2,

@@ -1,7 +1,7 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from raydecode import formats
 from raydecode.options.models import ExtractOptions
 from raydecode.output import receipts
 from raydecode.output.receipts import Receipt
-from raydecode.output.record import RunRecord, recorded_functions, recorded_options
+from raydecode.output.record import RunRecord, as_made, recorded_functions, recorded_options
 from raydecode.storage.folder import Folder
 from tests.support.sabotage import KilledOnce
 
@@ -42,6 +42,21 @@ def enclosing(value):
 )
 def test_a_built_in_sampler_is_recorded_as_it_is_typed(text):
     assert recorded(text) == text
+
+
+def test_a_folder_of_the_first_version_repeats_no_frames_to_reach_min_frames():
+    def resumed(name, **options):
+        given = ExtractOptions(**options)
+        manifest = {"rows": 1, "fingerprint": ""}
+        old = RunRecord("run", recorded_options(given) | {"sample": name}, manifest, [])
+        old = replace(old, raydecode="0.1.0")
+        made = as_made(given, old)
+        assert old.changes_in(RunRecord("run", recorded_options(made), manifest, [])) == []
+        return made.sample
+
+    qwen = "fps:2.0,stack,min_frames=4,max_frames=768,multiple_of=2"
+    assert not resumed(qwen, preset="qwen3-vl").repeat
+    assert not resumed("fps:16.0,min_frames=17", sample="fps:16,min_frames=17").repeat
 
 
 def test_an_option_that_a_record_lacks_had_its_default():
