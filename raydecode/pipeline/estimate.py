@@ -22,6 +22,7 @@ from raydecode.pipeline.extract import extraction_spec
 from raydecode.pipeline.guard import CrashGuard, Protection
 from raydecode.proxies.forecast import forecast, size_for, what_rules_out
 from raydecode.proxies.video import ProxyVideo
+from raydecode.reader import budget
 from raydecode.reader.clips import for_manifest
 from raydecode.reader.columns import PixelColumn
 from raydecode.reader.converters import fitted, for_clip
@@ -234,6 +235,10 @@ class _Examiner:
         if options.crop and not options.random_resized_crop:
             convert.check_crop(shape, options.crop)
         height, width = options.crop or shape
+        is_streamed = options.encoding == "mp4" and not options.transform
+        if not (is_streamed or (column.is_variable and isinstance(options.sample, Scenes))):
+            count = int(samples.length.min())
+            budget.check_frames(options, count, (height, width), converter.pixel_bytes)
         sound = 0.0
         if options.audio:
             spans = np.diff(
