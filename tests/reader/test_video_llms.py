@@ -13,7 +13,7 @@ from raydecode.video.timeline import Timeline
 from tests.support import awkward
 from tests.support.tables import extracted_rows, numbers, rows_of
 
-LENGTHS = (4, 5, 7, 30, 31, 99, 300, 1799, 4050, 12_345, 54_000)
+LENGTHS = (2, 3, 4, 5, 7, 30, 31, 99, 300, 1799, 4050, 12_345, 54_000)
 RATES = (10, 23.976, 25, 30000 / 1001, 60)
 SHAPES = ((96, 160), (240, 320), (720, 1280), (1920, 1080), (2160, 3840))
 
