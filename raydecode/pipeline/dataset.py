@@ -101,9 +101,11 @@ def epochs_of(manifest: Manifest, spec: JobSpec, resume: object) -> Epochs:
     assert isinstance(options, DatasetOptions)
     found = identify(requests := manifest.select(()))
     released = released_fingerprints(requests) if resume and found.is_signed else ()
+    # States of version 0.1 name the Qwen presets' sampler without its `repeat`.
+    sample = options.sample and without_state(name_of(options.sample).removesuffix(",repeat=False"))
     identity = {
         "manifest": f"{manifest.num_rows} {found.fingerprint}",
-        "sample": options.sample and without_state(name_of(options.sample)),
+        "sample": sample,
         "code": code_digest(options.sample),
         **{name: getattr(options, name) for name in ("seed", "views", "tolerance")},
         "episodes": options.episodes and sorted(set(options.episodes)),
