@@ -3,7 +3,9 @@
 import pytest
 
 import raydecode as rd
-from raydecode.reader import budget
+from raydecode.output.read import parts_in
+from raydecode.reader import arrow, budget
+from raydecode.storage.folder import Folder
 from tests.support.sound_and_scenes import H264, ffmpeg, pattern, tone
 
 HERE = {"backend": "pyav", "num_actors": 0}
@@ -68,3 +70,36 @@ def test_an_mp4_counts_its_own_bytes_and_its_encoders(shot, tmp_path, monkeypatc
     monkeypatch.setattr(budget, "ROW_BYTES", 1 << 20)
     with pytest.raises(rd.RunError, match="96x64 takes too much memory to encode"):
         rd.extract([shot], tmp_path / "large", encoding="mp4", **HERE)
+
+
+def test_plan_counts_the_rows_that_are_too_large(shot):
+    options = {"sample": "clips:50", "max_row_bytes": 49 * FRAME, **HERE}
+    estimate = rd.plan([shot], **options)
+    assert (estimate.samples, estimate.errors) == (0, 1)
+    assert "50 frames of 96x64 are over the limit" in estimate.first_error
+    assert rd.plan([shot], encoding="mp4", **options).errors == 0
+
+
+@pytest.mark.parametrize("encoding", ["mp4", "jpeg"])
+def test_compressed_clips_are_read_back_a_batch_at_a_time(shot, tmp_path, monkeypatch, encoding):
+    rd.extract([shot], tmp_path, sample="clips:25,count=4", encoding=encoding, **HERE)
+    (part,) = parts_in(Folder(str(tmp_path), None), allow_incomplete=False)
+    assert [len(table) for table in part.tables()] == [4]
+    monkeypatch.setattr(budget, "BATCH_BYTES", 50 * FRAME)
+    assert [table["sample_index"].to_pylist() for table in part.tables()] == [[0, 1], [2, 3]]
+
+
+def test_an_mp4_too_long_for_a_tensor_is_refused_or_read_small(shot, tmp_path, monkeypatch):
+    rd.extract([shot], tmp_path, sample="clips:25", encoding="mp4", **HERE)
+    (part,) = parts_in(Folder(str(tmp_path), None), allow_incomplete=False)
+    monkeypatch.setattr(arrow, "_LARGEST_TENSOR", 24 * FRAME)
+    monkeypatch.setattr(budget, "BLOCK_BYTES", 7 * FRAME)
+    with pytest.raises(rd.RunError, match="25 frames of 96x64 is over"):
+        next(part.tables())
+    assert next(part.tables(may_shrink=True))["clip"].type.shape == [25, 32, 48, 3]
+
+
+def test_a_dropped_sample_does_not_hide_why_the_others_failed(shot, tmp_path):
+    rows = [{"uri": str(shot), "end": 0.2}, {"uri": str(shot), "end": 2}]
+    with pytest.raises(rd.RunError, match=r"what wasn't dropped failed.* over the limit"):
+        rd.extract(rows, tmp_path, sample="scenes", max_row_bytes=10 * FRAME, **HERE)
