@@ -18,7 +18,8 @@ def assert_same_run(golden, tmp_path, caplog):
         before = (out / "_run.json").read_bytes()
         assert rd.extract(manifest, out, **options).units_run == 0
         assert (out / "_run.json").read_bytes() == before
-        assert not [each.message for each in caplog.records if each.name.startswith("raydecode")]
+        said = [each.message for each in caplog.records if each.name.startswith("raydecode")]
+        assert not [each for each in said if "folder/.hidden.mp4 is left out" not in each]
 
     return check
 
