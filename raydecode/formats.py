@@ -16,6 +16,8 @@ T = TypeVar("T")
 RUN_FORMAT, INDEX_FORMAT, PROXY_FORMAT = "raydecode-run", "raydecode-index", "raydecode-proxies"
 RESUME_FORMAT = "raydecode-resume"
 VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1, PROXY_FORMAT: 1, RESUME_FORMAT: 1}
+APPENDED_VERSION = 2
+"""Of a run's record once an append has been there, which version 0.1 would misread."""
 _SEAL = b"raydecode-crc32:"
 BLANK_SEAL = _SEAL.decode() + "0" * 8
 """Where `sealed` puts a file's checksum."""
@@ -58,10 +60,11 @@ def header(name: str) -> dict[str, Any]:
 def check_header(found: Mapping[str, Any], name: str, where: object) -> None:
     if found.get("format") != name or not isinstance(found.get("version"), int):
         raise RunError(f"{where} was not written by raydecode")
-    if found["version"] > VERSIONS[name]:
+    newest = APPENDED_VERSION if name == RUN_FORMAT else VERSIONS[name]
+    if found["version"] > newest:
         raise RunError(
             f"{where} has format version {found['version']}, but this raydecode reads up to "
-            f"{VERSIONS[name]}; upgrade it"
+            f"{newest}; upgrade it"
         )
 
 

@@ -122,8 +122,8 @@ def test_a_second_run_on_a_folder_in_use_is_refused(again):
 
 def test_a_newer_format_is_refused_not_misread(again):
     record = again[1] / layout.RECORD
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
-    with pytest.raises(rd.RunError, match="format version 2"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
+    with pytest.raises(rd.RunError, match="format version 3"):
         rd.read_extracted(again[1])
 
 
