@@ -25,11 +25,13 @@ def adopt(folder: Folder, record: RunRecord | None) -> None:
         return
     sizes = folder.sizes() | folder.sizes(layout.ERRORS)
     listed: dict[str, int] = {}
+    media: dict[str, int] = {}
     for found in filter(None, map(layout.RECEIPT.fullmatch, folder.sizes(layout.DONE))):
         with suppress(RunError):
             receipt = receipts.read(folder, found["run"], found["unit"], int(found["attempt"]))
             listed |= {name: sizes[name] for name in receipt.files & sizes.keys()}
             listed |= receipt.all_parts
+            media |= receipt.media
     tables = []
     for name, size in sizes.items():
         match = layout.PART.fullmatch(name) or layout.ERROR_FILE.fullmatch(name)
@@ -39,7 +41,7 @@ def adopt(folder: Folder, record: RunRecord | None) -> None:
     if record:
         names = (name for table in tables for name in table["name"].to_pylist())
         parts = sorted(filter(layout.PART.fullmatch, names))
-        tables += _of_the_whole_run(folder, record, parts)
+        tables += _of_the_whole_run(folder, record, parts, media)
     if any(tables):
         ledger.add(folder, pa.concat_tables(tables))
 
@@ -62,15 +64,24 @@ def _is_tagged(folder: Folder, record: RunRecord, name: str) -> bool:
     return any(layout.tag(record.run, each) in name for each in contents)
 
 
-def _of_the_whole_run(folder: Folder, record: RunRecord, parts: list[str]) -> list[pa.Table]:
-    """The images, and the files that a run writes as it ends, if they are as it wrote them."""
+def _of_the_whole_run(
+    folder: Folder, record: RunRecord, parts: list[str], media: dict[str, int]
+) -> list[pa.Table]:
+    """The images, and the files that a run writes as it ends, if they are as it wrote them.
+
+    ``media`` has the bytes of each part's images. If those differ, any one may have been edited.
+    """
     writer, destination = layout.writer_for(record.options), _destination(folder, record)
-    images: list[str] = []
+    images: dict[str, list[str]] = {}
     for name in parts:
         with suppress(formats.Damaged):
-            images += writer.media_of(name, destination)["name"].to_pylist()
-    sizes = ledger.sizes_around(folder, images)
-    tables = [ledger.entries({name: sizes[name] for name in images if name in sizes})]
+            images[name] = writer.media_of(name, destination)["name"].to_pylist()
+    sizes = ledger.sizes_around(folder, (name for names in images.values() for name in names))
+    tables = []
+    for part, names in images.items():
+        own = {name: sizes[name] for name in names if name in sizes}
+        if part not in media or sum(own.values()) == media[part]:
+            tables.append(ledger.entries(own))
     digests = {}
     if data := folder.read(layout.NO_ERRORS):
         with suppress(formats.Damaged):

@@ -12,6 +12,7 @@ import posixpath
 import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import IO, Any
@@ -30,6 +31,8 @@ _SCHEMA = pa.schema(
     {
         "name": pa.large_string(),
         "size": pa.int64(),
+        # Of an image, as an edit may well leave its size as it was.
+        "crc32": pa.uint32(),
         # Of the attempt that wrote it. Null once a finished run has kept the file.
         "unit": pa.string(),
         "attempt": pa.int64(),
@@ -41,10 +44,11 @@ _SCHEMA = pa.schema(
 _log = logging.getLogger("raydecode")
 
 
-def entries(sizes: Mapping[str, int], **shared: Any) -> pa.Table:
+def entries(sizes: Mapping[str, int], crcs: Mapping[str, int] = {}, **shared: Any) -> pa.Table:
     """Rows for these files, with the other fields of the schema as given."""
-    others = (pa.repeat(pa.scalar(shared.get(f.name), f.type), len(sizes)) for f in [*_SCHEMA][2:])
-    return pa.table([list(sizes), list(sizes.values()), *others], schema=_SCHEMA)
+    others = (pa.repeat(pa.scalar(shared.get(f.name), f.type), len(sizes)) for f in [*_SCHEMA][3:])
+    own = list(sizes), list(sizes.values()), list(map(crcs.get, sizes))
+    return pa.table([*own, *others], schema=_SCHEMA)
 
 
 def add(folder: Folder, table: pa.Table) -> str:
@@ -54,9 +58,11 @@ def add(folder: Folder, table: pa.Table) -> str:
     return name
 
 
-def announce(folder: Folder, unit: str, attempt: int, sizes: Mapping[str, int]) -> None:
+def announce(
+    folder: Folder, unit: str, attempt: int, sizes: Mapping[str, int], crcs: Mapping[str, int] = {}
+) -> None:
     """Lists files that an attempt is about to write."""
-    add(folder, entries(sizes, unit=unit, attempt=attempt))
+    add(folder, entries(sizes, crcs, unit=unit, attempt=attempt))
 
 
 def exists(folder: Folder) -> bool:
@@ -162,7 +168,11 @@ class Ledger:
                     del there[name]
                 else:
                     keep_copy(self.folder, name)
-        self.folder.delete(there)
+        crcs = set(zip(names, table["crc32"].to_pylist(), strict=True))
+        images = [name for name in there if (name, None) not in crcs]
+        now = self.folder.each(lambda name: zlib.crc32(self.folder.read(name) or b""), images)
+        edited = {name for name, crc in zip(images, now, strict=True) if (name, crc) not in crcs}
+        self.folder.delete(there.keys() - edited)
         if any(name.startswith(f"{MEDIA}/") for name in there):
             self.folder.prune(MEDIA)
 
@@ -194,7 +204,7 @@ def _named(names: Iterable[str]) -> pc.Expression:
 
 def _settled(table: pa.Table) -> pa.Table:
     """Without their attempts, and so without repeats."""
-    names = ["name", "size", "digest", "is_shared"]
+    names = ["name", "size", "crc32", "digest", "is_shared"]
     table = table.group_by(names, use_threads=False).aggregate([])
     columns = (table[f.name] if f.name in names else pa.nulls(len(table), f.type) for f in _SCHEMA)
     return pa.table(list(columns), schema=_SCHEMA)

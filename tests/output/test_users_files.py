@@ -174,9 +174,15 @@ def test_an_edited_part_is_kept_apart_and_made_again(plain, tmp_path):
         assert len(pq.read_table(tmp_path)) == 2
 
 
-def test_an_edited_image_outlives_an_overwrite(plain, tmp_path):
+@pytest.mark.parametrize(
+    ("has_ledger", "edit"),
+    [(True, lambda _: b"blurred"), (False, lambda _: b"blurred"), (True, lambda data: data[::-1])],
+)
+def test_an_edited_image_outlives_an_overwrite(has_ledger, edit, plain, tmp_path):
     rd.extract([plain], tmp_path, **IMAGES)
-    theirs = put({named_images(tmp_path)[0]: b"blurred"})
+    if not has_ledger:
+        shutil.rmtree(tmp_path / "_written")
+    theirs = put({(image := named_images(tmp_path)[0]): edit(image.read_bytes())})
     rd.extract([plain], tmp_path, overwrite=True, **IMAGES)
     assert are_intact(theirs)
     assert shown(tmp_path) == [25, 75]

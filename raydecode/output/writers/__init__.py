@@ -13,7 +13,7 @@ from raydecode.output.ledger import Ledger
 from raydecode.storage.folder import Folder
 
 
-def _read_only(sizes: Mapping[str, int]) -> None:
+def _read_only(*_: object) -> None:
     raise AssertionError("this destination is for reading")
 
 
@@ -24,8 +24,8 @@ class Destination:
     folder: Folder
     pixel_columns: Sequence[str]
     encoding: Encoding
-    announce: Callable[[Mapping[str, int]], None] = _read_only
-    """Lists files in the ledger, by their sizes. A writer calls it before it writes any."""
+    announce: Callable[..., None] = _read_only
+    """`ledger.announce` for the attempt at hand. A writer calls it before it writes any file."""
     with_media: bool = True
     """Whether reading a part fetches the files that it refers to."""
 

@@ -8,6 +8,7 @@ part names stay as they are until the receipt of a later attempt is there.
 import hashlib
 import itertools
 import posixpath
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,7 +65,10 @@ class ImagesWriter(ParquetWriter):
                 table = with_files(table.drop_columns(pixels), column, lambda _, new=placed: new)  # type: ignore[misc]
             self.media_bytes += sum(map(self._places.size_of, names))
         if files:
-            self._destination.announce({name: len(data) for name, data in files.items()})
+            self._destination.announce(
+                {name: len(data) for name, data in files.items()},
+                {name: zlib.crc32(data) for name, data in files.items()},
+            )
             list(self._threads.map(self._destination.folder.write, files, files.values()))
         super().write(table)
 
