@@ -82,9 +82,13 @@ def uses(code: CodeType) -> Iterator[Use]:
     for block in _blocks(code):
         found = _instructions(block)
         # An assignment to an item starts in the source where its container does.
-        assigned = {
-            _start(each) for each in found if each.opname in ("STORE_SUBSCR", "STORE_ATTR")
-        } - {None}
+        assigned = {_start(each) for each in found if each.opname in ("STORE_SUBSCR", "STORE_ATTR")}
+        assigned |= {  # Likewise ``groups[key].append(item)``.
+            _start(item)
+            for item, each in itertools.pairwise(found)
+            if item.opname == "BINARY_SUBSCR" and each.argval in ("append", "extend")
+        }
+        assigned.discard(None)
         for at, each in enumerate(found):
             verb, _, scope = each.opname.partition("_")
             is_local = scope.startswith("FAST")

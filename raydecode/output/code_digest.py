@@ -100,7 +100,7 @@ class _Code(Fingerprint):
         code, values = function.__code__, {}
         scope = function.__globals__ | closure_of(function)
         uses = [use for use in bytecode.uses(code) if not use.is_local and use.path[0] in scope]
-        written = {use.path for use in uses if use.is_written}
+        written = {use.path for use in uses if use.is_written} | _written_globals(function)
         written -= {(name,) for name, value in scope.items() if inspect.ismodule(value)}
         for path in {use.path for use in uses if not use.path[0].startswith("__")}:
             value, depth = scope[path[0]], 1
@@ -172,6 +172,19 @@ def _members(kind: type) -> Iterator[tuple[str, object]]:
         is_special = name.startswith("_") and name.endswith("_") and name != "__call__"
         if not is_special or (code and code.co_qualname.endswith(f"{kind.__name__}.{name}")):
             yield name, member
+
+
+def _written_globals(function: FunctionType) -> set[tuple[str, ...]]:
+    """Those that it writes, or the functions of its module that it goes on to."""
+    written, functions, scope = set[tuple[str, ...]](), [function], function.__globals__
+    for each in functions:
+        for use in bytecode.uses(each.__code__):
+            if not use.is_local and use.path[0] in scope:
+                written.update([use.path] if use.is_written else [])
+                named = scope[use.path[0]]
+                if isinstance(named, FunctionType) and named.__globals__ is scope:
+                    functions += {named}.difference(functions)
+    return written
 
 
 def _written_fields(kind: type, method: str) -> set[str]:

@@ -76,6 +76,14 @@ class Transform(Base):
         return self._then(self.model(self.clip(x)))
 
 
+GROUPS, NETWORK = {"all": []}, None
+
+
+def load():
+    global NETWORK
+    NETWORK = NETWORK or int
+
+
 def make(scale):
     count = 0
 
@@ -88,7 +96,9 @@ def make(scale):
         MODEL = MODEL or abs
         CALLS.append((LABELS, FITTED))
         CACHE[x] = cached(x)
-        LOG.debug("called")
+        GROUPS["all"].append(x)
+        load()
+        LOG.debug("called with %d", NETWORK(x))
         return their_helpers.add(helper(x)) * scale + late(round(x, ndigits=21))
 
     return last
