@@ -177,12 +177,17 @@ def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions
     former = {name: value for name, value in FORMER_DEFAULTS.items() if name not in known}
     if record.raydecode == "0.1.0" and not options.max_row_bytes:
         former["max_row_bytes"] = MAX_ROW_BYTES
-    if record.raydecode == "0.1.0" and options.precision == "fast":
-        former["backend"] = "pyav"  # As if asked for, so with PyAV's own colours.
     sample = options.sample
     if record.raydecode == "0.1.0" and isinstance(sample, Fps) and sample.min_frames:
         former["sample"] = replace(sample, repeat=False)
-    return options.model_copy(update=former)
+    made = options.model_copy(update=former)
+    # Fast precision has PyAV's own colours if that back end was asked for, as it always had in 0.1.
+    if options.is_fast and record.plan:
+        if record.raydecode == "0.1.0" or "backend" in (record.invocation or {}).get("values", {}):
+            made.model_fields_set.add("backend")
+        else:
+            made.model_fields_set.discard("backend")
+    return made
 
 
 def _as_json(options: ExtractOptions) -> dict[str, Any]:

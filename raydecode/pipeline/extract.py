@@ -74,7 +74,9 @@ def run_extraction(
     asked = options
     if not (options.overwrite or protocol_of(folder.location) in WEB):  # `claimed` refuses those.
         options = as_made(options, RunRecord.load(folder))
-    has_former_defaults = any(value is not getattr(asked, name) for name, value in options)
+    has_former_defaults = options.model_fields_set != asked.model_fields_set or any(
+        value is not getattr(asked, name) for name, value in options
+    )
     whole = manifest_of(source, options)
     options = for_manifest(options, whole)
     spec = extraction_spec(options, whole)

@@ -345,3 +345,16 @@ def test_a_run_that_replaces_an_older_one_without_samples_has_todays_defaults(vi
     (out / "_run.json").write_text(json.dumps(stored))
     assert rd.extract(videos, out, **OPTIONS).samples == 6
     assert RunRecord.load(Folder(out, None)).options["tone_map"] is True
+
+
+@pytest.mark.parametrize("backends", [("pyav", "auto"), ("auto", "pyav")])
+def test_a_fast_folder_keeps_its_colours_whether_or_not_pyav_is_named(backends, tmp_path, out):
+    source = "-f lavfi -i testsrc=s=64x48:d=0.04 -pix_fmt yuv420p10le -c:v libx264 -threads 1"
+    awkward.ffmpeg(f"{source} -chroma_sample_location topleft", first := tmp_path / "0.mkv")
+    uris = [first, *(shutil.copy(first, tmp_path / f"{n}.mkv") for n in (1, 2))]
+    for count, backend in enumerate([*backends, backends[1]], 1):
+        append(uris[:count], out, backend=backend, precision="fast")
+    append(uris[:1], other := tmp_path / "other", backend=backends[1], precision="fast")
+    frames = [row["frame"] for row in rows_in(out)]
+    assert frames == frames[:1] * 3
+    assert frames[0] != rows_in(other)[0]["frame"]
