@@ -48,8 +48,8 @@ _FOUND = {
     "changed": "changed, and will be done again",
     "relabelled": "other values in the manifest, which the samples will get",
     "moved": "moved",
-    "removed": "left the manifest or the store. The samples stay; --prune deletes them",
-    "pruned": "left the manifest or the store, and the samples will be deleted",
+    "removed": "rows that left the manifest or the store. The samples stay; --prune deletes them",
+    "pruned": "rows that left the manifest or the store, whose samples will be deleted",
     "unverified": "possibly changed, which nothing recorded can rule out, and will be done again",
 }
 _log = logging.getLogger("raydecode")
