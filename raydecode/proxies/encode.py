@@ -39,9 +39,9 @@ GOP, B_FRAMES = 16, 3
 """No picture refers to a B-frame, so a frame costs about four packets."""
 _PIECE_BYTES = 384 << 20
 """For the exact frames at every probe, which are held until the piece is encoded."""
-_QP, _LEAST_QP = 22, 12
+_QP, _LEAST_QP = 23, 12
 """The bound is on the worst frame, which a constant quantiser serves in the fewest bytes."""
-_DB_A_QP = 0.4, 0.7
+_DB_A_QP = 0.4, 0.6
 """About the least and the most that one step changes. It also changes bytes by a tenth."""
 _SHARE_OF_BYTES = 0.45
 """What a proxy should take of a source that has at least `_REDUCTION` times its pixels."""
@@ -280,6 +280,8 @@ def _usual_views(whole: tuple[int, int], size: int) -> list[View]:
 def _mp4(images: Sequence[Pixels], fps: float, chroma: str, qp: int, gop: int) -> bytes:
     structure = f"keyint={gop}:scenecut=0:bframes={B_FRAMES}:b-adapt=0:b-pyramid=none"
     structure += ":pbratio=1.1"
+    if chroma == "yuv420p":  # A chroma sample's error shows in four pixels.
+        structure += ":chroma-qp-offset=-5"
     options = {"preset": "veryfast", "tune": "psnr,fastdecode", "qp": str(qp)}
     rate = Fraction(min(max(fps, 0.01), 1000)).limit_denominator(1001)
     file, reformatter = io.BytesIO(), VideoReformatter()
