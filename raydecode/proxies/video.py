@@ -194,8 +194,15 @@ class ProxyVideo:
         is_enlarged = np.greater(view.scales(piece.shape), 1.001) & np.less(piece.shape, whole)
         if is_enlarged.any():
             return np.zeros(len(frames), bool)
-        if not piece.quality:  # Version 0.1 checked this much, for the piece as a whole.
-            return np.full(len(frames), is_resized and interpolation == "bilinear")
+        if not piece.quality:
+            was_checked = is_resized and interpolation == "bilinear" and view == View(view.shape)
+            if not was_checked:
+                warn_once(
+                    f"{self._store.folder} holds proxies of version 0.1, which were checked only "
+                    "for whole frames at a bilinear size, so their sources are read; for this "
+                    "job, build proxies into a new folder"
+                )
+            return np.full(len(frames), was_checked)
         psnr = piece.quality.psnr(frames - piece.first, view, piece.shape, interpolation)
         return psnr >= quality.LEAST_PSNR
 
