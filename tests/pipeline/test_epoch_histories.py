@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import cloudpickle
 import pyarrow as pa
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -189,6 +190,15 @@ class Training(RuleBasedStateMachine):
             self.saved = list(states), self.epoch, self.trained
 
     @precondition(lambda self: not self.is_over)
+    @rule(crashes=st.lists(workers, min_size=2, max_size=3))
+    def crash_again_and_again(self, crashes):
+        """Each checkpoint must also hold what its run was resumed from."""
+        for workers in crashes:
+            self.train(batch_size=1, steps=1, saves=True)
+            self.resume(workers, by_function=False)
+        self.count()
+
+    @precondition(lambda self: not self.is_over)
     @rule(batch_size=batch_sizes)
     def break_at_once(self, batch_size):
         if len(self.left()) >= len(self.run.consumers):
@@ -258,17 +268,41 @@ class Training(RuleBasedStateMachine):
         assert {state.epoch for state in self.run.states} == {self.epoch}
 
 
-def test_any_history_trains_on_each_sample_once_an_epoch_with_that_epochs_clips(
-    tmp_path, monkeypatch
-):
+@pytest.fixture
+def video(tmp_path, monkeypatch):
+    """With it, a dict stands in for the cluster's key-value store."""
     awkward.ffmpeg("-f lavfi -i testsrc2=size=32x32:duration=1 -c:v mpeg4", tmp_path / "a.mp4")
-    Training.video = str(tmp_path / "a.mp4")
     store = {}
     monkeypatch.setattr(_ray_compat, "is_connected", lambda: True)
     monkeypatch.setattr(_ray_compat, "put", store.__setitem__)
     monkeypatch.setattr(_ray_compat, "get", store.get)
     monkeypatch.setattr(_ray_compat, "first_value", store.setdefault)
     monkeypatch.setattr(cluster, "publish_metrics", lambda _: None)
+    return str(tmp_path / "a.mp4")
+
+
+def test_an_epoch_goes_on_until_the_slowest_worker_has_had_its_share(video):
+    options = {"sample": rd.Clips(2, count=3, random=True)}
+    run = Run(video, options, [])
+    run.start(2)
+
+    def train(batches, state):
+        seen = []
+        for batch in islice(batches, 2 if state is run.states[1] else None):
+            seen += samples_in(batch)
+            state.update(batch)
+        return seen
+
+    fast, slow = run.loops(1, train)
+    assert (len(fast), len(slow)) == (6, 2)
+    run = Run(video, options, [state.state_dict() for state in run.states])
+    run.start(0)
+    (rest,) = run.loops(1, lambda batches, _: [s for each in batches for s in samples_in(each)])
+    assert sorted(fast + slow + rest) == sorted(reference(video, options["sample"], 0))
+
+
+def test_any_history_trains_on_each_sample_once_an_epoch_with_that_epochs_clips(video):
+    Training.video = video
     run_state_machine_as_test(
         Training,
         settings=settings(
