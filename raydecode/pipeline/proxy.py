@@ -74,7 +74,7 @@ def run_proxy_build(
 ) -> Report:
     began, folder = time.perf_counter(), Folder(place, options.storage_options)
     manifest = manifest_of(source, options).select(())
-    # PyAV hands its frames to the scaler as they are, and loads no torch.
+    # PyAV's pictures can be given either back end's colours, and a proxy must suit both.
     backend = "pyav" if options.backend == "auto" else options.backend
     settings: dict[str, Any] = dict(options) | {"backend": backend, "size": None}
     executor = executor_for(

@@ -77,6 +77,22 @@ def test_its_proxy_of_an_hdr_video_gives_the_colours_of_the_source(second_bucket
     assert min(psnrs(found, rd.FrameReader(**options).read([calls.HDR]), "clip")) > 35
 
 
+def test_its_proxies_serve_no_crop_for_they_were_checked_as_whole_frames(second_bucket):
+    options = calls.at(second_bucket) | calls.PROXIED | {"crop": 24}
+    found = rd.FrameReader(proxies=DATA / "proxies", **options).read(calls.SDR)
+    assert found.equals(rd.FrameReader(**options).read(calls.SDR))
+
+
+def test_a_build_replaces_only_its_proxy_of_an_hdr_video_and_only_once(second_bucket, tmp_path):
+    folder, rows = stored("proxies", tmp_path), [*calls.SDR, calls.HDR]
+    for kept in (calls.SDR, rows):
+        report = rd.build_proxies(rows, folder, size=64, num_actors=0, **calls.at(second_bucket))
+        assert (report.errors, report.stats.proxy_hits) == (0, len(kept))
+    options = calls.at(second_bucket) | calls.PROXIED
+    found, right = (rd.FrameReader(proxies=each, **options).read(rows) for each in (folder, None))
+    assert min(psnrs(found, right, "clip")) > 35
+
+
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize("name", calls.DATASETS)
 def test_its_resume_state_gives_the_samples_that_were_left(name, second_golden, second_bucket):
