@@ -113,7 +113,8 @@ class RunRecord:
         return f"{layout.PLAN}/{self.run}-append-{revision}.json"
 
     def _stored(self) -> dict[str, Any]:
-        return {**formats.header(formats.RUN_FORMAT), **asdict(self)}
+        version = {"version": formats.APPENDED_VERSION} if self.appended else {}
+        return {**formats.header(formats.RUN_FORMAT), **version, **asdict(self)}
 
     def plan_tag(self, bucket: int) -> str:
         """The tag in the name of a bucket's plan file."""

@@ -358,3 +358,10 @@ def test_a_fast_folder_keeps_its_colours_whether_or_not_pyav_is_named(backends, 
     frames = [row["frame"] for row in rows_in(out)]
     assert frames == frames[:1] * 3
     assert frames[0] != rows_in(other)[0]["frame"]
+
+
+def test_an_append_raises_the_version_past_what_the_first_release_reads(videos, out):
+    for number, version in enumerate((1, 2)):
+        write(videos / f"{number}.avi", video(number + 5))
+        append(videos, out)
+        assert json.loads((out / "_run.json").read_text())["version"] == version
