@@ -259,7 +259,8 @@ class _Revision:
         return record
 
     def _places(self, rows: pa.Table) -> Ints:
-        return np.searchsorted(self._old.row_id, rows[names.ROW_ID].to_numpy())
+        row_ids: Ints = rows[names.ROW_ID].to_numpy()
+        return np.searchsorted(self._old.row_id, row_ids)
 
     def _kept_rows(self) -> Iterator[pa.Table]:
         """Those that stay though the manifest lacks them."""

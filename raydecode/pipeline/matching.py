@@ -166,8 +166,8 @@ class Matcher:
         olds = [v for v in olds if _size(v) in sizes or (not _size(v) and v.label in labels)]
         found = for_each(self._state_of, olds, (video.id.uri for video in olds))
         states = dict(zip(olds, found, strict=True))
-        sizes = {_size(video) for video, (_, digest) in states.items() if digest}
-        news = [v for v, stamp in zip(news, stamps, strict=True) if sizes & {stamp.size, None}]
+        known = {_size(video) for video, (_, digest) in states.items() if digest}
+        news = [v for v, stamp in zip(news, stamps, strict=True) if known & {stamp.size, None}]
         found_now = for_each(lambda video: present.digest(video.url), news, self._uris)
         digests = dict(zip(news, found_now, strict=True))
 
@@ -176,7 +176,7 @@ class Matcher:
             if digest is None or not (is_gone or (called == "label" and among is None)):
                 return None
             if trait == "digest":
-                value = digest
+                value: Hashable = digest
             elif digest or (trait != "etag" and (among is not None or not is_gone)):
                 return None
             elif trait == "etag":
@@ -188,7 +188,11 @@ class Matcher:
 
         def new_key(trait: str, called: str, video: Video) -> Hashable | None:
             now = present.stamp(video.url)
-            traits = {"digest": digests.get(video), "size": now.size, "none": True}
+            traits: dict[str, Hashable] = {
+                "digest": digests.get(video),
+                "size": now.size,
+                "none": True,
+            }
             traits["etag"] = now.size, now.modified, video.id.offset
             return traits[trait], getattr(video, called, None)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,9 +119,9 @@ class Keyer:
         row_id, source, *others = (each[order] for each in (row_id, source, *others))
         _, firsts, which = np.unique(row_id, return_index=True, return_inverse=True)
         keys = tuple(each[firsts] for each in (row_id, source, *others[:4]))
-        facts = tuple(np.logical_or.reduceat(each, firsts) for each in others[4:])
+        arrays = [*keys, *(np.logical_or.reduceat(each, firsts) for each in others[4:])]
         differs = others[4] & (source != source[firsts][which])
-        return Rows(list(sources), *keys, *facts, also_read=(which[differs], source[differs]))
+        return replace(Rows(list(sources), *arrays), also_read=(which[differs], source[differs]))
 
     def _keys(
         self,
