@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ import torch
 from PIL import Image
 from torchvision.transforms.v2 import functional
 
+import raydecode as rd
 from raydecode.cli import doctor
 from raydecode.cli.doctor import Check
 from raydecode.cli.flags import settings
@@ -42,16 +44,18 @@ def test_the_main_job_gives_torchs_resize_of_true_frames_without_noise(awkward_v
         "extract", awkward_videos / "h*", out, "--sample", "uniform:8", "--size", "224x224"
     )
     assert result.returncode == 0, result.stderr
-    (notice,) = (line for line in result.stderr.splitlines() if "--tone-map" in line)
-    lines = set(result.stderr.splitlines()) - {"starting and planning", notice}
+    lines = set(result.stderr.splitlines()) - {"starting and planning"}
     assert all("videos, " in line for line in lines), result.stderr
     assert f"{out} holds 216 frames of 27 videos" in result.stdout
     assert "The bottleneck was" in result.stdout
-    table = pq.read_table(out)
+    table, reader = pq.read_table(out), rd.FrameReader(size=(224, 224))
     for row, frame in zip(table.drop_columns("frame").to_pylist(), pixels(table), strict=True):
         whole = oracle.decode_all(row["uri"], "torchcodec")
         true = torch.tensor(whole[int((row["sample_index"] + 0.5) * len(whole) / 8)])
         expected = functional.resize(true.permute(2, 0, 1), [224, 224]).permute(1, 2, 0)
+        if "hdr" in Path(row["uri"]).name:  # tests/reader/test_hdr.py judges these colours.
+            assert not np.array_equal(frame, expected)
+            (expected,) = reader.get_frames_at(row["uri"], [row["frame_index"]])
         np.testing.assert_array_equal(frame, expected)
 
 

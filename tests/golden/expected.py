@@ -136,6 +136,8 @@ def receipts_of(folder):
     """Without the sizes of files or the tags in their names, which vary from run to run."""
     receipts = [json.loads(path.read_bytes()) for path in sorted(folder.glob("_done/*"))]
     for receipt in receipts:
+        for newer in ("versions", "longest_clip"):
+            receipt.pop(newer, None)
         for field in ("parts", "null_parts"):
             receipt[field] = [name.rpartition("-")[0] for name in receipt[field]]
         receipt["error_file"] = receipt["error_file"] and receipt["error_file"].rpartition("-")[0]
@@ -153,8 +155,11 @@ def record_of(folder):
         "replaced",
         "appended",
         "pixel_formats",
+        *("revision", "revised", "plan_tags", "next_row_id"),
     ):
         record.pop(optional, None)  # The release doesn't write it.
+    for newer in ("tone_map", "raw_audio"):
+        record["options"].pop(newer, None)
     return record
 
 

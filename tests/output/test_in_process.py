@@ -22,12 +22,14 @@ def contents(out):
     """All that a folder holds, but for the run's random ID, its digests and its actors."""
 
     def plain(text):
-        return re.sub(r"\b[0-9a-f]{8}\b|\b[0-9a-f]{12}\b|.num_actors.: \d", "", text)
+        return re.sub(r"\b([0-9a-f]{8}|[0-9a-f]{12}|[0-9a-f]{32})\b|.num_actors.: \d", "", text)
 
     def read(path):
         if path.suffix != ".parquet":
             return plain(path.read_text())
         table = pq.read_table(path)
+        if path.parent.name == "_written":
+            return sorted(map(plain, table["name"].to_pylist()))
         if path.parent.name != "_plan":
             return table
         units = table.to_pylist()

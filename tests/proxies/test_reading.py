@@ -211,4 +211,6 @@ def test_a_lerobot_dataset_is_read_by_proxy(tmp_path):
         for more in ({"proxies": tmp_path}, {})
     )
     assert_same_but_pixels(found, right)
-    assert 34 <= np.mean(psnrs(found, right, "observation.images.top")) < 48
+    camera = "observation.images.top"
+    assert min(psnrs(found, right, camera)) >= 35
+    assert not np.array_equal(pixels(found, camera), pixels(right, camera))
