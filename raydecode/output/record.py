@@ -178,6 +178,8 @@ def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions
     former = {name: value for name, value in FORMER_DEFAULTS.items() if name not in known}
     if record.raydecode == "0.1.0" and not options.max_row_bytes:
         former["max_row_bytes"] = MAX_ROW_BYTES
+    if record.raydecode == "0.1.0" and options.precision == "fast":
+        former["backend"] = "pyav"  # It implied that even with the options that make it exact.
     sample = options.sample
     if record.raydecode == "0.1.0" and isinstance(sample, Fps) and sample.min_frames:
         former["sample"] = replace(sample, repeat=False)
