@@ -82,6 +82,8 @@ class ClipEncoder:
                 _LONGEST_FRAME_SECONDS
             )
         x264 = {"preset": "veryfast", "crf": f"{np.interp(quality, _QUALITIES, _CRFS):g}"}
+        # Otherwise its AVX-512 look-ahead reads stale memory, and the same frames give other files.
+        x264["x264-params"] = "cpu-independent=1"
         if shape[0] * shape[1] > _LARGE_PIXELS:
             x264 |= {"rc-lookahead": "0", "bf": "0"}
         if not self._rate:

@@ -1,7 +1,9 @@
 """An exported clip lasts as long as its span, and plays as its source does."""
 
+import ctypes
 import io
 import subprocess
+import sys
 import weakref
 from fractions import Fraction
 from pathlib import Path
@@ -15,12 +17,14 @@ import raydecode as rd
 from raydecode.output.read import parts_in
 from raydecode.reader import budget
 from raydecode.storage.folder import Folder
+from raydecode.video import mp4_clip
 from tests.support import awkward, sound_and_scenes
 from tests.support.sound_and_scenes import H264, ffmpeg, pattern, rumble
 from tests.support.tables import extracted_rows, in_order
 
 HERE = {"encoding": "mp4", "num_actors": 0, "backend": "pyav"}
 LEROBOT = Path(__file__).parents[1] / "data/lerobot/v3.0"
+M_PERTURB = -6
 WRIST = "observation.images.wrist"
 
 
@@ -254,6 +258,17 @@ def test_overlapping_spans_share_few_encoders_and_give_the_same_clips(
     monkeypatch.setattr(budget, "SCENE_BYTES", 1)
     assert exported(rows, tmp_path / "apart") == together
     assert max(counts) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it fills the heap through glibc")
+def test_the_same_frames_give_the_same_file_whatever_lay_in_memory():
+    blocks = np.random.default_rng(0).integers(0, 255, (70, 80, 3), np.uint8)
+    scene = blocks.repeat(4, axis=0).repeat(4, axis=1)
+    frames, files = [scene[n : n + 120, 2 * n : 2 * n + 160] for n in range(25)], set()
+    for filling in (1, 77, 128, 200, 255, 0):
+        ctypes.CDLL(None).mallopt(M_PERTURB, filling)
+        files.add(mp4_clip.encoded(frames, mp4_clip.Playback(25), 95).data)
+    assert len(files) == 1
 
 
 def test_a_transform_that_drops_frames_leaves_the_clip_as_long(steady, tmp_path):
