@@ -19,8 +19,9 @@ T = TypeVar("T")
 
 _TRIED = 16
 """So many files of one extension stand for the others, if none of them is a video, or most are."""
-_PICTURES = ("png_pipe", "apng", "mjpeg")
+_PICTURES = ("png_pipe", "mjpeg")
 """FFmpeg opens still pictures as these formats."""
+_MAY_BE_ANIMATED = (".webp", ".apng")
 _UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".tmp")
 _TYPES = mimetypes.MimeTypes()  # Python's own table, and not the machine's.
 _NO_VIDEO = ("not_a_video", "no_video_stream", "empty_file", "not_found")
@@ -40,7 +41,7 @@ def by_sampling(
     by_extension: dict[str, list[T]] = defaultdict(list)
     for name, each in named:
         extension = posixpath.splitext(name)[1].lower()
-        kind = _TYPES.types_map[True].get(extension, "")
+        kind = "" if extension in _MAY_BE_ANIMATED else _TYPES.types_map[True].get(extension, "")
         if not kind.startswith(("image/", "audio/", "text/")) and extension not in _UNFINISHED:
             by_extension[extension].append(each)
     videos: list[T] = []
@@ -65,7 +66,7 @@ def has_video(file: InputFile, offset: int = 0, length: int | None = None) -> bo
         ) as source:
             data = demux.SourceFile(source)
             if webp.is_webp(data.peek(0, 12)):
-                return False
+                return webp.is_animated(data)
             container, stream = demux.open_container(data)
             with container:
                 return container.format.name not in _PICTURES and stream.frames != 1

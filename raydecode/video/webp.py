@@ -40,14 +40,19 @@ def is_webp(head: bytes) -> bool:
     return head.startswith(b"RIFF") and head[8:12] == b"WEBP"
 
 
+def is_animated(file: SourceFile) -> bool:
+    head = file.peek(0, 21).ljust(21, b"\0")
+    return head[12:16] == b"VP8X" and bool(head[20] & _ANIMATED)
+
+
 def _numbers(data: bytes) -> list[int]:
     return [int.from_bytes(data[at : at + 3], "little") for at in range(0, len(data), 3)]
 
 
 def survey(file: SourceFile) -> Survey:
-    head = file.peek(0, 30).ljust(30, b"\0")
-    if head[12:16] != b"VP8X" or not head[20] & _ANIMATED:
+    if not is_animated(file):
         raise still_picture()
+    head = file.peek(0, 30).ljust(30, b"\0")
     width, height = (side + 1 for side in _numbers(head[24:30]))
     limits.check_pixels(height, width)
     rows: list[tuple[int, int, int, int]] = []

@@ -224,6 +224,18 @@ def test_a_folder_gives_videos_of_any_name_and_nothing_else(tmp_path, plain, kno
     assert [*map(os.path.basename, found)] == videos
 
 
+def test_an_animation_in_a_folder_of_videos_is_a_row_and_a_still_of_its_kind_is_not(
+    tmp_path, plain
+):
+    write(tmp_path / "a.mp4", Path(plain).read_bytes())
+    first, second = (Image.new("RGB", (16, 16), color) for color in ("red", "blue"))
+    for extension in ("apng", "webp"):
+        first.save(tmp_path / f"moving.{extension}", save_all=True, append_images=[second])
+        first.save(tmp_path / f"still.{extension}")
+    found = requested(tmp_path, "uri")
+    assert [*map(os.path.basename, found)] == ["a.mp4", "moving.apng", "moving.webp"]
+
+
 def test_a_broken_video_among_those_of_its_unknown_extension_is_a_row(tmp_path, plain):
     for name in ("a.rec", "b.rec"):
         write(tmp_path / name, Path(plain).read_bytes())
