@@ -133,7 +133,7 @@ def refuse_changed_videos(plan: Plan, identity: Identity) -> None:
     One that has failed or is unfinished is left to the run, which holds it to one version.
     """
     folder, changed = plan.folder, list[str]()
-    done = receipts.latest(folder, plan.record.run)
+    done = run.intact(folder, receipts.latest(folder, plan.record.run))
     has_versions = {layout.bucket_of(unit) for unit, each in done.items() if each.versions}
     with closing(Present(plan.spec)) as present:
         for bucket in sorted(has_versions):
