@@ -1,6 +1,7 @@
 """Writes a work unit's parts and errors, and commits them with a receipt."""
 
 import hashlib
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -165,6 +166,8 @@ class UnitWriter:
             series.publish()
         earlier = self.earlier
         longest = earlier.longest_clip if earlier.parts else 0
+        error_crc = self._write_errors() if self._failures else {}
+        kept_crcs = {name: crc for name, crc in earlier.crcs.items() if name in self._earlier_parts}
         receipt = Receipt(
             unit=earlier.unit,
             attempt=self.unit.attempt,
@@ -173,7 +176,8 @@ class UnitWriter:
             frames=earlier.frames + self._frames,
             parts=self._earlier_parts | self._kept.published | self._good.published,
             null_parts=self._nulls.published,
-            error_file=self._write_errors() if self._failures else None,
+            error_file=next(iter(error_crc), None),
+            crcs=kept_crcs | self._kept.crcs | self._good.crcs | self._nulls.crcs | error_crc,
             errors=dict(self._errors),
             first_error=str(self._failures[0].error) if self._failures else None,
             pixel_types=same_types(self._good.pixel_types, self._nulls.pixel_types),
@@ -186,7 +190,7 @@ class UnitWriter:
             longest_clip=None if longest is None else max(longest, self._longest),
         )
         receipt = receipts.commit(self.folder, self.run, receipt)
-        self.folder.delete(earlier.files - receipt.files)
+        ledger.delete_committed(self.folder, earlier.files - receipt.files, earlier.crcs)
         return receipt
 
     def close(self) -> None:
@@ -198,11 +202,13 @@ class UnitWriter:
             return len(pc.list_flatten(table["clip_frame_index"]))
         return len(table) * self.spec.frames_per_sample
 
-    def _write_errors(self) -> str:
+    def _write_errors(self) -> dict[str, int]:
+        """Writes the error file. Gives its CRC-32, by its name."""
         unit = self.unit
         data = formats.to_parquet(error_table(unit.rows, self._failures), formats.RUN_FORMAT)
         content = hashlib.sha256(data).hexdigest()
         name = layout.error_file_name(self.run, unit.name, unit.attempt, content)
-        ledger.announce(self.folder, unit.name, unit.attempt, {name: len(data)})
+        crcs = {name: zlib.crc32(data)}
+        ledger.announce(self.folder, unit.name, unit.attempt, {name: len(data)}, crcs)
         self.folder.write(name, data)
-        return name
+        return crcs

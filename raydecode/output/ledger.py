@@ -12,7 +12,6 @@ import posixpath
 import re
 import shutil
 import uuid
-import zlib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import IO, Any
@@ -22,7 +21,7 @@ import pyarrow.compute as pc
 
 from raydecode import formats
 from raydecode.reader.optional_columns import MEDIA
-from raydecode.storage.folder import Folder
+from raydecode.storage.folder import Folder, crc32_of
 
 WRITTEN, EDITED = "_written", "_edited"
 UNKNOWN_SIZE = -1
@@ -31,7 +30,7 @@ _SCHEMA = pa.schema(
     {
         "name": pa.large_string(),
         "size": pa.int64(),
-        # Of an image, as an edit may well leave its size as it was.
+        # An edit may well leave the size as it was.
         "crc32": pa.uint32(),
         # Of the attempt that wrote it. Null once a finished run has kept the file.
         "unit": pa.string(),
@@ -159,20 +158,21 @@ class Ledger:
     def _delete(self, table: pa.Table) -> None:
         """An edited image stays. Any other would be read as a part, so it moves."""
         names = table["name"].to_pylist()
-        written = set(zip(names, table["size"].to_pylist(), strict=True))
-        found = sizes_around(self.folder, names)
-        there = {name: found[name] for name in names if name in found}
-        for name, size in list(there.items()):
-            if (name, size) not in written:
-                if name.startswith(f"{MEDIA}/"):
-                    del there[name]
-                else:
-                    keep_copy(self.folder, name)
+        sizes = set(zip(names, table["size"].to_pylist(), strict=True))
         crcs = set(zip(names, table["crc32"].to_pylist(), strict=True))
-        images = [name for name in there if (name, None) not in crcs]
-        now = self.folder.each(lambda name: zlib.crc32(self.folder.read(name) or b""), images)
-        edited = {name for name, crc in zip(images, now, strict=True) if (name, crc) not in crcs}
-        self.folder.delete(there.keys() - edited)
+        found = sizes_around(self.folder, names)
+
+        def delete(name: str) -> None:
+            is_ours = (name, found[name]) in sizes and (
+                (name, None) in crcs or (name, _crc_of(self.folder, name)) in crcs
+            )
+            if not is_ours:
+                if name.startswith(f"{MEDIA}/"):
+                    return
+                keep_copy(self.folder, name)
+            self.folder.delete([name])
+
+        self.folder.each(delete, there := sorted(found.keys() & names))
         if any(name.startswith(f"{MEDIA}/") for name in there):
             self.folder.prune(MEDIA)
 
@@ -180,6 +180,14 @@ class Ledger:
         table, old = pa.concat_tables(tables), list(self._lists)
         self._lists = {add(self.folder, table): table}
         self.folder.delete(old)
+
+
+def delete_committed(folder: Folder, names: Iterable[str], crcs: Mapping[str, int]) -> None:
+    """Deletes parts and error files. One whose CRC-32 differs from ``crcs`` is copied first."""
+    for name in names:
+        if name in crcs and _crc_of(folder, name) not in (None, crcs[name]):
+            keep_copy(folder, name)
+        folder.delete([name])
 
 
 def keep_copy(folder: Folder, name: str) -> None:
@@ -208,6 +216,12 @@ def _settled(table: pa.Table) -> pa.Table:
     table = table.group_by(names, use_threads=False).aggregate([])
     columns = (table[f.name] if f.name in names else pa.nulls(len(table), f.type) for f in _SCHEMA)
     return pa.table(list(columns), schema=_SCHEMA)
+
+
+def _crc_of(folder: Folder, name: str) -> int | None:
+    with suppress(FileNotFoundError), folder.open(name) as file:
+        return crc32_of(file)
+    return None
 
 
 def _digest_of(folder: Folder, name: str) -> str | None:

@@ -43,6 +43,7 @@ class PartSeries:
 
     def __post_init__(self) -> None:
         self.published: dict[str, int] = {}
+        self.crcs: dict[str, int] = {}
         self.media: dict[str, int] = {}
         self._buffer = OutcomeBuffer(self.spec, self.unit, GROUP_BYTES)
         self._part: _OpenPart | None = None
@@ -88,7 +89,7 @@ class PartSeries:
             unit, content = self.unit, f"{self.holds_nulls} {part.content.hexdigest()}"
             content += f" {self.revision}" if self.revision else ""
             name = layout.part_name(self.run, unit.name, unit.attempt, content, part.suffix)
-            self.published[name] = part.publish(name)
+            self.published[name], self.crcs[name] = part.publish(name)
             self.media |= {name: part.media_bytes} if part.media_bytes else {}
             self._part = None
 
@@ -126,15 +127,15 @@ class _OpenPart:
         with self._folder.writing():
             self._writer.write(table)
 
-    def publish(self, name: str) -> int:
-        """Gives the part's size."""
+    def publish(self, name: str) -> tuple[int, int]:
+        """Gives the part's size and its CRC-32."""
         with self._drafting:
             with self._folder.writing():
                 self._writing.close()
-            size = self.nbytes
-            self._announce({name: size})
+            size, crc = self.nbytes, self._draft.crc32()
+            self._announce({name: size}, {name: crc})
             self._draft.publish(name)
-        return size
+        return size, crc
 
     def discard(self) -> None:
         with self._drafting, suppress(OSError, StorageError):

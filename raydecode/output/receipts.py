@@ -49,6 +49,8 @@ class Receipt:
     """That of the plan which this attempt followed."""
     longest_clip: int | None = None
     """No sample has more frames. Older receipts lack it."""
+    crcs: dict[str, int] = field(default_factory=dict)
+    """The CRC-32 of each of its files, by which an edit is noticed. Older receipts lack them."""
 
     @property
     def all_parts(self) -> dict[str, int]:

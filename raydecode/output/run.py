@@ -207,11 +207,11 @@ def forget(folder: Folder, record: RunRecord, lost: Iterable[Receipt]) -> None:
     sizes = folder.sizes() | folder.sizes(layout.ERRORS)
     for receipt in lost:
         for name, size in receipt.all_parts.items():
-            if sizes.get(name, size) != size:
+            if name not in receipt.crcs and sizes.get(name, size) != size:
                 ledger.keep_copy(folder, name)
         attempts = range(receipt.attempt + 1)
         folder.delete(layout.receipt_name(record.run, receipt.unit, n) for n in attempts)
-        folder.delete(receipt.files & sizes.keys())
+        ledger.delete_committed(folder, receipt.files & sizes.keys(), receipt.crcs)
 
 
 def rows_with_lost_images(

@@ -10,6 +10,7 @@ import os
 import re
 import tempfile
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -320,6 +321,11 @@ class Draft:
         self._folder = folder
         self._path = path
 
+    def crc32(self) -> int:
+        """The checksum of what has been written so far."""
+        with self._folder.writing(), open(self._path, "rb") as written:
+            return crc32_of(written)
+
     def publish(self, name: str, *, only_if_new: bool = False) -> bool:
         """False if ``only_if_new`` and another writer came first."""
         if not self._folder.is_local:
@@ -337,6 +343,14 @@ class Draft:
                 return False
             _sync_folder(os.path.dirname(target))
         return True
+
+
+def crc32_of(file: IO[bytes]) -> int:
+    file.seek(0)
+    crc = 0
+    while block := file.read(4 << 20):
+        crc = zlib.crc32(block, crc)
+    return crc
 
 
 class _TranslatingFile(io.RawIOBase):

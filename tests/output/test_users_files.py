@@ -174,6 +174,23 @@ def test_an_edited_part_is_kept_apart_and_made_again(plain, tmp_path):
         assert len(pq.read_table(tmp_path)) == 2
 
 
+@pytest.mark.parametrize("how", ["overwrite", "append", "lost errors"])
+def test_a_part_edited_within_its_size_is_kept_apart(how, plain, tmp_path):
+    out, options = tmp_path / "out", HERE | {"format": "webdataset"}
+    rows = [{"uri": plain, "label": "cat", "start": start} for start in (0, 1000)]
+    rd.extract(rows, out, **options)
+    written = (part := next(out.glob("part-*"))).read_bytes()
+    part.write_bytes(edited := written.replace(b'"cat"', b'"dog"'))
+    assert edited != written
+    if how == "lost errors":
+        next(out.glob("_errors/errors-*")).unlink()
+    else:
+        rows, options = [row | {"label": "cow"} for row in rows], options | {how: True}
+    rd.extract(rows, out, **options)
+    assert [path.read_bytes() for path in out.glob("_edited/*")] == [edited]
+    assert [row["label"] for row in extracted_rows(out)] == [rows[0]["label"]] * 2
+
+
 @pytest.mark.parametrize(
     ("has_ledger", "edit"),
     [(True, lambda _: b"blurred"), (False, lambda _: b"blurred"), (True, lambda data: data[::-1])],
