@@ -11,7 +11,7 @@ from benchmarks.job import SIZE
 from benchmarks.launch import scratch_folder
 from benchmarks.reference import expected
 from benchmarks.same_frames import check_near_frames, checksum
-from raydecode.pipeline import proxy
+from raydecode.jobs import proxy
 
 _encoded: dict[object, Any] = {}
 

@@ -27,18 +27,18 @@ if TYPE_CHECKING:
         read_frames,
         read_lerobot,
     )
-    from raydecode.collating import collate
-    from raydecode.metadata import video_metadata
-    from raydecode.pipeline.estimate import Estimate
+    from raydecode.jobs.estimate import Estimate
     from raydecode.reader.frame_reader import FrameReader
     from raydecode.reader.video_info import VideoInfo
-    from raydecode.resuming import ResumeState
     from raydecode.sampling import Clips, Every, Fps, Keyframes, Linspace, Scenes, Uniform, Window
-    from raydecode.sizing import PixelBudget
     from raydecode.stats import Report, Stats
-    from raydecode.torch_dataset import FrameDataset
-    from raydecode.video.appearance import StreamInfo
-    from raydecode.video.timeline import Timeline
+    from raydecode.training.collating import collate
+    from raydecode.training.metadata import video_metadata
+    from raydecode.training.resume_state import ResumeState
+    from raydecode.training.torch_dataset import FrameDataset
+    from raydecode.video.container.appearance import StreamInfo
+    from raydecode.video.index.timeline import Timeline
+    from raydecode.video.pixels.geometry import PixelBudget
 
 __version__ = "0.2.0"
 
@@ -90,18 +90,18 @@ _MODULES = {
         "read_frames",
         "read_lerobot",
     ],
-    "collating": ["collate"],
-    "pipeline.estimate": ["Estimate"],
+    "training.collating": ["collate"],
+    "jobs.estimate": ["Estimate"],
     "reader.frame_reader": ["FrameReader"],
     "reader.video_info": ["VideoInfo"],
-    "metadata": ["video_metadata"],
-    "resuming": ["ResumeState"],
-    "sizing": ["PixelBudget"],
-    "torch_dataset": ["FrameDataset"],
-    "video.appearance": ["StreamInfo"],
+    "training.metadata": ["video_metadata"],
+    "training.resume_state": ["ResumeState"],
+    "video.pixels.geometry": ["PixelBudget"],
+    "training.torch_dataset": ["FrameDataset"],
+    "video.container.appearance": ["StreamInfo"],
     "sampling": ["Clips", "Every", "Fps", "Keyframes", "Linspace", "Scenes", "Uniform", "Window"],
     "stats": ["Report", "Stats"],
-    "video.timeline": ["Timeline"],
+    "video.index.timeline": ["Timeline"],
 }
 
 if not TYPE_CHECKING:

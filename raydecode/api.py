@@ -10,6 +10,11 @@ import os
 from typing import TYPE_CHECKING, Unpack
 
 from raydecode.errors import OptionError
+from raydecode.jobs.dataset import extracted_dataset, frames_dataset
+from raydecode.jobs.estimate import Estimate, run_plan
+from raydecode.jobs.extract import run_extraction
+from raydecode.jobs.index import run_indexing
+from raydecode.jobs.proxy import run_proxy_build
 from raydecode.options import validated
 from raydecode.options.keywords import (
     DatasetKeywords,
@@ -24,11 +29,6 @@ from raydecode.options.models import (
     IndexOptions,
     ProxyOptions,
 )
-from raydecode.pipeline.dataset import extracted_dataset, frames_dataset
-from raydecode.pipeline.estimate import Estimate, run_plan
-from raydecode.pipeline.extract import run_extraction
-from raydecode.pipeline.index import run_indexing
-from raydecode.pipeline.proxy import run_proxy_build
 from raydecode.reader.spec import manifest_of
 from raydecode.stats import Report
 from raydecode.storage.folder import Folder

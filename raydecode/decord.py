@@ -26,8 +26,8 @@ from raydecode.manifest.values import resolve_uri
 from raydecode.options.models import FrameOptions
 from raydecode.reader.opener import Opener, choose_backend
 from raydecode.storage.source import VideoId, source_of
-from raydecode.video import convert
-from raydecode.video.open_video import Decoded, Renumbered
+from raydecode.video.decode.open_video import Decoded, Renumbered
+from raydecode.video.pixels import convert
 
 __all__ = [
     "DECORDError",

@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.video import limits
-from raydecode.video.index import Floats, Ints
-from raydecode.video.timeline import Timeline
+from raydecode.video.index.model import Floats, Ints
+from raydecode.video.index.timeline import Timeline
 
 Sampler = Callable[[Timeline, np.random.Generator], ArrayLike]
 
@@ -311,7 +311,7 @@ class Scenes:
         return VARIABLE if self.frames is None else self.frames if self.stack else None
 
     def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
-        """A timeline shows no cuts. `raydecode.reader.scenes` does the work."""
+        """A timeline shows no cuts. `raydecode.reader.stages.scenes` does the work."""
         raise OptionError("Scenes needs the video's pictures, so give it as sample")
 
 

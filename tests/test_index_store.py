@@ -5,10 +5,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode import index_store, key_directory
-from raydecode.index_store import StoredIndexes
 from raydecode.storage import VideoId
 from raydecode.storage.folder import Folder
+from raydecode.stores import index_store, key_directory
+from raydecode.stores.index_store import StoredIndexes
 from tests.support.tables import numbers
 
 

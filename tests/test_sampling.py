@@ -3,7 +3,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.reader import rng
-from raydecode.video.timeline import Timeline, between
+from raydecode.video.index.timeline import Timeline, between
 
 
 def timeline(count=100, fps=25):

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode import formats
+from raydecode.storage import versioned
 from tests.support.s3 import Bucket
 from tests.support.tables import collected, in_order, keys_of, numbers
 
@@ -19,7 +19,7 @@ DATA = Path(__file__).parent / "data" / "stored"
 NAMES = ["plain.mp4", "counted.avi", "large.mp4", "missing.mp4"]
 ROWS = {"uri": [f"s3://stored/{name}" for name in NAMES], "label": [7, 8, 9, 10]}
 OPTIONS = {"sample": rd.Every(60), "size": (48, 80), "backend": "pyav"}
-every_version = pytest.mark.parametrize("version", range(1, max(formats.VERSIONS.values()) + 1))
+every_version = pytest.mark.parametrize("version", range(1, max(versioned.VERSIONS.values()) + 1))
 
 
 @pytest.fixture(scope="module")

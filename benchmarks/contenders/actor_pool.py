@@ -8,7 +8,7 @@ import ray
 from benchmarks.contenders.local_ray import start_ray
 from benchmarks.contenders.tables import writer_options
 from benchmarks.job import Job
-from raydecode.pipeline.worker import keep_freed_memory
+from raydecode.runtime.worker import keep_freed_memory
 
 
 class Decode:

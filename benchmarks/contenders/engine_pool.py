@@ -9,7 +9,7 @@ from benchmarks.contenders.forked_writers import write_parts
 from benchmarks.contenders.tables import frame_table
 from benchmarks.job import SIZE, Job
 from raydecode.options.models import JobOptions
-from raydecode.pipeline.worker import prepare_process
+from raydecode.runtime.worker import prepare_process
 
 _reader_of_this_process = cache(open_reader)
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.contenders.tables import writer_options
 from benchmarks.job import Job
-from raydecode.pipeline.worker import keep_freed_memory
+from raydecode.runtime.worker import keep_freed_memory
 
 Read = Callable[[list[str]], pa.Table]
 

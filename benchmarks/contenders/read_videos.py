@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from benchmarks.contenders.local_ray import start_ray
 from benchmarks.contenders.tables import frame_table, writer_options
 from benchmarks.job import SIZE, Job, wanted_indices
-from raydecode.pipeline.worker import keep_freed_memory
+from raydecode.runtime.worker import keep_freed_memory
 
 
 def _keep_wanted(batch: dict[str, NDArray[Any]], job: Job) -> pa.Table:

@@ -129,7 +129,7 @@ def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
     After any interruption, the same command does what is left, and so does resume.
     """
     options, (manifest, output) = settings(ExtractOptions, flags, ("manifest", "output"))
-    from raydecode.pipeline.extract import run_extraction
+    from raydecode.jobs.extract import run_extraction
 
     with display.showing_progress() as watch:
         report = run_extraction(manifest, output, options, watch, quiet=not verbose)
@@ -148,9 +148,9 @@ def resume(output: str, as_json: bool, verbose: bool, **flags: Any) -> None:
     name it again.
     """
     given = given_values(ExtractOptions, flags, ("manifest",))
+    from raydecode.jobs.extract import run_extraction
     from raydecode.output import run
-    from raydecode.output.resume import resumed_call
-    from raydecode.pipeline.extract import run_extraction
+    from raydecode.output.invocation import resumed_call
 
     record = run.existing(_folder(output, given.get("storage_options")))
     manifest, options = resumed_call(record, given)
@@ -165,7 +165,7 @@ def resume(output: str, as_json: bool, verbose: bool, **flags: Any) -> None:
 @output_flags
 def status(output: str, storage_options: str | None, as_json: bool, verbose: bool) -> None:
     """Say how far an extraction is, with which options, and its errors by kind."""
-    from raydecode.pipeline.status import status_of
+    from raydecode.output.status import status_of
 
     found = status_of(_folder(output, storage_options))
     show(as_json, found.to_dict(), display.status_summary(found))
@@ -182,7 +182,7 @@ def errors(
     """List the bad videos of an extraction, an index or a folder of proxies, one a line."""
     if as_csv and as_json:
         raise click.UsageError("Give either --csv or --json.")
-    from raydecode.pipeline.status import ERROR_FIELDS, error_rows
+    from raydecode.output.status import ERROR_FIELDS, error_rows
 
     rows = error_rows(_folder(output, storage_options))
     results = click.get_current_context().meta[_RESULTS]
@@ -219,7 +219,7 @@ def index(as_json: bool, verbose: bool, **flags: Any) -> None:
     Only new and changed videos are indexed.
     """
     options, (manifest, folder) = settings(IndexOptions, flags, ("manifest", "index"))
-    from raydecode.pipeline.index import run_indexing
+    from raydecode.jobs.index import run_indexing
 
     with display.showing_progress() as watch:
         report = run_indexing(manifest, folder, options, watch, quiet=not verbose)
@@ -238,7 +238,7 @@ def proxy(as_json: bool, verbose: bool, **flags: Any) -> None:
     videos are encoded.
     """
     options, (manifest, folder) = settings(ProxyOptions, flags, ("manifest", "proxies"))
-    from raydecode.pipeline.proxy import run_proxy_build
+    from raydecode.jobs.proxy import run_proxy_build
 
     with display.showing_progress() as watch:
         report = run_proxy_build(manifest, folder, options, watch, quiet=not verbose)
@@ -259,7 +259,7 @@ def proxy(as_json: bool, verbose: bool, **flags: Any) -> None:
 def plan(max_videos: int, as_json: bool, verbose: bool, **flags: Any) -> None:
     """Say what extract would give, read and write."""
     options, (manifest,) = settings(ExtractOptions, flags, ("manifest",))
-    from raydecode.pipeline.estimate import run_plan
+    from raydecode.jobs.estimate import run_plan
 
     estimate = run_plan(manifest, options, max_videos)
     show(as_json, estimate.to_dict(), display.estimate_summary(estimate))

@@ -14,8 +14,8 @@ from raydecode.cli.flags import as_flags
 from raydecode.stats import Progress
 
 if TYPE_CHECKING:
-    from raydecode.pipeline.estimate import Estimate
-    from raydecode.pipeline.status import Status
+    from raydecode.jobs.estimate import Estimate
+    from raydecode.output.status import Status
     from raydecode.reader.video_info import VideoInfo
     from raydecode.stats import Report
 

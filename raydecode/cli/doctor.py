@@ -82,14 +82,14 @@ def _pyav() -> str:
 
 
 def _torchcodec() -> str:
-    from raydecode.video import backends
+    from raydecode.video.decode import backends
 
     backends.choose("torchcodec")
     return _version("torchcodec")
 
 
 def _ffmpeg() -> str:
-    from raydecode.video.backends import torchcodec_decoder
+    from raydecode.video.decode.backends import torchcodec_decoder
 
     return torchcodec_decoder.ffmpeg_version()
 
@@ -205,7 +205,7 @@ def examine(
         return Findings({HERE: run_checks(url, storage_options)})
     import ray
 
-    from raydecode.pipeline import cluster
+    from raydecode.runtime import cluster
 
     cluster.connect(quiet=quiet)
     nodes = {}
@@ -221,7 +221,7 @@ def examine(
 
 def _on_a_node(url: str | None, storage_options: StorageOptions | None) -> list[Check]:
     """In a new process: Ray hides the GPUs from a task that reserves none."""
-    from raydecode.pipeline.guard import Isolated
+    from raydecode.runtime.guard import Isolated
 
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)

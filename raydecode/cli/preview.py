@@ -16,13 +16,13 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from raydecode.cli.display import showing_progress
 from raydecode.errors import OptionError, RunError
+from raydecode.jobs.extract import run_extraction
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import ExtractOptions, JobOptions
 from raydecode.output import layout, run
 from raydecode.output.read import parts_in
-from raydecode.pipeline.extract import run_extraction
-from raydecode.reader.columns import to_table
+from raydecode.reader.columns.base import to_table
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.samples import Batch, Outcome
@@ -32,8 +32,8 @@ from raydecode.stats import Report
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions, absolute, redact
 from raydecode.video import synthetic
-from raydecode.video.backends import Pixels
-from raydecode.video.color import LAYOUTS
+from raydecode.video.decode.backends import Pixels
+from raydecode.video.pixels.color import LAYOUTS
 
 _CLIP_FRAMES = 6
 _DRAWABLE = {(each.dtype, each.channels) for each in LAYOUTS.values()}

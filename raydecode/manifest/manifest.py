@@ -18,6 +18,7 @@ from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import scan_object
 from raydecode.manifest.inputs import file_changed
+from raydecode.manifest.row_sizes import null_bytes
 from raydecode.manifest.rows import (
     OFFSET,
     REQUEST_SCHEMA,
@@ -44,7 +45,6 @@ from raydecode.manifest.table_videos import TableVideos, take_out_videos
 from raydecode.manifest.template import UriTemplate
 from raydecode.manifest.urls import sample_urls
 from raydecode.manifest.values import BadCell, parse_descriptors, resolve_uri, role_numbers
-from raydecode.row_sizes import null_bytes
 from raydecode.storage.file_names import local_path
 from raydecode.storage.urls import StorageOptions, is_local, redact
 

@@ -57,7 +57,7 @@ def by_sampling(
 
 def has_video(file: InputFile, offset: int = 0, length: int | None = None) -> bool:
     """Also true of a file that is damaged or can't be read, which then fails as its own row."""
-    from raydecode.video import demux, webp  # FFmpeg is slow to load.
+    from raydecode.video.container import demux, webp  # FFmpeg is slow to load.
 
     key = VideoId(escaped(file.location), offset, length)
     try:

@@ -20,7 +20,7 @@ from raydecode.options.models import (
 )
 from raydecode.options.presets import Preset
 from raydecode.sampling import Sampler
-from raydecode.sizing import PixelBudget
+from raydecode.video.pixels.geometry import PixelBudget
 
 if TYPE_CHECKING:
     import torch

@@ -21,9 +21,9 @@ from pydantic import (
 from raydecode.options import parsing
 from raydecode.options.presets import PRESETS, Preset
 from raydecode.sampling import Sampler, Scenes, Uniform, clip_length_of, has_variable_length
-from raydecode.sizing import PixelBudget, Size
 from raydecode.storage.credentials import for_job
 from raydecode.video.limits import MAX_ROW_BYTES
+from raydecode.video.pixels.geometry import PixelBudget, Size
 
 Backend = Literal["auto", "torchcodec", "pyav"]
 Precision = Literal["exact", "fast"]

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from raydecode import sampling
-from raydecode.sizing import PixelBudget, Size
 from raydecode.storage.urls import absolute
 from raydecode.video.limits import MAX_PACKETS, MAX_PIXELS
+from raydecode.video.pixels.geometry import PixelBudget, Size
 
 _SAMPLERS = {kind.__name__.lower(): kind for kind in sampling.BUILT_IN}
 _SAMPLER_FORMS = (

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from raydecode.sampling import Fps, Linspace
-from raydecode.sizing import PixelBudget
+from raydecode.video.pixels.geometry import PixelBudget
 
 Preset = Literal["qwen2.5-vl", "qwen3-vl", "llava-video", "internvl"]
 

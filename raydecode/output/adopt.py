@@ -11,11 +11,11 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.output import dataset_card, layout, ledger, receipts
 from raydecode.output.record import RunRecord
 from raydecode.output.writers import Destination, image_table
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 
@@ -74,7 +74,7 @@ def _of_the_whole_run(
     writer, destination = layout.writer_for(record.options), _destination(folder, record)
     images: dict[str, list[str]] = {}
     for name in parts:
-        with suppress(formats.Damaged):
+        with suppress(versioned.Damaged):
             images[name] = writer.media_of(name, destination)["name"].to_pylist()
     sizes = ledger.sizes_around(folder, (name for names in images.values() for name in names))
     tables = []
@@ -84,13 +84,13 @@ def _of_the_whole_run(
             tables.append(ledger.entries(own))
     digests = {}
     if data := folder.read(layout.NO_ERRORS):
-        with suppress(formats.Damaged):
-            if not len(formats.from_parquet(data, layout.NO_ERRORS)):
+        with suppress(versioned.Damaged):
+            if not len(versioned.from_parquet(data, layout.NO_ERRORS)):
                 digests[layout.NO_ERRORS] = hashlib.sha256(data)
     if (card := folder.read(dataset_card.NAME)) and _is_released(card, folder, record, parts):
         digests[dataset_card.NAME] = hashlib.sha256(card)
     if writer.own_files and parts:
-        with suppress(formats.Damaged, ValueError), tempfile.TemporaryFile() as file:
+        with suppress(versioned.Damaged, ValueError), tempfile.TemporaryFile() as file:
             image_table.write(file, image_table.rows_of(folder, parts))
             file.seek(0)
             digests[image_table.NAME] = hashlib.file_digest(file, "sha256")
@@ -103,8 +103,8 @@ def _is_released(card: bytes, folder: Folder, record: RunRecord, parts: list[str
     """Whether it is the card that version 0.1 wrote, whatever its digest of the parts."""
     kind, schema = record.options.get("format"), None
     if parts and kind not in ("images", "webdataset"):
-        with suppress(formats.Damaged), folder.open(parts[0]) as file:
-            schema = formats.schema_of(file, parts[0])
+        with suppress(versioned.Damaged), folder.open(parts[0]) as file:
+            schema = versioned.schema_of(file, parts[0])
     files: str | list[str] = [image_table.NAME, "images/**"] if kind == "images" else "part-*"
     cards = card, dataset_card.card_for(files, None, dataset_card.tensor_features(schema))
     return len({re.sub(rb"Extraction [0-9a-f]{12}", b"", each) for each in cards}) == 1

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode import formats
 from raydecode.manifest import rows as names
 from raydecode.manifest.secrets import stored_rows
 from raydecode.output import layout, ledger, receipts, run
@@ -22,6 +21,7 @@ from raydecode.output.relabel import copied_columns, relabelled
 from raydecode.reader.samples import Batch, Failure, Outcome
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.stats import Stats
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 ERROR_FILE_COLUMNS = ("sample_start", "sample_stop", "error_kind", "error_message")
@@ -62,7 +62,7 @@ def errors_of(folder: Folder, receipt: Receipt) -> pa.Table:
     if not (name := receipt.error_file):
         return error_table(names.no_rows(pa.schema([])), [])
     columns = [names.ROW_ID, *ERROR_FILE_COLUMNS]
-    return formats.from_parquet(folder.read(name), f"{folder}/{name}", columns)
+    return versioned.from_parquet(folder.read(name), f"{folder}/{name}", columns)
 
 
 @dataclass
@@ -205,7 +205,7 @@ class UnitWriter:
     def _write_errors(self) -> dict[str, int]:
         """Writes the error file. Gives its CRC-32, by its name."""
         unit = self.unit
-        data = formats.to_parquet(error_table(unit.rows, self._failures), formats.RUN_FORMAT)
+        data = versioned.to_parquet(error_table(unit.rows, self._failures), versioned.RUN_FORMAT)
         content = hashlib.sha256(data).hexdigest()
         name = layout.error_file_name(self.run, unit.name, unit.attempt, content)
         crcs = {name: zlib.crc32(data)}

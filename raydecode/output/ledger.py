@@ -19,8 +19,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode import formats
-from raydecode.reader.optional_columns import MEDIA
+from raydecode.reader.columns.optional import MEDIA
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder, crc32_of
 
 WRITTEN, EDITED = "_written", "_edited"
@@ -53,7 +53,7 @@ def entries(sizes: Mapping[str, int], crcs: Mapping[str, int] = {}, **shared: An
 def add(folder: Folder, table: pa.Table) -> str:
     """Writes a list of `entries`, and gives its name."""
     name = f"{WRITTEN}/{uuid.uuid4().hex}.parquet"
-    folder.write(name, formats.to_parquet(table, formats.RUN_FORMAT))
+    folder.write(name, versioned.to_parquet(table, versioned.RUN_FORMAT))
     return name
 
 
@@ -78,9 +78,9 @@ class Ledger:
         self._lists = {name: table for name, table in found.items() if table is not None}
 
     def _read(self, name: str) -> pa.Table | None:
-        with suppress(formats.Damaged, ValueError):
+        with suppress(versioned.Damaged, ValueError):
             data = self.folder.read(name)
-            return formats.from_parquet(data, name, _SCHEMA.names).cast(_SCHEMA)
+            return versioned.from_parquet(data, name, _SCHEMA.names).cast(_SCHEMA)
         return None
 
     @property

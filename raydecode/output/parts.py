@@ -17,7 +17,7 @@ from raydecode.options.models import ExtractOptions
 from raydecode.output import layout, ledger
 from raydecode.output.writers import Destination
 from raydecode.reader.budget import OutcomeBuffer
-from raydecode.reader.columns import to_table
+from raydecode.reader.columns.base import to_table
 from raydecode.reader.samples import Batch, Outcome
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.stats import Stats

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.manifest.rows import ROW_ID
 from raydecode.output import layout, run
 from raydecode.output.record import RunRecord
 from raydecode.output.writers import Destination, Writer
-from raydecode.reader.arrow import (
+from raydecode.reader.columns.arrow import (
     decoded,
     in_batches,
     size_columns,
     tensor_column,
     with_clips_sound,
 )
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
@@ -41,7 +41,7 @@ class Part:
                 for table in self.writer.read(file, where, columns, self.destination):
                     yield table.replace_schema_metadata()
         except FileNotFoundError:
-            raise formats.Damaged(f"{where} is missing") from None
+            raise versioned.Damaged(f"{where} is missing") from None
 
     def tables(
         self, columns: Sequence[str] | None = None, *, may_shrink: bool = False

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.output import layout
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 _REQUIRED = (
@@ -64,7 +64,7 @@ class Receipt:
 def commit(folder: Folder, run: str, receipt: Receipt) -> Receipt:
     """Gives the receipt that counts, which is another writer's if that came first."""
     name = layout.receipt_name(run, receipt.unit, receipt.attempt)
-    stored = {**formats.header(formats.RUN_FORMAT), **asdict(receipt)}
+    stored = {**versioned.header(versioned.RUN_FORMAT), **asdict(receipt)}
     stored = {key: value for key, value in stored.items() if value or key in _REQUIRED}
     is_first = folder.write_json(name, stored, only_if_new=True)
     return receipt if is_first else read(folder, run, receipt.unit, receipt.attempt)
@@ -109,4 +109,4 @@ def read(folder: Folder, run: str, unit: str, attempt: int) -> Receipt:
     name = layout.receipt_name(run, unit, attempt)
     if (stored := folder.read_json(name)) is None:
         raise RunError(f"{folder}/{name} vanished; is another run overwriting this folder?")
-    return formats.restored(Receipt, stored, _REQUIRED, f"{folder}/{name}")
+    return versioned.restored(Receipt, stored, _REQUIRED, f"{folder}/{name}")

@@ -7,11 +7,12 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypedDict
 
-from raydecode import __version__, formats
+from raydecode import __version__
 from raydecode.options.models import ExtractOptions
 from raydecode.output import layout
-from raydecode.output.callables import fingerprints_of, name_of, without_code
+from raydecode.output.code.callables import fingerprints_of, name_of, without_code
 from raydecode.sampling import Fps
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
 from raydecode.video.limits import MAX_ROW_BYTES
@@ -67,7 +68,7 @@ class RunRecord:
     functions: dict[str, dict[str, str]] = field(default_factory=dict)
     """The `fingerprints_of` the sampler and the transform. Older runs have none."""
     invocation: dict[str, Any] | None = None
-    """What else `raydecode.output.resume` needs. Older runs have none."""
+    """What else `raydecode.output.invocation` needs. Older runs have none."""
     video_counts: dict[str, Any] | None = None
     """The videos by outcome, beside ``totals``. Older runs have none."""
     replaced: list[Replacement] = field(default_factory=list)
@@ -95,7 +96,7 @@ class RunRecord:
         """The latest revision counts, even if its append died or a slower run saved after it."""
         record, name = None, layout.RECORD
         while (stored := folder.read_json(name)) is not None:
-            record = formats.restored(RunRecord, stored, _REQUIRED, f"{folder}/{name}")
+            record = versioned.restored(RunRecord, stored, _REQUIRED, f"{folder}/{name}")
             if record.deleting:
                 break
             name = record._revision_name(record.revision + 1)
@@ -113,8 +114,8 @@ class RunRecord:
         return f"{layout.PLAN}/{self.run}-append-{revision}.json"
 
     def _stored(self) -> dict[str, Any]:
-        version = {"version": formats.APPENDED_VERSION} if self.appended else {}
-        return {**formats.header(formats.RUN_FORMAT), **version, **asdict(self)}
+        version = {"version": versioned.APPENDED_VERSION} if self.appended else {}
+        return {**versioned.header(versioned.RUN_FORMAT), **version, **asdict(self)}
 
     def plan_tag(self, bucket: int) -> str:
         """The tag in the name of a bucket's plan file."""

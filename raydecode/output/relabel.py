@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from raydecode.manifest.rows import ROW_ID
 from raydecode.reader import budget
-from raydecode.reader.columns import FramePosition
+from raydecode.reader.columns.base import FramePosition
 from raydecode.reader.spec import JobSpec
 
 

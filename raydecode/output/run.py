@@ -10,17 +10,17 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from raydecode import formats
 from raydecode.errors import RunError
 from raydecode.output import dataset_card, layout, ledger, receipts
 from raydecode.output.adopt import adopt
-from raydecode.output.callables import without_code
-from raydecode.output.code_digest import code_change
+from raydecode.output.code.callables import without_code
+from raydecode.output.code.code_digest import code_change
 from raydecode.output.ledger import Ledger
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import FUNCTIONS, REVISION_FILE, RunRecord
 from raydecode.output.writers import Destination
-from raydecode.reader.optional_columns import MEDIA
+from raydecode.reader.columns.optional import MEDIA
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 _log = logging.getLogger("raydecode")
@@ -159,7 +159,9 @@ def finish(
     if not any(receipt.errors for receipt in done.values()):
         if written.is_edited(layout.NO_ERRORS):
             ledger.keep_copy(folder, layout.NO_ERRORS)
-        written.rewrite(layout.NO_ERRORS, bytes(formats.to_parquet(no_errors, formats.RUN_FORMAT)))
+        written.rewrite(
+            layout.NO_ERRORS, bytes(versioned.to_parquet(no_errors, versioned.RUN_FORMAT))
+        )
     if written.is_edited(dataset_card.NAME):
         _log.warning(
             "%s/%s is yours, and stays as it is. Hugging Face's datasets reads the folder anew "
@@ -314,7 +316,7 @@ def _is_bookkeeping(folder: Folder, record: RunRecord | None, name: str) -> bool
         return True
     with suppress(RunError, FileNotFoundError):
         if name.endswith(".json"):
-            return (folder.read_json(name) or {}).get("format") == formats.RUN_FORMAT
+            return (folder.read_json(name) or {}).get("format") == versioned.RUN_FORMAT
         with folder.open(name) as file:
-            return b"raydecode.format" in formats.key_values(file, name)
+            return b"raydecode.format" in versioned.key_values(file, name)
     return False

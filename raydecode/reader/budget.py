@@ -19,13 +19,13 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import VideoError
+from raydecode.manifest.row_sizes import row_bytes
 from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader import heap
 from raydecode.reader.samples import Batch, Failure, Outcome
-from raydecode.row_sizes import row_bytes
 from raydecode.sampling import Scenes
 from raydecode.video import limits, mp4_clip
-from raydecode.video.index import Ints
+from raydecode.video.index.model import Ints
 
 if TYPE_CHECKING:
     from raydecode.reader.spec import JobSpec, WorkUnit

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from raydecode.reader import budget
-from raydecode.reader.columns import PixelColumn
+from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.samples import Batch, Failure, Outcome, Requests, Samples
-from raydecode.video.index import Ints
+from raydecode.video.index.model import Ints
 
 Read = Callable[[PixelColumn, Sequence[Requests]], Iterator[Outcome]]
 

@@ -6,9 +6,9 @@ from typing import Any
 from raydecode.errors import VideoError
 from raydecode.options.models import FrameOptions
 from raydecode.reader.opener import Video
-from raydecode.sizing import PixelBudget
-from raydecode.video.color import DEPTH
-from raydecode.video.convert import Converter, ExactRgb, FastRgb, OtherFormat
+from raydecode.video.pixels.color import DEPTH
+from raydecode.video.pixels.convert import Converter, ExactRgb, FastRgb, OtherFormat
+from raydecode.video.pixels.geometry import PixelBudget
 
 
 def converter_for(options: FrameOptions) -> Converter:

@@ -13,18 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydecode import index_store, row_sizes
 from raydecode.errors import VideoError
+from raydecode.manifest import row_sizes
 from raydecode.manifest.rows import user_columns
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader import budget
-from raydecode.reader.assembly import Assembler
 from raydecode.reader.cameras import joined
-from raydecode.reader.clips import ClipMaker, exported, is_mp4
-from raydecode.reader.columns import PixelColumn
+from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.converters import fitted, for_clip
-from raydecode.reader.measures import Meter
 from raydecode.reader.opener import Opener
 from raydecode.reader.samples import (
     Batch,
@@ -38,18 +35,22 @@ from raydecode.reader.samples import (
     outcomes_of,
     requests_of,
 )
-from raydecode.reader.scenes import scene_events, select_spans
-from raydecode.reader.select import select
-from raydecode.reader.sound import Sound
 from raydecode.reader.spec import JobSpec, WorkUnit
-from raydecode.reader.transform import Transform, batch_size_of, on_host, regrouped
+from raydecode.reader.stages.assemble import Assembler
+from raydecode.reader.stages.audio import Sound
+from raydecode.reader.stages.clips import ClipMaker, exported, is_mp4
+from raydecode.reader.stages.measure import Meter
+from raydecode.reader.stages.scenes import scene_events, select_spans
+from raydecode.reader.stages.select import select
+from raydecode.reader.stages.transform import Transform, batch_size_of, on_host, regrouped
 from raydecode.reader.versions import version_of
 from raydecode.sampling import Scenes
 from raydecode.stats import Stats
-from raydecode.video.backends import BackendName
-from raydecode.video.convert import Converter
-from raydecode.video.index import Ints
-from raydecode.video.open_video import Renumbered
+from raydecode.stores import index_store
+from raydecode.video.decode.backends import BackendName
+from raydecode.video.decode.open_video import Renumbered
+from raydecode.video.index.model import Ints
+from raydecode.video.pixels.convert import Converter
 
 # Once for a replaced file, and twice for an index that decoding proves wrong.
 _RESTARTS = 3

@@ -23,22 +23,22 @@ from raydecode.manifest.values import resolve_uri
 from raydecode.options import validated
 from raydecode.options.keywords import ReaderKeywords
 from raydecode.options.models import FrameOptions
-from raydecode.reader.arrow import shape_of
-from raydecode.reader.assembly import mixed_sizes
-from raydecode.reader.columns import to_table
+from raydecode.reader.columns.arrow import shape_of
+from raydecode.reader.columns.base import to_table
 from raydecode.reader.converters import fitted
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import Video, choose_backend
 from raydecode.reader.samples import OPEN_END, Batch, Requests, apply_on_error, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
-from raydecode.reader.transform import as_torch, draws
+from raydecode.reader.stages.assemble import mixed_sizes
+from raydecode.reader.stages.transform import as_torch, draws
 from raydecode.reader.video_info import VideoInfo, describe
 from raydecode.sampling import is_whole
 from raydecode.stats import Once, Stats, advise
 from raydecode.storage import VideoId
 from raydecode.storage.source import source_of
-from raydecode.video.color import LAYOUTS
-from raydecode.video.index import Floats, Ints
+from raydecode.video.index.model import Floats, Ints
+from raydecode.video.pixels.color import LAYOUTS
 
 if TYPE_CHECKING:
     from torch import Tensor

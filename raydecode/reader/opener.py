@@ -5,24 +5,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
-from raydecode import index_store
 from raydecode.errors import OptionError, VideoError
-from raydecode.index_store import Entry, StoredIndexes
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import FrameOptions
-from raydecode.proxies.forecast import size_for, what_rules_out
-from raydecode.proxies.store import ProxyStore
-from raydecode.proxies.video import ProxyVideo, note_miss, warn_once
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
 from raydecode.storage.folder import Folder
 from raydecode.storage.hosts import Hosts
 from raydecode.storage.source import same_version
 from raydecode.storage.urls import is_local
-from raydecode.video import backends
-from raydecode.video.backends import BackendName
-from raydecode.video.index import VideoIndex
-from raydecode.video.open_video import OpenVideo, VideoCache
+from raydecode.stores import index_store
+from raydecode.stores.index_store import Entry, StoredIndexes
+from raydecode.stores.proxies.forecast import size_for, what_rules_out
+from raydecode.stores.proxies.store import ProxyStore
+from raydecode.stores.proxies.video import ProxyVideo, note_miss, warn_once
+from raydecode.video.decode import backends
+from raydecode.video.decode.backends import BackendName
+from raydecode.video.decode.open_video import OpenVideo, VideoCache
+from raydecode.video.index.model import VideoIndex
 
 Video = OpenVideo | ProxyVideo
 
@@ -187,7 +187,7 @@ class Opener:
             return OpenVideo(
                 source, self._backend, self.stats, known, self._options.threads, stream
             )
-        from raydecode.video.gpu_video import GpuVideo  # It imports torch.
+        from raydecode.video.decode.gpu_video import GpuVideo  # It imports torch.
 
         return GpuVideo(key, source, self._options.device, self.stats, known, stream)
 
@@ -236,7 +236,7 @@ def choose_backend(options: FrameOptions) -> BackendName:
     if options.device == "cpu":
         return backends.choose(options.backend)
     backend = backends.choose("torchcodec")
-    from raydecode.video.backends import nvdec_decoder
+    from raydecode.video.decode.backends import nvdec_decoder
 
     nvdec_decoder.self_test(options.device)
     return backend

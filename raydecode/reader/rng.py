@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from raydecode.video.index import Floats
+from raydecode.video.index.model import Floats
 
 # What a draw is for. Stored outputs depend on these numbers.
 CROP_TOP, CROP_LEFT, FLIP = 1, 2, 3

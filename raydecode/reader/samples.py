@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from raydecode.errors import VideoError
 from raydecode.manifest import rows as names
 from raydecode.storage.source import VideoId
-from raydecode.video.index import Floats, Ints
+from raydecode.video.index.model import Floats, Ints
 
 OPEN_END = -1
 

@@ -14,26 +14,26 @@ from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.manifest.table_videos import TableVideos
 from raydecode.manifest.urls import sample_urls, witnesses_of
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
-from raydecode.reader import columns, optional_columns
-from raydecode.reader.columns import ManifestColumns, OutputColumn, PixelColumn
+from raydecode.reader.columns import base, optional
+from raydecode.reader.columns.base import ManifestColumns, OutputColumn, PixelColumn
 from raydecode.reader.samples import Samples
 from raydecode.sampling import samples_per_row
 from raydecode.storage.credentials import claim_hosts, has_unscoped_web_credentials
 from raydecode.storage.urls import host_of
-from raydecode.video.backends import BackendName
+from raydecode.video.decode.backends import BackendName
 
 OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
-    columns.SampleIndex,
-    columns.Epoch,
-    columns.FramePosition,
-    columns.ClipPosition,
-    optional_columns.View,
-    optional_columns.Value,
-    optional_columns.FileName,
-    columns.PixelColumn,
-    optional_columns.Audio,
-    optional_columns.Results,
-    columns.ErrorColumns,
+    base.SampleIndex,
+    base.Epoch,
+    base.FramePosition,
+    base.ClipPosition,
+    optional.View,
+    optional.Value,
+    optional.FileName,
+    base.PixelColumn,
+    optional.Audio,
+    optional.Results,
+    base.ErrorColumns,
 )
 """Every kind of column, in the order in which they follow the manifest's."""
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from raydecode.reader.opener import Video
-from raydecode.video.appearance import StreamInfo
-from raydecode.video.convert import upright_shape
-from raydecode.video.index import CUT_OFF, DAMAGED
+from raydecode.video.container.appearance import StreamInfo
+from raydecode.video.index.model import CUT_OFF, DAMAGED
+from raydecode.video.pixels.convert import upright_shape
 
 
 @dataclass(frozen=True)

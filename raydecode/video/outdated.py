@@ -8,11 +8,11 @@ import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource
-from raydecode.video import demux, display, mp4
 from raydecode.video.bitstream import inspector_for
-from raydecode.video.index import DAMAGED, HIDDEN, NO_CROP, VideoIndex, duration
-from raydecode.video.probe import stamped_before_their_start
-from raydecode.video.timing import times_as_counted
+from raydecode.video.container import demux, display, mp4
+from raydecode.video.container.probe import stamped_before_their_start
+from raydecode.video.index.model import DAMAGED, HIDDEN, NO_CROP, VideoIndex, duration
+from raydecode.video.index.timing import times_as_counted
 
 
 def by_its_contents(index: VideoIndex) -> bool:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import raydecode as rd
-from raydecode.pipeline.status import status_of
+from raydecode.output.status import status_of
 from raydecode.storage.folder import Folder
 from tests.support.command import invoke
 

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.jobs import extract
 from raydecode.manifest import open_manifest
-from raydecode.pipeline import extract
 from tests.manifest.reading import columns_of, write
 from tests.support.tables import in_order, numbers
 

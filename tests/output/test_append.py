@@ -7,7 +7,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.output import run
-from raydecode.pipeline import buckets
+from raydecode.runtime import buckets
 from tests.support.awkward import read_number
 from tests.support.tables import extracted_rows
 

@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.jobs import extract
 from raydecode.output import run
+from raydecode.output.invocation import resumed_call
 from raydecode.output.record import RunRecord
-from raydecode.output.resume import resumed_call
-from raydecode.pipeline import extract
 from raydecode.reader import versions
 from raydecode.storage.folder import Folder
 from tests.manifest.reading import tar_of
@@ -67,7 +67,7 @@ def test_a_replacement_of_the_same_size_and_mtime_is_done_again(is_listed, video
 
 
 def test_a_large_video_with_another_mtime_is_done_again_in_case(videos, out, monkeypatch):
-    monkeypatch.setattr("raydecode.pipeline.changes.WHOLE_BYTES", 100)
+    monkeypatch.setattr("raydecode.output.append.changes.WHOLE_BYTES", 100)
     append(videos, out)
     os.utime(videos / "day1/a.avi", (1, 1))
     (videos / "day1/b.avi").rename(videos / "d.avi")

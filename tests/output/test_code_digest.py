@@ -9,7 +9,7 @@ import pytest
 from ray import cloudpickle
 
 import raydecode as rd
-from raydecode.output.code_digest import code_change, code_digest
+from raydecode.output.code.code_digest import code_change, code_digest
 
 MODULE = '''
 import argparse, dataclasses, enum, functools, logging, re

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.jobs.extract import extraction_spec
 from raydecode.manifest import open_manifest
 from raydecode.options import validated
 from raydecode.options.models import ExtractOptions
@@ -17,7 +18,6 @@ from raydecode.output.commit import UnitWriter
 from raydecode.output.read import part_of
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord, recorded_options
-from raydecode.pipeline.extract import extraction_spec
 from raydecode.reader import budget
 from raydecode.reader.engine import Engine
 from raydecode.reader.spec import WorkUnit

@@ -11,13 +11,14 @@ import pytest
 from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 
 import raydecode as rd
+from raydecode.jobs import extract
 from raydecode.manifest import open_manifest
 from raydecode.options.models import ExtractOptions
 from raydecode.output import dataset_card, layout, receipts
-from raydecode.pipeline import buckets, extract
-from raydecode.pipeline.guard import Protection
-from raydecode.pipeline.units import saved_units
+from raydecode.output.plan import saved_units
 from raydecode.reader.spec import make_spec
+from raydecode.runtime import buckets
+from raydecode.runtime.guard import Protection
 from raydecode.storage.folder import Folder
 from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers

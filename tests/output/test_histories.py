@@ -28,7 +28,7 @@ from hypothesis.stateful import (
 )
 
 import raydecode as rd
-from raydecode.pipeline import buckets, planner
+from raydecode.runtime import buckets, planner
 from raydecode.storage.folder import Draft, Folder
 from tests.manifest.reading import tar_of
 from tests.support.tiny_videos import OPTIONS, counted, rows_in, video

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode.pipeline import buckets
+from raydecode.runtime import buckets
 from tests.support.tables import in_order
 
 OPTIONS = {"sample": rd.Every(2), "crop": 16, "backend": "pyav", "on_error": "keep"}

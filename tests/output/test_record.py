@@ -11,11 +11,11 @@ import torch
 from torchvision.transforms import v2
 
 import raydecode as rd
-from raydecode import formats
 from raydecode.options.models import ExtractOptions
 from raydecode.output import receipts
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord, as_made, recorded_functions, recorded_options
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 from tests.support.sabotage import KilledOnce
 
@@ -160,8 +160,8 @@ def test_a_field_that_is_newer_than_a_stored_file_has_its_default():
         audio_samples: int = 7
 
     stored = json.loads(next(STORED.glob("_done/*")).read_text())
-    assert formats.restored(Later, stored, receipts._REQUIRED, "here").audio_samples == 7
+    assert versioned.restored(Later, stored, receipts._REQUIRED, "here").audio_samples == 7
     assert RunRecord.load(Folder(STORED, None)).functions == {}
     del stored["parts"]
     with pytest.raises(rd.RunError, match="here is damaged: it lacks 'parts'"):
-        formats.restored(Later, stored, receipts._REQUIRED, "here")
+        versioned.restored(Later, stored, receipts._REQUIRED, "here")

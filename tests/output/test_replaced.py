@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.jobs import extract
 from raydecode.manifest import open_manifest
 from raydecode.options.models import FrameOptions
-from raydecode.pipeline import extract
 from raydecode.reader.engine import Engine
 from raydecode.reader.spec import WorkUnit, make_spec
 from tests.manifest.reading import tar_of

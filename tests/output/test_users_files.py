@@ -10,8 +10,8 @@ import pytest
 
 import raydecode as rd
 from raydecode.output import dataset_card, layout, receipts
-from raydecode.pipeline.status import status_of
-from raydecode.reader import optional_columns
+from raydecode.output.status import status_of
+from raydecode.reader.columns import optional
 from raydecode.storage.folder import Folder
 from tests.support import awkward
 from tests.support.awkward import read_number
@@ -239,7 +239,7 @@ def test_a_lost_error_file_among_others_is_noticed(tmp_path, plain):
 def test_no_folder_of_images_outgrows_its_limit(
     videos, rows, sample, copies, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(optional_columns, "FOLDER_FILES", 4)
+    monkeypatch.setattr(optional, "FOLDER_FILES", 4)
     options = IMAGES | {"sample": sample, "crop": 16}
     report = rd.extract(copies(videos) * rows, out := tmp_path / "out", **options)
     assert max(len(folders + files) for _, folders, files in os.walk(out / "images")) <= 8

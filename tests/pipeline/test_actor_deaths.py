@@ -11,10 +11,11 @@ import pytest
 import ray
 
 import raydecode as rd
+from raydecode.jobs import index
 from raydecode.options.models import JobOptions
-from raydecode.pipeline import index, ray_data
-from raydecode.pipeline.executor import RayExecutor
 from raydecode.reader.spec import WorkUnit
+from raydecode.runtime import ray_data
+from raydecode.runtime.executor import RayExecutor
 from tests.support.command import wait_until
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -28,16 +28,17 @@ from hypothesis.stateful import (
 )
 
 import raydecode as rd
-from raydecode.epochs import Consumer, Split
+from raydecode.jobs.dataset import Passes, _StreamWorker, epochs_of
 from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
-from raydecode.pipeline import _ray_compat, cluster, epoch_dataset
-from raydecode.pipeline.buckets import buckets_of
-from raydecode.pipeline.dataset import Passes, _StreamWorker, epochs_of
-from raydecode.pipeline.executor import Executor
-from raydecode.pipeline.guard import Protection
-from raydecode.pipeline.planner import Planner
 from raydecode.reader.spec import make_spec, manifest_of
+from raydecode.runtime import _ray_compat, cluster
+from raydecode.runtime.buckets import buckets_of
+from raydecode.runtime.executor import Executor
+from raydecode.runtime.guard import Protection
+from raydecode.runtime.planner import Planner
+from raydecode.training import epoch_dataset
+from raydecode.training.epochs import Consumer, Split
 from tests.support import awkward
 
 ROWS, EPOCHS = 4, 3

@@ -16,9 +16,9 @@ import ray
 from ray.runtime_context import RuntimeContext
 
 import raydecode as rd
-from raydecode.epochs import Consumer, Epochs
-from raydecode.pipeline.epoch_dataset import start_of_execution, with_consumer
-from raydecode.pipeline.ray_data import FunctionSource
+from raydecode.runtime.ray_data import FunctionSource
+from raydecode.training.epoch_dataset import start_of_execution, with_consumer
+from raydecode.training.epochs import Consumer, Epochs
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 import raydecode as rd
-from raydecode.pipeline import guard
-from raydecode.pipeline.guard import Isolated
+from raydecode.runtime import guard
+from raydecode.runtime.guard import Isolated
 from tests.support import sabotage
 
 

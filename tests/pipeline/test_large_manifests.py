@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode import row_sizes
-from raydecode.manifest import open_manifest
+from raydecode.manifest import open_manifest, row_sizes
 from raydecode.manifest.formats import TABLE_BYTES
-from raydecode.pipeline import buckets, planner, run_manifest
-from raydecode.pipeline.units import saved_units
+from raydecode.output import run_manifest
+from raydecode.output.plan import saved_units
+from raydecode.runtime import buckets, planner
 from raydecode.storage.folder import Folder
 from tests.support.tables import in_order, keys_of, numbers
 

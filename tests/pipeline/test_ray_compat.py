@@ -7,7 +7,7 @@ import pytest
 import ray
 
 import raydecode
-from raydecode.pipeline import _ray_compat, cluster
+from raydecode.runtime import _ray_compat, cluster
 from tests.support.command import wait_until
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import raydecode as rd
-from raydecode.pipeline import buckets
+from raydecode.runtime import buckets
 from tests.support import sabotage
 from tests.support.tables import assert_true_frames, collected, in_order, keys_of, numbers
 

@@ -5,7 +5,7 @@ import pytest
 import raydecode as rd
 from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
-from raydecode.pipeline.cluster import Capacity, reservation
+from raydecode.runtime.cluster import Capacity, reservation
 
 
 def reserve(nodes, shares_cluster, autoscales=False, **given):

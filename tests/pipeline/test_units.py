@@ -15,11 +15,11 @@ from raydecode.manifest import open_manifest
 from raydecode.manifest.rows import SAMPLE_START, SAMPLE_STOP
 from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
-from raydecode.pipeline import buckets, planner
-from raydecode.pipeline.executor import Executor, RayExecutor
-from raydecode.pipeline.split import segments_of
 from raydecode.reader.samples import Samples
 from raydecode.reader.spec import make_spec
+from raydecode.runtime import buckets, planner
+from raydecode.runtime.executor import Executor, RayExecutor
+from raydecode.runtime.split import segments_of
 from raydecode.stats import Stats
 
 

@@ -10,7 +10,7 @@ import sys
 import psutil
 import raydecode as rd
 from raydecode.options.models import JobOptions
-from raydecode.pipeline.worker import prepare_process
+from raydecode.runtime.worker import prepare_process
 
 prepare_process(JobOptions(size=32, backend="torchcodec"))
 reader = rd.FrameReader(size=32, backend="torchcodec")

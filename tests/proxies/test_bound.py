@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import raydecode as rd
-from raydecode.proxies import video
+from raydecode.stores.proxies import video
 from tests.support import awkward
 from tests.support.command import invoke
 from tests.support.tables import assert_same_but_pixels, pixels

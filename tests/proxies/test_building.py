@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import raydecode as rd
-from raydecode.pipeline import proxy
-from raydecode.proxies import encode, store
+from raydecode.jobs import proxy
 from raydecode.storage.folder import Draft, Folder
+from raydecode.stores.proxies import encode, store
 from tests.support import awkward, oracle
 from tests.support.awkward import read_number
 from tests.support.command import invoke

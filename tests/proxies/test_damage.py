@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode import key_directory
-from raydecode.proxies import store
+from raydecode.stores import key_directory
+from raydecode.stores.proxies import store
 from raydecode.video import synthetic
 from tests.support.tables import pixels
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode.proxies import encode, store, video
+from raydecode.stores.proxies import encode, store, video
 from raydecode.video import synthetic
 from tests.support import awkward
 from tests.support.command import invoke

@@ -10,17 +10,18 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.jobs.dataset import _StreamWorker
+from raydecode.manifest.row_sizes import row_bytes
 from raydecode.manifest.rows import with_samples
 from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
-from raydecode.pipeline.dataset import _StreamWorker
-from raydecode.pipeline.guard import Protection
 from raydecode.reader import budget
 from raydecode.reader.engine import Engine
 from raydecode.reader.samples import Batch
 from raydecode.reader.spec import WorkUnit, make_spec, manifest_of
-from raydecode.row_sizes import row_bytes
-from raydecode.video import convert, limits
+from raydecode.runtime.guard import Protection
+from raydecode.video import limits
+from raydecode.video.pixels import convert
 from tests.support import oracle
 from tests.support.tables import in_order, numbers, pixels
 
@@ -35,7 +36,7 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(budget, "BATCH_BYTES", SMALL // 4)
     monkeypatch.setattr(budget, "BLOCK_BYTES", SMALL)
     monkeypatch.setattr("raydecode.output.parts.GROUP_BYTES", SMALL)
-    monkeypatch.setattr("raydecode.pipeline.cluster.publish_metrics", lambda stats: None)
+    monkeypatch.setattr("raydecode.runtime.cluster.publish_metrics", lambda stats: None)
 
 
 @pytest.fixture

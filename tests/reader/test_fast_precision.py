@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import raydecode as rd
-from raydecode.video import resize, scale
+from raydecode.video.pixels import resize, swscale
 from tests.support import awkward
 from tests.support.tables import assert_same_but_pixels, numbers, pixels, psnrs
 
@@ -91,7 +91,7 @@ def test_borders_and_stripes_keep_the_bound_at_any_shape(dtype):
         image[..., 1] = np.arange(width) // random.integers(1, 9) % 2 * white
         image[..., 2] = random.integers(0, 2, (height, width)) * white
         exact = resize.resized(image, tuple(shape), "bilinear", antialias=True)
-        error = (scale.bilinear(scale.split(image), tuple(shape)) / white - exact / white) ** 2
+        error = (swscale.bilinear(swscale.split(image), tuple(shape)) / white - exact / white) ** 2
         assert error.mean() < 10 ** (-38 / 10), (height, width, shape)
 
 
@@ -127,7 +127,7 @@ def test_a_worker_needs_no_torch(plain, tmp_path):
     script = f"""
 import sys, raydecode as rd
 from raydecode.options.models import JobOptions
-from raydecode.pipeline.worker import prepare_process
+from raydecode.runtime.worker import prepare_process
 prepare_process(JobOptions(precision="fast", size=64))
 report = rd.extract([{plain!r}], "out", precision="fast", size=64, num_actors=0)
 print(report.frames, "torch" in sys.modules)

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import raydecode as rd
-from raydecode.video import gpu_video, synthetic
-from raydecode.video.backends import nvdec_decoder
-from raydecode.video.gpu_video import CHECKED_FRAMES, MEAN_TOLERANCE
+from raydecode.video import synthetic
+from raydecode.video.decode import gpu_video
+from raydecode.video.decode.backends import nvdec_decoder
+from raydecode.video.decode.gpu_video import CHECKED_FRAMES, MEAN_TOLERANCE
 from tests.support import awkward, fake_nvdec
 from tests.support.awkward import AV1, H264, VP8, VP9, encode, remux
 from tests.support.tables import pixels

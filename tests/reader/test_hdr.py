@@ -13,9 +13,10 @@ from PIL import Image
 import raydecode as rd
 from raydecode import decord
 from raydecode.storage.source import MemorySource
-from raydecode.video import open_video, stored
-from raydecode.video.hdr import seems_hdr
-from raydecode.video.probe import probe
+from raydecode.video.container.probe import probe
+from raydecode.video.decode import open_video
+from raydecode.video.index import stored
+from raydecode.video.pixels.hdr import seems_hdr
 from tests.support import awkward, fake_nvdec, oracle, sound_and_scenes
 from tests.support.command import invoke
 from tests.support.tables import extracted_rows, pixels, psnrs

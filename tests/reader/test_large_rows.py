@@ -4,7 +4,8 @@ import pytest
 
 import raydecode as rd
 from raydecode.output.read import parts_in
-from raydecode.reader import arrow, budget
+from raydecode.reader import budget
+from raydecode.reader.columns import arrow
 from raydecode.storage.folder import Folder
 from tests.support.sound_and_scenes import H264, ffmpeg, pattern, tone
 

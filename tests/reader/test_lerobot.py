@@ -14,7 +14,7 @@ from PIL import Image
 import raydecode as rd
 from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
-from raydecode.reader.columns import to_table
+from raydecode.reader.columns.base import to_table
 from raydecode.reader.engine import Engine
 from raydecode.reader.samples import apply_on_error
 from raydecode.reader.spec import WorkUnit, make_spec, manifest_of

@@ -6,7 +6,7 @@ from PIL import Image, ImageFilter
 
 import raydecode as rd
 from raydecode.reader import budget
-from raydecode.video.cuts import CutFinder, Mark
+from raydecode.video.cuts.finder import CutFinder, Mark
 from tests.support import awkward, sound_and_scenes
 from tests.support.command import invoke
 from tests.support.tables import extracted_rows, pixels

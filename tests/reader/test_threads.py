@@ -4,7 +4,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.options.models import JobOptions
-from raydecode.video import threads
+from raydecode.video.decode import threads
 from tests.support import awkward
 from tests.video.engine import BACKENDS
 

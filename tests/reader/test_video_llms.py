@@ -8,8 +8,8 @@ import torch
 
 import raydecode as rd
 from raydecode.options.presets import PRESETS
-from raydecode.sizing import resized_shape
-from raydecode.video.timeline import Timeline
+from raydecode.video.index.timeline import Timeline
+from raydecode.video.pixels.geometry import resized_shape
 from tests.support import awkward
 from tests.support.tables import extracted_rows, numbers, rows_of
 

@@ -15,10 +15,10 @@ from benchmarks import servers
 from raydecode.errors import StorageError, VideoError
 from raydecode.manifest import open_manifest
 from raydecode.options.models import DatasetOptions
-from raydecode.pipeline import buckets, planner, replay
-from raydecode.pipeline.executor import Executor
 from raydecode.reader.samples import Failure
 from raydecode.reader.spec import WorkUnit, make_spec
+from raydecode.runtime import buckets, planner, replay
+from raydecode.runtime.executor import Executor
 from raydecode.storage import content_versions_of, sizes_of
 from raydecode.storage.hosts import Hosts
 from tests.support.s3 import Site

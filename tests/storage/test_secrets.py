@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raydecode as rd
-from raydecode import index_store
 from raydecode.manifest import open_manifest
 from raydecode.manifest.fingerprint import released_fingerprints
 from raydecode.manifest.rows import URI
 from raydecode.manifest.secrets import stored_rows
-from raydecode.pipeline.signed_urls import as_stored_today
+from raydecode.output.signed_urls import as_stored_today
 from raydecode.reader.spec import WorkUnit
 from raydecode.storage import VideoId, released_urls
 from raydecode.storage.secrets import redact, without_secrets
+from raydecode.stores import index_store
 from tests.support.command import invoke
 from tests.support.stored import everything_in
 

@@ -13,7 +13,8 @@ import pytest
 import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.manifest.fingerprint import identify, released_fingerprints
-from raydecode.pipeline import buckets, run_manifest, units
+from raydecode.output import plan, run_manifest
+from raydecode.runtime import buckets
 from raydecode.storage.urls import without_secrets
 from tests.support.stored import everything_in
 
@@ -150,7 +151,7 @@ def identify_with_secrets(manifest):
 def test_a_folder_that_stored_its_signatures_resumes(site, tmp_path, monkeypatch, signature):
     old, out = site.sign("first"), tmp_path / "out"
     with monkeypatch.context() as as_released:
-        as_released.setattr(units, "redacted", lambda unit: unit)
+        as_released.setattr(plan, "redacted", lambda unit: unit)
         as_released.setattr(run_manifest, "identify", identify_with_secrets)
         interrupted(site, old, out)
     assert "Signature=first" in stored_text(out / "_plan")

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torchcodec import decoders
 
-from raydecode.video import convert, gpu_video
-from raydecode.video.backends import nvdec_decoder
+from raydecode.video.decode import gpu_video
+from raydecode.video.decode.backends import nvdec_decoder
+from raydecode.video.pixels import convert
 
 NO_DECODER = "Failed to create NVDEC decoder: 2"
 NO_MEMORY = "CUDA out of memory. Tried to allocate 2.00 MiB"

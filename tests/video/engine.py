@@ -11,8 +11,8 @@ import numpy as np
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage import VideoId, open_source
-from raydecode.video.index import VideoIndex
-from raydecode.video.open_video import OpenVideo, Renumbered
+from raydecode.video.decode.open_video import OpenVideo, Renumbered
+from raydecode.video.index.model import VideoIndex
 from tests.support import awkward
 from tests.support.oracle import Pixels, decode_all
 

@@ -10,7 +10,7 @@ from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage import VideoId, open_source
 from raydecode.video import limits
-from raydecode.video.open_video import OpenVideo
+from raydecode.video.decode.open_video import OpenVideo
 from tests.support.awkward import H264, encode
 from tests.support.oracle import decode_all
 from tests.video.engine import BACKENDS, errors, make, opened, read, wrong

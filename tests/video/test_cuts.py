@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageFilter
 
 import raydecode as rd
-from raydecode.video import cuts
+from raydecode.video.cuts import finder
 from tests.support.sound_and_scenes import ffmpeg, pan_on_threes, scenery
 
 HEIGHT, WIDTH = 72, 128
@@ -148,7 +148,7 @@ def test_motion_and_light_end_no_scene(scenes, name):
 
 
 def test_large_pictures_are_held_for_fewer_frames_and_transitions_still_found(scenes, monkeypatch):
-    monkeypatch.setattr(cuts, "_HELD_BYTES", 10 * HEIGHT * WIDTH * 3 // 2)
+    monkeypatch.setattr(finder, "_HELD_BYTES", 10 * HEIGHT * WIDTH * 3 // 2)
     # The dissolve begins at frame 30, which is given back before it is known.
     (_, end), (start, _) = scenes(blended(shot(0, 60, 0), shot(1, 60, 0), 30))
     assert 35 < end < start == pytest.approx(60, abs=3)

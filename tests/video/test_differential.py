@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import raydecode as rd
-from raydecode import index_store
 from raydecode.storage import VideoId
+from raydecode.stores import index_store
 from tests.support.awkward import read_number
 from tests.support.oracle import decode_all, frame_times
 from tests.support.random_videos import random_video

@@ -8,8 +8,8 @@ import av.logging
 import pytest
 import torchcodec
 
-from raydecode.video import demux, display
-from raydecode.video.backends import _torchcodec_compat as compat
+from raydecode.video.container import demux, display
+from raydecode.video.decode.backends import _torchcodec_compat as compat
 
 
 def test_ctypes_finds_the_ffmpeg_that_torchcodec_loaded():

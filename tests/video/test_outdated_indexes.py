@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode import index_store
 from raydecode.options.models import FrameOptions
 from raydecode.reader.opener import Opener
 from raydecode.stats import Stats
 from raydecode.storage import VideoId, open_source
 from raydecode.storage.folder import Folder
+from raydecode.stores import index_store
 from tests.video.engine import opened
 
 DATA = Path(__file__).parents[1] / "data" / "stored" / "misread"

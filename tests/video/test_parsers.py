@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from raydecode.errors import VideoError
-from raydecode.video import mp4
 from raydecode.video.bitstream import inspector_for
 from raydecode.video.bitstream.av1 import closure
-from raydecode.video.fetch import fetcher_for
-from raydecode.video.index import DAMAGED
+from raydecode.video.container import mp4
+from raydecode.video.container.fetch import fetcher_for
+from raydecode.video.index.model import DAMAGED
 from tests.video.engine import VALID, opened, read
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydecode.stats import Stats, take_counts
-from raydecode.video.backends import StreamDecoder
 from raydecode.video.bitstream import av1
-from raydecode.video.plan import plan
+from raydecode.video.decode.backends import StreamDecoder
+from raydecode.video.index.plan import plan
 from tests.support.awkward import H264, YUV, encode, ffmpeg
 from tests.support.oracle import decode_all
 from tests.video.engine import BACKENDS, assert_right, make, opened, read

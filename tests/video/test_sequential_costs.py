@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import raydecode as rd
-from raydecode.video import open_video, sequential
-from raydecode.video.index import KEY, PROVEN
+from raydecode.video.decode import open_video, sequential
+from raydecode.video.index.model import KEY, PROVEN
 from tests.support import oracle
 from tests.video.engine import BACKENDS, assert_right, opened
 

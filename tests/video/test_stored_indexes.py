@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raydecode.stats import Stats
-from raydecode.video import index as flags
-from raydecode.video.stored import INDEX_FIELDS, from_record, to_record
+from raydecode.video.index import model as flags
+from raydecode.video.index.stored import INDEX_FIELDS, from_record, to_record
 from tests.support.oracle import decode_all
 from tests.video.engine import VALID, assert_right, errors, opened, read
 

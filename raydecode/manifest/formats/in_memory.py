@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode import formats, row_sizes
 from raydecode.errors import ManifestError
+from raydecode.manifest import row_sizes
 from raydecode.manifest.formats import (
     MAX_TABLE_ROWS,
     TABLE_BYTES,
@@ -30,6 +30,7 @@ from raydecode.manifest.inputs import InputFile
 from raydecode.manifest.rows import SIZE
 from raydecode.manifest.schema import IN_MEMORY, ColumnRoles, check_keys, plain, unify
 from raydecode.manifest.values import shown
+from raydecode.storage import versioned
 from raydecode.storage.file_names import escaped
 from raydecode.storage.urls import redact
 
@@ -120,10 +121,10 @@ class _TableSlice:
         yield table
 
     def __getstate__(self) -> bytes:
-        return formats.to_stream(next(self(self.texts)))
+        return versioned.to_stream(next(self(self.texts)))
 
     def __setstate__(self, stream: bytes) -> None:
-        self.table, self.texts = formats.from_stream(stream), {}
+        self.table, self.texts = versioned.from_stream(stream), {}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from PIL import Image
 
-from raydecode import formats
 from raydecode.errors import ManifestError, OptionError, RunError
 from raydecode.manifest import rows as names
 from raydecode.manifest.discover import classify
@@ -36,6 +35,7 @@ from raydecode.manifest.inputs import InputFile, is_http
 from raydecode.manifest.manifest import Manifest, Shard
 from raydecode.manifest.rows import ROW_ID, RowLayout, user_columns
 from raydecode.manifest.schema import conform, is_list, plain
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder, Forbidden
 from raydecode.storage.urls import StorageOptions
 
@@ -150,7 +150,7 @@ def _stored_steps(folder: Folder, episodes: Sequence[Episode]) -> list[tuple[str
 
     def has_some(name: str) -> bool:
         with folder.open(name) as file:
-            groups = formats.row_groups(file, f"{folder}/{name}", ["episode_index"])
+            groups = versioned.row_groups(file, f"{folder}/{name}", ["episode_index"])
             return any(
                 np.isin(group["episode_index"].to_numpy(), indices).any() for group in groups
             )

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode import formats
 from raydecode.errors import ManifestError, RunError
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 INFO = "meta/info.json"
@@ -95,7 +95,7 @@ def _depth_levels(feature: Mapping[str, Any]) -> tuple[float, ...] | None:
 
 def read_table(folder: Folder, name: str) -> pa.Table:
     try:
-        return formats.from_parquet(folder.read(name), f"{folder}/{name}")
+        return versioned.from_parquet(folder.read(name), f"{folder}/{name}")
     except RunError as error:
         raise ManifestError(str(error)) from None
 

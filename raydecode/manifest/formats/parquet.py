@@ -25,8 +25,8 @@ from raydecode.manifest.formats import (
 )
 from raydecode.manifest.inference import choose_type, possible_types
 from raydecode.manifest.inputs import InputFile, file_changed, map_files
+from raydecode.manifest.row_sizes import row_bytes
 from raydecode.manifest.schema import ColumnRoles, unify
-from raydecode.row_sizes import row_bytes
 from raydecode.storage.file_names import escaped
 
 # Limited, because a shard that starts inside a row group must decode the rows before it.

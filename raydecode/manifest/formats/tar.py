@@ -18,8 +18,8 @@ from raydecode.manifest.formats import TABLE_BYTES, VIDEO_EXTENSIONS, Format, Pi
 from raydecode.manifest.inference import cast_text, choose_type, possible_types
 from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream_version
 from raydecode.manifest.other_videos import by_sampling, has_video
+from raydecode.manifest.row_sizes import Sizes, runs
 from raydecode.manifest.schema import ColumnRoles
-from raydecode.row_sizes import Sizes, runs
 from raydecode.storage.file_names import escaped
 
 _SIDECARS = ("json", "txt", "cls")  # Members that describe the video of the same name.

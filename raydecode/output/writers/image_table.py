@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raydecode import formats, row_sizes
+from raydecode.manifest import row_sizes
 from raydecode.output.ledger import Ledger, keep_copy
 from raydecode.output.writers import Destination, with_hex_phash
-from raydecode.reader.optional_columns import file_name_column
+from raydecode.reader.columns.optional import file_name_column
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 NAME = "metadata.parquet"
@@ -38,12 +39,12 @@ def rows_of(folder: Folder, parts: Sequence[str]) -> Iterator[pa.Table]:
     """With tensors as flat lists, which is all that Hugging Face's `datasets` takes."""
     for name in parts:
         with folder.open(name) as file:
-            for table in formats.row_groups(file, f"{folder}/{name}"):
+            for table in versioned.row_groups(file, f"{folder}/{name}"):
                 table = with_hex_phash(table)
                 fields = [
                     pa.field(f.name, getattr(f.type, "storage_type", f.type)) for f in table.schema
                 ]
-                yield table.cast(formats.stamped(pa.schema(fields), formats.RUN_FORMAT))
+                yield table.cast(versioned.stamped(pa.schema(fields), versioned.RUN_FORMAT))
 
 
 def write(file: IO[bytes], tables: Iterable[pa.Table]) -> None:
@@ -101,8 +102,8 @@ def _added_columns(
     folder: Folder, keys: Sequence[str], ours: set[str]
 ) -> tuple[pa.Array, pa.Table] | None:
     """The name of each row's first file, and the user's columns."""
-    with suppress(formats.Damaged, pa.ArrowException), folder.open(NAME) as file:
-        names = formats.schema_of(file, NAME).names
+    with suppress(versioned.Damaged, pa.ArrowException), folder.open(NAME) as file:
+        names = versioned.schema_of(file, NAME).names
         added = [name for name in names if name not in ours and not name.startswith("__index_")]
         if added and (key := next(filter(names.__contains__, keys), None)):
             table = pq.ParquetFile(file).read([key, *added])

@@ -18,16 +18,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode import formats
 from raydecode.manifest.rows import ROW_ID
 from raydecode.output import dataset_card
 from raydecode.output.ledger import Ledger
 from raydecode.output.writers import Destination, files_in, image_table, with_files
 from raydecode.output.writers.image_table import name_columns
 from raydecode.output.writers.parquet import ParquetWriter
-from raydecode.reader import optional_columns
-from raydecode.reader.arrow import SUFFIXES
-from raydecode.reader.optional_columns import MEDIA, MEDIA_FILE
+from raydecode.reader.columns import optional
+from raydecode.reader.columns.arrow import SUFFIXES
+from raydecode.reader.columns.optional import MEDIA, MEDIA_FILE
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 _THREADS = 16
@@ -91,17 +91,17 @@ class ImagesWriter(ParquetWriter):
         folder = destination.folder
         named = {
             pixels: names
-            for pixels, names in name_columns(formats.schema_of(file, where), destination).items()
+            for pixels, names in name_columns(versioned.schema_of(file, where), destination).items()
             if destination.with_media and (columns is None or pixels in columns)
         }
 
         def contents(name: str) -> bytes:
             if not MEDIA_FILE.fullmatch(name) or not (data := folder.read(name)):
-                raise formats.Damaged(f"{folder}/{name} is missing")
+                raise versioned.Damaged(f"{folder}/{name} is missing")
             return data
 
         stored = columns and list(dict.fromkeys(named.get(name, name) for name in columns))
-        for table in formats.row_groups(file, where, stored):
+        for table in versioned.row_groups(file, where, stored):
             for pixels, names in named.items():
                 table = table.add_column(
                     table.schema.get_field_index(names) + 1, pixels, table[names]
@@ -119,8 +119,8 @@ class ImagesWriter(ParquetWriter):
     def media_of(cls, part: str, destination: Destination) -> pa.Table:
         found, where = [super().media_of(part, destination)], f"{destination.folder}/{part}"
         with destination.folder.open(part) as file:
-            columns = list(name_columns(formats.schema_of(file, where), destination).values())
-            for table in formats.row_groups(file, where, [ROW_ID, "sample_index", *columns]):
+            columns = list(name_columns(versioned.schema_of(file, where), destination).values())
+            for table in versioned.row_groups(file, where, [ROW_ID, "sample_index", *columns]):
                 for cells in (table[name].combine_chunks() for name in columns):
                     is_list = pa.types.is_list(cells.type)
                     rows = pc.list_parent_indices(cells) if is_list else np.arange(len(cells))
@@ -171,7 +171,7 @@ class _Places:
             sizes, name = self._sizes[inside], f"{inside}/{base}"
             if name in sizes and not self._holds(name, data):
                 name = f"{inside}/{stem}_{hashlib.sha256(data).hexdigest()[:8]}{suffix}"
-            if name not in sizes and len(sizes) < optional_columns.FOLDER_FILES:
+            if name not in sizes and len(sizes) < optional.FOLDER_FILES:
                 sizes[name] = len(data)
                 self._added[inside] += 1
                 break

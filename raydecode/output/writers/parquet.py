@@ -6,10 +6,10 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydecode import formats
 from raydecode.errors import ManifestError
 from raydecode.output import dataset_card
 from raydecode.output.writers import Destination, Writer
+from raydecode.storage import versioned
 
 _PAGE_BYTES = 1 << 20
 _CHUNK_BYTES = 256 << 10
@@ -24,7 +24,7 @@ class ParquetWriter(Writer):
     suffix = ".parquet"
 
     def __init__(self, sink: pa.NativeFile, schema: pa.Schema, destination: Destination):
-        stamped = formats.stamped(schema, formats.RUN_FORMAT)
+        stamped = versioned.stamped(schema, versioned.RUN_FORMAT)
         pixel_columns = [name for name in destination.pixel_columns if name in schema.names]
         self._writer = pq.ParquetWriter(sink, stamped, **_settings(schema, pixel_columns))
 
@@ -45,7 +45,7 @@ class ParquetWriter(Writer):
     def read(
         file: IO[bytes], where: str, columns: Sequence[str] | None, destination: Destination
     ) -> Iterator[pa.Table]:
-        return formats.row_groups(file, where, columns)
+        return versioned.row_groups(file, where, columns)
 
     @classmethod
     def card(
@@ -54,7 +54,7 @@ class ParquetWriter(Writer):
         folder, schema = destination.folder, None
         if name := next(iter(parts), None):
             with folder.open(name) as file:
-                schema = formats.schema_of(file, f"{folder}/{name}")
+                schema = versioned.schema_of(file, f"{folder}/{name}")
         return dataset_card.card_for("part-*", contents, dataset_card.tensor_features(schema))
 
 

@@ -16,12 +16,12 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode import formats
 from raydecode.manifest.rows import ROW_ID
 from raydecode.output import dataset_card
 from raydecode.output.writers import Destination, Writer, with_files, with_hex_phash
-from raydecode.reader.arrow import SUFFIXES
-from raydecode.reader.optional_columns import STORED_AUDIO
+from raydecode.reader.columns.arrow import SUFFIXES
+from raydecode.reader.columns.optional import STORED_AUDIO
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 _TABLE = re.compile(r"__table_\d+__")
@@ -61,11 +61,12 @@ class WebDatasetWriter(Writer):
             listed = listed.set_column(
                 listed.schema.get_field_index("audio"), "audio", pa.array(names)
             )
-        metadata = formats.stamped(listed.schema, formats.RUN_FORMAT).metadata | {
+        metadata = versioned.stamped(listed.schema, versioned.RUN_FORMAT).metadata | {
             b"raydecode.audio": "1" * self._has_audio
         }
         self._add(
-            f"__table_{self._tables}__", formats.to_stream(listed.replace_schema_metadata(metadata))
+            f"__table_{self._tables}__",
+            versioned.to_stream(listed.replace_schema_metadata(metadata)),
         )
         self._tables += 1
         rows = (
@@ -99,8 +100,8 @@ class WebDatasetWriter(Writer):
                     return file.read(members[name].size)
 
                 for name in filter(_TABLE.fullmatch, members):
-                    table = formats.from_stream(contents(name))
-                    formats.check_stamp(stamp := table.schema.metadata, where)
+                    table = versioned.from_stream(contents(name))
+                    versioned.check_stamp(stamp := table.schema.metadata, where)
                     table = table.select(
                         [n for n in table.schema.names if columns is None or n in columns]
                     )
@@ -125,7 +126,7 @@ class WebDatasetWriter(Writer):
                         )
                     yield table
         except (tarfile.TarError, pa.ArrowException, KeyError) as error:
-            raise formats.Damaged(f"{where} is damaged: {error}") from None
+            raise versioned.Damaged(f"{where} is damaged: {error}") from None
 
     @classmethod
     def card(
@@ -166,7 +167,7 @@ def _tables(folder: Folder, part: str) -> Iterator[pa.Table]:
         for member in archive:
             if _TABLE.fullmatch(member.name):
                 file.seek(member.offset_data)
-                yield formats.from_stream(file.read(member.size))
+                yield versioned.from_stream(file.read(member.size))
 
 
 def _longest(folder: Folder, part: str, column: str) -> int:

@@ -1,6 +1,6 @@
 """Parses packets' codec headers, because containers can be wrong about keyframes and frame order.
 
-Each codec has an `Inspector`, which gives a packet's flags (see `raydecode.video.index`).
+Each codec has an `Inspector`, which gives a packet's flags (see `raydecode.video.index.model`).
 """
 
 from array import array
@@ -19,7 +19,7 @@ from raydecode.video.bitstream.other_codecs import (
     Vp8Inspector,
     Vp9Inspector,
 )
-from raydecode.video.index import DAMAGED, SHOWN, START, ZERO_TAIL, CodecParameters
+from raydecode.video.index.model import DAMAGED, SHOWN, START, ZERO_TAIL, CodecParameters
 
 # Codecs whose packets each hold one picture and everything needed to decode it.
 _INTRA = ("cfhd", "dnxhd", "dvvideo", "hap", "huffyuv", "jpeg2000", "magicyuv", "mjpeg", "prores")

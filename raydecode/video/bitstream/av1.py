@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from raydecode.video.bitstream.base import Bits, Inspector, Malformed
-from raydecode.video.index import START
+from raydecode.video.index.model import START
 
 SEQUENCE_HEADER, FRAME_HEADER, TILE_GROUP, FRAME = 1, 3, 4, 6
 

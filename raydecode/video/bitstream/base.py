@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 
-from raydecode.video.index import (
+from raydecode.video.index.model import (
     DAMAGED,
     HIDDEN,
     NO_CROP,

@@ -14,7 +14,7 @@ from raydecode.video.bitstream.base import (
     read_units,
     sei_messages,
 )
-from raydecode.video.index import DISPOSABLE, START, CodecParameters
+from raydecode.video.index.model import DISPOSABLE, START, CodecParameters
 
 _SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
 _HEADERS = (*range(_SEI, 14), 15)

@@ -12,7 +12,7 @@ from raydecode.video.bitstream.base import (
     read_units,
     sei_messages,
 )
-from raydecode.video.index import DISPOSABLE, START, CodecParameters
+from raydecode.video.index.model import DISPOSABLE, START, CodecParameters
 
 _LEADING, _SKIPPED_LEADING = range(6, 10), (8, 9)
 _BLA, _IDR, _CRA = range(16, 19), (19, 20), 21

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from raydecode.video.bitstream.base import Bits, Inspector, Malformed, check_zero_runs
-from raydecode.video.index import DISPOSABLE, OPEN, RESTARTS, SHOWN, START, CodecParameters
+from raydecode.video.index.model import DISPOSABLE, OPEN, RESTARTS, SHOWN, START, CodecParameters
 
 _PICTURE, _SEQUENCE, _EXTENSION = b"\0\0\1\0", b"\0\0\1\xb3", b"\0\0\1\xb5"
 _VOP = b"\0\0\1\xb6"

@@ -5,7 +5,7 @@ H.264, HEVC and MPEG-4 can change only with new codec parameters, which their in
 
 from raydecode.video.bitstream import av1, other_codecs
 from raydecode.video.bitstream.base import Bits, Malformed
-from raydecode.video.index import CodecParameters
+from raydecode.video.index.model import CodecParameters
 
 _AV1_RECORD_BYTES = 4
 _VP9_RGB = 7

@@ -1,0 +1,409 @@
+"""The `extract` job: the driver's side, and the worker that writes and commits a unit."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from typing import Any
+
+from raydecode.errors import RunError
+from raydecode.manifest import Manifest
+from raydecode.manifest.manifest import WHERE_VIDEOS_ARE
+from raydecode.manifest.rows import ROW_ID, no_rows
+from raydecode.manifest.secrets import stored_rows
+from raydecode.options.models import ExtractOptions
+from raydecode.output import commit, layout, receipts, run, run_manifest, status
+from raydecode.output.append import revision
+from raydecode.output.append.changes import VersionLog
+from raydecode.output.commit import UnitWriter
+from raydecode.output.invocation import invocation_of
+from raydecode.output.parts import same_types
+from raydecode.output.plan import save_plan, saved_bucket_count, saved_units
+from raydecode.output.receipts import Receipt
+from raydecode.output.record import (
+    Replacement,
+    RunRecord,
+    as_made,
+    recorded_functions,
+    recorded_options,
+)
+from raydecode.output.retries import (
+    GONE,
+    find_replaced,
+    first_attempt,
+    next_attempt,
+    removal_in,
+    with_lost_images,
+)
+from raydecode.output.run_manifest import RunManifest
+from raydecode.output.signed_urls import with_secrets
+from raydecode.output.writers.parquet import check_columns
+from raydecode.reader.columns.base import ManifestColumns
+from raydecode.reader.opener import check_folders
+from raydecode.reader.samples import Failure
+from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
+from raydecode.reader.stages.clips import for_manifest
+from raydecode.runtime.buckets import Bucket, buckets_of
+from raydecode.runtime.executor import Executor, executor_for
+from raydecode.runtime.guard import Protection
+from raydecode.runtime.planner import UNIT_BYTES, Planner
+from raydecode.runtime.worker import DecodeWorker
+from raydecode.stats import ProgressTracker, Report, Stats, Watch, take_counts
+from raydecode.storage import versioned
+from raydecode.storage.folder import Folder
+from raydecode.storage.urls import WEB, Location, protocol_of, redact
+from raydecode.video.decode import backends
+
+_LostSamples = Mapping[str, Mapping[int, set[int]]]
+_COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6, "mp4": 24}
+"""About how many times smaller each encoding is, so that parts come out alike in size."""
+
+
+def run_extraction(
+    source: object, out: Location, options: ExtractOptions, watch: Watch = None, quiet: bool = False
+) -> Report:
+    began, folder = time.perf_counter(), Folder(out, options.storage_options)
+    asked = options
+    if not (options.overwrite or protocol_of(folder.location) in WEB):  # `claimed` refuses those.
+        options = as_made(options, RunRecord.load(folder))
+    has_former_defaults = options.model_fields_set != asked.model_fields_set or any(
+        value is not getattr(asked, name) for name, value in options
+    )
+    whole = manifest_of(source, options)
+    options = for_manifest(options, whole)
+    spec = extraction_spec(options, whole)
+    given = run_manifest.for_new_run(whole, spec)
+    new_record = RunRecord(
+        run=uuid.uuid4().hex[:8],
+        options=recorded_options(options),
+        functions=recorded_functions(options),
+        invocation=invocation_of(source, options),
+        manifest={
+            "source": redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else None,
+            **given.described,
+        },
+        pixel_columns=[column.name for column in spec.pixel_columns],
+        pixel_formats={
+            c.name: c.pixel_format for c in spec.pixel_columns if c.pixel_format != "rgb24"
+        },
+        backend=None if options.backend == "auto" else backends.choose(options.backend),
+    )
+    folders = folder.location, options.index, options.proxies
+    executor = executor_for(options, whole, *folders, quiet=quiet)
+    report = Report(str(folder))
+    with folder.claimed():
+        if options.overwrite and layout.RECORD in folder.sizes():
+            executor.start()  # A job that can't start must not cost the run that it would replace.
+        if not options.overwrite and (planned := run_manifest.as_planned(whole, given, folder)):
+            given = planned
+            new_record.manifest = {"source": new_record.manifest["source"], **given.described}
+        described = new_record.manifest
+        if grown := options.append and _grown_run(folder, new_record):
+            given = run_manifest.for_appending(whole, grown)
+            described = {"source": described["source"], **given.described}
+            new_record.manifest = grown.manifest
+        record = run.start(
+            folder,
+            new_record,
+            overwrite=options.overwrite,
+            allow_changed_code=options.allow_changed_code,
+        )
+        extraction = _Extraction(folder, record, given, spec, options, executor, report, watch)
+        # A run that takes the place of an older one with no samples gets today's defaults.
+        if not (starts_over := has_former_defaults and record.run == new_record.run):
+            record = extraction.carry_on(described if grown else None)
+    if starts_over:
+        return run_extraction(source, out, asked, watch, quiet)
+    report = status.with_totals(report, folder, record)
+    report.units = (record.plan or {})["units"]
+    if not report.units_run:
+        report.rows_added = 0  # The record's count is that of an earlier call.
+    report.seconds = time.perf_counter() - began
+    _check_errors(report.errors, options, report.first_error, folder)
+    if report.dropped and not (report.samples or report.errors):
+        counts = ", ".join(f"{count:,} as {reason}" for reason, count in report.dropped.items())
+        raise RunError(f"nothing was extracted: every sample was dropped, {counts}")
+    if report.errors and not report.samples:
+        is_lost = set(report.errors_by_kind) == {"not_found"} and not whole.listed
+        hint = f". {WHERE_VIDEOS_ARE}" if is_lost else ""
+        what = "what wasn't dropped" if report.dropped else "all of it"
+        raise RunError(
+            f"nothing was extracted: {what} failed, as `raydecode errors` lists, and "
+            f"only --retry-errors tries again. The first error: {report.first_error}{hint}"
+        )
+    if not report.samples:
+        raise RunError("nothing was extracted: the sampler chose no frame of any video")
+    return report
+
+
+def _grown_run(folder: Folder, new_record: RunRecord) -> RunRecord | None:
+    """The folder's run, if it has a plan and differs in nothing but its manifest."""
+    record = RunRecord.load(folder)
+    if not (record and record.plan) or record.deleting:
+        return None
+    return None if record.changes_in(replace(new_record, manifest=record.manifest)) else record
+
+
+def _in_order(spec: JobSpec, columns: Sequence[str]) -> JobSpec:
+    """The folder's parts keep their order of columns, whatever a later manifest's is."""
+    kept = set(spec.columns[0].names)
+    ordered = ManifestColumns(tuple(name for name in columns if name in kept))
+    return replace(spec, columns=(ordered, *spec.columns[1:]))
+
+
+def extraction_spec(options: ExtractOptions, manifest: Manifest) -> JobSpec:
+    check_columns(manifest.schema)
+    check_folders(options)
+    return make_spec(options, manifest, reserved=commit.ERROR_FILE_COLUMNS)
+
+
+@dataclass
+class _Extraction:
+    """Does what is left of a run."""
+
+    folder: Folder
+    record: RunRecord
+    given: RunManifest
+    spec: JobSpec
+    options: ExtractOptions
+    executor: Executor
+    report: Report
+    watch: Watch
+
+    def carry_on(self, described: dict[str, Any] | None) -> RunRecord:
+        """To append, ``described`` is the record's entry for the manifest."""
+        try:
+            if self.record.plan and described:
+                self._append(described)
+            elif self.record.plan:
+                revision.refuse_changed_videos(self._stored_plan(), self._as_planned.identity)
+            record = self.record
+            has_retries = self.options.retry_errors and record.totals and record.totals["errors"]
+            if has_retries or not (record.complete and run.matches_totals(self.folder, record)):
+                self._run()
+        except versioned.Damaged:  # A file may be missing because another run has replaced it.
+            run.confirm(self.folder, self.record.run, self.record.revision)
+            raise
+        return self.record
+
+    def _append(self, described: dict[str, Any]) -> None:
+        def plan_rows(manifest: Manifest, tag: str, first: int) -> dict[str, int]:
+            self._settle_backend()
+            buckets = buckets_of(manifest, self.executor)
+            return self._save_plan(tag, [replace(b, number=b.number + first) for b in buckets])
+
+        self.record, self.report.changes = revision.revise(
+            self._stored_plan(), described, plan_rows, prune=self.options.prune
+        )
+
+    def _stored_plan(self) -> revision.Plan:
+        return revision.Plan(self.folder, self.record, self.given.manifest, self.spec)
+
+    @cached_property
+    def _as_planned(self) -> RunManifest:
+        """After an append, the plan has row IDs and column types of its own."""
+        if not self.record.appended:
+            return self.given
+        identity = self.given.identity
+        manifest = self._stored_plan().renumbered(needs_ids=bool(identity.shards))
+        identity = replace(identity, shards=identity.shards and manifest.shards)
+        return replace(self.given, manifest=manifest, identity=identity)
+
+    def _run(self) -> None:
+        folder, record = self.folder, self.record
+        self.given = self._as_planned
+        self.spec = _in_order(self.spec, self.given.manifest.schema.names)
+        if record.complete:
+            record.complete = False
+            run.update(folder, record)
+        done = self._receipts()
+        retries = {unit for unit, receipt in done.items() if receipt.errors}
+        if self.options.retry_errors:
+            record.replaced += find_replaced(folder, record, done, self.spec, self.given.identity)
+        else:
+            retries = run.half_retried(folder, done)
+        lost = run.rows_with_lost_images(folder, record, done)
+        retries |= run.outdated(record, done) | lost.keys()
+        if retries or not record.plan or len(done) < record.plan["units"]:
+            self._run_units(self._plan(), done, retries, lost)
+
+        done = run.intact(folder, receipts.latest(folder, record.run, done.values()))
+        run.confirm(folder, record.run, record.revision)
+        if run.outdated(record, done):
+            raise RunError(f"another run was still writing to {folder}; run this again")
+        if not record.plan or len(done) < record.plan["units"]:
+            raise RunError(f"files vanished from {folder} during the run; run it again")
+        _pixel_types(done)
+        record.totals = receipts.totals(done.values())
+        record.video_counts = status.count_videos(folder, record, done)
+        run.finish(
+            folder, record, done, commit.error_table(no_rows(self.given.manifest.schema), [])
+        )
+
+    def _receipts(self) -> dict[str, Receipt]:
+        """Those of the finished units. A unit that has lost a file is no longer finished."""
+        folder, name = self.folder, self.record.run
+        found = receipts.latest(folder, name)
+        done = run.intact(folder, found)
+        run.forget(folder, self.record, (found[unit] for unit in found.keys() - done.keys()))
+        return done
+
+    def _plan(self) -> dict[str, int]:
+        """Settles the back end and the units, and records both before anything is decoded."""
+        folder, record = self.folder, self.record
+        self._settle_backend()
+        if not record.plan:
+            count = saved_bucket_count(folder, record.run, self.given.manifest)
+            buckets = buckets_of(self.given.manifest, self.executor, count)
+            record.plan = self._save_plan(record.run, buckets)
+        run.update(folder, record)
+        return record.plan
+
+    def _settle_backend(self) -> None:
+        record, backend = self.record, self.executor.start()
+        run.refuse_changes(self.folder, record, replace(record, backend=backend))
+        record.backend, self.spec = backend, self.spec.with_backend(backend)
+
+    def _save_plan(self, tag: str, buckets: list[Bucket]) -> dict[str, int]:
+        unit_bytes = UNIT_BYTES * _COMPRESSION[self.options.chosen_encoding]
+        planner = Planner(self.spec, self.executor, unit_bytes)
+        plan = save_plan(self.folder, tag, planner, buckets, self.report.stats)
+        self.executor.publish(self.report.stats)
+        return plan
+
+    def _run_units(
+        self,
+        plan: dict[str, int],
+        done: dict[str, Receipt],
+        retries: set[str],
+        lost: _LostSamples,
+    ) -> None:
+        """Adds to ``done``."""
+        folder, record, options = self.folder, self.record, self.options
+        so_far = receipts.totals(receipt for unit, receipt in done.items() if unit not in retries)
+        _check_errors(so_far["errors"], options, so_far["first_error"], folder)
+        self.report.units, self.report.videos = plan["units"], plan["videos"]
+        left = plan["units"] - len(done) + len(retries)
+        progress = ProgressTracker(self.report, self.watch)
+        progress.start(left, plan["videos"] - so_far["videos"], so_far["errors"])
+
+        attempts: dict[int, dict[str, int | None]] = defaultdict(dict)
+        for unit, receipt in done.items():
+            attempts[layout.bucket_of(unit)][unit] = (
+                receipt.attempt + 1 if unit in retries else None
+            )
+        sources = [
+            partial(_units_left, folder, record.plan_tag(bucket), bucket, attempts[bucket])
+            for bucket in range(plan["buckets"])
+        ]
+        sources = [partial(with_secrets, source, self.given.identity) for source in sources]
+        make_worker = partial(
+            _ExtractWorker,
+            self.spec,
+            folder,
+            record.run,
+            record.replaced,
+            record.revision,
+            record.revised,
+            lost,
+        )
+        types = _pixel_types(done)
+        with closing(self.executor.run_units(make_worker, sources, left)) as results:
+            for node, (receipt, stats) in results:
+                done[receipt.unit] = receipt
+                types = same_types(types, receipt.pixel_types)
+                self.executor.publish(stats)
+                progress.add(node, stats, receipt.videos, sum(receipt.errors.values()))
+                _check_errors(progress.errors, options, receipt.first_error, folder)
+
+
+def _units_left(
+    folder: Folder, tag: str, bucket: int, attempts: Mapping[str, int | None]
+) -> Iterator[WorkUnit]:
+    """``attempts`` has, for each finished unit, the number of its retry, or None."""
+    for unit in saved_units(folder, tag, bucket):
+        if (attempt := attempts.get(unit.name, 0)) is not None:
+            yield replace(unit, attempt=attempt)
+
+
+def _pixel_types(done: dict[str, Receipt]) -> str | None:
+    """Raises unless the units' parts are all of one schema."""
+    return reduce(same_types, (receipt.pixel_types for receipt in done.values()), None)
+
+
+def _check_errors(count: int, options: ExtractOptions, example: str | None, folder: Folder) -> None:
+    if options.max_errors is not None and count > options.max_errors:
+        raise RunError(
+            f"max_errors is {options.max_errors}, and {count:,} samples failed, as listed in "
+            f"{folder}/{layout.ERRORS}. One error: {example}"
+        )
+
+
+class _ExtractWorker(DecodeWorker):
+    def __init__(
+        self,
+        spec: JobSpec,
+        folder: Folder,
+        run: str,
+        replaced: Sequence[Replacement] = (),
+        revision: int = 0,
+        revised: Mapping[str, int] = {},
+        lost: _LostSamples | None = None,
+    ) -> None:
+        super().__init__(spec)
+        self._folder = folder
+        self._run = run
+        self._replaced, self._revision, self._revised = replaced, revision, revised
+        self._lost = lost or {}
+        self._core = threading.Lock()
+
+    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[tuple[Receipt, Stats]]:
+        folder, run, stats = self._folder, self._run, self.stats
+        earlier = Receipt(unit.name, attempt=-1, videos=unit.videos)
+        lost = self._lost.get(unit.name, {})
+        if unit.attempt:
+            if folder.read(layout.receipt_name(run, unit.name, unit.attempt)):
+                # Committed by an actor that then died. The errors to retry are gone by now.
+                yield receipts.read(folder, run, unit.name, unit.attempt), Stats()
+                return
+            earlier = receipts.read(folder, run, unit.name, unit.attempt - 1)
+            errors, read = (
+                with_lost_images(commit.errors_of(folder, earlier), lost),
+                partial(self.read, protection=protection),
+            )
+            with self._core:
+                attempt = next_attempt(unit, errors, self._replaced, read)
+        else:
+            attempt = first_attempt(unit, self._replaced)
+
+        log = VersionLog(self.spec, earlier)
+        outcomes = itertools.chain(self.read(attempt.to_read, protection, log), attempt.failures)
+        raises = self.spec.options.on_error == "raise"
+        is_gone = removal_in(attempt.to_write.rows) == GONE
+        is_revised = earlier.revision < self._revised.get(unit.name, 0)
+        with closing(
+            UnitWriter(folder, run, self.spec, attempt.to_write, earlier, stats, self._revision)
+        ) as writer:
+            writer.drop_earlier(
+                attempt.redone, stored_rows(unit.rows) if is_revised else None, lost
+            )
+            # Only waiting for storage overlaps with the actor's other unit.
+            with self._core:
+                for outcome in outcomes:
+                    if isinstance(outcome, Failure) and raises and not is_gone[outcome.row]:
+                        raise outcome.error
+                    writer.add(outcome)
+                writer.flush()
+            began = time.perf_counter()
+            receipt = writer.commit(log.stored(unit.rows[ROW_ID].to_pylist()))
+        if not self._core.locked():
+            stats.write_seconds += time.perf_counter() - began
+        yield receipt, take_counts(stats)

@@ -1,0 +1,1 @@
+"""The output's columns, and how samples are laid out in them."""

@@ -1,0 +1,1 @@
+"""The steps from a video's requests to its finished samples. `row.stages_for` lists them."""

@@ -1,0 +1,225 @@
+"""Chooses which frames of a video its rows ask for. No I/O."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from raydecode.errors import OptionError, VideoError, call_user_code
+from raydecode.options.models import FrameOptions
+from raydecode.reader import rng
+from raydecode.reader.columns.base import PixelColumn
+from raydecode.reader.opener import Video
+from raydecode.reader.samples import (
+    OPEN_END,
+    Batch,
+    Failure,
+    Requests,
+    Samples,
+    Selection,
+    row_failed,
+    sample_failed,
+    too_short,
+)
+from raydecode.reader.spec import JobSpec
+from raydecode.reader.stages.clips import is_mp4
+from raydecode.sampling import Every, Window, spans_of
+from raydecode.video import limits
+from raydecode.video.index.model import Ints, Loss
+from raydecode.video.index.timeline import Timeline, between
+
+
+def select(
+    spec: JobSpec, column: PixelColumn, requests: Requests, video: Video, epoch: int
+) -> Selection:
+    selector = _Selector(spec.options, column, requests, video.timeline, video.index.survey.loss)
+    parts = selector.named() if spec.wants_frames else selector.sampled(epoch)
+    samples = Samples.join(parts, column.frames)
+    if requests.consumed is not None and not spec.options.compares_samples:
+        samples = samples[requests.wants(samples)]
+    order = np.argsort(samples.frames.max(axis=1), kind="stable")
+    return Selection(samples[order], selector.failures, left_out=selector.left_out)
+
+
+def span_of(requests: Requests, at: int, whole: Timeline) -> Timeline:
+    start, end = float(requests.start[at]), float(requests.end[at])
+    return between(whole, None if math.isnan(start) else start, None if math.isnan(end) else end)
+
+
+@dataclass
+class _Selector:
+    options: FrameOptions
+    column: PixelColumn
+    requests: Requests
+    whole: Timeline
+    loss: Loss | None
+    failures: list[Failure] = field(default_factory=list)
+    left_out: list[Batch] = field(default_factory=list)
+
+    @property
+    def _needs_spans(self) -> bool:
+        return bool(self.options.audio) or is_mp4(self.column)
+
+    def named(self) -> list[Samples]:
+        """The samples of rows that name their frames, all at once: there may be millions."""
+        requests, whole = self.requests, self.whole
+        frames = requests.frame_index.copy()
+        timed = ~np.isnan(requests.timestamp[:, 0])
+        if timed.any():
+            frames[timed] = self._frames_at(requests.timestamp[timed])
+        outside = (frames < 0) | (frames >= whole.num_frames)
+        good = np.asarray(~outside.any(axis=1))
+        for at in np.flatnonzero(~good).tolist():
+            step = int(outside[at].argmax())
+            if timed[at]:
+                self._fail(at, self._no_such_time(float(requests.timestamp[at, step])))
+            else:
+                self._fail(at, self._no_such_frame(int(frames[at, step]), whole))
+
+        low, high = np.zeros(len(frames), np.int64), np.full(len(frames), whole.num_frames - 1)
+        if isinstance(window := self.options.sample, Window):
+            bounded = ~(np.isnan(requests.start) & np.isnan(requests.end))
+            for at in np.flatnonzero(good & bounded).tolist():
+                try:
+                    low[at], high[at] = self._bounds_around(at, int(frames[at, 0]))
+                except VideoError as error:
+                    good[at] = False
+                    self._fail(at, error)
+            frames = frames + np.array(window.offsets)
+        inside = np.clip(frames, low[:, None], high[:, None])
+        index = np.zeros(len(frames), np.int64)
+        samples = Samples.of(requests.row, index, inside, whole.times[inside], inside != frames)
+        if self._needs_spans:
+            span = spans_of(self.options.sample, whole, frames)
+            given = np.column_stack([requests.start, requests.end])
+            has_own = np.isfinite(given).all(axis=1) & (inside.shape[1] == 1)
+            samples = replace(samples, span=np.where(has_own[:, None], given, span))
+        samples = self._in_views(samples[good])
+        return [samples[requests.wants(samples)] if self.options.views > 1 else samples]
+
+    def _in_views(self, samples: Samples) -> Samples:
+        """Each sample once for each view. `Framing` tells them apart by their index."""
+        if (views := self.options.views) == 1:
+            return samples
+        repeated = samples[np.repeat(np.arange(len(samples)), views)]
+        return replace(repeated, index=repeated.index * views + np.arange(len(repeated)) % views)
+
+    def sampled(self, epoch: int) -> list[Samples]:
+        requests, options = self.requests, self.options
+        sampler = options.sample or Every()
+        parts = []
+        for at, row_id in enumerate(requests.row_id.tolist()):
+            try:
+                span = span_of(requests, at, self.whole)
+                generator = rng.generator(options.seed, epoch, row_id)
+                chosen = call_user_code("sampler", requests.video, sampler, span, generator)
+                parts.append(self._samples(at, span, self._checked(chosen)))
+            except VideoError as error:
+                self._fail(at, error)
+        return parts
+
+    def _samples(self, at: int, span: Timeline, frames: Ints) -> Samples:
+        requests = self.requests
+        if self.options.tolerance:
+            frames = _snapped(frames, span, self.options.tolerance)
+        inside = np.clip(frames, 0, span.num_frames - 1)
+        samples = Samples.of(
+            np.full(len(frames), requests.row[at]),
+            np.arange(len(frames)),
+            inside + span.first_frame,
+            span.times[inside],
+            inside != frames,
+        )
+        if self._needs_spans and len(samples):
+            samples = replace(samples, span=spans_of(self.options.sample or Every(), span, frames))
+        if not len(samples) and requests.sample_start[at] <= 0:
+            self.left_out.append(too_short(int(requests.row[at]), 0))
+        samples, stop = self._in_views(samples), int(requests.sample_stop[at])
+        if not self.options.compares_samples:
+            first = max(int(requests.sample_start[at]), 0)
+            samples = samples[first : None if stop == OPEN_END else stop]
+        if self.column.clip_length or not samples.is_pad.any():
+            return samples
+        # Only a clip has padding. A lone frame outside the span is a mistake.
+        for bad in np.flatnonzero(samples.is_pad[:, 0]).tolist():
+            error = self._no_such_frame(
+                int(frames[samples.index[bad] // self.options.views, 0]), span
+            )
+            failure = sample_failed(samples, bad, error.of(requests.video))
+            self.failures.append(replace(failure, sample=None))
+        return samples[~samples.is_pad[:, 0]]
+
+    def _checked(self, chosen: object) -> Ints:
+        """A sampler's answer as ``[samples, frames]``."""
+        length = self.column.clip_length
+        try:
+            if self.column.is_variable:
+                length = np.atleast_1d(chosen).shape[-1] or 1  # type: ignore[call-overload]
+            frames = np.atleast_1d(np.asarray(chosen))
+        except ValueError:
+            raise OptionError("the sampler returned clips of different lengths") from None
+        if frames.size and frames.dtype.kind not in "iu":
+            raise OptionError(f"the sampler must return whole frame indices, not {chosen!r:.80}")
+        if frames.size and length is None and frames.ndim > 1:
+            raise OptionError(
+                f"the sampler returned shape {frames.shape}; to give clips, it needs the attribute "
+                f"clip_length = {frames.shape[-1]}"
+            )
+        if frames.size and length and (frames.ndim > 2 or frames.shape[-1] != length):
+            raise OptionError(
+                f"the sampler returned shape {frames.shape}, but its clip_length is {length}"
+            )
+        limits.check_count(frames.size, "frames")
+        return frames.astype(np.int64).reshape(-1, length or 1)
+
+    def _frames_at(self, times: np.ndarray) -> Ints:
+        """-1 for a time outside the video."""
+        whole = self.whole
+        if self.column.camera is None:
+            return np.where(whole.covers(times), whole.frames_at(times), -1)
+        frames = np.searchsorted((whole.times[1:] + whole.times[:-1]) / 2, times)
+        return np.where(abs(whole.times[frames] - times) <= 0.5 / whole.fps, frames, -1)
+
+    def _bounds_around(self, at: int, frame: int) -> tuple[int, int]:
+        span = span_of(self.requests, at, self.whole)
+        low, high = span.first_frame, span.first_frame + span.num_frames - 1
+        if not low <= frame <= high:
+            raise VideoError(
+                "out_of_range", f"frame {frame} lies outside the row's span, frames {low} to {high}"
+            )
+        return low, high
+
+    def _no_such_frame(self, frame: int, span: Timeline) -> VideoError:
+        holder = "video" if span is self.whole else "span"
+        cause = f"frame {frame} was asked for, but the {holder} has {span.num_frames}"
+        return self._beyond(cause, span is self.whole and frame > 0)
+
+    def _no_such_time(self, time: float) -> VideoError:
+        cause = f"{time:g} s was asked for, but the video lasts {self.whole.end:g} s"
+        if 0 < time < self.whole.end and self.column.camera is not None:
+            cause = f"no frame lies within half a frame of {time:g} s"
+        return self._beyond(cause, time > 0)
+
+    def _beyond(self, cause: str, is_late: bool) -> VideoError:
+        if self.loss and is_late:
+            return VideoError(self.loss.kind, f"{cause}, and {self.loss.cause}")
+        return VideoError("out_of_range", cause)
+
+    def _fail(self, at: int, error: VideoError) -> None:
+        self.failures.append(row_failed(self.requests, at, error.of(self.requests.video)))
+
+
+def _snapped(frames: Ints, span: Timeline, tolerance: float) -> Ints:
+    """Each keyframe stands in for the nearest frame within the tolerance, and for no other."""
+    keys, flat = span.keyframes, frames.ravel().copy()
+    known = np.flatnonzero((flat >= 0) & (flat < span.num_frames))
+    if not len(keys):
+        return frames
+    times, key_times = span.times[flat[known]], span.times[keys]
+    nearest = np.searchsorted((key_times[1:] + key_times[:-1]) / 2, times)
+    distance = abs(key_times[nearest] - times)
+    by_distance = np.argsort(distance, kind="stable")
+    winners = by_distance[np.unique(nearest[by_distance], return_index=True)[1]]
+    winners = winners[distance[winners] <= tolerance]
+    flat[known[winners]] = keys[nearest[winners]]
+    return flat.reshape(frames.shape)

@@ -1,0 +1,109 @@
+"""Divides a manifest into buckets: sets of videos whose rows one task can plan in memory."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from raydecode.manifest import LeRobotManifest, Manifest, Shard, row_sizes
+from raydecode.manifest import rows as names
+from raydecode.manifest.secrets import replaced_urls
+from raydecode.manifest.table_videos import NEIGHBOURS
+from raydecode.reader import rng
+from raydecode.runtime.executor import Executor
+from raydecode.runtime.regroup import Source, regroup_here, regroup_on_ray
+from raydecode.storage.urls import without_secrets
+
+BUCKET_ROWS = 250_000
+BUCKET_BYTES = 96 << 20
+BATCH_BYTES = 192 << 20
+"""The most of a bucket that is planned at once. One video's rows alone may be more."""
+# Regrouping makes up to an object for each pair of a task and a bucket.
+_MOST_BUCKETS = 1024
+_MOST_TASKS = 256
+_LONG_VIDEO_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A piece of a manifest that has all the rows of its videos, and usually fits in memory."""
+
+    number: int
+    count: int
+    """How many buckets the manifest has."""
+    sources: Sequence[Source]
+
+    def batches(self) -> Iterator[tuple[pa.Table, bool]]:
+        """Its rows in the manifest's order, each table with whether it is the only one."""
+        tables = (table for source in self.sources for table in source())
+        is_first = True
+        for rows, is_last in row_sizes.batches(tables, BATCH_BYTES):
+            yield rows, is_first and is_last
+            is_first = False
+            del rows  # Before the next are read.
+
+
+def buckets_by_rows(manifest: Manifest) -> int:
+    """How many buckets a manifest of short rows has."""
+    rows = BUCKET_ROWS
+    if isinstance(manifest, LeRobotManifest):
+        rows = min(rows, manifest.rows_in_memory)
+    return min(math.ceil(manifest.num_rows / rows), _MOST_BUCKETS)
+
+
+def buckets_of(
+    manifest: Manifest, executor: Executor, count: int | None = None, *, mixes: bool = False
+) -> list[Bucket]:
+    """A large manifest is regrouped now. ``count`` is that of a plan that has been begun.
+
+    With ``mixes``, the rows of long videos are spread over all the buckets, as an epoch goes
+    through one bucket after another.
+    """
+    if count is None:
+        by_bytes = math.ceil(sum(manifest.column_bytes().values()) / BUCKET_BYTES)
+        count = max(buckets_by_rows(manifest), min(by_bytes, _MOST_BUCKETS))
+    if count == 1:
+        return [Bucket(0, 1, [shard.read for shard in manifest.shards])]
+    first = next(manifest.shards[0].read()) if mixes else None
+    by_row = first is not None and len(first) > _LONG_VIDEO_ROWS * len(set(video_hashes(first)))
+    key = partial(_bucket_numbers, count=count, by_row=by_row)
+    if executor.uses_ray:
+        rows_per_task = math.ceil(manifest.num_rows / min(count, _MOST_TASKS))
+        tasks: dict[int, list[Shard]] = {}
+        for shard in manifest.shards:
+            tasks.setdefault(shard.first_row_id // rows_per_task, []).append(shard)
+        sources = regroup_on_ray(list(tasks.values()), key)
+    else:
+        sources = regroup_here(manifest.shards, key)
+    return [Bucket(number, count, sources.get(number, ())) for number in range(count)]
+
+
+def video_hashes(rows: pa.Table, camera: int = 0, *, in_runs: bool = True) -> NDArray[np.uint64]:
+    """For each row, a number that stands for its video in every process.
+
+    With ``in_runs``, videos that are neighbours in a table share theirs.
+    """
+    uris = pc.dictionary_encode(rows[names.of_camera(names.URI, camera)].combine_chunks(), "encode")
+    # Signing a URL again must not move its rows.
+    paths = replaced_urls(without_secrets, uris.dictionary).cast(pa.binary()).to_pylist()
+    digests = b"".join(hashlib.blake2b(path or b"", digest_size=8).digest() for path in paths)
+    hashes = np.frombuffer(digests, "<u8")[uris.indices.to_numpy()]
+    offsets = rows[names.OFFSET].to_numpy().astype(np.uint64)
+    return rng.mixed(hashes ^ np.where(is_embedded(rows) & in_runs, offsets // NEIGHBOURS, offsets))
+
+
+def is_embedded(rows: pa.Table) -> NDArray[np.bool_]:
+    return np.asarray(pc.equal(rows[names.LENGTH], 0).fill_null(False))
+
+
+def _bucket_numbers(rows: pa.Table, count: int, by_row: bool) -> NDArray[np.int16]:
+    hashes = (
+        rng.mixed(rows[names.ROW_ID].to_numpy().astype(np.uint64)) if by_row else video_hashes(rows)
+    )
+    return (hashes % np.uint64(count)).astype(np.int16)

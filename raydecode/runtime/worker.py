@@ -1,0 +1,112 @@
+"""What runs in an actor: the set-up of its process, and decoding behind the crash guard."""
+
+import ctypes
+import gc
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import pyarrow as pa
+
+from raydecode.errors import RunError
+from raydecode.options.models import JobOptions
+from raydecode.output.append.changes import VersionLog
+from raydecode.reader.columns.base import PixelColumn
+from raydecode.reader.converters import converter_for
+from raydecode.reader.engine import Decode, Engine, read_unit
+from raydecode.reader.opener import choose_backend
+from raydecode.reader.samples import Event, Outcome, Requests
+from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.reader.stages.transform import Transform, batch_size_of
+from raydecode.runtime.guard import CrashGuard, Protection
+from raydecode.video.decode import backends
+from raydecode.video.decode.backends import BackendName
+from raydecode.video.pixels.convert import FastRgb
+
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
+
+
+class DecodeWorker:
+    """The base of the workers of `extract` and `read_frames`."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        assert isinstance(spec.options, JobOptions)
+        prepare = partial(prepare_process, spec.options)
+        self._guard = CrashGuard(partial(_Decoder, spec), spec.options.hang_timeout, prepare)
+        self.spec, self.stats = spec, self._guard.stats
+        # Outside the guard: a model may take minutes to load or to run, and belongs to no video.
+        self._transform = Transform(spec.options) if batch_size_of(spec.options) else None
+
+    def read(
+        self, unit: WorkUnit, protection: Protection, log: VersionLog | None = None
+    ) -> Iterator[Outcome]:
+        decode: Decode = partial(self._guard.run, protection)
+        decode = log.watching(decode) if log else decode
+        return read_unit(decode, self._transform, self.spec, unit, self.stats)
+
+    def close(self) -> None:
+        self._guard.close()
+
+
+class _Decoder(Engine):
+    def __init__(self, spec: JobSpec) -> None:
+        super().__init__(spec.options, spec.backend)
+        self._spec = spec
+
+    def __call__(
+        self, videos: Sequence[Requests], unit: WorkUnit, column: PixelColumn
+    ) -> Iterator[Iterator[Event]]:
+        return self.decode(self._spec, videos, unit, column)
+
+
+def prepare_process(options: JobOptions, paths: Sequence[str] = ()) -> BackendName:
+    """Loads what decoding needs, before the watchdog runs. Gives the back end that works here.
+
+    It changes settings of the whole process, so it is never called in a user's own.
+    """
+    check_paths(paths)
+    keep_freed_memory()
+    threads = max(1, int(options.cpus_per_actor or 1))
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    with _frozen_gc():
+        backend = choose_backend(options)
+        resizes = options.shorter_side and not isinstance(converter_for(options), FastRgb)
+        if resizes or options.transform or backend != "pyav":
+            import torch
+
+            torch.set_num_threads(threads)
+        backends.limit_threads(backend, threads)
+        pa.array([0])  # Arrow's first array imports pandas, if that is installed.
+    return backend
+
+
+def check_paths(paths: Sequence[str]) -> None:
+    for path in paths:
+        if not os.path.exists(path):
+            raise RunError(
+                f"{path} is on the driver's disk, and the worker on {socket.gethostname()} can't "
+                "see it. Put it in object storage, or on a volume that every node mounts at that "
+                "path"
+            )
+
+
+def keep_freed_memory() -> None:
+    """glibc hands freed frames back to the kernel, and the next ones then fault page by page."""
+    with suppress(OSError, AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_MXFAST, 0)  # Or scraps left by alignment keep frames' holes from joining.
+
+
+@contextmanager
+def _frozen_gc() -> Iterator[None]:
+    """Spares the garbage collector the imports' many objects, now and in every later pass."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,1 @@
+"""What is stored about videos for later jobs to use: their indexes, and proxies."""

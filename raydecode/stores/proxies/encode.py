@@ -1,0 +1,306 @@
+"""Encodes a range of a video's frames as small MP4 files, and measures their quality."""
+
+import io
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+
+from raydecode import watchdog
+from raydecode.errors import VideoError
+from raydecode.stats import Stats
+from raydecode.storage.source import MemorySource
+from raydecode.stores.proxies import quality
+from raydecode.stores.proxies.quality import Quality, View
+from raydecode.video.container.appearance import Appearance
+from raydecode.video.container.display import CroppedPicture
+from raydecode.video.decode.backends import Picture, Pixels, raw_picture
+from raydecode.video.decode.backends.pyav_decoder import PyavPicture
+from raydecode.video.decode.open_video import Decoded, OpenVideo
+from raydecode.video.index.model import KEY, Stream, VideoIndex
+from raydecode.video.pixels import convert, hdr
+from raydecode.video.pixels.color import LAYOUTS, pixels_of
+from raydecode.video.pixels.geometry import resized_shape
+
+LEAST_PSNR = quality.LEAST_PSNR + 0.2
+"""What nearly every frame of a piece must reach in the usual views, or it gets no proxy."""
+_SHARE_LEFT_OUT = 0.02
+_TRIAL_STRIDE = 3
+"""Settings are tried on every so many frames. Those that are kept are measured on all."""
+GOP, B_FRAMES = 16, 3
+"""No picture refers to a B-frame, so a frame costs about four packets."""
+_PIECE_BYTES = 384 << 20
+"""For the exact frames at every probe, which are held until the piece is encoded."""
+_QP, _LEAST_QP = 23, 12
+"""The bound is on the worst frame, which a constant quantiser serves in the fewest bytes."""
+_DB_A_QP = 0.4, 0.6
+"""About the least and the most that one step changes. It also changes bytes by a tenth."""
+_SHARE_OF_BYTES = 0.45
+"""What a proxy should take of a source that has at least `_REDUCTION` times its pixels."""
+_REDUCTION = 6
+_ENTRY_BYTES = 20_000
+"""About what describes a piece in its shard."""
+_TO_YUV = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
+_SMPTE170M = 6
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An MP4 file whose frame ``k`` is the source's frame ``first + k``, upright."""
+
+    first: int
+    source_shape: tuple[int, int]
+    """The source's `Picture.shape` in these frames."""
+    index: VideoIndex
+    quality: Quality | None
+    is_tone_mapped: bool | None
+    """Neither is known of version 0.1's proxies, which hold HDR's stored values."""
+    data: bytes = b""
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.index.num_frames
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.index.survey.picture_size
+
+    @property
+    def is_reduced(self) -> bool:
+        return math.prod(self.shape) < math.prod(self.source_shape)
+
+
+class _Settings(NamedTuple):
+    chroma: str
+    qp: int
+    gop: int
+
+    def better(self, shortfall: float) -> "_Settings | None":
+        """Text and saturated edges fall so far short that only full chroma can help."""
+        steps = math.ceil(shortfall / _DB_A_QP[0])
+        if self.chroma == "yuv420p" and self.qp - steps < _QP - 5:
+            return self._replace(chroma="yuv444p", qp=_QP)
+        qp = max(self.qp - steps, _LEAST_QP)
+        return self._replace(qp=qp) if qp < self.qp else None
+
+    def smaller(self, piece: Piece, spare_db: float, excess: float) -> "_Settings":
+        """``excess`` is how many times too large the piece is."""
+        packets, gop = piece.index.packets, self.gop
+        keyframes = packets.size[packets.having(KEY)].sum() / len(piece.data)
+        if keyframes > 0.6 and gop == GOP:  # Little moves, so more packets cost little to decode.
+            gop, excess = 4 * GOP, excess * (1 - 0.75 * keyframes)
+        steps = min(math.ceil(math.log(excess, 1.1)), int(spare_db / _DB_A_QP[1]))
+        return self._replace(qp=self.qp + max(steps, 0), gop=gop)
+
+
+class Encoded(NamedTuple):
+    pieces: list[Piece]
+    frames_lost: int
+    first_error: VideoError | None
+
+
+def proxy_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
+    """A source is never enlarged. Otherwise the sides are even, as 4:2:0 needs."""
+    if min(shape) <= size:
+        return shape
+    height, width = resized_shape(shape, size)
+    return min(height + height % 2, shape[0]), min(width + width % 2, shape[1])
+
+
+def encode(video: OpenVideo, frames: range, size: int, stats: Stats) -> Encoded:
+    """Where no setting keeps the bound, it tries twice the size."""
+    pieces: list[Piece] = []
+    errors: list[VideoError] = []
+    for draft in _drafts(video, frames, size, size, errors, stats):
+        pieces += filter(None, [draft.encoded()])
+    if len(errors) + sum(piece.index.num_frames for piece in pieces) < len(frames):
+        stops = [frames.start, *(piece.stop for piece in pieces)]
+        for gap in map(range, stops, [*(piece.first for piece in pieces), frames.stop]):
+            drafts = _drafts(video, gap, size, 2 * size, [], stats)
+            pieces += filter(None, (draft.encoded() for draft in drafts))
+    pieces.sort(key=lambda piece: piece.first)
+    return Encoded(pieces, len(errors), errors[0] if errors else None)
+
+
+def _drafts(
+    video: OpenVideo, frames: range, size: int, side: int, errors: list[VideoError], stats: Stats
+) -> Iterator["_Draft"]:
+    """Another size or kind of colour ends a draft, as does a lost frame, added to ``errors``."""
+    stream = video.index.survey.stream
+
+    def kind(decoded: Decoded) -> tuple[tuple[int, int], Appearance | None] | None:
+        if isinstance(picture := decoded[1], VideoError):
+            return None
+        return picture.shape, hdr.hdr_appearance(picture, stream, video)
+
+    for found, group in itertools.groupby(video.decode(np.arange(frames.start, frames.stop)), kind):
+        pictures: Iterator[tuple[int, Any]] = group
+        if found is None:
+            errors += [error for _, error in pictures]
+            continue
+        for first, picture in pictures:
+            draft = _Draft(video, first, *found, size, side, stats)
+            draft.add(picture)
+            for _, more in itertools.islice(pictures, draft.capacity - 1):
+                draft.add(more)
+            yield draft
+
+
+class _Draft:
+    """A piece's frames, held so that they can be encoded again with better settings.
+
+    Its shorter side is ``side``, and it is to be read at ``size``. ``look`` is that of HDR.
+    """
+
+    def __init__(
+        self,
+        video: OpenVideo,
+        first: int,
+        source_shape: tuple[int, int],
+        look: Appearance | None,
+        size: int,
+        side: int,
+        stats: Stats,
+    ) -> None:
+        self._video, self._first, self._look, self._stats = video, first, look, stats
+        self._source_shape = source_shape
+        upright = convert.upright_shape(source_shape, video.index.survey.stream)
+        shapes = quality.probe_shapes(proxy_shape(upright, side))
+        self._converters = [
+            convert.ExactRgb(shape, interpolation=interpolation)
+            for shape, (interpolation, _) in zip(shapes, quality.PROBES, strict=True)
+        ]
+        self._views = _usual_views(upright, min(size, *upright))
+        self._exact: list[list[list[Pixels]]] = []
+        """By frame, back end and probe. The first of each frame is what is encoded."""
+
+    @property
+    def capacity(self) -> int:
+        """How many frames like the first it may hold."""
+        fitting = _PIECE_BYTES // sum(image.nbytes for each in self._exact[0] for image in each)
+        return fitting - fitting % GOP or max(fitting, 1)
+
+    def add(self, picture: Picture) -> None:
+        began, stream = time.perf_counter(), self._video.index.survey.stream
+        self._exact.append([self._at_probes(each) for each in _by_back_end(picture, stream)])
+        self._stats.convert_seconds += time.perf_counter() - began
+
+    def _at_probes(self, picture: Picture) -> list[Pixels]:
+        look, stream = self._look, self._video.index.survey.stream
+        whole = pixels_of(picture, LAYOUTS["rgb48"]) if look else picture.to_rgb()
+        images = (np.asarray(each.shaped(whole, picture, stream)) for each in self._converters)
+        return [hdr.tone_mapped(image, look) if look else image for image in images]
+
+    def encoded(self) -> Piece | None:
+        """Encodes the frames, and then frees them. None if no setting keeps the bound."""
+        began = time.perf_counter()
+        try:
+            if piece := self._best():
+                return replace(piece, quality=self._measured(piece, 1))
+            return None
+        except (av.FFmpegError, VideoError):  # Such as a side longer than x264 takes.
+            return None
+        finally:
+            self._exact = []
+            self._stats.write_seconds += time.perf_counter() - began
+
+    def _best(self) -> Piece | None:
+        index, (height, width, _) = self._video.index, self._exact[0][0][0].shape
+        # A source that was made for random access gets a proxy that is too.
+        gop = int(np.clip(2 * index.num_frames // max(1, len(index.keyframes)), 4, GOP))
+        settings = _Settings("yuv444p" if height % 2 or width % 2 else "yuv420p", _QP, gop)
+        piece, spare_db = self._tried(settings)
+        while spare_db < 0:
+            if not (better := settings.better(-spare_db)):
+                return None
+            piece, spare_db = self._tried(settings := better)
+        share = _SHARE_OF_BYTES * index.packets.size.mean() * len(self._exact)
+        excess = (len(piece.data) + _ENTRY_BYTES) / share
+        if excess > 1 and math.prod(self._source_shape) >= _REDUCTION * height * width:
+            smaller = settings.smaller(piece, spare_db, excess)
+            if smaller != settings and (other := self._tried(smaller))[1] >= 0:
+                return other[0]
+        return piece
+
+    def _tried(self, settings: _Settings) -> tuple[Piece, float]:
+        """With how many dB it has over the bound."""
+        data = _mp4([each[0][0] for each in self._exact], self._video.timeline.fps, *settings)
+        with closing(OpenVideo(MemorySource(data), "pyav", Stats())) as proxy:
+            piece = Piece(
+                self._first, self._source_shape, proxy.index, None, bool(self._look), data
+            )
+        if piece.index.num_frames != len(self._exact):
+            raise VideoError("damaged", "the encoder lost frames")
+        found = self._measured(piece, _TRIAL_STRIDE)
+        frames = np.arange(math.ceil(len(self._exact) / _TRIAL_STRIDE))
+        psnrs = [found.psnr(frames, view, piece.shape, "bilinear") for view in self._views]
+        score = np.quantile(np.min(psnrs, axis=0), _SHARE_LEFT_OUT, method="lower")
+        return piece, float(score) - LEAST_PSNR
+
+    def _measured(self, piece: Piece, stride: int) -> Quality:
+        """Of every ``stride``-th frame, against whichever back end's it is further from."""
+        errors = []
+        with closing(OpenVideo(MemorySource(piece.data), "pyav", Stats(), piece.index)) as proxy:
+            for at, picture in proxy.decode(np.arange(0, len(self._exact), stride)):
+                if isinstance(picture, VideoError):
+                    raise picture
+                each = [quality.measured(picture, one, piece.is_reduced) for one in self._exact[at]]
+                errors.append(np.max(each, axis=0))
+        return Quality.of(np.array(errors))
+
+
+def _by_back_end(picture: Picture, stream: Stream) -> list[Picture]:
+    """The picture as TorchCodec would colour it, and as PyAV would, if that may differ."""
+    if not isinstance(raw := raw_picture(picture), PyavPicture):
+        return [picture]
+    if (other := raw.as_torchcodec_sees_it(is_hdr=bool(stream.tagged_hdr))) is raw:
+        return [picture]
+    return [other if raw is picture else CroppedPicture(other, stream), picture]
+
+
+def _usual_views(whole: tuple[int, int], size: int) -> list[View]:
+    """For 256: squares of 256 and 224 at both ends and the middle, and all of it at 224x224."""
+    smaller, shares = max(1, size * 7 // 8), np.divide(min(whole), whole)
+    squares = [
+        View((side, side), *((at * (1 - each), at * (1 - each) + each) for each in shares))
+        for side in (size, smaller)
+        for at in (0, 0.5, 1)
+    ]
+    return [*squares, View((smaller, smaller))]
+
+
+def _mp4(images: Sequence[Pixels], fps: float, chroma: str, qp: int, gop: int) -> bytes:
+    structure = f"keyint={gop}:scenecut=0:bframes={B_FRAMES}:b-adapt=0:b-pyramid=none"
+    structure += ":pbratio=1.1"
+    if chroma == "yuv420p":  # A chroma sample's error shows in four pixels.
+        structure += ":chroma-qp-offset=-5"
+    options = {"preset": "veryfast", "tune": "psnr,fastdecode", "qp": str(qp)}
+    rate = Fraction(min(max(fps, 0.01), 1000)).limit_denominator(1001)
+    file, reformatter = io.BytesIO(), VideoReformatter()
+    with av.open(file, "w", format="mp4") as container:
+        stream: Any = container.add_stream("libx264", rate, options | {"x264-params": structure})
+        (stream.height, stream.width), stream.pix_fmt = images[0].shape[:2], chroma
+        context = stream.codec_context
+        context.thread_count, context.color_range = 1, ColorRange.MPEG
+        context.colorspace = _SMPTE170M
+        for image in images:
+            watchdog.beat()
+            frame = reformatter.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(image)),
+                format=chroma,
+                dst_colorspace=Colorspace.ITU601,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=_TO_YUV,
+                threads=1,
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()

@@ -1,0 +1,156 @@
+"""How far a proxy's frames lie from the exact ones, as measured when it was built.
+
+Every frame is compared with the exact one at a few sizes, the *probes*, in each tile of a grid. A
+reader looks up the tiles under its crop, at the probes on either side of its own size, and takes
+from the source any frame that falls short of the bound.
+"""
+
+import itertools
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from av.video.reformatter import Interpolation
+from PIL import Image
+
+from raydecode.video.decode.backends import Picture, Pixels
+from raydecode.video.decode.backends.pyav_decoder import PyavPicture, reformatted
+from raydecode.video.index.model import Floats, Ints
+from raydecode.video.pixels import swscale
+
+LEAST_PSNR = 35.3
+"""In dB against the exact frame: the bound of 35, and room for sizes and crops between probes."""
+
+# Proxies store measurements that were made by these and by `resized`, so they can't change.
+PROBES = (*(("bilinear", size) for size in (1, 0.96, 0.875, 0.8, 0.5)), ("bicubic", 0.96))
+"""An interpolation, and the output's size over the proxy's. Errors only shrink below the last.
+
+At exactly 1 nothing is resampled, so it says little of the sizes just below.
+"""
+_GRID = 8
+_STEPS_A_DB, _MOST_DB = 2, 48
+_NEAR = 0.01
+"""A scale this close to a probe's counts as that."""
+
+Shape = tuple[int, int]
+
+
+class View(NamedTuple):
+    """The part of a frame that a sample shows."""
+
+    shape: Shape
+    """The height and width that the part is given in."""
+    rows: tuple[float, float] = 0, 1
+    columns: tuple[float, float] = 0, 1
+    """Where it starts and stops, as shares of the frame."""
+
+    def scales(self, proxy: Shape) -> tuple[float, ...]:
+        """The pixels of output for each of the proxy's, down and across."""
+        spans = zip(self.shape, (self.rows, self.columns), proxy, strict=True)
+        return tuple(count / (stop - start) / side for count, (start, stop), side in spans)
+
+
+class Quality:
+    """For each probe, the PSNR of ``[frame, tile]`` in steps of a byte, compressed with zlib."""
+
+    def __init__(self, probes: Sequence[bytes]) -> None:
+        self.probes = probes
+        self._inflated: dict[int, Any] = {}
+
+    @classmethod
+    def of(cls, errors: Floats) -> "Quality":
+        """From what `measured` gave for each frame."""
+        steps = (_STEPS_A_DB * _decibels(errors).clip(0, _MOST_DB)).round().astype(np.uint8)
+        return cls([zlib.compress(steps[:, probe].tobytes()) for probe in range(len(PROBES))])
+
+    def psnr(self, frames: Ints, view: View, proxy: Shape, interpolation: str) -> Floats:
+        """The least that this view of each frame is expected to have."""
+        weights = np.outer(_weights(*view.rows), _weights(*view.columns)).ravel()
+        probes = {at for each in view.scales(proxy) for at in _probes_around(interpolation, each)}
+        worst = np.max([_ERRORS[self._steps(at)[frames]] @ weights for at in probes], axis=0)
+        return _decibels(worst)
+
+    def _steps(self, probe: int) -> Any:
+        if probe not in self._inflated:
+            data = zlib.decompress(self.probes[probe])
+            self._inflated[probe] = np.frombuffer(data, np.uint8).reshape(-1, _GRID**2)
+        return self._inflated[probe]
+
+
+_ERRORS = 255**2 / 10 ** (np.arange(256) / _STEPS_A_DB / 10)
+"""The mean square that each step stands for."""
+
+
+def _decibels(errors: Floats) -> Floats:
+    return 10 * np.log10(255**2 / np.maximum(errors, 1e-3))
+
+
+def _weights(start: float, stop: float) -> Floats:
+    """What each tile adds to a span's mean. A part of a tile may hold more than its share."""
+    covered = np.diff(np.clip(np.arange(_GRID + 1), _GRID * start, _GRID * stop))
+    return np.sqrt(covered) / (_GRID * (stop - start))
+
+
+def _probes_around(interpolation: str, wanted: float) -> list[int]:
+    own = {at: size for at, (kernel, size) in enumerate(PROBES) if kernel == interpolation}
+    if wanted > 1 - 1e-6:
+        return [0, min(own)]
+    above = [at for at, size in own.items() if size >= wanted - _NEAR]
+    below = [at for at, size in own.items() if size <= wanted + _NEAR and at]
+    return above[-1:] + below[:1]
+
+
+def probe_shapes(proxy: Shape) -> list[Shape]:
+    return [(max(1, int(proxy[0] * size)), max(1, int(proxy[1] * size))) for _, size in PROBES]
+
+
+def measured(picture: Picture, exact: Sequence[Pixels], is_reduced: bool) -> list[Floats]:
+    """The errors of a proxy's picture by probe and tile, given the exact frame at each probe."""
+    return [
+        _tile_errors(resized(picture, right.shape[:2], interpolation, is_reduced), right)
+        for right, (interpolation, _) in zip(exact, PROBES, strict=True)
+    ]
+
+
+def _tile_errors(image: Pixels, exact: Pixels) -> Floats:
+    """The mean square of the difference in each tile of the grid."""
+    rows, columns = (np.arange(_GRID + 1) * side // _GRID for side in image.shape[:2])
+    difference = np.subtract(image, exact, dtype=np.float32).reshape(len(image), -1)
+    bands = [difference[top : max(bottom, top + 1)] for top, bottom in itertools.pairwise(rows)]
+    means = [np.einsum("ij,ij->j", band, band) / len(band) for band in bands]
+    sums = np.add.reduceat(np.reshape(means, (_GRID, -1, 3)), columns[:-1], axis=1).mean(axis=2)
+    return np.ravel(sums / np.maximum(np.diff(columns), 1))
+
+
+def _kernels(scales: Sequence[float], interpolation: str) -> list[str]:
+    """A reduced proxy has had the bilinear blur once, so a slight resize must not add it again."""
+    return ["bicubic" if each > 0.8 else interpolation for each in scales]
+
+
+def resized(picture: Picture, shape: Shape, interpolation: str, is_reduced: bool) -> Pixels:
+    """A proxy's picture in RGB, as near as it gets to the source's at this size."""
+    if not is_reduced:
+        return swscale.resized_in_yuv(picture, shape, interpolation)
+    down, across = _kernels(View(shape).scales(picture.shape), interpolation)
+    if down != across:
+        assert isinstance(picture, PyavPicture)
+        (height, width), frame = picture.shape, picture.frame
+        partly = (height, shape[1]) if down == "bicubic" else (shape[0], width)
+        picture = PyavPicture(reformatted(frame, partly, "yuv444p", Interpolation.BILINEAR))
+    return swscale.resized_in_yuv(picture, shape, down if down == across else "bicubic")
+
+
+def resized_part(image: Pixels, view: View, interpolation: str) -> Pixels:
+    """A view of a reduced proxy's image. Its edges lie between pixels, and rounding would show."""
+    height, width, _ = image.shape
+    (top, bottom), (left, right) = np.multiply(view.rows, height), np.multiply(view.columns, width)
+    row, column = int(top), int(left)
+    part = Image.fromarray(image[row : int(np.ceil(bottom)), column : int(np.ceil(right))])
+    down, across = (
+        Image.Resampling[kernel.upper()]
+        for kernel in _kernels(view.scales((height, width)), interpolation)
+    )
+    box = left - column, 0, right - column, part.height
+    part = part.resize((view.shape[1], part.height), across, box)
+    return np.array(part.resize(view.shape[::-1], down, (0, top - row, part.width, bottom - row)))

@@ -1,0 +1,1 @@
+"""What a trainer needs: epochs, resume states, batches and a dataset for PyTorch's DataLoader."""

@@ -1,0 +1,1 @@
+"""Reads the sound of any span of a video. Start at `track`."""

@@ -1,0 +1,1 @@
+"""Finds where one shot ends and the next begins. Start at `finder`."""

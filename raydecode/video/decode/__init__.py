@@ -1,0 +1,1 @@
+"""Decodes chosen frames of a video. Start at `source.FrameSource`."""

@@ -1,0 +1,1 @@
+"""A video's index: its packets, its frames and their times, and which packets a frame needs."""
