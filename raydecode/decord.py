@@ -13,7 +13,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from raydecode.errors import OptionError, RaydecodeError, VideoError
 from raydecode.manifest.values import resolve_uri
 from raydecode.options.models import FrameOptions
 from raydecode.reader.opener import Opener, choose_backend
-from raydecode.storage.source import VideoId, source_of
+from raydecode.storage.source import VideoRef, given_video
 from raydecode.video.decode.open_video import Decoded, Renumbered
 from raydecode.video.pixels import convert
 
@@ -154,16 +154,11 @@ class VideoReader:
             else FrameOptions(num_threads=threads, tone_map=False)
         )
         uri = uri.read() if hasattr(uri, "read") else uri  # As in decord, it may then be closed.
-        opener, source = Opener(options, choose_backend(options)), source_of(uri)
-        with (
-            opener.lent(source)
-            if source
-            else nullcontext(VideoId(resolve_uri(os.fspath(uri), os.getcwd()))) as key
-        ):
-            try:
-                self._key, self._video = key, opener.take(key)
-            except VideoError as error:
-                raise DECORDError(str(error.of(key))) from None
+        self._key = given_video(uri) or VideoRef(resolve_uri(os.fspath(uri), os.getcwd()))
+        try:
+            self._video = Opener(options, choose_backend(options)).take(self._key)
+        except VideoError as error:
+            raise DECORDError(str(error.of(self._key))) from None
         weakref.finalize(self, self._video.close)
         survey = self._video.index.survey
         own = convert.upright_shape(survey.picture_size, survey.stream)

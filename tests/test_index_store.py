@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode.storage import VideoId
+from raydecode.storage import VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.stores import index_store, key_directory
 from raydecode.stores.index_store import StoredIndexes
@@ -49,7 +49,7 @@ def many(tmp_path, monkeypatch):
     """An index of 300 made-up entries, in many parts and shards."""
     monkeypatch.setattr(index_store, "PART_BYTES", 2000)
     monkeypatch.setattr(key_directory, "KEYS_PER_SHARD", 50)
-    videos = [VideoId("pack", 10 * number, 10) for number in range(300)]
+    videos = [VideoRef("pack", 10 * number, 10) for number in range(300)]
     folder = Folder(tmp_path / "index", None)
     index_store.write_parts(
         folder, [{"key": index_store.key_of(v), "offset": v.offset} for v in videos]
@@ -65,7 +65,7 @@ def test_a_lookup_loads_one_shard_and_one_part(many, monkeypatch):
     assert stored.search(videos[123]).result()["offset"] == 1230
     assert len(read) == 2
     assert all(stored.search(video).result()["offset"] == video.offset for video in videos)
-    assert stored.search(VideoId("pack", 5, 10)).result() is None
+    assert stored.search(VideoRef("pack", 5, 10)).result() is None
 
 
 def test_parts_never_evict_the_directory(many, monkeypatch):
@@ -125,7 +125,7 @@ def test_a_missing_or_newer_index_is_refused(many, tmp_path):
 
 def test_a_url_that_is_signed_again_keeps_its_key():
     def key(query):
-        return index_store.key_of(VideoId(f"https://example.invalid/get?{query}"))
+        return index_store.key_of(VideoRef(f"https://example.invalid/get?{query}"))
 
     assert key("id=1&X-Amz-Date=1&X-Amz-Signature=a") == key("id=1&X-Amz-Date=2&X-Amz-Signature=b")
     assert key("sku=1&sig=a") != key("sku=2&sig=a")

@@ -53,9 +53,9 @@ def test_a_slow_prefetch_that_began_before_the_watch_is_no_hang(web):
         import sys
         from benchmarks.servers import Proxy
         from raydecode.stats import Stats
-        from raydecode.storage import VideoId, open_source
+        from raydecode.storage import VideoRef, Storage
 
-        source = prefetch(open_source, VideoId(sys.argv[1]), Stats())
+        source = prefetch(Storage().open, VideoRef(sys.argv[1]), Stats())
         while not Proxy(sys.argv[2]).traffic().requests:
             time.sleep(0.01)
         with watchdog.watching(TIMEOUT):

@@ -124,11 +124,11 @@ def _nvdec() -> Check:
 def _storage(url: str, storage_options: StorageOptions | None) -> str:
     """Reads the first bytes of the URL, or of a file under it."""
     from raydecode.stats import Stats
-    from raydecode.storage import VideoId, open_source, retry
+    from raydecode.storage import Storage, VideoRef, retry
     from raydecode.storage.folder import Folder
 
     def read(uri: str) -> str:
-        source = open_source(VideoId(uri), Stats(), storage_options)
+        source = Storage(storage_options).open(VideoRef(uri), Stats())
         source.read(0, 1)
         source.close()
         return f"read from {redact(uri)}"

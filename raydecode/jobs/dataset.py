@@ -170,7 +170,7 @@ class _StreamWorker(DecodeWorker):
         from raydecode.runtime.cluster import publish_metrics
 
         buffer = budget.OutcomeBuffer(self.spec, unit, budget.BLOCK_BYTES)
-        check = block_check(unit, self.spec.witnesses)
+        check = block_check(unit, self.spec.storage.witnesses)
         for outcome in apply_on_error(self.read(unit, protection), self.spec.options.on_error):
             for group in buffer.add(outcome):
                 check(group)

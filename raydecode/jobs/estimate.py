@@ -180,8 +180,7 @@ class _Examiner:
         self._spec = spec
         self._options = options
         # The back ends count the same frames, and this one loads at once.
-        self._opener = Opener(options.model_copy(update={"device": "cpu"}), "pyav")
-        self._opener.hosts.add(spec.witnesses)
+        self._opener = Opener(options.model_copy(update={"device": "cpu"}), "pyav", spec.storage)
         self.stats, self.close = self._opener.stats, self._opener.close
         self._tables = TableReader(spec.table_videos) if spec.table_videos else None
 

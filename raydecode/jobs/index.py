@@ -15,18 +15,16 @@ import pyarrow as pa
 from raydecode.errors import RunError, VideoError
 from raydecode.manifest import LeRobotManifest, Manifest
 from raydecode.manifest import rows as names
-from raydecode.manifest.urls import witnesses_of
 from raydecode.options.models import IndexOptions, JobOptions
 from raydecode.output.status import INDEX_ERRORS, BadVideo, error_row
 from raydecode.reader.samples import by_video, videos_at
-from raydecode.reader.spec import WorkUnit, manifest_of
+from raydecode.reader.spec import WorkUnit, manifest_of, storage_for
 from raydecode.runtime.buckets import Bucket, buckets_of
 from raydecode.runtime.executor import Executor, UnitSource, executor_for
 from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, add_counts
-from raydecode.storage import VideoId, open_source, versioned
+from raydecode.storage import Storage, VideoRef, versioned
 from raydecode.storage.folder import Folder
-from raydecode.storage.hosts import Hosts
 from raydecode.storage.urls import Location, is_local
 from raydecode.stores import index_store
 from raydecode.stores.index_store import Entry, StoredIndexes
@@ -36,7 +34,7 @@ from raydecode.video.decode.open_video import OpenVideo
 _COLUMNS = (names.URI, names.OFFSET, names.LENGTH, names.SIZE, names.PROBLEM)
 _THREADS = 8
 
-_Video = tuple[VideoId, int | None, str | None]
+_Video = tuple[VideoRef, int | None, str | None]
 """A video, its size if known, and what is wrong with its row."""
 _Indexed = tuple[Entry | None, Stats]
 """A video's new entry, or None if the stored one still holds."""
@@ -61,7 +59,9 @@ def run_indexing(
         report.units, report.videos = len(counts), sum(counts)
         progress = ProgressTracker(report, watch)
         progress.start(report.units, report.videos)
-        make_worker = partial(_IndexWorker, folder, options, backend, witnesses_of(manifest))
+        make_worker = partial(
+            _IndexWorker, folder, options, backend, storage_for(manifest, options)
+        )
         with closing(executor.run_units(make_worker, sources, len(counts))) as results:
             for node, (errors, stats) in results:
                 bad += errors
@@ -114,10 +114,10 @@ def _distinct_videos(rows: pa.Table, camera: int) -> pa.Table:
 
 class _IndexWorker:
     def __init__(
-        self, folder: Folder, options: IndexOptions, backend: BackendName, witnesses: Sequence[str]
+        self, folder: Folder, options: IndexOptions, backend: BackendName, storage: Storage
     ) -> None:
         self._folder = folder
-        make = partial(_Indexer, folder, options, backend, witnesses)
+        make = partial(_Indexer, folder, options, backend, storage)
         self._guard = CrashGuard(make, options.hang_timeout)
         self._core = threading.Lock()
 
@@ -145,12 +145,11 @@ class _IndexWorker:
 
 class _Indexer:
     def __init__(
-        self, folder: Folder, options: IndexOptions, backend: BackendName, witnesses: Sequence[str]
+        self, folder: Folder, options: IndexOptions, backend: BackendName, storage: Storage
     ) -> None:
-        self._hosts = Hosts(options.storage_options, witnesses)
+        self._storage = storage
         self.stats = Stats()  # Unused: threads share this, so each video brings its own.
         self._stored = StoredIndexes(folder)
-        self._storage_options = options.storage_options
         self._backend = backend
         self._build = build_of(backend)
         self._threads = ThreadPoolExecutor(_THREADS, "raydecode-index")
@@ -169,7 +168,7 @@ class _Indexer:
         if problem:
             raise VideoError("invalid_row", problem)
         stats, search = Stats(), self._stored.search(video)
-        source = open_source(video, stats, self._storage_options, size, self._hosts)
+        source = self._storage.open(video, stats, size)
         with closing(source):
             entry, known = search.result(), None
             if entry and index_store.describes(entry, source):

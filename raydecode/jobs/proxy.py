@@ -19,17 +19,15 @@ import pyarrow as pa
 
 from raydecode.errors import RunError, VideoError
 from raydecode.jobs.index import video_units
-from raydecode.manifest.urls import witnesses_of
 from raydecode.options.models import JobOptions, ProxyOptions
 from raydecode.output.status import BadVideo, error_row
 from raydecode.reader.samples import videos_at
-from raydecode.reader.spec import WorkUnit, manifest_of
+from raydecode.reader.spec import WorkUnit, manifest_of, storage_for
 from raydecode.runtime.executor import UnitSource, executor_for
 from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, take_counts
-from raydecode.storage import ByteSource, VideoId, open_source, versioned
+from raydecode.storage import ByteSource, Storage, VideoRef, versioned
 from raydecode.storage.folder import Folder
-from raydecode.storage.hosts import Hosts
 from raydecode.storage.urls import Location
 from raydecode.stores import index_store
 from raydecode.stores.index_store import Entry
@@ -47,7 +45,7 @@ _NO_FRAMES = Encoded([], 0, None)
 
 
 class _Task(NamedTuple):
-    video: VideoId
+    video: VideoRef
     size: int | None
     problem: str | None
     segments: Sequence[int] | None
@@ -58,7 +56,7 @@ class _Task(NamedTuple):
 class _Result:
     """What became of a task."""
 
-    video: VideoId
+    video: VideoRef
     frames: int = 0
     frames_lost: int = 0
     error: VideoError | None = None
@@ -80,7 +78,7 @@ def run_proxy_build(
     executor = executor_for(
         JobOptions.model_construct(**settings), manifest, folder.location, quiet=quiet
     )
-    report, bad = Report(str(folder)), dict[VideoId, _Result]()
+    report, bad = Report(str(folder)), dict[VideoRef, _Result]()
     progress, shards = ProgressTracker(report, watch), list[int]()
 
     def run(sources: Sequence[UnitSource]) -> list[WorkUnit]:
@@ -89,7 +87,9 @@ def run_proxy_build(
         report.units += len(counts)
         report.videos += sum(counts)
         progress.start(len(counts), sum(counts), len(bad))
-        make = partial(_ProxyWorker, folder, options, executor.start(), witnesses_of(manifest))
+        make = partial(
+            _ProxyWorker, folder, options, executor.start(), storage_for(manifest, options)
+        )
         try:
             with closing(executor.run_units(make, sources, len(counts))) as outputs:
                 for node, (results, stats) in outputs:
@@ -131,7 +131,7 @@ def _tasks_in(unit: WorkUnit) -> list[_Task]:
         return [_Task(*each, None) for each in videos_at(unit.rows, np.arange(unit.videos))]
     (row,) = unit.rows.to_pylist()
     segments = row.pop(_SEGMENTS)
-    return [_Task(VideoId(**row), None, None, segments)]
+    return [_Task(VideoRef(**row), None, None, segments)]
 
 
 def _list_errors(folder: Folder, report: Report, bad: list[_Result]) -> None:
@@ -158,10 +158,10 @@ def _list_errors(folder: Folder, report: Report, bad: list[_Result]) -> None:
 
 class _ProxyWorker:
     def __init__(
-        self, folder: Folder, options: ProxyOptions, backend: BackendName, witnesses: Sequence[str]
+        self, folder: Folder, options: ProxyOptions, backend: BackendName, storage: Storage
     ) -> None:
         self._folder = folder
-        make = partial(_Builder, folder, options, backend, witnesses)
+        make = partial(_Builder, folder, options, backend, storage)
         self._guard = CrashGuard(make, options.hang_timeout)
         self._core = threading.Lock()
 
@@ -198,12 +198,11 @@ def _is_washed_out(head: Entry) -> bool:
 
 class _Builder:
     def __init__(
-        self, folder: Folder, options: ProxyOptions, backend: BackendName, witnesses: Sequence[str]
+        self, folder: Folder, options: ProxyOptions, backend: BackendName, storage: Storage
     ) -> None:
         self.stats = Stats()
-        self._hosts = Hosts(options.storage_options, witnesses)
+        self._storage = storage
         self._store = ProxyStore(folder.location, options.storage_options)
-        self._storage_options = options.storage_options
         self._backend = backend
 
     def __call__(self, tasks: Sequence[_Task]) -> Iterator[Iterator[NewRecord | _Result]]:
@@ -239,9 +238,7 @@ class _Builder:
         yield result
 
     def _open(self, task: _Task, head_bytes: int | None = None) -> ByteSource:
-        return open_source(
-            task.video, self.stats, self._storage_options, task.size, self._hosts, head_bytes
-        )
+        return self._storage.open(task.video, self.stats, task.size, head_bytes)
 
     def _stored_head(self, task: _Task) -> Entry | None:
         """The stored index, if it still describes the file, and its proxy is of use."""

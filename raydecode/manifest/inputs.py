@@ -17,9 +17,16 @@ import webencodings
 
 from raydecode.errors import ManifestError, RaydecodeError, StorageError, VideoError
 from raydecode.storage import source
-from raydecode.storage.file_names import escaped
 from raydecode.storage.remote import RemoteStream
-from raydecode.storage.urls import WEB, StorageOptions, absolute, is_local, protocol_of, redact
+from raydecode.storage.urls import (
+    WEB,
+    StorageOptions,
+    absolute,
+    escaped,
+    is_local,
+    protocol_of,
+    redact,
+)
 
 T = TypeVar("T")
 

@@ -45,8 +45,8 @@ from raydecode.manifest.table_videos import TableVideos, take_out_videos
 from raydecode.manifest.template import UriTemplate
 from raydecode.manifest.urls import sample_urls
 from raydecode.manifest.values import BadCell, parse_descriptors, resolve_uri, role_numbers
-from raydecode.storage.file_names import local_path
-from raydecode.storage.urls import StorageOptions, is_local, redact
+from raydecode.storage import Storage
+from raydecode.storage.urls import StorageOptions, is_local, local_path, redact
 
 _VIDEOS_TRIED = 8
 WHERE_VIDEOS_ARE = (
@@ -187,7 +187,7 @@ def open_manifest(
     if template:
         scan, roles["uri"] = _with_paths(scan, template, bases)
     elif "data" in roles:
-        scan, table_videos = take_out_videos(scan, roles["data"], bases, storage_options)
+        scan, table_videos = take_out_videos(scan, roles["data"], bases, Storage(storage_options))
     layout = _layout(scan, roles, naming, name)
     _check_cells(scan.pieces[: scan.unchecked_pieces], layout)
     shards, count = [], 0

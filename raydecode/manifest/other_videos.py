@@ -12,8 +12,8 @@ from typing import TypeVar
 from raydecode.errors import VideoError
 from raydecode.manifest.inputs import InputFile, map_files
 from raydecode.stats import Stats
-from raydecode.storage import VideoId, open_source
-from raydecode.storage.file_names import escaped
+from raydecode.storage import Storage, VideoRef
+from raydecode.storage.urls import escaped
 
 T = TypeVar("T")
 
@@ -59,10 +59,10 @@ def has_video(file: InputFile, offset: int = 0, length: int | None = None) -> bo
     """Also true of a file that is damaged or can't be read, which then fails as its own row."""
     from raydecode.video.container import demux, webp  # FFmpeg is slow to load.
 
-    key = VideoId(escaped(file.location), offset, length)
+    key = VideoRef(escaped(file.location), offset, length)
     try:
         with closing(
-            open_source(key, Stats(), file.storage_options, length or file.size)
+            Storage(file.storage_options).open(key, Stats(), length or file.size)
         ) as source:
             data = demux.SourceFile(source)
             if webp.is_webp(data.peek(0, 12)):

@@ -125,7 +125,7 @@ def request_columns(table: pa.Table, layout: RowLayout, base: str) -> list[pa.Ar
         problems.add(request[URI].is_null(), lambda _: f"{name} is empty")
 
     request[OFFSET] = pa.array(np.zeros(count, np.int64))
-    if "data" in roles:  # As `VideoId.is_embedded` explains.
+    if "data" in roles:  # As `VideoRef.table_row` explains.
         request |= {OFFSET: plain(table[OFFSET]), LENGTH: request[OFFSET]}
     elif "offset" in numbers:
         request.update(_byte_range(numbers["offset"], numbers.get("length"), problems))

@@ -21,10 +21,9 @@ from raydecode.manifest.rows import OFFSET, URI
 from raydecode.manifest.schema import IN_MEMORY, holds_files
 from raydecode.manifest.values import resolve_uri
 from raydecode.stats import Stats
-from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
-from raydecode.storage.file_names import escaped
+from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.source import MemorySource, same_version
-from raydecode.storage.urls import StorageOptions, redact
+from raydecode.storage.urls import escaped, redact
 
 NEIGHBOURS = 128
 """A table is read a row group at a time, so about this many videos in a row are kept together."""
@@ -43,7 +42,7 @@ class TableVideos:
     column: str
     tables: Mapping[str, _Table]
     """By the URI that their rows have."""
-    storage_options: StorageOptions | None
+    storage: Storage
 
     @property
     def versions(self) -> dict[str, str]:
@@ -51,7 +50,7 @@ class TableVideos:
 
 
 def take_out_videos(
-    scan: Scan, column: str, bases: Sequence[str], storage_options: StorageOptions | None
+    scan: Scan, column: str, bases: Sequence[str], storage: Storage
 ) -> tuple[Scan, TableVideos]:
     """The scan without the column. ``bases`` has each piece's folder."""
     if not holds_files(kind := scan.schema.field(column).type):
@@ -66,7 +65,7 @@ def take_out_videos(
         )
     schema = scan.schema.remove(scan.schema.get_field_index(column))
     files = [piece.file.location for piece in scan.pieces if piece.file]
-    versions = content_versions_of(files, storage_options)
+    versions = storage.content_versions_of(files)
     pieces, tables = [], {}
     for piece, base in zip(scan.pieces, bases, strict=True):
         location = piece.file.location if piece.file else IN_MEMORY
@@ -77,7 +76,7 @@ def take_out_videos(
             tables[uri] = _Table(cells, base, version)
         read = partial(_numbered, piece.select(schema.names), uri, frozenset(schema.names))
         pieces.append(Piece(piece.file, piece.first_row, piece.num_rows, read))
-    videos = TableVideos(column, tables, storage_options)
+    videos = TableVideos(column, tables, storage)
     return replace(scan, schema=schema, pieces=pieces), videos
 
 
@@ -112,20 +111,17 @@ class TableReader:
         self._cells: Generator[pa.Scalar] | None = None
         self._uri, self._row = "", 0
 
-    def source(self, key: VideoId, stats: Stats) -> ByteSource:
+    def source(self, key: VideoRef, stats: Stats) -> ByteSource:
         videos = self._videos
         table = videos.tables[key.uri]
         if not (self._cells and key.uri == self._uri and 0 <= key.offset - self._row <= NEIGHBOURS):
             self.close()
             if key.uri not in (self._uri, IN_MEMORY):
-                found = content_versions_of([key.uri], videos.storage_options)
+                found = videos.storage.content_versions_of([key.uri])
                 if not same_version(found.get(key.uri, ""), table.version):
                     raise file_changed(redact(key.uri))
-            self._cells, self._uri, self._row = (
-                table.cells(videos.column, key.offset),
-                key.uri,
-                key.offset,
-            )
+            self._cells = table.cells(videos.column, key.offset)
+            self._uri, self._row = key.uri, key.offset
         while self._row <= key.offset:
             cell, self._row = next(self._cells), self._row + 1
         data, path = _contents(cell)
@@ -135,9 +131,7 @@ class TableReader:
         if not path:
             raise VideoError("invalid_row", f"{videos.column} is empty")
         try:
-            return open_source(
-                VideoId(resolve_uri(path, table.base)), stats, videos.storage_options
-            )
+            return videos.storage.open(VideoRef(resolve_uri(path, table.base)), stats)
         except VideoError as error:
             cause = f"it has no bytes, only the path {redact(path)}, and {error.cause}"
             raise VideoError(error.kind, cause) from None

@@ -17,9 +17,8 @@ from raydecode.manifest.formats import VIDEO_EXTENSIONS, Piece
 from raydecode.manifest.inputs import is_http
 from raydecode.manifest.schema import IN_MEMORY, conform
 from raydecode.manifest.values import resolve_uri, shown
-from raydecode.storage.file_names import escaped
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import StorageOptions, redact
+from raydecode.storage.urls import StorageOptions, escaped, redact
 
 _ANY_EXTENSION = ".*"
 _SPEC = re.compile(r"(.?[<>^])?[0-9]{0,3}(\.[0-9]{1,2})?[dfsxX]?")

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raydecode.manifest.schema import conform, plain
 from raydecode.manifest.values import parse_descriptors, resolve_uris
-from raydecode.storage.urls import MOST_WITNESSES, WEB, host_of, is_local, protocol_of
+from raydecode.storage.urls import MOST_WITNESSES, host_of, is_local
 
 if TYPE_CHECKING:
     from raydecode.manifest.manifest import Manifest, Shard
@@ -37,12 +37,6 @@ def sample_urls(manifest: Manifest, *, of_every_shard: bool = False) -> list[str
                     urls.setdefault(host_of(url), url)
                     counts[host_of(url)] += count
     return [urls[host] for host, _ in counts.most_common(MOST_WITNESSES)]
-
-
-def witnesses_of(manifest: Manifest) -> tuple[str, ...]:
-    """As `storage.hosts` explains them. Only a job that reads from the web has a use for any."""
-    urls = manifest.sample_urls
-    return tuple(urls) if any(protocol_of(url) in WEB for url in urls) else ()
 
 
 def _urls_in(shard: Shard) -> Iterator[pa.Array]:

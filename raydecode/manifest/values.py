@@ -28,8 +28,7 @@ from raydecode.manifest.schema import (
     pass_through_hint,
     plain,
 )
-from raydecode.storage.file_names import escaped
-from raydecode.storage.urls import redact, without_secrets
+from raydecode.storage.urls import escaped, redact, without_secrets
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
 _UNKNOWN = r"(?i)^(na|n/a|#n/a)$"

@@ -24,7 +24,7 @@ from raydecode.output.record import Replacement, RunRecord
 from raydecode.output.signed_urls import with_secrets
 from raydecode.reader.samples import Batch, Failure, Outcome, requests_of, row_failed, rows_by_video
 from raydecode.reader.spec import JobSpec, WorkUnit
-from raydecode.storage import VideoId, content_versions_of
+from raydecode.storage import VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.storage.source import same_version
 from raydecode.stores import index_store
@@ -53,8 +53,8 @@ def find_replaced(
     if spec.has_cameras and failed_units:
         return _replaced_cameras(folder, record, done, spec, identity)
     for bucket in sorted(set(map(layout.bucket_of, failed_units))):
-        places: list[tuple[VideoId, str, int]] = []
-        suspects: dict[VideoId, str] = {}
+        places: list[tuple[VideoRef, str, int]] = []
+        suspects: dict[VideoRef, str] = {}
         for unit in with_secrets(
             partial(saved_units, folder, record.plan_tag(bucket), bucket), identity
         ):
@@ -70,7 +70,7 @@ def find_replaced(
                 if not failed.isdisjoint(row_ids[positions].tolist()):
                     suspects[video] = versions[positions[0]].as_py()
         uris = (video.uri for video in suspects)
-        now = content_versions_of(uris, spec.options.storage_options, spec.witnesses)
+        now = spec.storage.content_versions_of(uris)
         changed = {v for v, old in suspects.items() if not same_version(now.get(v.uri, old), old)}
         for video, name, row_id in places:
             if video in changed:
@@ -100,7 +100,7 @@ def _replaced_cameras(
             changed, is_there = np.zeros(len(rows), bool), removal_in(rows) != GONE
             for camera in range(len(spec.pixel_columns)):
                 uris = rows[names.of_camera(names.URI, camera)].to_pylist()
-                now |= content_versions_of(set(uris) - now.keys(), spec.options.storage_options)
+                now |= spec.storage.content_versions_of(set(uris) - now.keys())
                 pairs = zip(uris, names.content_versions_in(rows, camera).to_pylist(), strict=True)
                 changed |= [
                     bool(old) and not same_version(now.get(uri, old), old) for uri, old in pairs

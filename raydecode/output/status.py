@@ -23,7 +23,7 @@ from raydecode.reader.samples import Requests, requests_of, rows_by_video
 from raydecode.reader.spec import WorkUnit
 from raydecode.sampling import clip_length_of, samples_per_row
 from raydecode.stats import Report
-from raydecode.storage import VideoId, versioned
+from raydecode.storage import VideoRef, versioned
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
 from raydecode.stores import index_store
@@ -66,7 +66,7 @@ class Status:
 
 @dataclass
 class BadVideo:
-    video: VideoId
+    video: VideoRef
     row_id: int | None
     kind: str
     message: str
@@ -236,8 +236,8 @@ class _FailedUnit:
 class _Tally:
     """Videos are told apart as the planner does it: an invalid row counts apart from its file."""
 
-    bad: dict[tuple[VideoId, str | None], BadVideo] = field(default_factory=dict)
-    with_samples: set[tuple[VideoId, str | None]] = field(default_factory=set)
+    bad: dict[tuple[VideoRef, str | None], BadVideo] = field(default_factory=dict)
+    with_samples: set[tuple[VideoRef, str | None]] = field(default_factory=set)
 
     def add(self, unit: _FailedUnit, errors: pa.Table) -> None:
         by_row: dict[int, list[dict[str, Any]]] = {}

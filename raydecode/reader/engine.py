@@ -116,7 +116,8 @@ class Engine:
         work = _Pass(
             spec, unit, column, None if given is None else row_sizes.row_bytes(given), tables
         )
-        self.opener.hosts.add(spec.witnesses)
+        if spec.storage.witnesses:
+            self.opener.storage.hosts.add(spec.storage.witnesses)
 
         def run() -> Iterator[Iterator[Event] | None]:
             waiting = deque(videos)

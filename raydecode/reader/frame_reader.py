@@ -35,8 +35,8 @@ from raydecode.reader.stages.transform import as_torch, draws
 from raydecode.reader.video_info import VideoInfo, describe
 from raydecode.sampling import is_whole
 from raydecode.stats import Once, Stats, advise
-from raydecode.storage import VideoId
-from raydecode.storage.source import source_of
+from raydecode.storage import VideoRef
+from raydecode.storage.source import given_video
 from raydecode.video.index.model import Floats, Ints
 from raydecode.video.pixels.color import LAYOUTS
 
@@ -145,13 +145,12 @@ class FrameReader:
             raise OptionError(
                 f"indices must be a list of whole numbers below 2**63, not {indices!r:.80}"
             ) from None
-        with self._located(uri, offset, length) as (video, size):
-            if (wanted < 0).any():
-                with self._open(video, size) as held:
-                    count = held.index.num_frames
-                wanted[(wanted < 0) & (wanted >= -count)] += count
-            rows = _row(video.uri if video.is_embedded else uri, offset, length, len(wanted))
-            return self._frames(video, size, rows, wanted, np.full(len(wanted), np.nan))
+        video = self._locate(uri, offset, length)
+        if (wanted < 0).any():
+            with self._open(video) as held:
+                count = held.index.num_frames
+            wanted[(wanted < 0) & (wanted >= -count)] += count
+        return self._frames(uri, video, wanted, np.full(len(wanted), np.nan))
 
     def get_frames_played_at(
         self,
@@ -168,9 +167,8 @@ class FrameReader:
             times = np.array([np.nan])
         if not np.isfinite(times).all() or isinstance(seconds, str):
             raise OptionError(f"seconds must be a list of numbers, not {seconds!r:.80}")
-        with self._located(uri, offset, length) as (video, size):
-            rows = _row(video.uri if video.is_embedded else uri, offset, length, len(times))
-            return self._frames(video, size, rows, np.zeros(len(times), np.int64), times)
+        video = self._locate(uri, offset, length)
+        return self._frames(uri, video, np.zeros(len(times), np.int64), times)
 
     def probe(self, uri: VideoLike, *, offset: int = 0, length: int | None = None) -> VideoInfo:
         """Describes a video: its frames and their times, its look, and how it will be decoded.
@@ -181,7 +179,7 @@ class FrameReader:
             VideoError: The video can't be opened.
             StorageError: Storage is down, or refuses the credentials.
         """
-        with self._located(uri, offset, length) as found, self._open(*found) as video:
+        with self._open(self._locate(uri, offset, length)) as video:
             return describe(video)
 
     def close(self) -> None:
@@ -236,9 +234,7 @@ class FrameReader:
         spec, _ = opened(pa.table(empty), self._options.model_copy(update=plain))
         return replace(spec, leave_on_device=True)
 
-    def _frames(
-        self, video: VideoId, size: int | None, rows: dict[str, Any], indices: Ints, times: Floats
-    ) -> Tensor:
+    def _frames(self, uri: VideoLike, video: VideoRef, indices: Ints, times: Floats) -> Tensor:
         import torch
 
         options, spec = self._options, self._by_index
@@ -247,7 +243,7 @@ class FrameReader:
         if options.random_resized_crop or options.views > 1 or options.drop:
             raise OptionError("random_resized_crop, views and drop go by a row's samples; use read")
         if not indices.size:
-            with self._open(video, size) as held:
+            with self._open(video) as held:
                 converter, survey = (
                     fitted(spec.pixel_columns[0].converter, options, held),
                     held.index.survey,
@@ -259,10 +255,11 @@ class FrameReader:
         row, no_time = np.arange(len(indices)), np.full(len(indices), np.nan)
         every = np.full(len(indices), OPEN_END)
         requests = Requests(
-            *(video, size, None, None, row, row, no_time, no_time),
+            *(video, video.length, None, None, row, row, no_time, no_time),
             *(indices[:, None], times[:, None], every, every),
         )
-        rows = {**rows, "frame_index": indices, ROW_ID: row}
+        rows = _row(uri if video.is_in_file else video.uri, video.offset, video.length, len(row))
+        rows |= {"frame_index": indices, ROW_ID: row}
         unit = WorkUnit(pa.table(rows if options.transform else {}))
         frames: list[Any] = [None] * len(indices)
         for batch in apply_on_error(self._engine().read(spec, unit, [requests]), "raise"):
@@ -277,30 +274,16 @@ class FrameReader:
         return as_torch(frames)
 
     @contextmanager
-    def _open(self, key: VideoId, size: int | None) -> Iterator[Video]:
+    def _open(self, key: VideoRef) -> Iterator[Video]:
         opener = self._engine().opener
         try:
-            video = opener.take(key, size)
+            video = opener.take(key, key.length)
             try:
                 yield video
             finally:
                 opener.put(key, video)
         except VideoError as error:
             raise error.of(key) from None
-
-    @contextmanager
-    def _located(
-        self, uri: object, offset: int, length: int | None
-    ) -> Iterator[tuple[VideoId, int | None]]:
-        if (source := source_of(uri)) is None:
-            yield self._locate(uri, offset, length)
-            return
-        if offset or length is not None:
-            raise OptionError(
-                "offset and length are for a path or URL; give just the video's bytes"
-            )
-        with self._engine().opener.lent(source) as key:
-            yield key, source.size
 
     def _read(self, spec: JobSpec, rows: pa.Table, epoch: int) -> pa.Table:
         unit = WorkUnit(rows, epoch)
@@ -324,24 +307,28 @@ class FrameReader:
             )
         seen[1].update(row_ids[: _REMEMBERED_ROWS - len(seen[1])])
 
-    def _locate(self, uri: object, offset: int, length: int | None) -> tuple[VideoId, int | None]:
-        """The video and its size, as a manifest's row would give them."""
+    def _locate(self, uri: object, offset: int, length: int | None) -> VideoRef:
+        """The video, as a manifest's row would give it."""
+        if given := given_video(uri):
+            if offset or length is not None:
+                raise OptionError("offset and length are for a path or URL; give just the bytes")
+            return given
         path = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
         is_range = is_whole(offset) and 0 <= offset < 1 << 62
         is_range &= length is None or (is_whole(length) and 0 < length < 1 << 62)
         if isinstance(path, str) and path.strip() and is_range:
             here, size = os.getcwd(), None if length is None else int(length)
             base = resolve_uri(self._options.root, here) if self._options.root else here
-            return VideoId(resolve_uri(path.strip(), base), int(offset), size), size
+            return VideoRef(resolve_uri(path.strip(), base), int(offset), size)
         for name, value in (("offset", offset), ("length", length)):
             if is_whole(value) and abs(int(value or 0)) >= 1 << 63:
                 raise OptionError(f"{name} must be from 0 up, and below 2**63, not {value}")
         # Anything unusual goes through a manifest, which converts it or names the mistake.
         _, rows = opened(_row(uri, offset, length, 1), self._by_index.options)
-        video, size, problem = next(videos_at(rows, np.zeros(1, np.int64)))
+        video, _, problem = next(videos_at(rows, np.zeros(1, np.int64)))
         if problem:
             raise VideoError("invalid_row", problem, str(video) if video.uri else "")
-        return video, size
+        return video
 
 
 def is_random(options: FrameOptions) -> bool:

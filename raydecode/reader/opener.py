@@ -1,17 +1,14 @@
 """Opens videos: from the cache, by a proxy or a stored index, or from their own bytes."""
 
-import itertools
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import FrameOptions
 from raydecode.stats import Stats
-from raydecode.storage import ByteSource, VideoId, content_versions_of, open_source
+from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.folder import Folder
-from raydecode.storage.hosts import Hosts
 from raydecode.storage.source import same_version
 from raydecode.storage.urls import is_local
 from raydecode.stores import index_store
@@ -60,35 +57,24 @@ def check_folders(options: FrameOptions) -> None:
 class Opener:
     """Lends out open videos. Whoever takes one must put it back or close it."""
 
-    def __init__(self, options: FrameOptions, backend: BackendName) -> None:
+    def __init__(
+        self, options: FrameOptions, backend: BackendName, storage: Storage | None = None
+    ) -> None:
         self.stats = Stats()
-        self.hosts = Hosts(options.storage_options)
+        self.storage = storage or Storage(options.storage_options)
         self._options = options
         self._backend = backend
         self._proxies = stored_proxies(options)
         self._cache = VideoCache[Video](options.max_open_videos, options.max_cache_bytes)
         self._stored = stored_indexes(options)
-        self._given: dict[VideoId, ByteSource] = {}
-        self._numbers = itertools.count(-1, -1)
 
-    @contextmanager
-    def lent(self, source: ByteSource) -> Iterator[VideoId]:
-        """A key under which a caller's own bytes can be taken."""
-        key = VideoId("the given video", next(self._numbers), 0)
-        self._given[key] = source
-        try:
-            yield key
-        finally:
-            del self._given[key]
-            self._cache.discard(key)
-
-    def is_remote(self, key: VideoId) -> bool:
+    def is_remote(self, key: VideoRef) -> bool:
         is_here = is_local(key.uri) and is_local(self._options.proxies or key.uri)
-        return not (is_here or key.is_embedded)
+        return key.is_in_file and not is_here
 
     def take(
         self,
-        key: VideoId,
+        key: VideoRef,
         size: int | None = None,
         content_version: str | None = None,
         *,
@@ -110,9 +96,9 @@ class Opener:
                     undo.pop_all()
                     self.stats.cache_hits += 1
                     return video
-        if key.is_embedded:
-            source = tables.source(key, self.stats) if tables else self._given[key]
-            if not source.size:
+        if not key.is_in_file:
+            source = tables.source(key, self.stats) if tables else key.given
+            if not (source and source.size):
                 raise VideoError("empty_file", "it has no bytes")
             return self._decoding(key, source, None)
         if self._proxies and (video := self._by_proxy(self._proxies, key, size, content_version)):
@@ -121,14 +107,14 @@ class Opener:
             video.close()
         return self._open_video(key, size, content_version, required, hint)
 
-    def _is_current(self, key: VideoId, held: ByteSource, content_version: str | None) -> bool:
+    def _is_current(self, key: VideoRef, held: ByteSource, content_version: str | None) -> bool:
         """Whether a cached video is the version that was planned, or else the one that is there.
 
         The cache has looked at a local file. A remote one costs a request for its first byte.
         """
         if content_version is not None:
             return same_version(content_version, held.content_version)
-        if key.is_embedded or is_local(key.uri):
+        if is_local(key.uri):
             return True
         if not held.version.partition("-")[2]:  # The server gives no ETag and no date.
             return False
@@ -136,7 +122,7 @@ class Opener:
             return now.version == held.version
 
     def _by_proxy(
-        self, store: ProxyStore, key: VideoId, size: int | None, content_version: str | None
+        self, store: ProxyStore, key: VideoRef, size: int | None, content_version: str | None
     ) -> ProxyVideo | None:
         if option := what_rules_out(self._options):
             note_miss(key, f"is wanted with {option}, which a proxy would change", self.stats)
@@ -164,7 +150,7 @@ class Opener:
 
     def _open_video(
         self,
-        key: VideoId,
+        key: VideoRef,
         size: int | None,
         content_version: str | None,
         required: Entry | None,
@@ -181,7 +167,7 @@ class Opener:
             raise
         return self._decoding(key, source, known)
 
-    def _decoding(self, key: VideoId, source: ByteSource, known: VideoIndex | None) -> OpenVideo:
+    def _decoding(self, key: VideoRef, source: ByteSource, known: VideoIndex | None) -> OpenVideo:
         stream = self._options.stream_index
         if self._options.device == "cpu":
             return OpenVideo(
@@ -191,21 +177,20 @@ class Opener:
 
         return GpuVideo(key, source, self._options.device, self.stats, known, stream)
 
-    def put(self, key: VideoId, video: Video) -> None:
-        if key.is_embedded and key not in self._given:
-            video.close()  # The same row of another table would have this key.
-        else:
+    def put(self, key: VideoRef, video: Video) -> None:
+        if key.is_in_file:
             self._cache.put(key, video)
+        else:
+            video.close()  # The same row of another table would have this key.
 
     def close(self) -> None:
         self._cache.clear()
 
     def _open(
-        self, key: VideoId, size: int | None, version: str | None, head_bytes: int | None = None
+        self, key: VideoRef, size: int | None, version: str | None, head_bytes: int | None = None
     ) -> ByteSource:
-        storage = self._options.storage_options
         try:
-            source = open_source(key, self.stats, storage, size, self.hosts, head_bytes, version)
+            source = self.storage.open(key, self.stats, size, head_bytes, version)
         except VideoError as error:
             # A byte range may lie outside the file only because the file has shrunk.
             if not (
@@ -218,8 +203,8 @@ class Opener:
             source.close()
         raise VideoError("changed", "the file was replaced after the job was planned")
 
-    def _was_replaced(self, key: VideoId, version: str) -> bool:
-        found = content_versions_of([key.uri], self._options.storage_options)
+    def _was_replaced(self, key: VideoRef, version: str) -> bool:
+        found = self.storage.content_versions_of([key.uri])
         return not same_version(found.get(key.uri, version), version)
 
     def _index_in(self, entry: Entry | None, source: ByteSource) -> VideoIndex | None:

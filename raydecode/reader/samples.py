@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from raydecode.errors import VideoError
 from raydecode.manifest import rows as names
-from raydecode.storage.source import VideoId
+from raydecode.storage.source import VideoRef
 from raydecode.video.index.model import Floats, Ints
 
 OPEN_END = -1
@@ -25,7 +25,7 @@ OPEN_END = -1
 class Requests:
     """What some rows ask of one video. Each array has an entry for each of those rows."""
 
-    video: VideoId
+    video: VideoRef
     size: int | None
     """The video's bytes, if known."""
     problem: str | None
@@ -74,15 +74,15 @@ def by_video(rows: pa.Table, camera: int = 0) -> tuple[Ints, Ints]:
 
 def videos_at(
     rows: pa.Table, positions: Ints, camera: int = 0
-) -> Iterator[tuple[VideoId, int | None, str | None]]:
+) -> Iterator[tuple[VideoRef, int | None, str | None]]:
     """The video of each of these rows, its size, and the row's problem."""
     uri, problem = (names.of_camera(name, camera) for name in (names.URI, names.PROBLEM))
     chosen = rows.select([uri, names.OFFSET, names.LENGTH, names.SIZE, problem]).take(positions)
     for path, offset, length, size, cause in zip(*chosen.to_pydict().values(), strict=True):
-        yield VideoId(path or "", offset, length), size, cause
+        yield VideoRef(path or "", offset, length), size, cause
 
 
-def rows_by_video(rows: pa.Table) -> Iterator[tuple[VideoId, Ints]]:
+def rows_by_video(rows: pa.Table) -> Iterator[tuple[VideoRef, Ints]]:
     """Each video, and the positions of its rows in rising order."""
     order, bounds = by_video(rows)
     videos = (video for video, _, _ in videos_at(rows, order[bounds[:-1]]))

@@ -12,14 +12,15 @@ from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.manifest.table_videos import TableVideos
-from raydecode.manifest.urls import sample_urls, witnesses_of
+from raydecode.manifest.urls import sample_urls
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader.columns import base, optional
 from raydecode.reader.columns.base import ManifestColumns, OutputColumn, PixelColumn
 from raydecode.reader.samples import Samples
 from raydecode.sampling import samples_per_row
+from raydecode.storage import Storage
 from raydecode.storage.credentials import claim_hosts, has_unscoped_web_credentials
-from raydecode.storage.urls import host_of
+from raydecode.storage.urls import WEB, host_of, protocol_of
 from raydecode.video.decode.backends import BackendName
 
 OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
@@ -70,8 +71,7 @@ class JobSpec:
     """The rows name their frames, so no sampler chooses them."""
     content_versions: Mapping[str, str] = field(default_factory=dict, repr=False)
     """By URI, the version of the file in which the manifest's byte ranges were found."""
-    witnesses: tuple[str, ...] = field(default=(), repr=False)
-    """URLs on some of the job's hosts, by which `storage.hosts` tells a dead one from an outage."""
+    storage: Storage = field(default_factory=Storage)
     table_videos: TableVideos | None = field(default=None, repr=False)
     leave_on_device: bool = False
 
@@ -163,10 +163,17 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
     if isinstance(manifest, LeRobotManifest):
         wanted |= {f"{name}_is_pad" for name in (*names, *manifest.cameras)}
     kept = ManifestColumns(tuple(name for name in manifest.schema.names if name in wanted))
-    versions, witnesses = manifest.content_versions, witnesses_of(manifest)
+    versions, storage = manifest.content_versions, storage_for(manifest, options)
     return JobSpec(
-        options, (kept, *added), manifest.wants_frames, versions, witnesses, manifest.table_videos
+        options, (kept, *added), manifest.wants_frames, versions, storage, manifest.table_videos
     )
+
+
+def storage_for(manifest: Manifest, options: SourceOptions) -> Storage:
+    """Only a job that reads from the web has a use for witnesses."""
+    urls = manifest.sample_urls
+    is_on_the_web = any(protocol_of(url) in WEB for url in urls)
+    return Storage(options.storage_options, tuple(urls) if is_on_the_web else ())
 
 
 def manifest_of(

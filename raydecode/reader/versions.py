@@ -8,9 +8,8 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from raydecode.storage.file_names import local_path
-from raydecode.storage.source import ByteSource, VideoId, read_ranges
-from raydecode.storage.urls import is_local
+from raydecode.storage.source import ByteSource, VideoRef, read_ranges
+from raydecode.storage.urls import is_local, local_path
 
 # Receipts store digests, so these can't change.
 WHOLE_BYTES = 16 << 20
@@ -36,16 +35,16 @@ class Version(NamedTuple):
         return Version(*json.loads(text)[: len(Version._fields)])
 
 
-def stamp_of(video: VideoId, source: ByteSource) -> Version:
+def stamp_of(video: VideoRef, source: ByteSource) -> Version:
     """The version of an open video, without reading it."""
     touched = 0
-    if is_local(video.uri) and not video.is_embedded:
+    if is_local(video.uri) and video.is_in_file:
         with suppress(OSError):
             touched = os.stat(local_path(video.uri)).st_ctime_ns
     return Version(source.size, source.version.partition("-")[2].removeprefix("W/"), touched)
 
 
-def version_of(video: VideoId, source: ByteSource) -> Version:
+def version_of(video: VideoRef, source: ByteSource) -> Version:
     """The version of an open video. It makes no request."""
     is_at_hand = source.is_small or is_local(video.uri)
     return stamp_of(video, source)._replace(digest=digest_of(source) if is_at_hand else "")

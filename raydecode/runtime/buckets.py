@@ -95,10 +95,10 @@ def video_hashes(rows: pa.Table, camera: int = 0, *, in_runs: bool = True) -> ND
     digests = b"".join(hashlib.blake2b(path or b"", digest_size=8).digest() for path in paths)
     hashes = np.frombuffer(digests, "<u8")[uris.indices.to_numpy()]
     offsets = rows[names.OFFSET].to_numpy().astype(np.uint64)
-    return rng.mixed(hashes ^ np.where(is_embedded(rows) & in_runs, offsets // NEIGHBOURS, offsets))
+    return rng.mixed(hashes ^ np.where(is_in_table(rows) & in_runs, offsets // NEIGHBOURS, offsets))
 
 
-def is_embedded(rows: pa.Table) -> NDArray[np.bool_]:
+def is_in_table(rows: pa.Table) -> NDArray[np.bool_]:
     return np.asarray(pc.equal(rows[names.LENGTH], 0).fill_null(False))
 
 

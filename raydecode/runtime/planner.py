@@ -20,11 +20,11 @@ from raydecode.output.layout import unit_name
 from raydecode.reader import rng
 from raydecode.reader.samples import by_video, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit
-from raydecode.runtime.buckets import Bucket, is_embedded, video_hashes
+from raydecode.runtime.buckets import Bucket, is_in_table, video_hashes
 from raydecode.runtime.executor import Executor
 from raydecode.runtime.split import Split, split_videos
 from raydecode.stats import Stats, add_counts
-from raydecode.storage import VideoId, content_versions_of, sizes_of
+from raydecode.storage import VideoRef
 from raydecode.storage.urls import may_be_unreachable
 from raydecode.video.index.model import Floats, Ints
 
@@ -83,7 +83,7 @@ class Planner:
     ) -> Iterator[WorkUnit]:
         """``stats`` counts the work of indexing large videos."""
         names_left = (unit_name(bucket.number, number) for number in itertools.count())
-        stats, versions, seen = stats or Stats(), dict[str, str](), set[VideoId]()
+        stats, versions, seen = stats or Stats(), dict[str, str](), set[VideoRef]()
         for rows, is_whole in bucket.batches():
             if self.streams:
                 rows = self.spec.without_unused_columns(rows)
@@ -126,7 +126,7 @@ class Planner:
             draws = rng.draws(rng.VIDEO_ORDER, seed, epoch, row_ids[firsts])
             if self.spec.table_videos:
                 runs = rng.draws(rng.VIDEO_ORDER, seed, epoch, video_hashes(rows)[firsts])
-                draws = np.where(is_embedded(rows)[firsts], runs, draws)
+                draws = np.where(is_in_table(rows)[firsts], runs, draws)
             return [videos[at] for at in np.argsort(draws, kind="stable")]
         return videos
 
@@ -192,14 +192,16 @@ class Planner:
         ):
             is_dense[:] = False
         found = list(videos_at(rows, np.array([video[0] for video in videos])))
-        is_dense &= [not video.is_embedded for video, *_ in found]
+        is_dense &= [video.is_in_file for video, *_ in found]
         if self.streams:  # A task that is retried must plan the same units, whichever hosts answer.
-            is_dense &= [not may_be_unreachable(video.uri, spec.witnesses) for video, *_ in found]
+            is_dense &= [
+                not may_be_unreachable(video.uri, spec.storage.witnesses) for video, *_ in found
+            ]
         sizes = np.array([size for _, size, _ in found], np.float64)
         unknown = np.flatnonzero(is_dense & np.isnan(sizes) & [not bad for *_, bad in found])
         asked = [found[at][0] for at in unknown]
         uris = (video.uri for video in asked)
-        totals = sizes_of(uris, spec.options.storage_options, spec.witnesses)
+        totals = spec.storage.sizes_of(uris)
         sizes[unknown] = [totals.get(video.uri, math.nan) - video.offset for video in asked]
         total = np.nansum(sizes) * scale
         large = max(2 << 20, min(total / 16, max(128 << 20, total / 512)))
@@ -221,11 +223,12 @@ class Planner:
             batch.versions.clear()
         if self.shuffle:
             return
-        storage = self.spec.options.storage_options
         if self.spec.has_cameras:
             columns = (names.of_camera(names.URI, n) for n in range(len(self.spec.pixel_columns)))
             files = {uri for name in columns for uri in batch.rows[name].unique().to_pylist()}
-            batch.versions.update(content_versions_of(files - batch.versions.keys(), storage))
+            batch.versions.update(
+                self.spec.storage.content_versions_of(files - batch.versions.keys())
+            )
             return
         most = self._run_rows if batch.is_whole else 0
         firsts = [
@@ -234,10 +237,9 @@ class Planner:
             if len(video) > most or batch.nbytes[video].sum() > UNIT_ROW_BYTES
         ]
         found = videos_at(batch.rows, np.array(firsts, np.int64))
-        uris = {
-            video.uri for video, _, problem in found if not (problem or video.is_embedded)
-        } - batch.versions.keys()
-        batch.versions.update(content_versions_of(uris, storage, self.spec.witnesses))
+        uris = {video.uri for video, _, problem in found if video.is_in_file and not problem}
+        uris -= batch.versions.keys()
+        batch.versions.update(self.spec.storage.content_versions_of(uris))
 
     @property
     def _full_rows(self) -> int:
@@ -310,7 +312,7 @@ def _segments(batch: _Batch, video: Ints, split: Split | None) -> Iterator[_Draf
             count = 0
 
 
-def _count_new_videos(rows: pa.Table, seen: set[VideoId]) -> int:
+def _count_new_videos(rows: pa.Table, seen: set[VideoRef]) -> int:
     """Adds them to ``seen``."""
     before, (order, bounds) = len(seen), by_video(rows)
     seen.update(video for video, *_ in videos_at(rows, order[bounds[:-1]]))

@@ -111,8 +111,9 @@ class _Splitter:
         self._spec = spec
         self._epoch = epoch
         self._most = most_segments
-        self._opener = Opener(spec.options.model_copy(update={"device": "cpu"}), spec.backend)
-        self._opener.hosts.add(spec.witnesses)
+        self._opener = Opener(
+            spec.options.model_copy(update={"device": "cpu"}), spec.backend, spec.storage
+        )
         self.stats, self.close = self._opener.stats, self._opener.close
 
     def __call__(self, videos: Sequence[_LargeVideo]) -> Iterator[Iterator[Split]]:

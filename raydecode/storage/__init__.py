@@ -1,116 +1,105 @@
-"""Reads byte ranges of local files and of objects on any fsspec store.
+"""Reads and writes bytes, in local files and on any fsspec store.
 
-`open_source` opens one video's bytes. `folder.Folder` reads and writes whole files.
+`Storage` opens a job's videos. `folder.Folder` reads and writes whole files. `secrets` has the one
+rule for what in a URL may never be stored or printed.
 """
 
-from __future__ import annotations
-
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.stats import Stats
-from raydecode.storage.file_names import local_path
-from raydecode.storage.source import ByteSource, LocalSource, VideoId, content_version_of
-from raydecode.storage.urls import StorageOptions, chain_problem, is_local
+from raydecode.storage.source import ByteSource, LocalSource, VideoRef, content_version_at
+from raydecode.storage.urls import StorageOptions, chain_problem, is_local, local_path
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The modules for remote stores load fsspec, so they are imported when needed.
     from raydecode.storage.hosts import Hosts
-    from raydecode.storage.replies import Reply
 
-__all__ = ["ByteSource", "VideoId", "content_versions_of", "open_source", "sizes_of"]
+__all__ = ["ByteSource", "Storage", "VideoRef"]
 
 
-def open_source(
-    video: VideoId,
-    stats: Stats,
-    storage_options: StorageOptions | None = None,
-    size_hint: int | None = None,
-    hosts: Hosts | None = None,
-    head_bytes: int | None = None,
-    version: str | None = None,
-) -> ByteSource:
-    """Open a video's bytes. A local ``uri`` must be a plain path.
+@dataclass(frozen=True, repr=False)
+class Storage:
+    """A job's access to its videos: its credentials, and what it knows of their hosts.
 
-    ``size_hint`` is the video's likely size, from a listing or a manifest. It saves a round trip.
-    ``hosts`` are the job's. Without them, a host that doesn't answer is an outage.
-    ``head_bytes`` is how much to fetch now, for a caller that won't look for a container's header.
-    ``version`` is the one that the caller needs, and will check. It may save a look-up.
+    Threads may share one, and it can be sent to a worker.
     """
-    if problem := chain_problem(video.uri):
-        raise VideoError("unreadable", problem)
-    if is_local(video.uri):
-        return LocalSource(video, stats)
-    from raydecode.storage.remote import RemoteSource
 
-    return RemoteSource(video, stats, storage_options, size_hint, hosts, head_bytes, version)
+    options: StorageOptions | None = None
+    """The ``storage_options``. `credentials` says which host gets which of them."""
+    witnesses: tuple[str, ...] = ()
+    """URLs on some of the job's hosts, by which `hosts` tells a dead host from an outage."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.options, self.witnesses)
 
-T = TypeVar("T")
+    @cached_property
+    def hosts(self) -> "Hosts":
+        from raydecode.storage.hosts import Hosts
 
+        return Hosts(self.options, self.witnesses)
 
-def sizes_of(
-    uris: Iterable[str], storage_options: StorageOptions | None, witnesses: Iterable[str] = ()
-) -> dict[str, int]:
-    """Each file's size, without opening it as a video.
+    def open(
+        self,
+        video: VideoRef,
+        stats: Stats,
+        size_hint: int | None = None,
+        head_bytes: int | None = None,
+        version: str | None = None,
+    ) -> ByteSource:
+        """Opens a video's bytes. A local ``uri`` must be a plain path.
 
-    A file that can't be opened, or whose host is dead, is left out; its reader will say why. An
-    outage raises. `hosts` explains ``witnesses``.
-    """
-    return _of_each(
-        uris, storage_options, witnesses, os.path.getsize, lambda r: r.total, downloads=False
-    )
+        ``size_hint`` is the video's likely size, which saves a round trip. ``head_bytes`` is how
+        much to fetch now, for a caller that won't look for a container's header. ``version`` is the
+        one that the caller needs and will check, which may save a look-up.
+        """
+        if problem := chain_problem(video.uri):
+            raise VideoError("unreadable", problem)
+        if is_local(video.uri):
+            return LocalSource(video, stats)
+        from raydecode.storage.remote import RemoteSource
 
+        return RemoteSource(video, stats, self.options, size_hint, self.hosts, head_bytes, version)
 
-def content_versions_of(
-    uris: Iterable[str], storage_options: StorageOptions | None, witnesses: Iterable[str] = ()
-) -> dict[str, str]:
-    """Each file's `ByteSource.content_version`. Files are left out as in `sizes_of`."""
-    return _of_each(
-        uris, storage_options, witnesses, _content_version, lambda r: r.version, downloads=True
-    )
+    def sizes_of(self, uris: Iterable[str]) -> dict[str, int]:
+        """Each file's size, without opening it as a video.
 
+        A file that can't be opened, or whose host is dead, is left out: its reader will say why. An
+        outage raises.
+        """
+        return self._look_up(uris, wants_version=False)
 
-def _content_version(path: str) -> str:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
-    try:
-        return content_version_of(descriptor)
-    finally:
-        os.close(descriptor)
+    def content_versions_of(self, uris: Iterable[str]) -> dict[str, str]:
+        """Each file's `ByteSource.content_version`. Files are left out as in `sizes_of`."""
+        return self._look_up(uris, wants_version=True)
 
+    def _look_up(self, uris: Iterable[str], wants_version: bool) -> dict[str, Any]:
+        from raydecode.storage.filesystems import CONNECTIONS
+        from raydecode.storage.transports import transport_for
 
-def _of_each(
-    uris: Iterable[str],
-    storage_options: StorageOptions | None,
-    witnesses: Iterable[str],
-    of_path: Callable[[str], T],
-    of_reply: Callable[[Reply], T],
-    *,
-    downloads: bool,
-) -> dict[str, T]:
-    # Imported here, so that importing this package doesn't load fsspec.
-    from raydecode.storage.filesystems import CONNECTIONS
-    from raydecode.storage.hosts import Hosts
-    from raydecode.storage.transports import transport_for
+        hosts = self.hosts
 
-    hosts = Hosts(storage_options, witnesses)
+        def look(uri: str) -> str | int | None:
+            try:
+                if is_local(uri):
+                    path = local_path(uri)
+                    return content_version_at(path) if wants_version else os.path.getsize(path)
+                # A signed URL allows no HEAD request.
+                get = transport_for(uri, self.options, downloads=wants_version)
+                reply = hosts.request(uri, lambda: get(0, 1), uri)
+            except (OSError, ValueError, OptionError, VideoError):
+                return None
+            if reply.whole:
+                reply.whole.close()
+            return reply.version if wants_version else reply.total
 
-    def look(uri: str) -> T | None:
-        try:
-            if is_local(uri):
-                return of_path(local_path(uri))
-            # A signed URL allows no HEAD request.
-            get = transport_for(uri, storage_options, downloads=downloads)
-            reply = hosts.request(uri, lambda: get(0, 1), uri)
-        except (OSError, ValueError, OptionError, VideoError):
-            return None
-        if reply.whole:
-            reply.whole.close()
-        return of_reply(reply)
-
-    distinct = list(set(uris))
-    with ThreadPoolExecutor(CONNECTIONS) as threads:
-        found = map(look, distinct) if all(map(is_local, distinct)) else threads.map(look, distinct)
-        return {uri: fact for uri, fact in zip(distinct, found, strict=True) if fact is not None}
+        distinct = list(set(uris))
+        with ThreadPoolExecutor(CONNECTIONS) as threads:
+            found = (map if all(map(is_local, distinct)) else threads.map)(look, distinct)
+            return {
+                uri: fact for uri, fact in zip(distinct, found, strict=True) if fact is not None
+            }

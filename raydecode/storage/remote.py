@@ -16,7 +16,7 @@ from raydecode.storage.filesystems import CONNECTIONS
 from raydecode.storage.hosts import Hosts
 from raydecode.storage.replies import Reply, Transport, in_pieces
 from raydecode.storage.retry import describe, with_retries
-from raydecode.storage.source import ByteSource, Range, VideoId, replaced, same_version
+from raydecode.storage.source import ByteSource, Range, VideoRef, replaced, same_version
 from raydecode.storage.transports import transport_for
 from raydecode.storage.urls import StorageOptions
 
@@ -111,19 +111,19 @@ class _Connection:
 class RemoteSource(ByteSource):
     """Fetches ranges, checking each reply's length and version.
 
-    A small video is fetched whole, once. Of a large one, both ends are kept. `open_source`
+    A small video is fetched whole, once. Of a large one, both ends are kept. `Storage.open`
     explains the last four arguments.
     """
 
     def __init__(
         self,
-        video: VideoId,
+        video: VideoRef,
         stats: Stats,
         storage_options: StorageOptions | None,
-        size_hint: int | None = None,
-        hosts: Hosts | None = None,
-        head_bytes: int | None = None,
-        version: str | None = None,
+        size_hint: int | None,
+        hosts: Hosts,
+        head_bytes: int | None,
+        version: str | None,
     ) -> None:
         self._video = video
         self._stats = stats
@@ -131,7 +131,7 @@ class RemoteSource(ByteSource):
         self._transport = partial(
             transport_for, video.uri, storage_options, version=version, is_part=is_part
         )
-        self._hosts = hosts or Hosts(storage_options)
+        self._hosts = hosts
         self._connection = _Connection(self._transport())
         self._download: Reply | None = None
         self._head = self._tail = b""

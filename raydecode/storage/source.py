@@ -12,30 +12,39 @@ from typing import IO, cast
 
 from raydecode.errors import OptionError, RaydecodeError, StorageError, VideoError
 from raydecode.stats import Stats
-from raydecode.storage.file_names import local_path
 from raydecode.storage.secrets import without_secrets
+from raydecode.storage.urls import local_path
 
 Range = tuple[int, int]
 """A start and a stop, in bytes from the start of the video."""
 
 
 @dataclass(frozen=True)
-class VideoId:
-    """A video's identity: the bytes of ``uri`` that hold it. No length means to the end."""
+class VideoRef:
+    """Where a video's bytes are: in a range of a file, in a table's row, or with the caller.
+
+    In a file, they are ``length`` bytes from ``offset`` on, or without a length all that follow.
+    """
 
     uri: str
     offset: int = 0
     length: int | None = None
+    given: "ByteSource | None" = None
+    """The caller's own bytes or file object."""
 
     @property
-    def is_embedded(self) -> bool:
-        """A length of 0 means the video in a table's row ``offset`` or, below 0, a caller's."""
-        return self.length == 0
+    def table_row(self) -> int | None:
+        """The row of the table ``uri`` that holds it. Plans store it as an offset with length 0."""
+        return self.offset if self.length == 0 else None
+
+    @property
+    def is_in_file(self) -> bool:
+        return self.given is None and self.table_row is None
 
     def __str__(self) -> str:
         name = without_secrets(self.uri)
-        if self.is_embedded:
-            return name if self.offset < 0 else f"{name}, row {self.offset + 1}"
+        if self.table_row is not None:
+            return f"{name}, row {self.table_row + 1}"
         if self.length is not None:
             return f"{name} (bytes {self.offset} to {self.offset + self.length})"
         return f"{name} (bytes {self.offset} to the end)" if self.offset else name
@@ -123,16 +132,17 @@ class FileSource(ByteSource):
         pass
 
 
-def source_of(video: object) -> ByteSource | None:
-    """That of bytes or a binary file object. None for anything else."""
+def given_video(video: object) -> VideoRef | None:
+    """Refers to a caller's bytes or binary file object. None for anything else."""
     if isinstance(video, bytes | bytearray | memoryview):
-        return MemorySource(bytes(video))
+        return VideoRef("the given video", given=MemorySource(bytes(video)))
     if not hasattr(video, "read"):
         return None
     file = cast(IO[bytes], video)
     if getattr(file, "closed", False) or not isinstance(file.read(0), bytes):
         raise OptionError("a video's file object must be open, and binary")
-    return FileSource(file) if getattr(file, "seekable", bool)() else MemorySource(file.read())
+    source = FileSource(file) if getattr(file, "seekable", bool)() else MemorySource(file.read())
+    return VideoRef("the given video", given=source)
 
 
 def same_version(one: str, other: str) -> bool:
@@ -200,7 +210,7 @@ _content_versions: dict[tuple[int, int, str], str] = {}
 class LocalSource(ByteSource):
     """Reads with `os.pread`, which shares no file position with a forked child."""
 
-    def __init__(self, video: VideoId, stats: Stats) -> None:
+    def __init__(self, video: VideoRef, stats: Stats) -> None:
         self._video = video
         self._stats = stats
         self._path = local_path(video.uri)
@@ -262,6 +272,14 @@ class LocalSource(ByteSource):
         if error.errno in _UNREADABLE:
             return VideoError("unreadable", f"the file can't be read: {error.strerror}")
         return StorageError(f"{self._video}: the file system failed: {error.strerror}")
+
+
+def content_version_at(path: str) -> str:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
+    try:
+        return content_version_of(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def content_version_of(descriptor: int) -> str:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from raydecode.storage import released_urls, versioned
 from raydecode.storage.folder import Folder
-from raydecode.storage.source import ByteSource, VideoId, same_version
+from raydecode.storage.source import ByteSource, VideoRef, same_version
 from raydecode.storage.urls import WEB, is_local, protocol_of, without_secrets
 from raydecode.storage.versioned import INDEX_FORMAT
 from raydecode.stores import key_directory
@@ -46,18 +46,18 @@ SCHEMA = pa.schema(
 )
 
 
-def key_of(video: VideoId) -> bytes:
+def key_of(video: VideoRef) -> bytes:
     """The key under which a video is stored: the same whatever its URL's secrets are."""
     uri = video.uri if is_local(video.uri) else without_secrets(video.uri)
     return _key(video, f"{uri}?" if protocol_of(uri) in WEB and "?" not in uri else uri)
 
 
-def keys_of(video: VideoId) -> list[bytes]:
+def keys_of(video: VideoRef) -> list[bytes]:
     """The keys to look a video up by, in order. Version 0.1 took some secrets into its keys."""
     return list(dict.fromkeys([key_of(video), _key(video, released_urls.in_key(video.uri))]))
 
 
-def _key(video: VideoId, uri: str) -> bytes:
+def _key(video: VideoRef, uri: str) -> bytes:
     identity = f"{uri}\0{video.offset}\0{'' if video.length is None else video.length}"
     return hashlib.sha256(identity.encode()).digest()[:16]
 
@@ -69,7 +69,7 @@ class Indexed(Protocol):
     def index(self) -> VideoIndex: ...
 
 
-def entry_of(key: VideoId, video: Indexed) -> Entry:
+def entry_of(key: VideoRef, video: Indexed) -> Entry:
     return {
         "key": key_of(key),
         "uri": without_secrets(key.uri),
@@ -116,7 +116,7 @@ class StoredIndexes:
         self._part = lru_cache(CACHED_PARTS)(self._directory.read)
         self._threads = ThreadPoolExecutor(8, "raydecode-index")
 
-    def search(self, video: VideoId) -> Future[Entry | None]:
+    def search(self, video: VideoRef) -> Future[Entry | None]:
         """Starts looking, so that the video can be opened meanwhile."""
         return self._threads.submit(next, filter(None, map(self._find, keys_of(video))), None)
 

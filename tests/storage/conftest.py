@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from raydecode.stats import Stats
-from raydecode.storage import VideoId, open_source
+from raydecode.storage import Storage, VideoRef
 
 
 @pytest.fixture(scope="session")
@@ -25,13 +25,14 @@ def stats():
 
 @pytest.fixture
 def opened(request, stats):
-    """`open_source`, with the options of the test's bucket if it has one."""
+    """`Storage.open`, with the options of the test's bucket if it has one."""
     sources = []
 
-    def open_one(uri, offset=0, length=None, *, options=None, **how):
+    def open_one(uri, offset=0, length=None, *, options=None, storage=None, **how):
         if options is None and uri.startswith("s3://"):
             options = request.getfixturevalue("s3").options
-        sources.append(open_source(VideoId(uri, offset, length), stats, options, **how))
+        storage = storage or Storage(options)
+        sources.append(storage.open(VideoRef(uri, offset, length), stats, **how))
         return sources[-1]
 
     yield open_one

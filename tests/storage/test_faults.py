@@ -10,7 +10,7 @@ from fsspec.exceptions import FSTimeoutError
 
 import raydecode as rd
 from raydecode.errors import OptionError, StorageError, VideoError
-from raydecode.storage import VideoId, replies, sizes_of
+from raydecode.storage import Storage, VideoRef, replies
 from raydecode.storage.folder import Folder
 from raydecode.storage.remote import RemoteStream
 from raydecode.storage.replies import Reply
@@ -111,7 +111,7 @@ def test_a_signed_url_stays_out_of_errors(web, opened, fault):
     web.proxy.fail(fault)
     with pytest.raises((StorageError, VideoError)) as caught:
         opened(url)
-    assert "hunter2" not in everything_said(caught) + str(VideoId(url, 1, 2))
+    assert "hunter2" not in everything_said(caught) + str(VideoRef(url, 1, 2))
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_a_download_that_is_too_large_is_refused_unread(web, opened, large, monk
     web.proxy.fail("ignore_range")
     with pytest.raises(VideoError, match="ignores Range"):
         opened(url)
-    assert sizes_of([url], None) == {url: len(large)}
+    assert Storage().sizes_of([url]) == {url: len(large)}
 
 
 def test_a_server_that_caps_ranges_is_asked_for_the_rest(server, opened, large):

@@ -19,8 +19,7 @@ from raydecode.reader.samples import Failure
 from raydecode.reader.spec import WorkUnit, make_spec
 from raydecode.runtime import buckets, planner, replay
 from raydecode.runtime.executor import Executor
-from raydecode.storage import content_versions_of, sizes_of
-from raydecode.storage.hosts import Hosts
+from raydecode.storage import Storage
 from tests.support.s3 import Site
 
 pytestmark = pytest.mark.usefixtures("short_deadline")
@@ -119,14 +118,14 @@ def test_a_slow_host_is_waited_for_only_by_its_first_videos(web, other, plain, f
 
 def failure_of(opened, url, hosts):
     try:
-        opened(url, hosts=hosts)
+        opened(url, storage=hosts)
     except VideoError as error:
         return error.kind
 
 
 def test_a_dead_host_costs_one_attempt_a_video_and_is_noticed_when_it_is_back(web, other, opened):
     urls = [other.put(f"{n}.bin", b"a") for n in range(7)]
-    hosts = Hosts(None, [web.url("missing"), urls[0]])
+    hosts = Storage(None, [web.url("missing"), urls[0]])
     other.proxy.fail("error")
     assert [failure_of(opened, url, hosts) for url in urls[:2]] == ["unreachable"] * 2
     other.proxy.clear()
@@ -140,8 +139,8 @@ def test_a_host_that_has_answered_gets_the_whole_deadline(web, other, opened, mo
     monkeypatch.setenv("RAYDECODE_STORAGE_PATIENCE", "60")
     monkeypatch.setattr("raydecode.storage.hosts._BRIEF", 0)
     url = other.put("a.bin", b"a")
-    known, new = (Hosts(None, [web.url("missing")]) for _ in range(2))
-    opened(url, hosts=known)
+    known, new = (Storage(None, [web.url("missing")]) for _ in range(2))
+    opened(url, storage=known)
     for hosts, kind in ((known, None), (new, "unreachable")):
         other.proxy.fail("error", times=3)
         assert failure_of(opened, url, hosts) == kind
@@ -149,7 +148,7 @@ def test_a_host_that_has_answered_gets_the_whole_deadline(web, other, opened, mo
 
 def test_one_bad_file_does_not_condemn_its_host(web, other, opened):
     bad, good = other.put("bad.bin", b"a"), other.put("good.bin", b"a")
-    hosts = Hosts(None, [web.url("missing")])
+    hosts = Storage(None, [web.url("missing")])
     other.proxy.fail("error", path="bad")
     assert [failure_of(opened, bad, hosts) for _ in range(2)] == ["unreachable"] * 2
     other.proxy.fail("error", path="good", times=1)
@@ -181,12 +180,12 @@ def test_an_outage_stops_the_job_and_blames_no_video(
 
 
 def test_a_host_that_answered_earlier_is_no_witness_once_the_network_is_down(web, other, opened):
-    hosts, url = Hosts(None), other.put("a.bin", b"a")
-    opened(web.put("a.bin", b"a"), hosts=hosts)
+    hosts, url = Storage(None), other.put("a.bin", b"a")
+    opened(web.put("a.bin", b"a"), storage=hosts)
     for server in (web, other):
         server.proxy.outage()
     with pytest.raises(StorageError):
-        opened(url, hosts=hosts)
+        opened(url, storage=hosts)
     web.proxy.heal()
     assert failure_of(opened, url, hosts) == "unreachable"
 
@@ -199,10 +198,10 @@ def test_one_live_host_among_many_dead_is_found(web, plain, tmp_path, closed_por
 
 def test_planning_indexing_and_estimating_survive_a_dead_host(web, plain, tmp_path, closed_port):
     urls = [f"http://127.0.0.1:{closed_port()}/a.mp4", web.put("a.mp4", plain)]
-    for look in (sizes_of, content_versions_of):
-        assert list(look(urls, None, urls)) == urls[1:]
+    for look in (Storage.sizes_of, Storage.content_versions_of):
+        assert list(look(Storage(None, urls), urls)) == urls[1:]
         with pytest.raises(StorageError):
-            look(urls[:1], None, urls[:1])
+            look(Storage(None, urls[:1]), urls[:1])
     options = {"backend": "pyav", "num_actors": 0}
     assert rd.build_index(urls, tmp_path / "index", **options).errors_by_kind == {"unreachable": 1}
     estimate = rd.plan(urls, **options)

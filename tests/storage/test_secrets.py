@@ -15,7 +15,7 @@ from raydecode.manifest.rows import URI
 from raydecode.manifest.secrets import stored_rows
 from raydecode.output.signed_urls import as_stored_today
 from raydecode.reader.spec import WorkUnit
-from raydecode.storage import VideoId, released_urls
+from raydecode.storage import VideoRef, released_urls
 from raydecode.storage.secrets import redact, without_secrets
 from raydecode.stores import index_store
 from tests.support.command import invoke
@@ -135,7 +135,7 @@ def test_urls_are_cleaned_at_any_depth_and_other_text_stays():
 
 
 def test_local_files_whose_names_look_signed_have_their_own_indexes():
-    first, second = (VideoId(f"/videos/a.mp4?sig={number}") for number in (1, 2))
+    first, second = (VideoRef(f"/videos/a.mp4?sig={number}") for number in (1, 2))
     assert set(index_store.keys_of(first)).isdisjoint(index_store.keys_of(second))
 
 
@@ -233,7 +233,7 @@ def test_the_output_keeps_the_parameters_that_tell_videos_apart(web, plain, tmp_
 )
 def test_what_the_second_release_stored_of_a_url_is_recognised(url, key, fingerprint, planned):
     manifest = open_manifest([url])
-    assert key in [each.hex()[:12] for each in index_store.keys_of(VideoId(url))]
+    assert key in [each.hex()[:12] for each in index_store.keys_of(VideoRef(url))]
     assert fingerprint in [each[:12] for each in released_fingerprints(manifest)]
     unit = WorkUnit(pa.table({URI: [f"https://h/a.mp4{planned}"]}))
     assert as_stored_today(manifest)(unit)[URI].to_pylist() == [without_secrets(url)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
-from raydecode.storage import VideoId, open_source
+from raydecode.storage import Storage, VideoRef
 from raydecode.video.decode.open_video import OpenVideo, Renumbered
 from raydecode.video.index.model import VideoIndex
 from tests.support import awkward
@@ -30,7 +30,7 @@ def opened(
 ) -> closing[OpenVideo]:
     """``large`` treats the file as too large to read whole."""
     stats = stats or Stats()
-    source = open_source(VideoId(str(path)), stats)
+    source = Storage().open(VideoRef(str(path)), stats)
     source.is_small = not large
     return closing(OpenVideo(source, backend, stats, known))
 

@@ -8,7 +8,7 @@ import pytest
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
-from raydecode.storage import VideoId, open_source
+from raydecode.storage import Storage, VideoRef
 from raydecode.video import limits
 from raydecode.video.decode.open_video import OpenVideo
 from tests.support.awkward import H264, encode
@@ -54,7 +54,7 @@ def test_a_file_with_no_frames_is_refused_with_its_cause(awkward_videos, name, k
 
 
 def test_a_byte_range_that_starts_inside_a_video_is_no_video(awkward_videos):
-    source = open_source(VideoId(str(awkward_videos / "av1_plain.mp4"), 1000, 500), Stats())
+    source = Storage().open(VideoRef(str(awkward_videos / "av1_plain.mp4"), 1000, 500), Stats())
     with pytest.raises(VideoError) as caught:
         OpenVideo(source, "pyav", Stats())
     assert caught.value.kind == "not_a_video"

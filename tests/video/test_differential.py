@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import raydecode as rd
-from raydecode.storage import VideoId
+from raydecode.storage import VideoRef
 from raydecode.stores import index_store
 from tests.support.awkward import read_number
 from tests.support.oracle import decode_all, frame_times
@@ -78,7 +78,7 @@ def check_frames(path, backend, large, truth, rng):
         return rng.choices(range(len(truth)), k=rng.choice([1, 1, 2, 5]))
 
     with opened(path, backend, large=large) as reused:
-        stored = index_store.pack(index_store.entry_of(VideoId(str(path)), reused))
+        stored = index_store.pack(index_store.entry_of(VideoRef(str(path)), reused))
         for _ in range(5):
             assert_right(reused, some(), truth)
         assert_right(reused, None, truth)

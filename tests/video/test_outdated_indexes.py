@@ -14,7 +14,7 @@ import raydecode as rd
 from raydecode.options.models import FrameOptions
 from raydecode.reader.opener import Opener
 from raydecode.stats import Stats
-from raydecode.storage import VideoId, open_source
+from raydecode.storage import Storage, VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.stores import index_store
 from tests.video.engine import opened
@@ -25,8 +25,8 @@ ENTRIES = {entry["uri"]: entry for entry in pq.read_table(DATA / "entries.parque
 
 def entry_here(name):
     """The release's entry, as if it had been made of the file where it lies."""
-    video = VideoId(str(DATA / name))
-    with closing(open_source(video, Stats())) as source:
+    video = VideoRef(str(DATA / name))
+    with closing(Storage().open(video, Stats())) as source:
         return ENTRIES[name] | {"key": index_store.key_of(video), "file_version": source.version}
 
 
@@ -50,7 +50,7 @@ def test_an_old_entry_changes_nothing_and_is_used_if_it_is_right(name, tmp_path)
 @pytest.mark.parametrize("name", [name for name in ENTRIES if "encrypted" not in name])
 def test_a_new_entry_of_the_same_video_is_used(name, tmp_path):
     with opened(DATA / name) as video:
-        entry = index_store.entry_of(VideoId(str(DATA / name)), video)
+        entry = index_store.entry_of(VideoRef(str(DATA / name)), video)
     assert read_with(entry, name, tmp_path) == (True, False)
 
 
@@ -59,6 +59,6 @@ def test_an_old_entry_in_an_extractions_plan_is_checked_too(name):
     with opened(DATA / name) as right:
         entry = ENTRIES[name] | {"file_version": right.source.content_version}
     opener = Opener(FrameOptions(), "pyav")
-    with closing(opener.take(VideoId(str(DATA / name)), required=entry)) as video:
+    with closing(opener.take(VideoRef(str(DATA / name)), required=entry)) as video:
         assert video.index.survey.picture_size == right.index.survey.picture_size
         assert video.index.times.tolist() == right.index.times.tolist()

@@ -31,8 +31,7 @@ from raydecode.manifest.rows import SIZE
 from raydecode.manifest.schema import IN_MEMORY, ColumnRoles, check_keys, plain, unify
 from raydecode.manifest.values import shown
 from raydecode.storage import versioned
-from raydecode.storage.file_names import escaped
-from raydecode.storage.urls import redact
+from raydecode.storage.urls import escaped, redact
 
 _UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 _LONG_TEXT = 1024

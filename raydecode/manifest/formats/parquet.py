@@ -27,7 +27,7 @@ from raydecode.manifest.inference import choose_type, possible_types
 from raydecode.manifest.inputs import InputFile, file_changed, map_files
 from raydecode.manifest.row_sizes import row_bytes
 from raydecode.manifest.schema import ColumnRoles, unify
-from raydecode.storage.file_names import escaped
+from raydecode.storage.urls import escaped
 
 # Limited, because a shard that starts inside a row group must decode the rows before it.
 _SHARDS_PER_GROUP = 8

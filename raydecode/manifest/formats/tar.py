@@ -20,7 +20,7 @@ from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream
 from raydecode.manifest.other_videos import by_sampling, has_video
 from raydecode.manifest.row_sizes import Sizes, runs
 from raydecode.manifest.schema import ColumnRoles
-from raydecode.storage.file_names import escaped
+from raydecode.storage.urls import escaped
 
 _SIDECARS = ("json", "txt", "cls")  # Members that describe the video of the same name.
 _TEXTS = ("json", "txt")

@@ -23,8 +23,7 @@ from raydecode.reader.samples import Event, Requests, Selection
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.reader.versions import WHOLE_BYTES, Version, digest_of, stamp_of, version_of
 from raydecode.stats import Stats
-from raydecode.storage import ByteSource, VideoId, open_source
-from raydecode.storage.hosts import Hosts
+from raydecode.storage import ByteSource, VideoRef
 from raydecode.storage.urls import is_local
 
 T = TypeVar("T")
@@ -106,8 +105,7 @@ class Present:
     """A job's videos as they are now. Each file is asked once, and read only if that won't tell."""
 
     def __init__(self, spec: JobSpec) -> None:
-        self._options, self._tables = spec.options.storage_options, spec.table_videos
-        self._hosts = Hosts(self._options, spec.witnesses)
+        self._storage, self._tables = spec.storage, spec.table_videos
         self._reader = TableReader(self._tables) if self._tables else None
         self._reading = threading.Lock()
         self._stamp, self.digest = cache(self._look), cache(self._digest)
@@ -116,19 +114,19 @@ class Present:
         if self._reader:
             self._reader.close()
 
-    def stamp(self, video: VideoId) -> Version:
+    def stamp(self, video: VideoRef) -> Version:
         """Its version without a digest."""
         if self._is_in_table(video):
             return self._stamp(video)
-        file = self._stamp(VideoId(video.uri))
+        file = self._stamp(VideoRef(video.uri))
         try:
-            if file.size and not video.is_embedded:
+            if file.size and video.is_in_file:
                 return file._replace(size=video.size_within(file.size))
         except VideoError as error:
             return Version(0, error.kind)
         return file
 
-    def at_hand(self, video: VideoId) -> Version:
+    def at_hand(self, video: VideoRef) -> Version:
         """Its version as a reader would have recorded it."""
         try:
             with closing(self._open(video, None)) as source:
@@ -136,12 +134,12 @@ class Present:
         except VideoError as error:
             return Version(0, error.kind)
 
-    def is_hidden(self, video: VideoId) -> bool:
+    def is_hidden(self, video: VideoRef) -> bool:
         """Whether it is forbidden, or its host is down, so that nothing can be said of it."""
         now = self.stamp(video)
         return not now.size and now.modified in _HIDDEN
 
-    def compare(self, read: Version | None, was: VideoId, video: VideoId) -> Verdict:
+    def compare(self, read: Version | None, was: VideoRef, video: VideoRef) -> Verdict:
         """``read`` is the version that ``was`` had, if that is known. It may since have moved."""
         if read and read.size and not read.modified and self._is_in_table(video) and was == video:
             return Verdict.SAME  # Its bytes lie in a table, whose own version has been compared.
@@ -151,7 +149,7 @@ class Present:
                 return Verdict.SAME
             if now.modified == "not_found":
                 return Verdict.MISSING
-        if read is None or (video.is_embedded and not self._is_in_table(video)):
+        if read is None or (not video.is_in_file and not self._is_in_table(video)):
             return Verdict.UNSURE
         if read.size != now.size or not now.size:
             return Verdict.CHANGED
@@ -168,24 +166,24 @@ class Present:
             return Verdict.CHANGED
         return Verdict.SAME if is_unmodified or now.size <= WHOLE_BYTES else Verdict.UNSURE
 
-    def _is_in_table(self, video: VideoId) -> bool:
-        return bool(video.is_embedded and self._tables and video.uri in self._tables.tables)
+    def _is_in_table(self, video: VideoRef) -> bool:
+        return bool(not video.is_in_file and self._tables and video.uri in self._tables.tables)
 
-    def _open(self, video: VideoId, head_bytes: int | None = 1) -> ByteSource:
+    def _open(self, video: VideoRef, head_bytes: int | None = 1) -> ByteSource:
         if self._reader and self._is_in_table(video):
             with self._reading:
                 return self._reader.source(video, Stats())
-        return open_source(video, Stats(), self._options, None, self._hosts, head_bytes)
+        return self._storage.open(video, Stats(), head_bytes=head_bytes)
 
-    def _look(self, video: VideoId) -> Version:
+    def _look(self, video: VideoRef) -> Version:
         try:
             with closing(self._open(video)) as source:
                 return stamp_of(video, source)
         except VideoError as error:
             return Version(0, error.kind)
 
-    def _digest(self, video: VideoId) -> str:
-        if video.is_embedded and not self._is_in_table(video):
+    def _digest(self, video: VideoRef) -> str:
+        if not video.is_in_file and not self._is_in_table(video):
             return ""
         try:
             with closing(self._open(video)) as source:

@@ -17,7 +17,6 @@ from raydecode.output.append.changes import Present, Verdict, for_each
 from raydecode.output.append.row_keys import Rows, Video
 from raydecode.output.retries import GONE, LISTED, UNLISTED
 from raydecode.reader.spec import JobSpec
-from raydecode.storage import content_versions_of
 from raydecode.storage.source import same_version
 from raydecode.storage.urls import is_local
 from raydecode.video.index.model import Ints
@@ -255,7 +254,7 @@ class Matcher:
         ]
         pinned = {now.url.uri for videos, _ in cases for was, now in videos if was.pin}
         spec = self._spec
-        pins = content_versions_of(pinned, spec.options.storage_options, spec.witnesses)
+        pins = spec.storage.content_versions_of(pinned)
 
         def verdict_of(was: Video, now: Video, is_begun: bool) -> Verdict:
             verdict = Verdict.SAME
@@ -285,7 +284,7 @@ class Matcher:
         def is_gone(source: int) -> bool:
             for video in old.sources[source]:
                 is_range = video.id.offset or video.id.length is not None
-                if video.id.is_embedded or (video.member and video.id.uri in self._uris):
+                if not video.id.is_in_file or (video.member and video.id.uri in self._uris):
                     return True
                 if video.is_valid and (is_range or source in busy):
                     verdict = self._verdict_in_place(video)

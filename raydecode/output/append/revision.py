@@ -35,7 +35,7 @@ from raydecode.output.signed_urls import as_stored_today, redacted, with_secrets
 from raydecode.reader.samples import by_video, videos_at
 from raydecode.reader.spec import JobSpec, WorkUnit
 from raydecode.reader.versions import Version
-from raydecode.storage import VideoId
+from raydecode.storage import VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.video.index.model import Ints
 
@@ -137,8 +137,8 @@ def refuse_changed_videos(plan: Plan, identity: Identity) -> None:
     has_versions = {layout.bucket_of(unit) for unit, each in done.items() if each.versions}
     with closing(Present(plan.spec)) as present:
         for bucket in sorted(has_versions):
-            read: set[tuple[VideoId, str]] = set()
-            unsettled: set[VideoId] = set()
+            read: set[tuple[VideoRef, str]] = set()
+            unsettled: set[VideoRef] = set()
             for unit in with_secrets(partial(plan.saved, bucket), identity):
                 rows, receipt = (
                     unit.rows.filter(removal_in(unit.rows) == LISTED),
@@ -167,7 +167,7 @@ def refuse_changed_videos(plan: Plan, identity: Identity) -> None:
         )
 
 
-def _by_video(rows: pa.Table, camera: int) -> Iterator[tuple[VideoId, Ints]]:
+def _by_video(rows: pa.Table, camera: int) -> Iterator[tuple[VideoRef, Ints]]:
     order, bounds = by_video(rows, camera)
     videos = (video for video, *_ in videos_at(rows, order[bounds[:-1]], camera))
     return zip(videos, np.split(order, bounds[1:-1]), strict=False)
@@ -277,7 +277,7 @@ class _Revision:
 
     def _revised_units(self, bucket: int, record: RunRecord) -> Iterator[WorkUnit]:
         """Notes in the record which units have changed, and how many videos are left."""
-        plan, fates, seen = self._plan, self._fates, set[tuple[VideoId, Any]]()
+        plan, fates, seen = self._plan, self._fates, set[tuple[VideoRef, Any]]()
         is_taken = (fates.partner >= 0) & ~self._leaves & (fates.is_relabelled | self._is_retyped)
         places = np.concatenate([self._places(unit.rows) for unit in plan.saved(bucket)])
         is_wanted = np.zeros(plan.manifest.num_rows, bool)

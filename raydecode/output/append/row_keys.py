@@ -21,7 +21,7 @@ from raydecode.output.retries import removal_in
 from raydecode.output.signed_urls import redacted
 from raydecode.reader.spec import WorkUnit
 from raydecode.reader.versions import Version
-from raydecode.storage import VideoId
+from raydecode.storage import VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.stores import index_store
 from raydecode.video.index.model import Ints
@@ -33,9 +33,9 @@ _PLACE_ROLES = ("uri", "offset", "length", "descriptor")
 class Video(NamedTuple):
     """A row's video."""
 
-    id: VideoId
+    id: VideoRef
     """As it is stored, without secrets."""
-    url: VideoId
+    url: VideoRef
     """As it can be fetched."""
     member: str
     """Its name in a tar shard."""
@@ -53,7 +53,7 @@ class Video(NamedTuple):
         return self.member or posixpath.basename(self.id.uri)
 
     def __str__(self) -> str:
-        return f"{VideoId(self.id.uri)}: {self.member}" if self.member else str(self.id)
+        return f"{VideoRef(self.id.uri)}: {self.member}" if self.member else str(self.id)
 
 
 @dataclass(frozen=True)
@@ -157,8 +157,8 @@ class Keyer:
         for facts in zip(*(each.to_pylist() for each in columns), *versions, strict=True):
             if facts not in known:
                 path, url, offset, length, size, is_valid, member, label, *more = facts
-                stored = VideoId(path or "", offset, length)
-                url = stored if url == path else VideoId(url, offset, length)
+                stored = VideoRef(path or "", offset, length)
+                url = stored if url == path else VideoRef(url, offset, length)
                 label = label or member or posixpath.basename(stored.uri)
                 read, pin = (more[0] and Version.parse(more[0]), more[1]) if more else (None, None)
                 known[facts] = Video(stored, url, member or "", label, size, is_valid, read, pin)

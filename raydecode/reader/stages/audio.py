@@ -11,7 +11,7 @@ from raydecode.reader import budget
 from raydecode.reader.opener import Video
 from raydecode.reader.samples import Batch, Outcome, sample_failed
 from raydecode.stats import Stats
-from raydecode.storage import VideoId
+from raydecode.storage import VideoRef
 from raydecode.video import mp4_clip
 from raydecode.video.audio.track import AudioTrack
 
@@ -19,7 +19,7 @@ from raydecode.video.audio.track import AudioTrack
 class Sound:
     """Gives float32 ``[channels, samples]``, or AAC where only an MP4 will hold the sound."""
 
-    def __init__(self, options: FrameOptions, video: Video, name: VideoId, stats: Stats) -> None:
+    def __init__(self, options: FrameOptions, video: Video, name: VideoRef, stats: Stats) -> None:
         self._rate, self._channels = options.audio or 0, options.audio_channels
         self._options, self._video, self._name, self._stats = options, video, name, stats
         self._track: AudioTrack | None = None

@@ -24,7 +24,7 @@ import pyarrow as pa
 
 from raydecode.errors import RunError, VideoError
 from raydecode.stats import Once, Stats
-from raydecode.storage import ByteSource, VideoId, open_source, versioned
+from raydecode.storage import ByteSource, Storage, VideoRef, versioned
 from raydecode.storage.folder import Draft, Folder
 from raydecode.storage.source import Range
 from raydecode.storage.urls import StorageOptions
@@ -119,7 +119,7 @@ class ProxyStore:
 
     def __init__(self, location: str, storage_options: StorageOptions | None) -> None:
         self.folder = Folder(location, storage_options)
-        self._storage_options = storage_options
+        self._storage = Storage(storage_options)
         self._directory = KeyDirectory(self.folder, LAYOUT)
         self.size: int = self._directory.record["size"]
         self.segment_frames: int = self._directory.record["segment_frames"]
@@ -139,12 +139,12 @@ class ProxyStore:
             if stamp not in (None, own):
                 continue
             shard = LAYOUT.data_of(part)
-            place = VideoId(f"{self.folder.location}/{shard}", offset, length)
+            place = VideoRef(f"{self.folder.location}/{shard}", offset, length)
             note_damage = partial(self._note_damage, shard)
             with ExitStack() as undo:
                 try:
                     first = length if whole else entry_length
-                    data = open_source(place, stats, self._storage_options, head_bytes=first)
+                    data = self._storage.open(place, stats, head_bytes=first)
                     undo.callback(data.close)
                     entry, start = _entry(data.read(0, entry_length)), _padded(entry_length)
                     if entry["key"] != key:
@@ -161,7 +161,7 @@ class ProxyStore:
                 return Record(entry["source"], pieces, lost, error, data)
         return None
 
-    def head_of(self, video: VideoId, stats: Stats, *, whole: bool) -> Record | None:
+    def head_of(self, video: VideoRef, stats: Stats, *, whole: bool) -> Record | None:
         found = (self.fetch(key, stats, whole=whole) for key in index_store.keys_of(video))
         return next(filter(None, found), None)
 

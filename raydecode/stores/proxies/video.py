@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
-from raydecode.storage import ByteSource, VideoId
+from raydecode.storage import ByteSource, VideoRef
 from raydecode.stores.proxies import quality
 from raydecode.stores.proxies.encode import Piece
 from raydecode.stores.proxies.quality import Shape, View
@@ -40,7 +40,7 @@ def whole_views(frames: Ints, shape: Shape) -> Iterator[tuple[View, Ints]]:
     yield View(shape), frames
 
 
-def note_miss(video: VideoId, reason: str, stats: Stats) -> None:
+def note_miss(video: VideoRef, reason: str, stats: Stats) -> None:
     stats.proxy_misses += 1
     warn_once(f"{video} is read from its source, like any other that {reason}", reason)
 
@@ -60,7 +60,7 @@ class ProxyVideo:
 
     def __init__(
         self,
-        name: VideoId,
+        name: VideoRef,
         source: ByteSource,
         index: VideoIndex,
         head: Record,

@@ -11,7 +11,7 @@ import torch
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
-from raydecode.storage.source import ByteSource, VideoId
+from raydecode.storage.source import ByteSource, VideoRef
 from raydecode.video.container.demux import SourceFile
 from raydecode.video.decode.backends import Picture, StreamDecoder, nvdec_decoder
 from raydecode.video.decode.backends.nvdec_decoder import GpuFailure, NeedsCpu, NvdecDecoder
@@ -54,7 +54,7 @@ class GpuVideo(OpenVideo):
 
     def __init__(
         self,
-        name: VideoId,
+        name: VideoRef,
         source: ByteSource,
         device: str,
         stats: Stats,

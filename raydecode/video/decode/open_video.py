@@ -12,7 +12,7 @@ import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
-from raydecode.storage.source import ByteSource, VideoId
+from raydecode.storage.source import ByteSource, VideoRef
 from raydecode.video.bitstream import Inspection
 from raydecode.video.container.appearance import Appearance, appearance_of
 from raydecode.video.container.fetch import Fetcher, fetcher_for
@@ -316,11 +316,11 @@ class VideoCache(Generic[V]):
     def __init__(self, max_videos: int, max_bytes: int) -> None:
         self._max_videos = max_videos
         self._max_bytes = max_bytes
-        self._videos: OrderedDict[VideoId, tuple[V, int]] = OrderedDict()
+        self._videos: OrderedDict[VideoRef, tuple[V, int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def take(self, key: VideoId) -> V | None:
+    def take(self, key: VideoRef) -> V | None:
         """Remove and return the open video, if cached. Either way, a slot is freed for it."""
         with self._lock:
             video = self._remove(key)
@@ -330,7 +330,7 @@ class VideoCache(Generic[V]):
             self._shrink(self._max_videos - 1)
             return video
 
-    def put(self, key: VideoId, video: V) -> None:
+    def put(self, key: VideoRef, video: V) -> None:
         with self._lock:
             if (other := self._remove(key)) is not None:
                 other.close()
@@ -341,7 +341,7 @@ class VideoCache(Generic[V]):
             self._bytes += video.nbytes
             self._shrink(self._max_videos)
 
-    def discard(self, key: VideoId) -> None:
+    def discard(self, key: VideoRef) -> None:
         with self._lock:
             if (video := self._remove(key)) is not None:
                 video.close()
@@ -350,7 +350,7 @@ class VideoCache(Generic[V]):
         with self._lock:
             self._shrink(0)
 
-    def _remove(self, key: VideoId) -> V | None:
+    def _remove(self, key: VideoRef) -> V | None:
         video, size = self._videos.pop(key, (None, 0))
         self._bytes -= size
         return video
