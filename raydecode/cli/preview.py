@@ -32,7 +32,7 @@ from raydecode.stats import Report
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions, absolute, redact
 from raydecode.video import synthetic
-from raydecode.video.decode.backends import Pixels
+from raydecode.video.picture import Pixels
 from raydecode.video.pixels.color import LAYOUTS
 
 _CLIP_FRAMES = 6

@@ -14,8 +14,8 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 
 from raydecode import watchdog
 from raydecode.errors import VideoError
-from raydecode.video.decode.backends.pyav_decoder import rgb_of
 from raydecode.video.index.model import Floats
+from raydecode.video.picture import rgb_of
 
 AAC_BYTES = 9000
 """About those of a second of one channel."""

@@ -10,7 +10,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raydecode.video.decode.backends import Pixels
+from raydecode.video.picture import Pixels
 
 FPS = 25
 _SETTINGS = {

@@ -15,9 +15,9 @@ from raydecode.reader.opener import Video
 from raydecode.reader.samples import Batch, Outcome, Requests, Samples, sample_failed
 from raydecode.reader.stages.framing import Framing
 from raydecode.stats import Stats
-from raydecode.video.decode.backends import Picture
 from raydecode.video.decode.open_video import Decoded
 from raydecode.video.index.model import Stream
+from raydecode.video.picture import Picture
 from raydecode.video.pixels import convert
 from raydecode.video.pixels.convert import Converter
 

@@ -21,10 +21,10 @@ from raydecode.reader.stages.transform import on_host
 from raydecode.sampling import Clips, Fps, Linspace, Scenes, Uniform, Window, rate_of
 from raydecode.stats import Stats
 from raydecode.video import mp4_clip
-from raydecode.video.decode.backends import Picture
 from raydecode.video.decode.open_video import Decoded
 from raydecode.video.index.model import Floats
 from raydecode.video.mp4_clip import ClipEncoder, Mp4Clip, Playback
+from raydecode.video.picture import Picture
 from raydecode.video.pixels.convert import Converted, Converter, upright_shape
 
 _SAME_RATIO = 0.02

@@ -29,11 +29,11 @@ from raydecode.reader.stages.select import span_of
 from raydecode.sampling import Scenes
 from raydecode.video.cuts.finder import LOOKAHEAD, CutFinder, Mark
 from raydecode.video.cuts.thumbnail import Thumbnail
-from raydecode.video.decode.backends import Picture, raw_picture
 from raydecode.video.decode.open_video import Decoded
 from raydecode.video.index.model import Ints
 from raydecode.video.index.timeline import Timeline
 from raydecode.video.mp4_clip import Playback
+from raydecode.video.picture import Picture, raw_picture
 
 _CANDIDATES = 16
 """A scene's length is unknown until it ends, so this many pictures from all over it are kept."""

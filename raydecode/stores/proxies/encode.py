@@ -21,11 +21,9 @@ from raydecode.storage.source import MemorySource
 from raydecode.stores.proxies import quality
 from raydecode.stores.proxies.quality import Quality, View
 from raydecode.video.container.appearance import Appearance
-from raydecode.video.container.display import CroppedPicture
-from raydecode.video.decode.backends import Picture, Pixels, raw_picture
-from raydecode.video.decode.backends.pyav_decoder import PyavPicture
 from raydecode.video.decode.open_video import Decoded, OpenVideo
 from raydecode.video.index.model import KEY, Stream, VideoIndex
+from raydecode.video.picture import CroppedPicture, Picture, Pixels, PyavPicture, raw_picture
 from raydecode.video.pixels import convert, hdr
 from raydecode.video.pixels.color import LAYOUTS, pixels_of
 from raydecode.video.pixels.geometry import resized_shape

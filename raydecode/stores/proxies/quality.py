@@ -14,9 +14,8 @@ import numpy as np
 from av.video.reformatter import Interpolation
 from PIL import Image
 
-from raydecode.video.decode.backends import Picture, Pixels
-from raydecode.video.decode.backends.pyav_decoder import PyavPicture, reformatted
 from raydecode.video.index.model import Floats, Ints
+from raydecode.video.picture import Picture, Pixels, PyavPicture, reformatted
 from raydecode.video.pixels import swscale
 
 LEAST_PSNR = 35.3

@@ -13,9 +13,8 @@ from av.container import InputContainer
 
 from raydecode.storage.source import ByteSource
 from raydecode.video.container import demux, display
-from raydecode.video.decode.backends import IPT, TRANSFERS, UNSPECIFIED, YCGCO, Colors
-from raydecode.video.decode.backends.pyav_decoder import PyavPicture
 from raydecode.video.index.model import Survey
+from raydecode.video.picture import IPT, TRANSFERS, UNSPECIFIED, YCGCO, Colors, PyavPicture
 
 _PACKETS_TO_TRY = 300
 _BT2020 = 9

@@ -6,16 +6,13 @@ import math
 import re
 import struct
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import av
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from raydecode.video.index.model import NO_CROP, Crop, Stream
-
-if TYPE_CHECKING:
-    from raydecode.video.decode.backends import Picture, Pixels
+from raydecode.video.index.model import NO_CROP, Crop
 
 _CROP = re.compile(r"^ +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", re.IGNORECASE | re.MULTILINE)
 _MATRIX = re.compile("display ?matrix", re.IGNORECASE)
@@ -77,43 +74,3 @@ def orientation(frame: av.VideoFrame) -> tuple[int, bool]:
     if mirrored:
         a, b = -a, -b
     return round(-math.atan2(b, a) / (math.pi / 2)) % 4, mirrored
-
-
-def visible(shape: tuple[int, int], stream: Stream) -> tuple[range, range]:
-    """The rows and columns of a decoded picture that are shown."""
-    rows, columns = map(range, shape)
-    for height, width, left in stream.left_crops:
-        # FFmpeg keeps some of these columns, so that its rows stay aligned in memory.
-        if height == len(rows) and width < len(columns) <= width + left:
-            columns = columns[-width:]
-            break
-    left, right, top, bottom = stream.crop
-    height, width = len(rows) - top - bottom, len(columns) - left - right
-    # Some muxers repeat a crop that the bitstream has made already.
-    is_made = (len(rows) + top + bottom, len(columns) + left + right) == (
-        stream.codec.height,
-        stream.codec.width,
-    )
-    if is_made or min(height, width) <= 0:
-        return rows, columns
-    return rows[top : top + height], columns[left : left + width]
-
-
-class CroppedPicture:
-    """The visible part of a back end's `Picture`."""
-
-    def __init__(self, whole: Picture, stream: Stream) -> None:
-        self.whole = whole
-        self._rows, self._columns = visible(whole.shape, stream)
-        self.packet = whole.packet
-        self.shape = len(self._rows), len(self._columns)
-
-    def checksum(self) -> int:
-        return self.whole.checksum()
-
-    def to_rgb(self) -> Pixels:
-        return self.cropped(self.whole.to_rgb())
-
-    def cropped(self, pixels: Pixels) -> Pixels:
-        rows, columns = self._rows, self._columns
-        return pixels[rows.start : rows.stop, columns.start : columns.stop]

@@ -17,7 +17,6 @@ from raydecode.video.container.demux import HeaderOnlyFile, SourceFile
 from raydecode.video.container.fetch import fetcher_for
 from raydecode.video.container.mp4 import packets_from_header
 from raydecode.video.container.scan import scan
-from raydecode.video.decode.backends import TRANSFERS
 from raydecode.video.index.model import (
     CUT_OFF,
     DAMAGED,
@@ -34,6 +33,7 @@ from raydecode.video.index.model import (
     Stream,
     Survey,
 )
+from raydecode.video.picture import TRANSFERS, visible
 
 # Enough packets to include a B-frame, if a stream has them.
 _OPENING_PACKETS = 18
@@ -227,7 +227,7 @@ def _as_displayed(
             stream = replace(stream, quarter_turns=turns, mirrored=mirrored)
             size = size if all(size) else (frame.height, frame.width)
             limits.check_pixels(*size)
-    rows, columns = display.visible(size, stream)
+    rows, columns = visible(size, stream)
     # Counting finds the size, or else why no picture decodes.
     reason = survey.sequential_reason or (None if all(size) else "no header gives the size")
     return replace(

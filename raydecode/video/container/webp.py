@@ -15,7 +15,7 @@ import numpy as np
 from raydecode.errors import VideoError
 from raydecode.video import limits
 from raydecode.video.container.demux import SourceFile, still_picture
-from raydecode.video.decode.backends import Colors, DecodeError, Picture, Pixels, RawPicture
+from raydecode.video.decode.backends.errors import DecodeError
 from raydecode.video.index.model import (
     KEY,
     SHOWN,
@@ -27,6 +27,7 @@ from raydecode.video.index.model import (
     Stream,
     Survey,
 )
+from raydecode.video.picture import Colors, Picture, Pixels, RawPicture
 
 _FRAME_HEADER = 16
 _DISPOSES, _REPLACES = 1, 2

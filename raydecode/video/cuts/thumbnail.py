@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydecode.video.decode.backends import Picture, raw_picture
+from raydecode.video.picture import Picture, raw_picture
 
 BLACK, WHITE = 16, 235
 _ROWS, _COLUMNS = 18, 32

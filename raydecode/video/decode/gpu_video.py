@@ -13,12 +13,13 @@ from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource, VideoRef
 from raydecode.video.container.demux import SourceFile
-from raydecode.video.decode.backends import Picture, StreamDecoder, nvdec_decoder
+from raydecode.video.decode.backends import StreamDecoder, nvdec_decoder
 from raydecode.video.decode.backends.nvdec_decoder import GpuFailure, NeedsCpu, NvdecDecoder
 from raydecode.video.decode.open_video import Decoded, OpenVideo
 from raydecode.video.decode.seek import IndexMismatch
 from raydecode.video.index.model import Ints, VideoIndex
 from raydecode.video.index.plan import Plan, starts_for
+from raydecode.video.picture import Picture
 from raydecode.video.pixels.hdr import seems_hdr
 
 CHECKED_FRAMES = 8

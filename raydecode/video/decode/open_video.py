@@ -18,7 +18,7 @@ from raydecode.video.container.appearance import Appearance, appearance_of
 from raydecode.video.container.fetch import Fetcher, fetcher_for
 from raydecode.video.container.probe import probe
 from raydecode.video.decode import threads
-from raydecode.video.decode.backends import BackendName, Picture, StreamDecoder, build_of
+from raydecode.video.decode.backends import BackendName, StreamDecoder, build_of
 from raydecode.video.decode.seek import IndexMismatch, LikelyCause, decode_run
 from raydecode.video.decode.sequential import SequentialReader, index_by_counting
 from raydecode.video.index.model import (
@@ -31,6 +31,7 @@ from raydecode.video.index.model import (
 )
 from raydecode.video.index.plan import Cost, Plan, cost, plan, with_lead_in
 from raydecode.video.index.timeline import Timeline
+from raydecode.video.picture import Picture
 from raydecode.video.pixels.convert import Converter
 
 Decoded = tuple[int, Picture | VideoError]

@@ -7,7 +7,8 @@ from itertools import islice
 
 from raydecode.video.bitstream import Inspection
 from raydecode.video.bitstream.av1 import NumberedPacket, closure
-from raydecode.video.decode.backends import DecodeError, Picture, StreamDecoder
+from raydecode.video.decode.backends import StreamDecoder
+from raydecode.video.decode.backends.errors import DecodeError
 from raydecode.video.index.model import (
     DAMAGED,
     DISPOSABLE,
@@ -19,6 +20,7 @@ from raydecode.video.index.model import (
     VideoIndex,
 )
 from raydecode.video.index.plan import Run
+from raydecode.video.picture import Picture
 
 
 class LikelyCause(Enum):

@@ -14,7 +14,8 @@ import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.video.container.fetch import Fetcher
-from raydecode.video.decode.backends import DecodeError, Picture, StreamDecoder
+from raydecode.video.decode.backends import StreamDecoder
+from raydecode.video.decode.backends.errors import DecodeError
 from raydecode.video.index.model import (
     CUT_OFF,
     DAMAGED,
@@ -32,6 +33,7 @@ from raydecode.video.index.model import (
 )
 from raydecode.video.index.plan import checkpoints, starts_to_try
 from raydecode.video.index.timing import decoder_delay, times_as_counted
+from raydecode.video.picture import Picture
 
 KEPT_PIXELS = 32 << 20
 """The most that counting keeps: 17 seconds of 320x240."""

@@ -9,10 +9,11 @@ from itertools import islice
 
 from raydecode.stats import Stats, add_counts, take_counts
 from raydecode.video.bitstream import Inspection
-from raydecode.video.decode.backends import Picture, StreamDecoder
+from raydecode.video.decode.backends import StreamDecoder
 from raydecode.video.decode.seek import decode_run
 from raydecode.video.index.model import VideoIndex
 from raydecode.video.index.plan import Run
+from raydecode.video.picture import Picture
 from raydecode.video.pixels.convert import Converted, Converter, lost_in_rgb
 
 AHEAD_BYTES = 256 << 20

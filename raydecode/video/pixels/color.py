@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from av.video.reformatter import Interpolation
 
-from raydecode.video.container.display import CroppedPicture
-from raydecode.video.decode.backends import Picture, raw_picture
-from raydecode.video.decode.backends.pyav_decoder import reformatted
+from raydecode.video.picture import CroppedPicture, Picture, raw_picture, reformatted
 
 
 class Layout(NamedTuple):

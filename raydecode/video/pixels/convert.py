@@ -14,10 +14,8 @@ import pyarrow as pa
 from raydecode.errors import VideoError
 from raydecode.video import limits
 from raydecode.video.container.appearance import Appearance
-from raydecode.video.container.display import CroppedPicture
-from raydecode.video.decode.backends import Picture, Pixels, raw_picture
-from raydecode.video.decode.backends.pyav_decoder import PyavPicture
 from raydecode.video.index.model import Stream
+from raydecode.video.picture import CroppedPicture, Picture, Pixels, PyavPicture, raw_picture
 from raydecode.video.pixels import hdr, resize, swscale
 from raydecode.video.pixels.color import LAYOUTS, pixels_of
 from raydecode.video.pixels.geometry import Size, resized_shape

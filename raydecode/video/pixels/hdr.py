@@ -14,7 +14,8 @@ from av.video.codeccontext import VideoCodecContext
 from raydecode.errors import VideoError
 from raydecode.video.bitstream import inspector_for
 from raydecode.video.container.appearance import Appearance
-from raydecode.video.decode.backends import (
+from raydecode.video.index.model import CodecParameters, Stream, Survey
+from raydecode.video.picture import (
     BT2020,
     IPT,
     ORDINARY_MATRICES,
@@ -25,7 +26,6 @@ from raydecode.video.decode.backends import (
     Pixels,
     raw_picture,
 )
-from raydecode.video.index.model import CodecParameters, Stream, Survey
 
 _BT2020_TRANSFERS = (14, 15)
 """Broadcast HLG names these in its headers, and itself only in a message beside each keyframe."""

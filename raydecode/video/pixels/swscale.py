@@ -8,8 +8,7 @@ import av
 import numpy as np
 from av.video.reformatter import Interpolation
 
-from raydecode.video.decode.backends import Picture, Pixels
-from raydecode.video.decode.backends.pyav_decoder import PyavPicture, planes_of, reformatted
+from raydecode.video.picture import Picture, Pixels, PyavPicture, planes_of, reformatted
 
 _KERNELS = {
     "bilinear": Interpolation.BILINEAR,

@@ -21,8 +21,9 @@ from torchcodec.decoders import (  # type: ignore[attr-defined]
 from raydecode.errors import BackendError
 from raydecode.video import synthetic
 from raydecode.video.bitstream.picture_format import PictureFormat
-from raydecode.video.decode.backends import Picture, torchcodec_decoder
+from raydecode.video.decode.backends import torchcodec_decoder
 from raydecode.video.index.model import OPEN, START, Ints, Packets, SideData, Survey
+from raydecode.video.picture import Picture
 
 CODECS = ("h264", "hevc", "av1", "vp9", "vp8", "mpeg4")
 """Those that TorchCodec hands to NVDEC."""

@@ -19,18 +19,18 @@ from torchcodec.decoders import (  # type: ignore[attr-defined]
 )
 
 from raydecode.errors import VideoError
-from raydecode.video.decode.backends import (
+from raydecode.video.decode.backends import _torchcodec_compat
+from raydecode.video.decode.backends.errors import DecodeError, raise_if_damaged
+from raydecode.video.index.model import SideData, Stream
+from raydecode.video.picture import (
+    PLANAR_YUV,
     UNSPECIFIED,
     Colors,
-    DecodeError,
     Picture,
     Pixels,
     RawPicture,
-    _torchcodec_compat,
-    raise_if_damaged,
+    planes_of,
 )
-from raydecode.video.decode.backends.pyav_decoder import PLANAR_YUV, planes_of
-from raydecode.video.index.model import SideData, Stream
 
 _SIDE_DATA = {"new_extradata": "New Extradata", "palette": "Palette"}
 _RANGES = {1: "tv", 2: "pc"}
