@@ -26,8 +26,11 @@ from raydecode.manifest.values import resolve_uri
 from raydecode.options.models import FrameOptions
 from raydecode.reader.opener import Opener, choose_backend
 from raydecode.storage.source import VideoRef, given_video
-from raydecode.video.decode.open_video import Decoded, Renumbered
-from raydecode.video.pixels import convert
+from raydecode.video.decode.source import Decoded, Renumbered
+from raydecode.video.picture import Picture
+from raydecode.video.pixels import images
+from raydecode.video.pixels.frame import Frame
+from raydecode.video.pixels.spec import PixelSpec
 
 __all__ = [
     "DECORDError",
@@ -161,9 +164,9 @@ class VideoReader:
             raise DECORDError(str(error.of(self._key))) from None
         weakref.finalize(self, self._video.close)
         survey = self._video.index.survey
-        own = convert.upright_shape(survey.picture_size, survey.stream)
+        own = images.upright_shape(survey.picture_size, survey.stream)
         self._shape = int(height) if height > 0 else own[0], int(width) if width > 0 else own[1]
-        self._converter = convert.ExactRgb(self._shape, options.device)
+        self._spec = PixelSpec(size=self._shape, device=options.device)
         self._position, self._latest = 0, -1
         self._ahead: Iterator[Decoded] | None = None
 
@@ -252,7 +255,6 @@ class VideoReader:
         """A step forward within a GOP goes on from the last frame, so a loop decodes each once."""
         goes_on = 0 <= self._latest < frame and self._keyframe_of(frame) <= self._latest + 1
         self._latest = frame
-        self._video.use(None)
         if not goes_on:
             self._ahead = None
             ((_, picture),) = self._video.decode(np.array([frame]))
@@ -262,26 +264,23 @@ class VideoReader:
 
     def _batch(self, wanted: Any) -> Any:
         self._ahead, self._latest = None, -1
-        self._video.use(self._converter)
         frames: Any = np.empty((len(wanted), *self._shape, 3), np.uint8)
-        frames = convert.on_device(frames, self._converter.device)
-        for frame, picture in self._video.decode(wanted):
-            image = self._image(picture)
-            for at in np.flatnonzero(wanted == frame):
+        frames = images.on_device(frames, self._spec.device)
+        for index, frame in self._video.frames(wanted, self._spec):
+            image = self._image(frame)
+            for at in np.flatnonzero(wanted == index):
                 frames[at] = image
         return frames
 
-    def _image(self, picture: Any) -> Any:
-        if isinstance(picture, VideoError):
-            raise picture
-        if isinstance(picture, convert.Converted):
-            return picture.image
-        return self._converter.convert(picture, self._video.index.survey.stream)
+    def _image(self, found: Picture | Frame | VideoError) -> Any:
+        if isinstance(found, VideoError):
+            raise found
+        return (found if isinstance(found, Frame) else Frame(found, self._spec, self._video)).cut()
 
 
 def _array(arr: Any, ctx: Context | None = None) -> NDArray:
     device = f"cuda:{ctx.device_id}" if ctx and ctx.device_type == "cuda" else "cpu"
-    return NDArray(convert.on_device(np.array(arr), device))
+    return NDArray(images.on_device(np.array(arr), device))
 
 
 def _set_level(lvl: int = av.logging.ERROR) -> None:

@@ -22,11 +22,12 @@ from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import ExtractOptions, JobOptions
 from raydecode.output import layout, run
 from raydecode.output.read import parts_in
-from raydecode.reader.columns.base import to_table
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Batch, Outcome
-from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
+from raydecode.reader.spec import JobSpec, make_spec, manifest_of
+from raydecode.reader.table import to_table
 from raydecode.sampling import Uniform
 from raydecode.stats import Report
 from raydecode.storage.folder import Folder

@@ -21,10 +21,11 @@ from raydecode.output.code.callables import name_of, without_state
 from raydecode.output.code.code_digest import code_digest
 from raydecode.output.read import parts_in
 from raydecode.reader import budget, rng
-from raydecode.reader.columns.base import in_row_order, to_table
 from raydecode.reader.opener import check_folders
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Outcome, Samples, apply_on_error
-from raydecode.reader.spec import JobSpec, WorkUnit, make_spec
+from raydecode.reader.spec import JobSpec, make_spec
+from raydecode.reader.table import OutcomeBuffer, in_row_order, to_table
 from raydecode.runtime.buckets import Bucket, buckets_of
 from raydecode.runtime.executor import RayExecutor, UnitSource, executor_for
 from raydecode.runtime.guard import Protection
@@ -169,7 +170,7 @@ class _StreamWorker(DecodeWorker):
     def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[pa.Table]:
         from raydecode.runtime.cluster import publish_metrics
 
-        buffer = budget.OutcomeBuffer(self.spec, unit, budget.BLOCK_BYTES)
+        buffer = OutcomeBuffer(self.spec, unit, budget.BLOCK_BYTES)
         check = block_check(unit, self.spec.storage.witnesses)
         for outcome in apply_on_error(self.read(unit, protection), self.spec.options.on_error):
             for group in buffer.add(outcome):

@@ -3,10 +3,10 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,32 +14,32 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import VideoError
-from raydecode.jobs.extract import extraction_spec
+from raydecode.jobs.extract import extraction_spec, for_manifest
 from raydecode.manifest import Manifest
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import DEFAULT_PROXY_SIZE, ExtractOptions
 from raydecode.reader import budget
 from raydecode.reader.columns.base import PixelColumn
-from raydecode.reader.converters import fitted, for_clip
-from raydecode.reader.opener import Opener, Video
-from raydecode.reader.samples import Requests, Samples, Selection, requests_of
+from raydecode.reader.opener import Opener
+from raydecode.reader.requests import Requests, WorkUnit, requests_of
+from raydecode.reader.samples import Samples
 from raydecode.reader.spec import JobSpec, manifest_of
-from raydecode.reader.stages.clips import for_manifest
+from raydecode.reader.stages.clips import encodes_at_once
+from raydecode.reader.stages.encode import encoded
 from raydecode.reader.stages.framing import Framing
-from raydecode.reader.stages.scenes import select_spans
-from raydecode.reader.stages.select import select
+from raydecode.reader.stages.scenes import frames_in
+from raydecode.reader.stages.select import open_spans, selection_of
+from raydecode.reader.stages.stage import Reading
 from raydecode.runtime.buckets import video_hashes
 from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.sampling import Scenes
 from raydecode.stats import take_counts
 from raydecode.storage.urls import is_local
 from raydecode.stores.proxies.forecast import forecast, size_for, what_rules_out
-from raydecode.stores.proxies.video import ProxyVideo
 from raydecode.video import mp4_clip
 from raydecode.video.decode.open_video import OpenVideo
 from raydecode.video.index.model import Ints
-from raydecode.video.pixels import convert, hdr
-from raydecode.video.pixels.color import LAYOUTS, pixels_of
+from raydecode.video.index.timeline import Timeline
 
 _BY_ROW = ("samples", "frames", "errors", "bytes_written")
 _BY_VIDEO = ("packets", "video_bytes", "bytes_read")
@@ -194,23 +194,25 @@ class _Examiner:
         with closing(
             self._opener.take(requests.video, requests.size, tables=self._tables)
         ) as video:
-            if isinstance(scenes := self._options.sample, Scenes):
-                chosen, needed = _as_one_scene_each(scenes, requests, video)
-            else:
-                chosen, needed = select(self._spec, column, requests, video, 0), None
-            options = self._options
-            if isinstance(video, ProxyVideo):  # What it decodes depends on the crops.
-                converter = for_clip(
-                    fitted(column.converter, options, video), chosen.samples.frames.shape[1]
-                )
-                Framing(options, converter, requests, chosen.samples, 0).prepare(video)
+            options, needed = self._options, None
+            reading = Reading(self._spec, WorkUnit(pa.table({})), column, self.stats)
+            chosen = selection_of(reading := reading.of(requests, video))
+            if isinstance(options.sample, Scenes):
+                spans = open_spans(chosen, reading)
+                needed = frames_in(spans.values(), video.timeline)
+                chosen = replace(chosen, samples=_as_one_scene_each(options.sample, spans))
             lost = video.lost(chosen.samples.frames)
             is_lost = np.isin(chosen.samples.frames, list(lost)).any(axis=1)
             samples = chosen.samples[np.flatnonzero(~is_lost)]
             is_own = np.arange(samples.frames.shape[1]) < samples.length[:, None]
             frames, source = samples.frames[is_own], video.source
             is_read_whole = source.is_small and isinstance(video, OpenVideo)
-            cost, opening = video.cost(frames if needed is None else needed), self.stats.bytes_read
+            length = int(samples.length[0]) if len(samples) else 1
+            framing = Framing(reading, samples, column.pixels.for_clip(length))
+            cost, opening = (
+                framing.cost(frames if needed is None else needed),
+                self.stats.bytes_read,
+            )
             counts: dict[str, float] = {
                 "samples": len(samples),
                 "frames": len(frames),
@@ -220,84 +222,67 @@ class _Examiner:
                 "packets": cost.packets,
                 "video_bytes": source.size,
                 "bytes_read": source.size if is_read_whole else opening + cost.bytes,
-                "bytes_written": len(frames) and round(self._bytes(column, video, samples, frames)),
+                "bytes_written": len(frames) and round(_stored_bytes(framing, frames)),
             }
             if (size := _proxy_size(options)) and not self._tables:
                 counts |= forecast(video.index, frames, size, options.random_resized_crop)._asdict()
         errors = [*(failure.error for failure in chosen.failures), *lost.values()]
         yield counts, str(errors[0].of(requests.video)) if errors else None
 
-    def _bytes(self, column: PixelColumn, video: Video, samples: Samples, frames: Ints) -> float:
-        """Of the stored samples. Where they are compressed, a few frames stand for all."""
-        options, survey, encoder = self._options, video.index.survey, column.encoder
-        converter = for_clip(fitted(column.converter, options, video), int(samples.length[0]))
-        shape = converter.output_shape(survey.picture_size, survey.stream)
-        if options.crop and not options.random_resized_crop:
-            convert.check_crop(shape, options.crop)
-        height, width = options.crop or shape
-        is_streamed = options.encoding == "mp4" and not options.transform
-        if not (is_streamed or (column.is_variable and isinstance(options.sample, Scenes))):
-            count = int(samples.length.min())
-            budget.check_frames(options, count, (height, width), converter.pixel_bytes)
-        sound = 0.0
-        if options.audio:
-            spans = np.diff(
-                samples.span if np.isfinite(samples.span).all() else samples.times[:, [0, -1]]
-            )
-            in_mp4 = mp4_clip.AAC_BYTES if options.encoding == "mp4" else 0
-            as_samples = 0 if in_mp4 and not options.raw_audio else 4 * options.audio
-            sound = (in_mp4 + as_samples) * options.audio_channels * float(spans.sum())
-        if not encoder or encoder.encoding in ("tensor", "raw"):
-            return sound + len(frames) * converter.pixel_bytes * height * width
-        from PIL import Image
 
-        keys = video.index.keyframes
-        middle = keys[keys <= frames[len(frames) // 2]][-1:]
-        tried = middle if len(middle) else frames[:1]
-        if encoder.encoding == "mp4":
-            tried = samples.frames[
-                len(samples) // 2, : min(samples.length[len(samples) // 2], _CLIP_FRAMES)
-            ]
-        images = []
-        for _, picture in video.decode(tried):
-            if isinstance(picture, VideoError):
-                return 0
-            look = converter.tone_maps and hdr.hdr_appearance(picture, survey.stream, video)
-            if encoder.pixel_format != "rgb24":
-                pixels = pixels_of(picture, LAYOUTS[encoder.pixel_format])
-            elif look:
-                pixels = hdr.tone_mapped(pixels_of(picture, LAYOUTS["rgb48"]), look)
-            else:
-                pixels = picture.to_rgb()
-            image = Image.fromarray(
-                np.ascontiguousarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
-            )
-            images.append(
-                np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))
-            )
-        if encoder.encoding == "mp4":
-            clip = mp4_clip.encoded(images, mp4_clip.Playback(video.timeline.fps), encoder.quality)
-            return sound + len(frames) * clip.nbytes / len(images)
-        return sound + len(frames) * len(encoder.compressed(images[0]))
+def _stored_bytes(framing: Framing, frames: Ints) -> float:
+    """The bytes of the samples as they would be stored, with their sound."""
+    reading, samples, pixel_bytes = framing.reading, framing.samples, framing.pixels.layout.nbytes
+    options, column, video = reading.options, reading.column, reading.video
+    shape = framing.pixels.shape_for(video.index.survey.picture_size, video)
+    framing.check_crop(shape)
+    shape = options.crop or shape
+    has_unknown_length = column.is_variable and isinstance(options.sample, Scenes)
+    if not (encodes_at_once(reading) or has_unknown_length):
+        budget.check_frames(options, int(samples.length.min()), shape, pixel_bytes)
+    sound = 0.0
+    if options.audio:
+        spans = samples.span if np.isfinite(samples.span).all() else samples.times[:, [0, -1]]
+        in_mp4 = mp4_clip.AAC_BYTES if column.is_mp4 else 0
+        as_samples = 0 if options.keeps_sound_in_clips else 4 * options.audio
+        sound = (in_mp4 + as_samples) * options.audio_channels * float(np.diff(spans).sum())
+    if not column.encoder or column.encoder.encoding in ("tensor", "raw"):
+        return sound + len(frames) * pixel_bytes * math.prod(shape)
+    return sound + len(frames) * _compressed_bytes(framing, frames)
 
 
-def _as_one_scene_each(sampler: Scenes, requests: Requests, video: Video) -> tuple[Selection, Ints]:
-    """The samples if no row had a cut, and all the frames that are decoded."""
-    chosen, spans, needed = select_spans(requests, video)
+def _compressed_bytes(framing: Framing, frames: Ints) -> float:
+    """The bytes of a compressed frame. A keyframe, or the start of one clip, stands for all."""
+    reading, samples = framing.reading, framing.samples
+    keys, at = reading.video.index.keyframes, len(samples) // 2
+    middle = keys[keys <= frames[len(frames) // 2]][-1:]
+    tried = middle if len(middle) else frames[:1]
+    if reading.column.is_mp4:
+        tried = samples.frames[at, : min(samples.length[at], _CLIP_FRAMES)]
+    without_torch = replace(framing.pixels, is_fast=True, interpolation="bilinear", device="cpu")
+    framing, images = Framing(reading, samples, without_torch), []
+    for _, frame in framing.frames(tried):
+        if isinstance(frame, VideoError):
+            return 0
+        images.append(framing.cut(at, frame))
+    if reading.column.is_mp4:
+        playback = mp4_clip.Playback(reading.video.timeline.fps)
+        return encoded(images, playback, reading).nbytes / len(images)
+    assert reading.column.encoder
+    return len(reading.column.encoder.compressed(images[0]))
+
+
+def _as_one_scene_each(sampler: Scenes, spans: Mapping[int, Timeline]) -> Samples:
+    """The samples that these rows' spans would give if none had a cut."""
     parts = []
-    for at, span in spans.items():
-        whole = np.arange(span.num_frames) + span.first_frame
-        count = (
-            math.ceil((span.end - span.times[0]) / sampler.max_seconds)
-            if sampler.max_seconds
-            else 1
-        )
-        for scene in np.array_split(whole, min(count, len(whole))):
-            if sampler.frames:
-                scene = scene[
-                    (2 * np.arange(sampler.frames) + 1) * len(scene) // (2 * sampler.frames)
-                ]
-            frames = scene[None] if sampler.clip_length else scene[:, None]
-            rows, times = np.full(len(frames), requests.row[at]), video.index.times[frames]
-            parts.append(Samples.of(rows, np.arange(len(frames)), frames, times, frames < 0))
-    return Selection(Samples.join(parts, 1), chosen.failures), needed
+    for row, span in spans.items():
+        count = math.ceil((span.end - span.times[0]) / (sampler.max_seconds or math.inf))
+        for scene in np.array_split(np.arange(span.num_frames), np.clip(count, 1, span.num_frames)):
+            if wanted := sampler.frames:
+                scene = scene[(2 * np.arange(wanted) + 1) * len(scene) // (2 * wanted)]
+            own = scene[None] if sampler.clip_length else scene[:, None]
+            rows, indices = np.full(len(own), row), np.arange(len(own))
+            parts.append(
+                Samples.of(rows, indices, own + span.first_frame, span.times[own], own < 0)
+            )
+    return Samples.join(parts, 1)

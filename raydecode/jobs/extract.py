@@ -14,12 +14,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import Any
 
-from raydecode.errors import RunError
+from raydecode.errors import OptionError, RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.manifest import WHERE_VIDEOS_ARE
 from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.manifest.secrets import stored_rows
-from raydecode.options.models import ExtractOptions
+from raydecode.options.models import WHOLE_SPAN, ExtractOptions
 from raydecode.output import commit, layout, receipts, run, run_manifest, status
 from raydecode.output.append import revision
 from raydecode.output.append.changes import VersionLog
@@ -48,9 +48,9 @@ from raydecode.output.signed_urls import with_secrets
 from raydecode.output.writers.parquet import check_columns
 from raydecode.reader.columns.base import ManifestColumns
 from raydecode.reader.opener import check_folders
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Failure
-from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
-from raydecode.reader.stages.clips import for_manifest
+from raydecode.reader.spec import JobSpec, make_spec, manifest_of
 from raydecode.runtime.buckets import Bucket, buckets_of
 from raydecode.runtime.executor import Executor, executor_for
 from raydecode.runtime.guard import Protection
@@ -61,6 +61,7 @@ from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import WEB, Location, protocol_of, redact
 from raydecode.video.decode import backends
+from raydecode.video.pixels.color import RGB
 
 _LostSamples = Mapping[str, Mapping[int, set[int]]]
 _COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6, "mp4": 24}
@@ -92,7 +93,7 @@ def run_extraction(
         },
         pixel_columns=[column.name for column in spec.pixel_columns],
         pixel_formats={
-            c.name: c.pixel_format for c in spec.pixel_columns if c.pixel_format != "rgb24"
+            c.name: c.pixels.pixel_format for c in spec.pixel_columns if c.pixels.layout is not RGB
         },
         backend=None if options.backend == "auto" else backends.choose(options.backend),
     )
@@ -407,3 +408,23 @@ class _ExtractWorker(DecodeWorker):
         if not self._core.locked():
             stats.write_seconds += time.perf_counter() - began
         yield receipt, take_counts(stats)
+
+
+def for_manifest(options: ExtractOptions, manifest: Manifest) -> ExtractOptions:
+    """Takes back the sampler that ``encoding="mp4"`` implies, if the rows name their frames."""
+    if options.sample is not WHOLE_SPAN:
+        return options
+    if manifest.wants_frames:
+        return options.model_copy(update={"sample": None})
+    needs_frames = {
+        "proxies": options.proxies,
+        "views": options.views > 1,
+        "device cuda": options.device != "cpu",
+        "max_clip_pixels": getattr(options.size, "max_clip_pixels", None),
+    }
+    if name := next(filter(needs_frames.get, needs_frames), None):
+        raise OptionError(
+            f"with encoding mp4, {name} needs a clip's frames to be chosen beforehand; give a "
+            "sampler, such as fps:25,stack, or lists of frames"
+        )
+    return options

@@ -17,8 +17,9 @@ from raydecode.manifest import LeRobotManifest, Manifest
 from raydecode.manifest import rows as names
 from raydecode.options.models import IndexOptions, JobOptions
 from raydecode.output.status import INDEX_ERRORS, BadVideo, error_row
-from raydecode.reader.samples import by_video, videos_at
-from raydecode.reader.spec import WorkUnit, manifest_of, storage_for
+from raydecode.reader.opener import frame_source
+from raydecode.reader.requests import WorkUnit, by_video, videos_at
+from raydecode.reader.spec import manifest_of, storage_for
 from raydecode.runtime.buckets import Bucket, buckets_of
 from raydecode.runtime.executor import Executor, UnitSource, executor_for
 from raydecode.runtime.guard import CrashGuard, Protection
@@ -29,7 +30,6 @@ from raydecode.storage.urls import Location, is_local
 from raydecode.stores import index_store
 from raydecode.stores.index_store import Entry, StoredIndexes
 from raydecode.video.decode.backends import BackendName, build_of
-from raydecode.video.decode.open_video import OpenVideo
 
 _COLUMNS = (names.URI, names.OFFSET, names.LENGTH, names.SIZE, names.PROBLEM)
 _THREADS = 8
@@ -147,7 +147,7 @@ class _Indexer:
     def __init__(
         self, folder: Folder, options: IndexOptions, backend: BackendName, storage: Storage
     ) -> None:
-        self._storage = storage
+        self._storage, self._options = storage, options
         self.stats = Stats()  # Unused: threads share this, so each video brings its own.
         self._stored = StoredIndexes(folder)
         self._backend = backend
@@ -177,7 +177,9 @@ class _Indexer:
                 stats.index_hits, stats.frames = 1, known.num_frames
                 return None, stats
             stats.stale_indexes = int(entry is not None)
-            with closing(OpenVideo(source, self._backend, stats)) as opened:
+            with closing(
+                frame_source(video, source, self._options, self._backend, stats)
+            ) as opened:
                 opened.prove_keyframes()
                 stats.frames = opened.index.num_frames
                 return index_store.entry_of(video, opened), stats

@@ -21,8 +21,9 @@ from raydecode.errors import RunError, VideoError
 from raydecode.jobs.index import video_units
 from raydecode.options.models import JobOptions, ProxyOptions
 from raydecode.output.status import BadVideo, error_row
-from raydecode.reader.samples import videos_at
-from raydecode.reader.spec import WorkUnit, manifest_of, storage_for
+from raydecode.reader.opener import frame_source
+from raydecode.reader.requests import WorkUnit, videos_at
+from raydecode.reader.spec import manifest_of, storage_for
 from raydecode.runtime.executor import UnitSource, executor_for
 from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.stats import ProgressTracker, Report, Stats, Watch, take_counts
@@ -35,7 +36,7 @@ from raydecode.stores.proxies import store
 from raydecode.stores.proxies.encode import Encoded, encode
 from raydecode.stores.proxies.store import NewRecord, ProxyStore, segment_key, stamp_of
 from raydecode.video.decode.backends import BackendName
-from raydecode.video.decode.open_video import OpenVideo, Renumbered
+from raydecode.video.decode.source import FrameSource, Renumbered
 from raydecode.video.pixels import hdr
 
 UNIT_SEGMENTS = 8
@@ -201,7 +202,7 @@ class _Builder:
         self, folder: Folder, options: ProxyOptions, backend: BackendName, storage: Storage
     ) -> None:
         self.stats = Stats()
-        self._storage = storage
+        self._storage, self._options = storage, options
         self._store = ProxyStore(folder.location, options.storage_options)
         self._backend = backend
 
@@ -226,7 +227,14 @@ class _Builder:
             raise VideoError("changed", "the file was replaced while its proxy was being built")
         known = head and index_store.index_in(head)
         with closing(
-            OpenVideo(self._open(task), self._backend, self.stats, known or None)
+            frame_source(
+                task.video,
+                self._open(task),
+                self._options,
+                self._backend,
+                self.stats,
+                known or None,
+            )
         ) as video:
             if head and todo:
                 yield from self._segments(video, head, todo, result)
@@ -271,7 +279,7 @@ class _Builder:
                 result.add(lost, record.first_error)
         return missing
 
-    def _whole(self, video: OpenVideo, result: _Result) -> Iterator[NewRecord]:
+    def _whole(self, video: FrameSource, result: _Result) -> Iterator[NewRecord]:
         head, frames = index_store.entry_of(result.video, video), _NO_FRAMES
         result.frames = head["num_frames"]
         if (count := self._count_segments(head)) == 1:
@@ -285,7 +293,7 @@ class _Builder:
         yield NewRecord(head, None, frames)
 
     def _segments(
-        self, video: OpenVideo, head: Entry, numbers: Sequence[int], result: _Result
+        self, video: FrameSource, head: Entry, numbers: Sequence[int], result: _Result
     ) -> Iterator[NewRecord]:
         """If the head's index proves wrong, the frames from there on are left to the source."""
         holds = video.index.num_frames == head["num_frames"]
@@ -296,7 +304,7 @@ class _Builder:
                 encoded, holds = _NO_FRAMES, False
             yield NewRecord(head, number, encoded)
 
-    def _encoded(self, video: OpenVideo, number: int, result: _Result) -> Encoded:
+    def _encoded(self, video: FrameSource, number: int, result: _Result) -> Encoded:
         step = self._store.segment_frames
         frames = range(video.index.num_frames)[number * step : (number + 1) * step]
         encoded = encode(video, frames, self._store.size, self.stats)

@@ -65,7 +65,7 @@ def has_video(file: InputFile, offset: int = 0, length: int | None = None) -> bo
             Storage(file.storage_options).open(key, Stats(), length or file.size)
         ) as source:
             data = demux.SourceFile(source)
-            if webp.is_webp(data.peek(0, 12)):
+            if webp.is_webp(data.source):
                 return webp.is_animated(data)
             container, stream = demux.open_container(data)
             with container:

@@ -45,6 +45,7 @@ DEFAULT_PROXY_SIZE = 256
 WHOLE_SPAN = Scenes(threshold=None)
 """The sampler of ``encoding="mp4"`` if none is given: each row's span as one clip."""
 _QUALITY = 95
+_SAMPLES_PER_MODEL = 32
 _MOST_EPOCHS = 1_000_000
 _MOST_ACTORS = 1_000_000
 _MOST_THREADS = 256
@@ -151,6 +152,16 @@ class SourceOptions(Options):
     backend: Backend = option(
         "auto", "The decoder. auto is TorchCodec if it loads, else PyAV.", recorded=False
     )
+
+    @property
+    def decoding_gpu(self) -> str | None:
+        """The GPU whose NVDEC is to decode, if any."""
+        return None
+
+    @property
+    def threads(self) -> int:
+        """How many threads decode one video."""
+        return 1
 
 
 class FrameOptions(SourceOptions):
@@ -307,10 +318,30 @@ class FrameOptions(SourceOptions):
         return self.precision == "fast" and not self.drop and self.interpolation != "bicubic"
 
     @property
+    def has_torchcodec_colors(self) -> bool:
+        return self.is_fast and "backend" not in self.model_fields_set
+
+    @property
+    def decoding_gpu(self) -> str | None:
+        # Cuts are found in the CPU's pictures, so that they are the same on any device.
+        return None if self.device == "cpu" or isinstance(self.sample, Scenes) else self.device
+
+    @property
     def bound_transform(self) -> Callable[..., Any] | None:
         if self.transform and self.transform_kwargs:
             return partial(self.transform, **self.transform_kwargs)
         return self.transform
+
+    @property
+    def samples_per_transform(self) -> int | None:
+        """None if the transform takes each video's batches as they come, or there is none."""
+        is_class = isinstance(self.transform, type)
+        return self.transform_batch_size or (_SAMPLES_PER_MODEL if is_class else None)
+
+    @property
+    def keeps_sound_in_clips(self) -> bool:
+        """Whether MP4 files hold the sound, and no column does."""
+        return False
 
     @property
     def compares_samples(self) -> bool:
@@ -522,6 +553,10 @@ class ExtractOptions(JobOptions):
     def chosen_encoding(self) -> Encoding:
         is_fixed = self.fixed_shape and not has_variable_length(self.sample)
         return self.encoding or ("tensor" if is_fixed else "raw")
+
+    @property
+    def keeps_sound_in_clips(self) -> bool:
+        return self.encoding == "mp4" and not self.raw_audio
 
     @model_validator(mode="after")
     def _frames_can_be_stored(self) -> Self:

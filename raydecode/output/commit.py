@@ -18,8 +18,9 @@ from raydecode.output.parts import PartSeries, destination_of, same_types
 from raydecode.output.read import Part
 from raydecode.output.receipts import Receipt
 from raydecode.output.relabel import copied_columns, relabelled
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Batch, Failure, Outcome
-from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.reader.spec import JobSpec
 from raydecode.stats import Stats
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder

@@ -16,10 +16,10 @@ from raydecode.manifest import rows as names
 from raydecode.options.models import ExtractOptions
 from raydecode.output import layout, ledger
 from raydecode.output.writers import Destination
-from raydecode.reader.budget import OutcomeBuffer
-from raydecode.reader.columns.base import to_table
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Batch, Outcome
-from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.reader.spec import JobSpec
+from raydecode.reader.table import OutcomeBuffer, to_table
 from raydecode.stats import Stats
 from raydecode.storage.folder import Folder
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from raydecode.manifest import Manifest
 from raydecode.output import layout
 from raydecode.output.signed_urls import redacted
-from raydecode.reader.spec import WorkUnit
+from raydecode.reader.requests import WorkUnit
 from raydecode.runtime.buckets import Bucket, buckets_by_rows
 from raydecode.runtime.planner import Planner
 from raydecode.stats import Stats, add_counts

@@ -22,8 +22,9 @@ from raydecode.output.plan import saved_units
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import Replacement, RunRecord
 from raydecode.output.signed_urls import with_secrets
-from raydecode.reader.samples import Batch, Failure, Outcome, requests_of, row_failed, rows_by_video
-from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.reader.requests import WorkUnit, requests_of, rows_by_video
+from raydecode.reader.samples import Batch, Failure, Outcome, row_failed
+from raydecode.reader.spec import JobSpec
 from raydecode.storage import VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.storage.source import same_version

@@ -23,7 +23,7 @@ from raydecode.manifest.secrets import (
     stored_rows,
     with_columns,
 )
-from raydecode.reader.spec import WorkUnit
+from raydecode.reader.requests import WorkUnit
 from raydecode.storage import released_urls, versioned
 from raydecode.storage.secrets import without_secrets
 

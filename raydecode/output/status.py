@@ -19,8 +19,7 @@ from raydecode.output.read import part_of
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord
 from raydecode.reader import rng
-from raydecode.reader.samples import Requests, requests_of, rows_by_video
-from raydecode.reader.spec import WorkUnit
+from raydecode.reader.requests import Requests, WorkUnit, requests_of, rows_by_video
 from raydecode.sampling import clip_length_of, samples_per_row
 from raydecode.stats import Report
 from raydecode.storage import VideoRef, versioned

@@ -10,10 +10,7 @@ unit gives the same blocks.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -21,14 +18,10 @@ import pyarrow as pa
 from raydecode.errors import VideoError
 from raydecode.manifest.row_sizes import row_bytes
 from raydecode.options.models import ExtractOptions, FrameOptions
-from raydecode.reader import heap
-from raydecode.reader.samples import Batch, Failure, Outcome
+from raydecode.reader.samples import Batch
 from raydecode.sampling import Scenes
 from raydecode.video import limits, mp4_clip
 from raydecode.video.index.model import Ints
-
-if TYPE_CHECKING:
-    from raydecode.reader.spec import JobSpec, WorkUnit
 
 WAITING_BYTES = 160 << 20
 """Frames that wait for the rest of their clip, or for their row's other cameras."""
@@ -50,9 +43,10 @@ _CHUNK_BYTES = 256 << 10
 
 
 def row_limit(options: FrameOptions, stored_as: str | None = None, reserved: int = 0) -> int:
-    """The most bytes that one sample may hold: of pixels, unless ``stored_as`` says otherwise.
+    """The most bytes that one sample may hold, so that all its copies fit in `ROW_BYTES`.
 
-    ``reserved`` bytes of the memory for its copies are taken by something else.
+    The number of copies depends on how it is stored: as the job's pixels, or as ``stored_as``.
+    ``reserved`` bytes of that memory are taken by something else.
     """
     copies = _COPIES
     if isinstance(options, ExtractOptions):
@@ -66,6 +60,7 @@ def row_limit(options: FrameOptions, stored_as: str | None = None, reserved: int
 def check_frames(
     options: FrameOptions, count: int, shape: tuple[int, ...], pixel_bytes: int, reserved: int = 0
 ) -> None:
+    """Raises `VideoError` if a sample of ``count`` frames of this shape is over the limit."""
     if count * shape[0] * shape[1] * pixel_bytes > (limit := row_limit(options, None, reserved)):
         remedies = ["a smaller size"]
         if isinstance(options, ExtractOptions) and limit < row_limit(options, "mp4", reserved):
@@ -75,7 +70,7 @@ def check_frames(
 
 
 def check_sound(options: FrameOptions, seconds: float, frames_bytes: int) -> None:
-    """Sound has what the sample's frames leave of its row."""
+    """Raises `VideoError` if this much sound doesn't fit in a row beside the sample's frames."""
     nbytes = 4 * (options.audio or 0) * options.audio_channels * seconds
     limit = row_limit(options, "audio")
     if nbytes and nbytes / limit + frames_bytes / row_limit(options) > 1:
@@ -89,7 +84,7 @@ def check_mp4(options: FrameOptions, nbytes: float) -> None:
 
 
 def check_encoder(options: FrameOptions, shape: Sequence[int]) -> None:
-    """The encoder's memory stands in for the copies of the frames."""
+    """Raises `VideoError` if an MP4 encoder would take more than a row's copies may."""
     if mp4_clip.encoder_bytes(shape) > max(_COPIES * row_limit(options), ROW_BYTES):
         raise VideoError(
             "too_large",
@@ -107,52 +102,6 @@ def _too_large(options: FrameOptions, what: str, limit: int, remedies: list[str]
     return VideoError("too_large", cause)
 
 
-class OutcomeBuffer:
-    """Gathers a unit's outcomes into groups whose tables take about ``limit`` bytes."""
-
-    def __init__(self, spec: JobSpec, unit: WorkUnit, limit: int) -> None:
-        self._limit = limit
-        self._row_bytes = row_bytes(unit.rows.select(spec.columns[0].names))
-        self._row_bytes += OBJECT_BYTES * spec.frames_per_sample
-        self._usual_null_bytes = sum(column.null_bytes for column in spec.pixel_columns)
-        self._outcomes: list[Outcome] = []
-        self._nbytes = self._nulls = 0
-        self._null_bytes = self._usual_null_bytes
-
-    def add(self, outcome: Outcome) -> Iterator[list[Outcome]]:
-        """Yields each group that fills up."""
-        if isinstance(outcome, Failure):
-            for failure in _ranges(outcome, self._row_bytes[outcome.row] + self._null_bytes):
-                self._nulls += failure.count
-                yield from self._append(failure, failure.count * self._row_bytes[failure.row])
-            return
-        for batch in () if outcome.dropped else pieces(outcome, self._row_bytes):
-            # Where the options leave the shape open, nulls take that of the samples beside them.
-            sample_bytes = batch.nbytes // len(batch.samples)
-            if self._is_full(sample_bytes):
-                yield self.take()
-            if sample_bytes > 2 * BATCH_BYTES:
-                heap.release()  # What the last such sample left would add to this one's copies.
-            self._null_bytes = max(self._null_bytes, sample_bytes)
-            yield from self._append(batch, batch.nbytes + self._row_bytes[batch.samples.row].sum())
-
-    def take(self) -> list[Outcome]:
-        """Removes what is buffered, however little."""
-        outcomes, self._outcomes = self._outcomes, []
-        self._nbytes = self._nulls = 0
-        self._null_bytes = self._usual_null_bytes
-        return outcomes
-
-    def _append(self, outcome: Outcome, nbytes: int) -> Iterator[list[Outcome]]:
-        self._outcomes.append(outcome)
-        self._nbytes += int(nbytes)
-        if self._is_full(self._null_bytes):
-            yield self.take()
-
-    def _is_full(self, null_bytes: int) -> bool:
-        return self._nbytes + self._nulls * null_bytes >= self._limit
-
-
 def pieces(batch: Batch, by_row: Ints) -> Iterator[Batch]:
     """The batch, cut up if the columns that go with it make it far larger than a batch should be.
 
@@ -166,18 +115,8 @@ def pieces(batch: Batch, by_row: Ints) -> Iterator[Batch]:
     yield from (batch[part] for part in slices(sizes, BATCH_BYTES))
 
 
-def _ranges(failure: Failure, sample_bytes: int) -> Iterator[Failure]:
-    """A failure of many samples as several, each of about a batch's bytes."""
-    step = math.ceil(BATCH_BYTES / sample_bytes)
-    if failure.stop is None or failure.count <= step:
-        yield failure
-        return
-    for start in range(failure.start or 0, failure.stop, step):
-        yield replace(failure, start=start, stop=min(start + step, failure.stop))
-
-
 def slices(sizes: Ints, limit: int) -> Iterator[slice]:
-    """Runs that exceed the limit by less than one of their items."""
+    """Cuts items of these sizes into runs that exceed the limit by less than one item."""
     starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // limit, prepend=-1))
     return itertools.starmap(slice, itertools.pairwise([*starts.tolist(), len(sizes)]))
 

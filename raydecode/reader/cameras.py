@@ -8,7 +8,8 @@ import numpy as np
 
 from raydecode.reader import budget
 from raydecode.reader.columns.base import PixelColumn
-from raydecode.reader.samples import Batch, Failure, Outcome, Requests, Samples
+from raydecode.reader.requests import Requests
+from raydecode.reader.samples import Batch, Failure, Outcome, Samples
 from raydecode.video.index.model import Ints
 
 Read = Callable[[PixelColumn, Sequence[Requests]], Iterator[Outcome]]

@@ -1,88 +1,47 @@
-"""`Engine`: decodes each video of a work unit once, in frame order, and prefetches the next."""
+"""Reads a work unit: opens each of its videos once, and sends it through the row of stages."""
 
-import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
-
-import numpy as np
 
 from raydecode.errors import VideoError
-from raydecode.manifest import row_sizes
-from raydecode.manifest.rows import user_columns
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import ExtractOptions, FrameOptions
-from raydecode.reader import budget
 from raydecode.reader.cameras import joined
 from raydecode.reader.columns.base import PixelColumn
-from raydecode.reader.converters import fitted, for_clip
 from raydecode.reader.opener import Opener
-from raydecode.reader.samples import (
-    Batch,
-    Event,
-    Outcome,
-    Requests,
-    RowEnd,
-    Samples,
-    Selection,
-    only_wanted,
-    outcomes_of,
-    requests_of,
-)
-from raydecode.reader.spec import JobSpec, WorkUnit
-from raydecode.reader.stages.assemble import Assembler
-from raydecode.reader.stages.audio import Sound
-from raydecode.reader.stages.clips import ClipMaker, exported, is_mp4
-from raydecode.reader.stages.measure import Meter
-from raydecode.reader.stages.scenes import scene_events, select_spans
-from raydecode.reader.stages.select import select
-from raydecode.reader.stages.transform import Transform, batch_size_of, on_host, regrouped
+from raydecode.reader.requests import Requests, WorkUnit, requests_of
+from raydecode.reader.samples import Batch, Outcome, Selection, only_wanted, outcomes_of
+from raydecode.reader.spec import JobSpec
+from raydecode.reader.stages.row import stages_for, through
+from raydecode.reader.stages.stage import Events, Reading
+from raydecode.reader.stages.transform import Transform
 from raydecode.reader.versions import version_of
-from raydecode.sampling import Scenes
 from raydecode.stats import Stats
 from raydecode.stores import index_store
 from raydecode.video.decode.backends import BackendName
-from raydecode.video.decode.open_video import Renumbered
-from raydecode.video.index.model import Ints
-from raydecode.video.pixels.convert import Converter
+from raydecode.video.decode.source import FrameSource, Renumbered
 
 # Once for a replaced file, and twice for an index that decoding proves wrong.
 _RESTARTS = 3
 _PREFETCH_BYTES = 32 << 20
 """About the most that a prefetched video holds while it waits for its turn."""
 
-Decode = Callable[[Sequence[Requests], WorkUnit, PixelColumn], Iterator[Iterator[Event]]]
+Decode = Callable[[Sequence[Requests], WorkUnit, PixelColumn], Iterator[Events]]
 """`Engine.decode` for one `JobSpec`, perhaps behind a crash guard."""
-
-
-class _Pass(NamedTuple):
-    """One pass over a unit's videos. Rows that have several cameras take a pass for each."""
-
-    spec: JobSpec
-    unit: WorkUnit
-    column: PixelColumn
-    row_bytes: Ints | None
-    """Of each row's columns, if a transform takes each video's batches as they come."""
-    tables: TableReader | None
-
-
-class _Started(NamedTuple):
-    """A video that is open, with its samples chosen and its packets being fetched."""
-
-    maker: ClipMaker
-    selection: Selection
-    events: Iterator[Outcome | RowEnd]
-    meter: Meter
+_Started = tuple[FrameSource, Events]
+"""A video that is open, with its samples chosen and its packets being fetched, and its events."""
 
 
 class Engine:
-    """Threads may share one. A forked child must make its own."""
+    """Keeps a process's open videos, and runs the stages on each while it prefetches the next.
+
+    Threads may share one. A forked child must make its own.
+    """
 
     def __init__(self, options: FrameOptions, backend: BackendName) -> None:
         self.opener = Opener(options, backend)
@@ -100,26 +59,27 @@ class Engine:
     def read(
         self, spec: JobSpec, unit: WorkUnit, videos: Sequence[Requests] | None = None
     ) -> Iterator[Outcome]:
-        transform = self._transform() if batch_size_of(spec.options) else None
+        """As `read_unit`, with no crash guard."""
+        transform = self._transform() if spec.options.transform else None
         return read_unit(partial(self.decode, spec), transform, spec, unit, self.stats, videos)
 
     def decode(
         self, spec: JobSpec, videos: Sequence[Requests], unit: WorkUnit, column: PixelColumn
-    ) -> Iterator[Iterator[Event]]:
-        """For each video: its selection, then its outcomes, unless a `VideoError` ends them.
+    ) -> Iterator[Events]:
+        """Runs the stages ``of_video``, and gives an iterator of each video's events.
 
+        Those are its selection and then its outcomes, unless a `VideoError` ends them.
         Remote videos start being fetched now, not at the first `next`.
         """
-        transforms = spec.options.transform and not batch_size_of(spec.options)
-        given = unit.rows.select(user_columns(unit.rows.schema)) if transforms else None
+        transforms = spec.options.transform and not spec.options.samples_per_transform
+        transform = self._transform() if transforms else None
+        reading = Reading(spec, unit, column, self.stats, transform, self._sampling)
         tables = TableReader(spec.table_videos) if spec.table_videos else None
-        work = _Pass(
-            spec, unit, column, None if given is None else row_sizes.row_bytes(given), tables
-        )
+        start = partial(self._start, reading, tables)
         if spec.storage.witnesses:
             self.opener.storage.hosts.add(spec.storage.witnesses)
 
-        def run() -> Iterator[Iterator[Event] | None]:
+        def run() -> Iterator[Events | None]:
             waiting = deque(videos)
             prefetched: deque[Future[_Started] | None] = deque()
 
@@ -127,8 +87,7 @@ class Engine:
                 while len(prefetched) < min(self._ahead, len(waiting)):
                     requests = waiting[len(prefetched)]
                     remote = not requests.problem and self.opener.is_remote(requests.video)
-                    start = partial(self._start, work, requests)
-                    prefetched.append(self._threads.submit(start) if remote else None)
+                    prefetched.append(self._threads.submit(start, requests) if remote else None)
 
             try:
                 prefetch()
@@ -137,7 +96,7 @@ class Engine:
                     requests = waiting.popleft()
                     future = prefetched.popleft() if prefetched else None
                     prefetch()
-                    yield self._events(work, requests, future)
+                    yield self._events(requests, partial(start, requests), future)
             finally:
                 if tables:
                     tables.close()
@@ -150,16 +109,16 @@ class Engine:
         return filter(None, running)
 
     def _events(
-        self, work: _Pass, requests: Requests, prefetched: Future[_Started] | None
-    ) -> Iterator[Event]:
+        self, requests: Requests, start: Callable[[], _Started], prefetched: Future[_Started] | None
+    ) -> Events:
+        """One video's events. It starts over if the file or its index changes before the first."""
         if requests.problem:
             raise VideoError("invalid_row", requests.problem)
-        start: Callable[[], _Started] = partial(self._start, work, requests)
         attempt = partial(self._wait, prefetched) if prefetched else start
         for restarts in range(_RESTARTS, -1, -1):
             has_begun = False
             try:
-                for event in self._assemble(work, requests, attempt()):
+                for event in self._lent(requests, *attempt()):
                     has_begun = True
                     yield event
                 return
@@ -176,66 +135,26 @@ class Engine:
         finally:
             self.stats.storage_seconds += time.perf_counter() - began
 
-    def _start(self, work: _Pass, requests: Requests) -> _Started:
-        spec, unit, column, _, tables = work
-        options, key = spec.options, requests.video
+    def _start(self, reading: Reading, tables: TableReader | None, requests: Requests) -> _Started:
+        spec, unit, key = reading.spec, reading.unit, requests.video
         version = spec.content_versions.get(key.uri, requests.content_version)
         entry = index_store.unpack(
             unit.entries.get(index_store.key_of(key)) if unit.entries else unit.entry
         )
         video = self.opener.take(key, requests.size, version, required=entry, tables=tables)
         try:
-            meter, sampler = Meter(options, bool(column.clip_length)), options.sample
-            converter = fitted(column.converter, options, video)
-            maker = ClipMaker(
-                options, column, converter, requests, video, unit.epoch, meter.names, self.stats
-            )
-            if isinstance(sampler, Scenes):
-                chosen, spans, frames = select_spans(requests, video)
-                video.use(None)
-                if sampler.stack:
-                    maker = replace(maker, converter=for_clip(converter, sampler.frames or 1))
-                events = scene_events(maker, sampler, spans, video.decode(frames))
-                return _Started(maker, chosen, events, meter)
-            with self._sampling:  # A user's sampler need not be thread-safe.
-                chosen = select(spec, column, requests, video, unit.epoch)
-
-            def assembled(converter: Converter, samples: Samples) -> Iterator[Outcome]:
-                if (own := replace(maker, converter=converter)).must_stream(samples):
-                    return own.streamed(samples)
-                assembler = Assembler(
-                    options, column, converter, requests, samples, unit.epoch, self.stats
-                )
-                assembler.framing.prepare(video)
-                return assembler.outcomes(video, video.decode(samples.frames))
-
-            first, *others = groups = _by_converter(converter, chosen.samples)
-            chosen = replace(chosen, samples=Samples.join([samples for _, samples in groups], 1))
-            later = itertools.chain.from_iterable(itertools.starmap(assembled, others))
-            return _Started(maker, chosen, itertools.chain(assembled(*first), later), meter)
+            return video, through(stages_for(spec).of_video, iter(()), reading.of(requests, video))
         except BaseException:
             video.close()
             raise
 
-    def _assemble(self, work: _Pass, requests: Requests, started: _Started) -> Generator[Event]:
-        maker, selection, events, meter = started
-        video = maker.video
+    def _lent(self, requests: Requests, video: FrameSource, events: Events) -> Events:
+        """Passes a video's events on, and then puts it back in the cache, or closes it."""
         try:
-            with closing(Sound(work.spec.options, video, requests.video, self.stats)) as sound:
-                # Yield nothing until an outcome is ready, so that the video can still start over.
-                event = next(events, None)
-                if isinstance(work.spec.options, ExtractOptions):
-                    version = version_of(requests.video, video.source)
-                    selection = replace(selection, version=version.text())
-                yield selection
-                while event is not None:
-                    if isinstance(event, Batch) and not event.dropped:
-                        measured = meter(maker.with_playback(event))
-                        for outcome in itertools.chain.from_iterable(map(sound, measured)):
-                            yield from self._finished(work, requests, outcome)
-                    else:
-                        yield event
-                    event = next(events, None)
+            for event in events:
+                if isinstance(event, Selection) and isinstance(self._options, ExtractOptions):
+                    event = replace(event, version=version_of(requests.video, video.source).text())
+                yield event
         except (Renumbered, GeneratorExit):
             self.opener.put(requests.video, video)
             raise
@@ -244,37 +163,15 @@ class Engine:
             raise
         self.opener.put(requests.video, video)
 
-    def _finished(self, work: _Pass, requests: Requests, outcome: Outcome) -> Iterator[Outcome]:
-        spec, unit, column, row_bytes, _ = work
-        if not isinstance(outcome, Batch):
-            yield outcome
-        elif row_bytes is not None and not outcome.dropped:
-            for batch in budget.pieces(outcome, row_bytes):
-                yield from self._transform()(spec, unit, column, batch, requests.video, self.stats)
-        elif spec.leave_on_device:
-            yield outcome
-        else:
-            yield replace(outcome, pixels=(on_host(outcome.pixels[0]),))
-
     def _transform(self) -> Transform:
         with self._sampling:
             self._built = self._built or Transform(self._options)
             return self._built
 
 
-def _by_converter(converter: Converter, samples: Samples) -> list[tuple[Converter, Samples]]:
-    """Under a budget for a clip's pixels, clips of other lengths may have frames of other sizes."""
-    lengths: dict[Converter, list[int]] = {}
-    for length in np.unique(samples.length).tolist():
-        lengths.setdefault(for_clip(converter, length), []).append(length)
-    if len(lengths) < 2:
-        return [(next(iter(lengths), converter), samples)]
-    return [(each, samples[np.isin(samples.length, some)]) for each, some in lengths.items()]
-
-
 def _discard(future: Future[_Started]) -> None:
     if not future.cancelled() and future.exception() is None:
-        future.result().maker.video.close()
+        future.result()[0].close()
 
 
 def read_unit(
@@ -287,35 +184,21 @@ def read_unit(
 ) -> Iterator[Outcome]:
     """Every sample's outcome, in an order that depends only on the rows and the videos.
 
-    Fetching starts now. ``transform`` is one whose batches span videos. ``videos`` are the unit's
-    requests, if the caller has them already.
+    ``decode`` runs the stages ``of_video``, and this runs those ``of_unit``. Fetching starts now.
+    ``videos`` are the unit's requests, if the caller has them already.
     """
-    options = spec.options
 
-    def of_video(events: Iterator[Event], requests: Requests) -> Iterator[Outcome]:
+    def of_video(events: Events, requests: Requests) -> Iterator[Outcome]:
         outcomes = outcomes_of(events, requests)
-        if options.compares_samples or requests.consumed is not None:
-            return only_wanted(outcomes, requests, options.on_error)
+        if requests.is_partial:
+            return only_wanted(outcomes, requests, spec.options.on_error)
         return outcomes
 
     def read(column: PixelColumn, videos: Sequence[Requests]) -> Iterator[Outcome]:
         pairs = zip(decode(videos, unit, column), videos, strict=True)
-        outcomes: Iterator[tuple[object, Outcome]] = (
-            (pair[1].video, outcome) for pair in pairs for outcome in of_video(*pair)
-        )
-        if transform:
-            outcomes = (
-                (where, result)
-                for where, each in regrouped(outcomes, batch_size_of(options) or 1)
-                for result in (
-                    transform(spec, unit, column, each, where, stats)
-                    if isinstance(each, Batch) and not each.dropped
-                    else [each]
-                )
-            )
-        if not is_mp4(column):
-            return (outcome for _, outcome in outcomes)
-        return (each for pair in outcomes for each in exported(*pair, options, column, stats))
+        outcomes = (outcome for pair in pairs for outcome in of_video(*pair))
+        reading = Reading(spec, unit, column, stats, transform)
+        return through(stages_for(spec).of_unit, outcomes, reading)
 
     columns = spec.pixel_columns
     cameras = [videos or requests_of(unit.rows, column.camera or 0) for column in columns]

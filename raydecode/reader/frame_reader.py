@@ -24,21 +24,21 @@ from raydecode.options import validated
 from raydecode.options.keywords import ReaderKeywords
 from raydecode.options.models import FrameOptions
 from raydecode.reader.columns.arrow import shape_of
-from raydecode.reader.columns.base import to_table
-from raydecode.reader.converters import fitted
 from raydecode.reader.engine import Engine
-from raydecode.reader.opener import Video, choose_backend
-from raydecode.reader.samples import OPEN_END, Batch, Requests, apply_on_error, videos_at
-from raydecode.reader.spec import JobSpec, WorkUnit, make_spec, manifest_of
-from raydecode.reader.stages.assemble import mixed_sizes
+from raydecode.reader.opener import choose_backend
+from raydecode.reader.requests import OPEN_END, Requests, WorkUnit, videos_at
+from raydecode.reader.samples import Batch, apply_on_error
+from raydecode.reader.spec import JobSpec, make_spec, manifest_of
+from raydecode.reader.stages.clips import mixed_sizes
 from raydecode.reader.stages.transform import as_torch, draws
+from raydecode.reader.table import to_table
 from raydecode.reader.video_info import VideoInfo, describe
 from raydecode.sampling import is_whole
 from raydecode.stats import Once, Stats, advise
 from raydecode.storage import VideoRef
 from raydecode.storage.source import given_video
+from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.model import Floats, Ints
-from raydecode.video.pixels.color import LAYOUTS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -243,13 +243,10 @@ class FrameReader:
         if options.random_resized_crop or options.views > 1 or options.drop:
             raise OptionError("random_resized_crop, views and drop go by a row's samples; use read")
         if not indices.size:
+            pixels = spec.pixel_columns[0].pixels
             with self._open(video) as held:
-                converter, survey = (
-                    fitted(spec.pixel_columns[0].converter, options, held),
-                    held.index.survey,
-                )
-            shape = options.crop or converter.output_shape(survey.picture_size, survey.stream)
-            dtype, channels, _ = LAYOUTS[options.pixel_format]
+                shape = options.crop or pixels.shape_for(held.index.survey.picture_size, held)
+            dtype, channels, _ = pixels.layout
             return torch.from_numpy(np.empty((0, *shape, channels), dtype)).to(options.device)
         # A manifest would cost several times the decoding of a small frame, so skip it.
         row, no_time = np.arange(len(indices)), np.full(len(indices), np.nan)
@@ -274,7 +271,7 @@ class FrameReader:
         return as_torch(frames)
 
     @contextmanager
-    def _open(self, key: VideoRef) -> Iterator[Video]:
+    def _open(self, key: VideoRef) -> Iterator[FrameSource]:
         opener = self._engine().opener
         try:
             video = opener.take(key, key.length)

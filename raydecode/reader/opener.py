@@ -1,11 +1,13 @@
 """Opens videos: from the cache, by a proxy or a stored index, or from their own bytes."""
 
+import threading
+from collections import OrderedDict
 from contextlib import ExitStack, closing
 from functools import partial
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.table_videos import TableReader
-from raydecode.options.models import FrameOptions
+from raydecode.options.models import FrameOptions, SourceOptions
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.folder import Folder
@@ -16,12 +18,12 @@ from raydecode.stores.index_store import Entry, StoredIndexes
 from raydecode.stores.proxies.forecast import size_for, what_rules_out
 from raydecode.stores.proxies.store import ProxyStore
 from raydecode.stores.proxies.video import ProxyVideo, note_miss, warn_once
+from raydecode.video.container import webp
 from raydecode.video.decode import backends
 from raydecode.video.decode.backends import BackendName
-from raydecode.video.decode.open_video import OpenVideo, VideoCache
+from raydecode.video.decode.open_video import OpenVideo
+from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.model import VideoIndex
-
-Video = OpenVideo | ProxyVideo
 
 
 def stored_indexes(options: FrameOptions) -> StoredIndexes | None:
@@ -54,6 +56,32 @@ def check_folders(options: FrameOptions) -> None:
     stored_proxies(options)
 
 
+def frame_source(
+    name: VideoRef,
+    source: ByteSource,
+    options: SourceOptions,
+    backend: BackendName,
+    stats: Stats,
+    known: VideoIndex | None = None,
+) -> FrameSource:
+    """The `FrameSource` that reads these bytes, and then owns them. ``known`` is their index."""
+    stream = getattr(options, "stream_index", None)
+    with ExitStack() as undo:
+        undo.callback(source.close)
+        if known.survey.stream.container == "webp" if known else webp.is_webp(source):
+            from raydecode.video.decode.animated_webp import AnimatedWebp  # It imports Pillow.
+
+            video: FrameSource = AnimatedWebp(source, webp.survey(source, stream), stats)
+        elif device := options.decoding_gpu:
+            from raydecode.video.decode.gpu_video import GpuVideo  # It imports torch.
+
+            video = GpuVideo(name, device, source, backend, stats, known, options.threads, stream)
+        else:
+            video = OpenVideo(source, backend, stats, known, options.threads, stream)
+        undo.pop_all()
+    return video
+
+
 class Opener:
     """Lends out open videos. Whoever takes one must put it back or close it."""
 
@@ -65,7 +93,7 @@ class Opener:
         self._options = options
         self._backend = backend
         self._proxies = stored_proxies(options)
-        self._cache = VideoCache[Video](options.max_open_videos, options.max_cache_bytes)
+        self._cache = VideoCache(options.max_open_videos, options.max_cache_bytes)
         self._stored = stored_indexes(options)
 
     def is_remote(self, key: VideoRef) -> bool:
@@ -81,9 +109,10 @@ class Opener:
         required: Entry | None = None,
         hint: Entry | None = None,
         tables: TableReader | None = None,
-    ) -> Video:
-        """Given a ``content_version``, any other version of the file is a ``changed`` error.
+    ) -> FrameSource:
+        """Opens a video, or takes it from the cache. ``size`` is its length in bytes, if known.
 
+        Given a ``content_version``, any other version of the file is a ``changed`` error.
         A ``required`` index entry is used, and sets the content version. A ``hint`` is used if it
         still describes the file, as an entry of the stored index would be. ``tables`` has the
         videos that lie in a manifest's rows.
@@ -100,7 +129,7 @@ class Opener:
             source = tables.source(key, self.stats) if tables else key.given
             if not (source and source.size):
                 raise VideoError("empty_file", "it has no bytes")
-            return self._decoding(key, source, None)
+            return frame_source(key, source, self._options, self._backend, self.stats)
         if self._proxies and (video := self._by_proxy(self._proxies, key, size, content_version)):
             if not required or video.index.num_frames == required["num_frames"]:
                 return video
@@ -143,7 +172,7 @@ class Opener:
             undo.pop_all()
         self.stats.proxy_hits += 1
 
-        def fall_back() -> OpenVideo:
+        def fall_back() -> FrameSource:
             return self._open_video(key, size, source.content_version, None, entry)
 
         return ProxyVideo(key, source, index, head, store, fall_back, self.stats)
@@ -155,7 +184,7 @@ class Opener:
         content_version: str | None,
         required: Entry | None,
         hint: Entry | None,
-    ) -> OpenVideo:
+    ) -> FrameSource:
         search = self._stored.search(key) if self._stored and not (required or hint) else None
         source = self._open(key, size, content_version)
         try:
@@ -165,19 +194,9 @@ class Opener:
         except BaseException:
             source.close()
             raise
-        return self._decoding(key, source, known)
+        return frame_source(key, source, self._options, self._backend, self.stats, known)
 
-    def _decoding(self, key: VideoRef, source: ByteSource, known: VideoIndex | None) -> OpenVideo:
-        stream = self._options.stream_index
-        if self._options.device == "cpu":
-            return OpenVideo(
-                source, self._backend, self.stats, known, self._options.threads, stream
-            )
-        from raydecode.video.decode.gpu_video import GpuVideo  # It imports torch.
-
-        return GpuVideo(key, source, self._options.device, self.stats, known, stream)
-
-    def put(self, key: VideoRef, video: Video) -> None:
+    def put(self, key: VideoRef, video: FrameSource) -> None:
         if key.is_in_file:
             self._cache.put(key, video)
         else:
@@ -225,3 +244,53 @@ def choose_backend(options: FrameOptions) -> BackendName:
 
     nvdec_decoder.self_test(options.device)
     return backend
+
+
+class VideoCache:
+    """An LRU cache, bounded in count and in bytes. It closes what it evicts.
+
+    A video is taken out while in use and put back after, so threads never share a decoder.
+    """
+
+    def __init__(self, max_videos: int, max_bytes: int) -> None:
+        self._max_videos = max_videos
+        self._max_bytes = max_bytes
+        self._videos: OrderedDict[VideoRef, tuple[FrameSource, int]] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def take(self, key: VideoRef) -> FrameSource | None:
+        """Remove and return the open video, if cached. Either way, a slot is freed for it."""
+        with self._lock:
+            video = self._remove(key)
+            if video is not None and video.source.is_stale():
+                video.close()
+                video = None
+            self._shrink(self._max_videos - 1)
+            return video
+
+    def put(self, key: VideoRef, video: FrameSource) -> None:
+        with self._lock:
+            if (other := self._remove(key)) is not None:
+                other.close()
+            if video.nbytes > self._max_bytes:
+                video.close()
+                return
+            self._videos[key] = video, video.nbytes
+            self._bytes += video.nbytes
+            self._shrink(self._max_videos)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._shrink(0)
+
+    def _remove(self, key: VideoRef) -> FrameSource | None:
+        video, size = self._videos.pop(key, (None, 0))
+        self._bytes -= size
+        return video
+
+    def _shrink(self, count: int) -> None:
+        while len(self._videos) > count or self._bytes > self._max_bytes:
+            _, (video, size) = self._videos.popitem(last=False)
+            self._bytes -= size
+            video.close()

@@ -1,4 +1,8 @@
-"""Data classes for requests, samples and failures, and the ``on_error`` policy."""
+"""What flows between the stages: a video's `Selection` of samples, and then their outcomes.
+
+A *sample* is one output row: a frame or a clip. Its *outcome* is its place in a `Batch`, with its
+pixels, or a `Failure`.
+"""
 
 from __future__ import annotations
 
@@ -9,140 +13,11 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raydecode.errors import VideoError
-from raydecode.manifest import rows as names
-from raydecode.storage.source import VideoRef
+from raydecode.reader.requests import OPEN_END, Requests
 from raydecode.video.index.model import Floats, Ints
-
-OPEN_END = -1
-
-
-@dataclass(frozen=True)
-class Requests:
-    """What some rows ask of one video. Each array has an entry for each of those rows."""
-
-    video: VideoRef
-    size: int | None
-    """The video's bytes, if known."""
-    problem: str | None
-    """Why these rows ask for nothing that can be delivered."""
-    content_version: str | None
-    """The version that the file must have, if the job has already read from it."""
-    row: Ints
-    """The rows' positions in their table."""
-    row_id: Ints
-    start: Floats
-    end: Floats
-    frame_index: Ints
-    """``[rows, frames]``. It holds for the rows whose timestamps are NaN."""
-    timestamp: Floats
-    sample_start: Ints
-    sample_stop: Ints
-    """Both are `OPEN_END` where a row wants all of its samples."""
-    consumed: NDArray[np.object_] | None = None
-    """In a resumed dataset: for each row, the indices of the samples to leave out, or None."""
-
-    def wants(self, samples: Samples) -> NDArray[np.bool_]:
-        """Which of these samples are asked for."""
-        at = np.searchsorted(self.row, samples.row)
-        start, stop = self.sample_start[at], self.sample_stop[at]
-        wanted: NDArray[np.bool_] = (samples.index >= start) & (
-            (samples.index < stop) | (stop == OPEN_END)
-        )
-        for place in np.unique(at) if self.consumed is not None else ():
-            if self.consumed is not None and self.consumed[place] is not None:
-                wanted[at == place] &= ~np.isin(samples.index[at == place], self.consumed[place])
-        return wanted
-
-
-def by_video(rows: pa.Table, camera: int = 0) -> tuple[Ints, Ints]:
-    """An order of the rows that brings each video's together, and the bounds of those groups.
-
-    Videos are sorted by URI and offset. Rows with a problem are grouped apart.
-    """
-    uri, problem = (_ranks(rows[names.of_camera(n, camera)]) for n in (names.URI, names.PROBLEM))
-    keys = [problem, _numbers(rows, names.LENGTH, -1), _numbers(rows, names.OFFSET, 0), uri]
-    order = np.lexsort(keys)
-    changes = np.logical_or.reduce([np.diff(key[order]) != 0 for key in keys])
-    bounds = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(order)]])
-    return order, bounds if len(order) else bounds[:1]
-
-
-def videos_at(
-    rows: pa.Table, positions: Ints, camera: int = 0
-) -> Iterator[tuple[VideoRef, int | None, str | None]]:
-    """The video of each of these rows, its size, and the row's problem."""
-    uri, problem = (names.of_camera(name, camera) for name in (names.URI, names.PROBLEM))
-    chosen = rows.select([uri, names.OFFSET, names.LENGTH, names.SIZE, problem]).take(positions)
-    for path, offset, length, size, cause in zip(*chosen.to_pydict().values(), strict=True):
-        yield VideoRef(path or "", offset, length), size, cause
-
-
-def rows_by_video(rows: pa.Table) -> Iterator[tuple[VideoRef, Ints]]:
-    """Each video, and the positions of its rows in rising order."""
-    order, bounds = by_video(rows)
-    videos = (video for video, _, _ in videos_at(rows, order[bounds[:-1]]))
-    return zip(videos, np.split(order, bounds[1:-1]), strict=False)
-
-
-def requests_of(rows: pa.Table, camera: int = 0) -> list[Requests]:
-    """A row table, grouped by video."""
-    order, bounds = by_video(rows, camera)
-    frame_index = _lists(rows[names.FRAME_INDEX], 0)
-    timestamp = _lists(rows[names.of_camera(names.TIMESTAMP, camera)], np.nan)
-    columns = [
-        np.arange(len(rows)),
-        _numbers(rows, names.ROW_ID, 0),
-        _numbers(rows, names.START, np.nan),
-        _numbers(rows, names.END, np.nan),
-        *np.broadcast_arrays(frame_index, timestamp),
-        _numbers(rows, names.SAMPLE_START, OPEN_END),
-        _numbers(rows, names.SAMPLE_STOP, OPEN_END),
-    ]
-    if names.CONSUMED in rows.schema.names:
-        columns.append(rows[names.CONSUMED].to_numpy())
-    columns = [column[order] for column in columns]
-    videos = videos_at(rows, order[bounds[:-1]], camera)
-    versions = names.content_versions_in(rows, camera).take(order).to_pylist()
-    return [
-        Requests(
-            *video,
-            next(filter(None, versions[first:stop]), None),
-            *(column[first:stop] for column in columns),
-        )
-        for video, first, stop in zip(videos, bounds[:-1], bounds[1:], strict=True)
-    ]
-
-
-def _ranks(column: pa.ChunkedArray) -> NDArray[Any]:
-    if column.null_count == len(column):
-        return np.zeros(len(column), np.int8)
-    coded = pc.dictionary_encode(column.combine_chunks(), null_encoding="encode")
-    ranks: NDArray[Any] = pc.rank(coded.dictionary).to_numpy()
-    return np.asarray(ranks[coded.indices.to_numpy()])
-
-
-def _numbers(rows: pa.Table, name: str, null: float) -> NDArray[Any]:
-    if name not in rows.schema.names or rows[name].null_count == len(rows):
-        return np.full(len(rows), null)
-    column = rows[name]
-    values: NDArray[Any] = (column.fill_null(null) if column.null_count else column).to_numpy()
-    return values
-
-
-def _lists(column: pa.ChunkedArray, null: float) -> NDArray[Any]:
-    """Lists of one length as a matrix."""
-    count = len(column) - column.null_count
-    if not count:
-        return np.full((len(column), 1), null)
-    values = pc.list_flatten(column).to_numpy().reshape(count, -1)
-    matrix = np.full((len(column), values.shape[1]), null)
-    matrix[np.asarray(column.is_valid())] = values
-    return matrix
 
 
 @dataclass(frozen=True)
@@ -220,6 +95,8 @@ class Batch:
     """Likewise, a transform's named results. If the frame isn't one, ``pixels`` is empty."""
     dropped: str | None = None
     """Why these samples are left out. Only counters and `preview` look at such a batch."""
+    video: str = ""
+    """The name of the video that they come from, for error messages."""
 
     def __getitem__(self, which: slice | NDArray[Any]) -> Batch:
         places = np.arange(len(self.samples))[which].tolist()
@@ -234,20 +111,23 @@ class Batch:
             {name: taken(items) for name, items in self.values.items()},
             {name: taken(items) for name, items in self.results.items()},
             self.dropped,
+            self.video,
         )
 
     @staticmethod
     def join(parts: Sequence[Batch]) -> Batch:
-        """Of one pixel column, before a transform."""
+        """One batch of several, which must be of one pixel column and not yet transformed."""
+        first, last = parts[0].video, parts[-1].video
         return Batch(
             Samples.join([part.samples for part in parts], 1),
             ([sample for part in parts for sample in part.pixels[0]],),
             sum(part.nbytes for part in parts),
             {name: [v for part in parts for v in part.values[name]] for name in parts[0].values},
+            video=first if first == last else f"a batch from {first} to {last}",
         )
 
     def by_reason(self, reasons: Sequence[str | None]) -> Iterator[Batch]:
-        """Its runs of samples that are kept, or dropped for one reason."""
+        """Cuts it into runs of samples that are kept, or dropped for one reason. None keeps."""
         start = 0
         for reason, run in itertools.groupby(reasons):
             stop = start + len(list(run))
@@ -294,6 +174,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class RowEnd:
+    """Says that one of a selection's ``open_rows`` has no more samples."""
+
     row: int
 
 
@@ -302,7 +184,7 @@ Event = Selection | RowEnd | Outcome
 
 
 def too_short(row: int, index: int) -> Batch:
-    """Counts a row or a shot that its sampler leaves out. It has no pixels."""
+    """A dropped batch with no pixels, which counts a row or a scene that its sampler leaves out."""
     return Batch(Samples.unknown([row], [index], 1), (), 0, dropped="too_short")
 
 
@@ -322,7 +204,7 @@ def row_failed(requests: Requests, at: int, error: VideoError) -> Failure:
 
 
 def outcomes_of(events: Iterator[Event], requests: Requests) -> Iterator[Outcome]:
-    """An outcome for all that was asked of a video, even if reading it ends in an error."""
+    """The outcomes among a video's events. If those end in an error, all that is left fails."""
     selection, done = None, 0
     next_index: dict[int, int | None] = {}
     try:
@@ -353,15 +235,19 @@ def outcomes_of(events: Iterator[Event], requests: Requests) -> Iterator[Outcome
 def only_wanted(
     outcomes: Iterator[Outcome], requests: Requests, on_error: str
 ) -> Iterator[Outcome]:
-    """Leaves out what was made only for later samples to be compared with, or has been consumed."""
+    """Leaves out the outcomes of samples that weren't asked for.
+
+    Those belong to another unit, or have been consumed. They were chosen, and perhaps decoded, only
+    because the others' numbers or measures depend on them.
+    """
     for outcome in outcomes:
         if isinstance(outcome, Batch):
-            if (wanted := requests.wants(outcome.samples)).any():
+            if (wanted := requests.wants(outcome.samples.row, outcome.samples.index)).any():
                 yield outcome if wanted.all() else outcome[wanted]
             continue
         samples = outcome.as_samples(1)
         is_open = outcome.stop is None and (requests.consumed is None or on_error != "keep")
-        if is_open or (wanted := requests.wants(samples)).all():
+        if is_open or (wanted := requests.wants(samples.row, samples.index)).all():
             yield outcome
         else:
             for index in samples.index[wanted].tolist():

@@ -1,4 +1,4 @@
-"""`JobSpec`, a job's options validated against its manifest, and `WorkUnit`, a piece of it."""
+"""Opens a job's manifest, and checks the options against it. The result is a `JobSpec`."""
 
 from __future__ import annotations
 
@@ -44,24 +44,6 @@ _TYPICAL_FRAMES = 256
 
 
 @dataclass(frozen=True)
-class WorkUnit:
-    """Manifest rows that one worker reads in one go, and that are retried together."""
-
-    rows: pa.Table
-    """A row table: see `raydecode.manifest.rows`."""
-    epoch: int = 0
-    name: str = ""
-    videos: int = 0
-    """A video that is spread over several units counts in the first."""
-    entry: bytes | None = None
-    """For a segment of a large video: the index entry by which the video was split."""
-    attempt: int = 0
-    """Above 0, only the samples that failed in the attempt before are wanted."""
-    entries: Mapping[bytes, bytes] = field(default_factory=dict)
-    """In place of ``entry``, by video key, where a shuffled unit has segments of several."""
-
-
-@dataclass(frozen=True)
 class JobSpec:
     """All that a worker needs to know to turn work units into output rows."""
 
@@ -90,7 +72,7 @@ class JobSpec:
 
     @property
     def samples_per_row(self) -> int | None:
-        """None if that depends on the video."""
+        """How many samples a manifest row gives, or None if that depends on the video."""
         count = 1 if self.wants_frames else samples_per_row(self.options.sample)
         return count and count * self.options.views
 
@@ -117,7 +99,7 @@ class JobSpec:
         height, width = self.options.fixed_shape or (
             (side, side * 16 // 9) if side else _TYPICAL_SHAPE
         )
-        return self.pixel_columns[0].converter.pixel_bytes * height * width
+        return self.pixel_columns[0].pixels.layout.nbytes * height * width
 
     @property
     def backend(self) -> BackendName:
@@ -125,7 +107,7 @@ class JobSpec:
         return self.options.backend
 
     def with_backend(self, backend: BackendName) -> JobSpec:
-        """Every worker must decode with the same one, as back ends can differ in their pixels."""
+        """The job with its back end settled. All workers use one, as pixels can differ by it."""
         return replace(self, options=self.options.model_copy(update={"backend": backend}))
 
     @property
@@ -140,8 +122,9 @@ class JobSpec:
 
 
 def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str] = ()) -> JobSpec:
-    """Refuses options that can't work on this manifest, and columns that clash with ours.
+    """Works out a job's output columns, from its options and its manifest.
 
+    It refuses options that can't work on this manifest, and columns that clash with ours.
     ``reserved`` are further names that the manifest's kept columns can't have.
     """
     added = [column for kind in OUTPUT_COLUMNS for column in kind.for_job(options, manifest)]
@@ -170,7 +153,7 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
 
 
 def storage_for(manifest: Manifest, options: SourceOptions) -> Storage:
-    """Only a job that reads from the web has a use for witnesses."""
+    """The `Storage` of a job over this manifest. On the web, some of its URLs are witnesses."""
     urls = manifest.sample_urls
     is_on_the_web = any(protocol_of(url) in WEB for url in urls)
     return Storage(options.storage_options, tuple(urls) if is_on_the_web else ())

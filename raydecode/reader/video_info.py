@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from raydecode.reader.opener import Video
 from raydecode.video.container.appearance import StreamInfo
+from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.model import CUT_OFF, DAMAGED
-from raydecode.video.pixels.convert import upright_shape
+from raydecode.video.pixels.images import upright_shape
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class VideoInfo:
     """Why its frames fail, if their colours can't be converted, as with Dolby Vision profile 5."""
 
 
-def describe(video: Video) -> VideoInfo:
+def describe(video: FrameSource) -> VideoInfo:
     index = video.index
     survey, look = index.survey, video.appearance
     height, width = upright_shape(survey.picture_size, survey.stream)

@@ -16,7 +16,7 @@ from raydecode.errors import RunError, VideoError
 from raydecode.manifest import Manifest
 from raydecode.options.models import JobOptions
 from raydecode.reader.opener import choose_backend
-from raydecode.reader.spec import WorkUnit
+from raydecode.reader.requests import WorkUnit
 from raydecode.runtime.guard import Isolated, Protection
 from raydecode.runtime.worker import prepare_process
 from raydecode.stats import Stats

@@ -18,8 +18,8 @@ from raydecode.manifest import rows as names
 from raydecode.manifest.table_videos import NEIGHBOURS
 from raydecode.output.layout import unit_name
 from raydecode.reader import rng
-from raydecode.reader.samples import by_video, videos_at
-from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.reader.requests import WorkUnit, by_video, videos_at
+from raydecode.reader.spec import JobSpec
 from raydecode.runtime.buckets import Bucket, is_in_table, video_hashes
 from raydecode.runtime.executor import Executor
 from raydecode.runtime.split import Split, split_videos

@@ -19,7 +19,6 @@ from ray.data.block import BlockMetadata
 from raydecode.errors import RunError
 from raydecode.options.models import JobOptions
 from raydecode.output import plan
-from raydecode.reader.stages.transform import batch_size_of
 from raydecode.runtime import _ray_compat, cluster
 from raydecode.runtime.executor import DYING_AT_START, UnitSource, Worker
 from raydecode.runtime.guard import Protection, pickled_error
@@ -176,7 +175,7 @@ def stream_units(
     dataset = _map_units(_from_tasks(sources, count, ordered), Actor, setup, pool, reservation)
     context = dataset.context
     context.execution_options.preserve_order |= ordered
-    if batch_size_of(setup.options):
+    if setup.options.samples_per_transform:
         context.execution_no_progress_timeout_s = -1  # A model may take any time to load.
     if context.execution_no_progress_timeout_s > 0:
         # A hung video is tried in the actor and again in isolation, and storage may be retrying.

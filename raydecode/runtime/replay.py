@@ -12,8 +12,8 @@ from functools import partial
 
 from raydecode.errors import StorageError
 from raydecode.manifest.rows import URI
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Batch, Outcome
-from raydecode.reader.spec import WorkUnit
 from raydecode.storage.urls import may_be_unreachable
 
 _REMEMBERED_BLOCKS = 256

@@ -14,9 +14,11 @@ import pyarrow as pa
 from raydecode.errors import VideoError
 from raydecode.manifest.rows import with_samples
 from raydecode.reader.opener import Opener
-from raydecode.reader.samples import Samples, requests_of, videos_at
+from raydecode.reader.requests import WorkUnit, requests_of, videos_at
+from raydecode.reader.samples import Samples
 from raydecode.reader.spec import JobSpec
-from raydecode.reader.stages.select import select
+from raydecode.reader.stages.select import selection_of
+from raydecode.reader.stages.stage import Reading
 from raydecode.runtime.executor import Executor
 from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.stats import Stats, take_counts
@@ -125,7 +127,8 @@ class _Splitter:
         with closing(self._opener.take(requests.video, requests.size, version, hint=hint)) as video:
             entry = index_store.entry_of(requests.video, video)
             packed = index_store.pack(entry | {"file_version": video.source.content_version})
-            samples = select(spec, spec.pixel_columns[0], requests, video, self._epoch).samples
+            reading = Reading(spec, WorkUnit(rows, self._epoch), spec.pixel_columns[0], self.stats)
+            samples = selection_of(reading.of(requests, video)).samples
         least = int(samples.length.sum()) * spec.frame_bytes // (self._segment_bytes or 1 << 62)
         cuts = cuts_for(video.index, samples.frames, self._most, least)
         segments = segments_of(rows, samples, cuts, spec.wants_frames)

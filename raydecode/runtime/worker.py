@@ -14,16 +14,15 @@ from raydecode.errors import RunError
 from raydecode.options.models import JobOptions
 from raydecode.output.append.changes import VersionLog
 from raydecode.reader.columns.base import PixelColumn
-from raydecode.reader.converters import converter_for
 from raydecode.reader.engine import Decode, Engine, read_unit
 from raydecode.reader.opener import choose_backend
-from raydecode.reader.samples import Event, Outcome, Requests
-from raydecode.reader.spec import JobSpec, WorkUnit
-from raydecode.reader.stages.transform import Transform, batch_size_of
+from raydecode.reader.requests import Requests, WorkUnit
+from raydecode.reader.samples import Event, Outcome
+from raydecode.reader.spec import JobSpec
+from raydecode.reader.stages.transform import Transform
 from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.video.decode import backends
 from raydecode.video.decode.backends import BackendName
-from raydecode.video.pixels.convert import FastRgb
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 
@@ -37,7 +36,7 @@ class DecodeWorker:
         self._guard = CrashGuard(partial(_Decoder, spec), spec.options.hang_timeout, prepare)
         self.spec, self.stats = spec, self._guard.stats
         # Outside the guard: a model may take minutes to load or to run, and belongs to no video.
-        self._transform = Transform(spec.options) if batch_size_of(spec.options) else None
+        self._transform = Transform(spec.options) if spec.options.samples_per_transform else None
 
     def read(
         self, unit: WorkUnit, protection: Protection, log: VersionLog | None = None
@@ -72,7 +71,7 @@ def prepare_process(options: JobOptions, paths: Sequence[str] = ()) -> BackendNa
     os.environ["OMP_NUM_THREADS"] = str(threads)
     with _frozen_gc():
         backend = choose_backend(options)
-        resizes = options.shorter_side and not isinstance(converter_for(options), FastRgb)
+        resizes = options.shorter_side and not options.is_fast
         if resizes or options.transform or backend != "pyav":
             import torch
 

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from raydecode.storage.versioned import INDEX_FORMAT
 from raydecode.stores import key_directory
 from raydecode.stores.key_directory import KeyDirectory, Layout, keys_in
 from raydecode.video import outdated
+from raydecode.video.decode.source import FrameSource
 from raydecode.video.index import stored
 from raydecode.video.index.model import VideoIndex
 
@@ -62,14 +63,7 @@ def _key(video: VideoRef, uri: str) -> bytes:
     return hashlib.sha256(identity.encode()).digest()[:16]
 
 
-class Indexed(Protocol):
-    source: ByteSource
-
-    @property
-    def index(self) -> VideoIndex: ...
-
-
-def entry_of(key: VideoRef, video: Indexed) -> Entry:
+def entry_of(key: VideoRef, video: FrameSource) -> Entry:
     return {
         "key": key_of(key),
         "uri": without_secrets(key.uri),

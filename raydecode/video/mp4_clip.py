@@ -55,6 +55,10 @@ class Playback:
     """Otherwise when each frame appears, from 0, and then when the clip ends."""
     pixel_aspect: float = 1.0
 
+    def times_of(self, count: int) -> list[float]:
+        """The ``seconds`` for a `ClipEncoder`: those of so many frames, and of the end."""
+        return [0.0] * (count + 1) if self.times is None else list(self.times.tolist())
+
 
 def encoder_bytes(shape: Sequence[int]) -> int:
     """About the memory that a `ClipEncoder` takes for frames of this shape."""
@@ -63,7 +67,7 @@ def encoder_bytes(shape: Sequence[int]) -> int:
 
 
 class ClipEncoder:
-    """H.264 in 4:2:0, which every player takes. So an odd side gains one repeated line.
+    """Encodes H.264 in 4:2:0, which every player takes. So an odd side gains a repeated line.
 
     The ``seconds`` of `add` and `finish` count from the first frame, and are unused at a constant
     rate.
@@ -152,14 +156,6 @@ def _check_duration(seconds: float) -> None:
         raise VideoError("too_large", f"{cause}; give a shorter span")
 
 
-def encoded(frames: Sequence[Any], playback: Playback, quality: int) -> Mp4Clip:
-    encoder = ClipEncoder(frames[0].shape, playback, quality)
-    times = np.zeros(len(frames) + 1) if playback.times is None else playback.times
-    for frame, time in zip(frames, times, strict=False):
-        encoder.add(frame, float(time))
-    return encoder.finish(float(times[-1]))
-
-
 def aac(pieces: Iterable[Any], rate: int, channels: int) -> bytes:
     """An MP4 file of only sound, from consecutive float32 ``[channels, samples]``."""
     file, layout, done = io.BytesIO(), _layout(channels), 0
@@ -179,7 +175,7 @@ def aac(pieces: Iterable[Any], rate: int, channels: int) -> bytes:
 
 
 def with_sound(clip: Mp4Clip, sound: bytes) -> Mp4Clip:
-    """``sound`` is from `aac`."""
+    """The clip with a sound track, which is a file from `aac`."""
     file = io.BytesIO()
     with (
         av.open(io.BytesIO(clip.data), "r", "mp4") as pictures,

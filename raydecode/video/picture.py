@@ -271,3 +271,12 @@ def reformatted(
     except av.FFmpegError as error:
         raise VideoError("unsupported_codec", f"can't convert to RGB: {error}") from None
     return converted
+
+
+def in_torchcodec_colors(picture: Picture, stream: Stream) -> Picture:
+    """The picture as TorchCodec would colour it. It is the same object if that is no different."""
+    if not isinstance(raw := raw_picture(picture), PyavPicture):
+        return picture
+    if (whole := raw.as_torchcodec_sees_it(is_hdr=bool(stream.tagged_hdr))) is raw:
+        return picture
+    return whole if raw is picture else CroppedPicture(whole, stream)

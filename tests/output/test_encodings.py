@@ -20,7 +20,7 @@ from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord, recorded_options
 from raydecode.reader import budget
 from raydecode.reader.engine import Engine
-from raydecode.reader.spec import WorkUnit
+from raydecode.reader.requests import WorkUnit
 from raydecode.storage.folder import Folder
 from tests.support.tables import in_order, pixels
 

@@ -267,7 +267,10 @@ def test_the_same_frames_give_the_same_file_whatever_lay_in_memory():
     frames, files = [scene[n : n + 120, 2 * n : 2 * n + 160] for n in range(25)], set()
     for filling in (1, 77, 128, 200, 255, 0):
         ctypes.CDLL(None).mallopt(M_PERTURB, filling)
-        files.add(mp4_clip.encoded(frames, mp4_clip.Playback(25), 95).data)
+        encoder = mp4_clip.ClipEncoder(frames[0].shape, mp4_clip.Playback(25), 95)
+        for frame in frames:
+            encoder.add(frame, 0)
+        files.add(encoder.finish(0).data)
     assert len(files) == 1
 
 

@@ -14,7 +14,8 @@ from raydecode.jobs import extract
 from raydecode.manifest import open_manifest
 from raydecode.options.models import FrameOptions
 from raydecode.reader.engine import Engine
-from raydecode.reader.spec import WorkUnit, make_spec
+from raydecode.reader.requests import WorkUnit
+from raydecode.reader.spec import make_spec
 from tests.manifest.reading import tar_of
 from tests.support.tables import in_order, keys_of
 

@@ -13,7 +13,7 @@ import ray
 import raydecode as rd
 from raydecode.jobs import index
 from raydecode.options.models import JobOptions
-from raydecode.reader.spec import WorkUnit
+from raydecode.reader.requests import WorkUnit
 from raydecode.runtime import ray_data
 from raydecode.runtime.executor import RayExecutor
 from tests.support.command import wait_until

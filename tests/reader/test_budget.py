@@ -17,11 +17,12 @@ from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
 from raydecode.reader import budget
 from raydecode.reader.engine import Engine
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Batch
-from raydecode.reader.spec import WorkUnit, make_spec, manifest_of
+from raydecode.reader.spec import make_spec, manifest_of
 from raydecode.runtime.guard import Protection
 from raydecode.video import limits
-from raydecode.video.pixels import convert
+from raydecode.video.pixels.frame import Frame
 from tests.support import oracle
 from tests.support.tables import in_order, numbers, pixels
 
@@ -52,8 +53,8 @@ def alive(monkeypatch):
 
         return wrapper
 
-    monkeypatch.setattr(convert.ExactRgb, "convert", noted(convert.ExactRgb.convert))
-    monkeypatch.setattr(convert, "copied", noted(convert.copied))
+    monkeypatch.setattr(Frame, "_converted", noted(Frame._converted))
+    monkeypatch.setattr(Frame, "_part", noted(Frame._part))
     return seen
 
 

@@ -14,7 +14,7 @@ import raydecode as rd
 from raydecode import decord
 from raydecode.storage.source import MemorySource
 from raydecode.video.container.probe import probe
-from raydecode.video.decode import open_video
+from raydecode.video.decode import source
 from raydecode.video.index import stored
 from raydecode.video.pixels.hdr import seems_hdr
 from tests.support import awkward, fake_nvdec, oracle, sound_and_scenes
@@ -188,7 +188,7 @@ def test_a_stored_index_does_not_hide_what_the_container_says(indexed, dolby, tm
 def test_ordinary_video_is_read_no_more_than_without_tone_mapping(
     indexed, tmp_path, codec, monkeypatch
 ):
-    monkeypatch.setattr(open_video, "appearance_of", lambda *_: pytest.fail("it was read again"))
+    monkeypatch.setattr(source, "appearance_of", lambda *_: pytest.fail("it was read again"))
     awkward.ffmpeg(f"{BARS} {codec} -pix_fmt yuv420p", eight := tmp_path / "8.mp4")
     awkward.ffmpeg(f"{BARS} {codec} {TEN_BITS} -colorspace bt709", ten := tmp_path / "10.mp4")
     awkward.ffmpeg(f"{BARS} {codec} {TEN_BITS}", untagged := tmp_path / "untagged.mp4")

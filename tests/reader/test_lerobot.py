@@ -14,10 +14,11 @@ from PIL import Image
 import raydecode as rd
 from raydecode.options import validated
 from raydecode.options.models import DatasetOptions
-from raydecode.reader.columns.base import to_table
 from raydecode.reader.engine import Engine
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import apply_on_error
-from raydecode.reader.spec import WorkUnit, make_spec, manifest_of
+from raydecode.reader.spec import make_spec, manifest_of
+from raydecode.reader.table import to_table
 from tests.support.awkward import ffmpeg
 from tests.support.tables import collected, extracted, in_order, pixels
 

@@ -15,8 +15,9 @@ from benchmarks import servers
 from raydecode.errors import StorageError, VideoError
 from raydecode.manifest import open_manifest
 from raydecode.options.models import DatasetOptions
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Failure
-from raydecode.reader.spec import WorkUnit, make_spec
+from raydecode.reader.spec import make_spec
 from raydecode.runtime import buckets, planner, replay
 from raydecode.runtime.executor import Executor
 from raydecode.storage import Storage

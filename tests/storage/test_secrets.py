@@ -14,7 +14,7 @@ from raydecode.manifest.fingerprint import released_fingerprints
 from raydecode.manifest.rows import URI
 from raydecode.manifest.secrets import stored_rows
 from raydecode.output.signed_urls import as_stored_today
-from raydecode.reader.spec import WorkUnit
+from raydecode.reader.requests import WorkUnit
 from raydecode.storage import VideoRef, released_urls
 from raydecode.storage.secrets import redact, without_secrets
 from raydecode.stores import index_store

@@ -11,7 +11,7 @@ from torchcodec import decoders
 
 from raydecode.video.decode import gpu_video
 from raydecode.video.decode.backends import nvdec_decoder
-from raydecode.video.pixels import convert
+from raydecode.video.pixels import images
 
 NO_DECODER = "Failed to create NVDEC decoder: 2"
 NO_MEMORY = "CUDA out of memory. Tried to allocate 2.00 MiB"
@@ -62,7 +62,7 @@ class FakeGpu:
         monkeypatch.setattr(nvdec_decoder, "VideoDecoder", probe)
         monkeypatch.setattr(nvdec_decoder, "VideoPacketDecoder", decoder)
         monkeypatch.setattr(nvdec_decoder, "ColorConverter", lambda device: converter)
-        monkeypatch.setattr(convert, "on_device", self._on_device)
+        monkeypatch.setattr(images, "on_device", self._on_device)
         for name in ("_verdicts", "_pixel_formats", "_warned"):
             monkeypatch.setattr(gpu_video, name, type(getattr(gpu_video, name))())
         return self

@@ -9,9 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from raydecode.errors import VideoError
+from raydecode.options.models import SourceOptions
+from raydecode.reader.opener import frame_source
 from raydecode.stats import Stats
 from raydecode.storage import Storage, VideoRef
-from raydecode.video.decode.open_video import OpenVideo, Renumbered
+from raydecode.video.decode.open_video import OpenVideo
+from raydecode.video.decode.source import Renumbered
 from raydecode.video.index.model import VideoIndex
 from tests.support import awkward
 from tests.support.oracle import Pixels, decode_all
@@ -32,7 +35,9 @@ def opened(
     stats = stats or Stats()
     source = Storage().open(VideoRef(str(path)), stats)
     source.is_small = not large
-    return closing(OpenVideo(source, backend, stats, known))
+    return closing(
+        frame_source(VideoRef(str(path)), source, SourceOptions(), backend, stats, known)
+    )
 
 
 def read(video: OpenVideo, frames: Iterable[int] | None = None) -> dict[int, Pixels | VideoError]:

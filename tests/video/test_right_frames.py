@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from raydecode.video.decode.open_video import Renumbered
+from raydecode.video.decode.source import Renumbered
 from tests.support import awkward
 from tests.support.awkward import H264, VP9, edit, encode, read_number, remux
 from tests.support.oracle import decode_all, frame_times

@@ -19,8 +19,9 @@ from raydecode.manifest.table_videos import TableReader
 from raydecode.output.receipts import Receipt
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.engine import Decode
-from raydecode.reader.samples import Event, Requests, Selection
-from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.reader.requests import Requests, WorkUnit
+from raydecode.reader.samples import Event, Selection
+from raydecode.reader.spec import JobSpec
 from raydecode.reader.versions import WHOLE_BYTES, Version, digest_of, stamp_of, version_of
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoRef

@@ -32,8 +32,8 @@ from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord
 from raydecode.output.retries import LISTED, REMOVAL, removal_in
 from raydecode.output.signed_urls import as_stored_today, redacted, with_secrets
-from raydecode.reader.samples import by_video, videos_at
-from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.reader.requests import WorkUnit, by_video, videos_at
+from raydecode.reader.spec import JobSpec
 from raydecode.reader.versions import Version
 from raydecode.storage import VideoRef
 from raydecode.storage.folder import Folder

@@ -19,7 +19,7 @@ from raydecode.output.commit import errors_of
 from raydecode.output.receipts import Receipt
 from raydecode.output.retries import removal_in
 from raydecode.output.signed_urls import redacted
-from raydecode.reader.spec import WorkUnit
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.versions import Version
 from raydecode.storage import VideoRef
 from raydecode.storage.folder import Folder

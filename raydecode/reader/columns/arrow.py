@@ -16,7 +16,7 @@ from raydecode.options.models import Encoding
 from raydecode.reader import budget
 from raydecode.video import mp4_clip
 from raydecode.video.pixels.color import DEPTH, LAYOUTS
-from raydecode.video.pixels.convert import copy_into
+from raydecode.video.pixels.images import copy_into
 
 SUFFIXES = {"jpeg": ".jpg", "png": ".png", "mp4": ".mp4"}
 _LARGEST_JPEG_SIDE = 65_500
@@ -25,7 +25,7 @@ _LARGEST_TENSOR = 2**31 - 1
 
 
 def shape_of(sample: Any) -> tuple[int, ...]:
-    """A sample is an array, or a clip as a list of frames."""
+    """The shape of a sample, which is an array, or a clip as a list of frames."""
     return (len(sample), *sample[0].shape) if isinstance(sample, list) else tuple(sample.shape)
 
 
@@ -55,7 +55,10 @@ def tensor_column(
     allow_ragged: bool = True,
     dtype: Any = "uint8",
 ) -> pa.Array | pa.ChunkedArray:
-    """``usual_shape`` and ``dtype`` give the type to a column in which every sample is None."""
+    """The samples as a column of tensors, with a null for each None.
+
+    ``usual_shape`` and ``dtype`` give the type to a column in which every sample is None.
+    """
     shapes = {shape_of(sample) for sample in samples if sample is not None}
     if len(shapes) > 1 and not allow_ragged:
         raise OptionError("encoding tensor needs the transform's results to have one shape")
@@ -75,7 +78,7 @@ def tensor_column(
 
 
 def _in_runs(samples: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype) -> pa.ChunkedArray:
-    """A null tensor takes as much room as any other, so here all the nulls share a few."""
+    """A tensor column whose nulls share one chunk, as a null takes as much room as a tensor."""
     size = math.prod(shape)
     count = min(max(budget.BATCH_BYTES // (size * dtype.itemsize), 1), len(samples))
     nulls = _tensors(np.zeros(count * size, dtype), shape, np.ones(count, bool))
@@ -121,7 +124,7 @@ class Encoder:
     pixel_format: str = "rgb24"
 
     def for_format(self, pixel_format: str) -> "Encoder":
-        """No image format holds metres."""
+        """The encoder for a column of this pixel format. No image holds metres, so depth is raw."""
         is_raw = pixel_format == DEPTH and self.encoding != "tensor"
         return replace(self, encoding="raw" if is_raw else self.encoding, pixel_format=pixel_format)
 

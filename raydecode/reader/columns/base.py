@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,15 +17,11 @@ from raydecode.manifest.schema import FRAME_ROLES, pass_through_hint
 from raydecode.options.models import DatasetOptions, ExtractOptions, FrameOptions
 from raydecode.reader import budget
 from raydecode.reader.columns.arrow import Encoder, size_columns, tensor_column
-from raydecode.reader.converters import converter_for
-from raydecode.reader.samples import Batch, Outcome, Samples
+from raydecode.reader.requests import WorkUnit
+from raydecode.reader.samples import Samples
 from raydecode.sampling import BUILT_IN, Window, clip_length_of, has_variable_length
-from raydecode.video.index.model import Ints
-from raydecode.video.pixels.color import DEPTH, LAYOUTS
-from raydecode.video.pixels.convert import Converter, Metres
-
-if TYPE_CHECKING:
-    from raydecode.reader.spec import JobSpec, WorkUnit
+from raydecode.video.pixels.color import DEPTH
+from raydecode.video.pixels.spec import PixelSpec
 
 
 @dataclass(frozen=True)
@@ -185,8 +180,7 @@ class PixelColumn(OutputColumn):
     """Every frame's height and width, if the options decide them."""
     encoder: Encoder | None
     """How `extract` stores the pixels. Without one, they are tensors of any shapes."""
-    converter: Converter
-    pixel_format: str
+    pixels: PixelSpec
     is_variable: bool
     """Each clip has a length of its own, and ``clip_length`` is 1."""
 
@@ -197,10 +191,8 @@ class PixelColumn(OutputColumn):
         shape, encoder = None if options.transform or is_variable else options.fixed_shape, None
         if isinstance(options, ExtractOptions):
             encoder = Encoder(options.chosen_encoding, options.quality, options.pixel_format)
-        name, converter = "clip" if length else "frame", converter_for(options)
-        columns = [
-            cls(name, length, None, shape, encoder, converter, options.pixel_format, is_variable)
-        ]
+        name = "clip" if length else "frame"
+        columns = [cls(name, length, None, shape, encoder, PixelSpec.of(options), is_variable)]
         if isinstance(manifest, LeRobotManifest):
             columns = [
                 replace(columns[0], name=name, clip_length=length, camera=number)._for_depth(
@@ -214,10 +206,10 @@ class PixelColumn(OutputColumn):
 
     def _check(self, options: FrameOptions) -> None:
         """Refuses what would fail for every sample."""
-        if not (self.encoder and self.encoder.encoding == "mp4"):
+        if not self.is_mp4:
             try:
                 shape = options.fixed_shape or (0, 0)
-                budget.check_frames(options, self.frames, shape, self.converter.pixel_bytes)
+                budget.check_frames(options, self.frames, shape, self.pixels.layout.nbytes)
             except VideoError as error:
                 raise OptionError(error.cause) from None
         elif not self.clip_length:
@@ -230,7 +222,10 @@ class PixelColumn(OutputColumn):
             raise OptionError(f"encoding mp4 stores clips, but {cause}, or use encoding jpeg")
 
     def _for_depth(self, options: FrameOptions, levels: tuple[float, ...] | None) -> Self:
-        """Blending a near and a far distance gives one at which nothing lies, hence nearest."""
+        """The column of a depth camera, if ``levels`` gives the metres of its stored values.
+
+        It is resized by nearest, as blending a near and a far distance gives one where nothing is.
+        """
         if levels is None:
             return self
         if (
@@ -242,22 +237,26 @@ class PixelColumn(OutputColumn):
                 f"{self.name} is a depth camera, which proxies, cuda and image files can't give; "
                 "leave it out with cameras"
             )
-        converter = Metres(
-            options.size, "cpu", interpolation="nearest", pixel_format=DEPTH, levels=levels
+        pixels = replace(
+            self.pixels, pixel_format=DEPTH, interpolation="nearest", depth_levels=levels
         )
         encoder = self.encoder and self.encoder.for_format(DEPTH)
-        return replace(self, converter=converter, pixel_format=DEPTH, encoder=encoder)
+        return replace(self, pixels=pixels, encoder=encoder)
 
     @property
     def frames(self) -> int:
         return self.clip_length or 1
 
     @property
+    def is_mp4(self) -> bool:
+        return self.encoder is not None and self.encoder.encoding == "mp4"
+
+    @property
     def null_bytes(self) -> int:
         """The room that a failed sample takes, if the options decide it."""
         is_tensor = not self.encoder or self.encoder.encoding == "tensor"
         height, width = self.frame_shape or (0, 0)
-        return self.converter.pixel_bytes * height * width * self.frames if is_tensor else 0
+        return self.pixels.layout.nbytes * height * width * self.frames if is_tensor else 0
 
     @property
     def names(self) -> Sequence[str]:
@@ -273,7 +272,7 @@ class PixelColumn(OutputColumn):
             else:
                 arrays = self.encoder.images(pixels, are_clips=bool(self.clip_length))
             return dict(zip(self.names, arrays, strict=True))
-        length, layout = (self.clip_length,) if self.clip_length else (), LAYOUTS[self.pixel_format]
+        length, layout = (self.clip_length,) if self.clip_length else (), self.pixels.layout
         shape = self.frame_shape and (*length, *self.frame_shape, layout.channels)
         column = tensor_column(pixels, shape, allow_ragged=self.encoder is None, dtype=layout.dtype)
         return {self.name: column}
@@ -293,52 +292,6 @@ class ErrorColumns(OutputColumn):
             "error_kind": pa.array([error and error.kind for error in rows.errors], pa.string()),
             "error_message": pa.array([error and str(error) for error in rows.errors], pa.string()),
         }
-
-
-def in_row_order(samples: Samples) -> Ints:
-    return np.lexsort((samples.index, samples.row))
-
-
-def to_table(
-    spec: JobSpec,
-    unit: WorkUnit,
-    outcomes: Sequence[Outcome],
-    order: Callable[[Samples], Ints] = in_row_order,
-) -> pa.Table:
-    """Lays outcomes out as the output's columns. A failure becomes rows with null pixels."""
-    length, names = spec.pixel_columns[0].frames, [column.name for column in spec.pixel_columns]
-    parts: list[Samples] = []
-    errors: list[VideoError | None] = []
-    batches: list[tuple[int, Batch]] = []
-    for outcome in outcomes:
-        if not isinstance(outcome, Batch):
-            parts.append(outcome.as_samples(length))
-            errors += [outcome.error] * outcome.count
-        elif not outcome.dropped:
-            batches.append((len(errors), outcome))
-            parts.append(outcome.samples)
-            errors += [None] * len(outcome.samples)
-    samples = Samples.join(parts, length)
-    chosen = order(samples)
-    places = chosen.tolist()
-
-    def gathered(named: Callable[[Batch], Mapping[str, Sequence[Any]]]) -> dict[str, list[Any]]:
-        found: dict[str, list[Any]] = defaultdict(lambda: [None] * len(errors))
-        for start, batch in batches:
-            for name, items in named(batch).items():
-                found[name][start : start + len(items)] = items
-        return {name: [items[at] for at in places] for name, items in found.items()}
-
-    pixels = gathered(lambda batch: dict(zip(names, batch.pixels, strict=False)))
-    rows = OutputRows(
-        unit,
-        samples[chosen],
-        pixels if batches else {name: [None] * len(errors) for name in names},
-        [errors[at] for at in places],
-        gathered(lambda batch: batch.values),
-        gathered(lambda batch: batch.results),
-    )
-    return fill(spec.columns, rows)
 
 
 def fill(columns: Sequence[OutputColumn], rows: OutputRows) -> pa.Table:
@@ -362,7 +315,7 @@ def _unknown(samples: Samples) -> np.ndarray | None:
 
 
 def _check_sampler(options: FrameOptions, manifest: Manifest) -> None:
-    """Either the manifest or the sampler chooses the frames, not both."""
+    """Raises `OptionError` unless either the manifest or the sampler chooses the frames."""
     sampler = options.sample
     if isinstance(manifest, LeRobotManifest) and (sampler or options.tolerance):
         raise OptionError(

@@ -81,9 +81,8 @@ class Audio(OutputColumn):
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
-        if options.audio and isinstance(options, ExtractOptions):
-            return [cls(True, options.encoding == "mp4" and not options.raw_audio)]
-        return [cls(False)] if options.audio else []
+        is_stored = isinstance(options, ExtractOptions)
+        return [cls(is_stored, options.keeps_sound_in_clips)] if options.audio else []
 
     def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
         if self.is_only_in_clips and rows.pixels:

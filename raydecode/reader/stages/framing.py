@@ -1,45 +1,45 @@
-"""Where each sample's crop lies, and whether it is mirrored. All of a clip's frames agree."""
+"""`Framing`: decides each sample's geometry, and cuts its images out of decoded frames."""
 
 import math
+import time
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from raydecode.options.models import FrameOptions
-from raydecode.reader import rng
-from raydecode.reader.opener import Video
-from raydecode.reader.samples import Requests, Samples
-from raydecode.stores.proxies import quality
-from raydecode.stores.proxies.quality import Shape, View
-from raydecode.stores.proxies.video import ProxyVideo
+from raydecode.errors import VideoError
+from raydecode.reader import budget, heap, rng
+from raydecode.reader.samples import Samples
+from raydecode.reader.stages.stage import VideoReading
+from raydecode.video.decode.source import Framed
 from raydecode.video.index.model import Ints
-from raydecode.video.pixels import convert
-from raydecode.video.pixels.convert import Converter
+from raydecode.video.index.plan import Cost
+from raydecode.video.picture import Shape
+from raydecode.video.pixels.frame import Frame
+from raydecode.video.pixels.geometry import Geometry
+from raydecode.video.pixels.images import Image
+from raydecode.video.pixels.spec import PixelSpec
 
 _ATTEMPTS = 10
-"""As in torchvision's RandomResizedCrop."""
+"""To place a random resized crop, as in torchvision's RandomResizedCrop."""
 
 
 class Framing:
-    """Crops and flips each sample's frames. ``at`` is a sample's position in ``samples``."""
+    """Crops and flips the frames of some samples of one video. All of a clip's frames agree.
 
-    def __init__(
-        self,
-        options: FrameOptions,
-        converter: Converter,
-        requests: Requests,
-        samples: Samples,
-        epoch: int,
-    ) -> None:
-        self._options, self._converter, self._index = options, converter, samples.index
-        self._frames = samples.frames
-        is_random = options.random_crop or options.random_resized_crop
+    ``at`` is a sample's position in ``samples``. Its random choices depend only on the seed, the
+    epoch, its row's ID and its own index.
+    """
+
+    def __init__(self, reading: VideoReading, samples: Samples, pixels: PixelSpec) -> None:
+        self.reading, self.samples, self.pixels = reading, samples, pixels
+        self._options = options = reading.options
+        self._cuts = self._geometries if options.crop else None
+        is_random = options.random_crop or options.random_resized_crop or options.random_flip
         self.differs_by_sample = is_random or options.views > 1
-        if is_random or options.random_flip:
-            row_id = requests.row_id[np.searchsorted(requests.row, samples.row)]
-            keys = options.seed, epoch, row_id, samples.index
+        if is_random:
+            row_id = reading.requests.row_id[np.searchsorted(reading.requests.row, samples.row)]
+            keys = options.seed, reading.unit.epoch, row_id, samples.index
             self._top, self._left, self._flip = (
                 rng.draws(purpose, *keys) for purpose in (rng.CROP_TOP, rng.CROP_LEFT, rng.FLIP)
             )
@@ -49,56 +49,70 @@ class Framing:
                 for purpose in (rng.CROP_AREA, rng.CROP_RATIO)
             )
 
-    def prepare(self, video: Video) -> None:
-        """Tells the video how its frames will be converted, and a proxy what will be cut out."""
-        if isinstance(video, ProxyVideo) and self._options.crop:
-            video.use(self._converter, self._views)
-        else:
-            video.use(self._converter)
+    def frames(self, indices: Ints) -> Iterator[Framed]:
+        """Starts decoding these frames of the video."""
+        return self.reading.video.frames(indices, self.pixels, self._cuts)
 
-    def check(self, image: Any) -> None:
-        if self._options.crop and not self._options.random_resized_crop:
-            convert.check_crop(image.shape, self._options.crop)
+    def cost(self, indices: Ints) -> Cost:
+        """The packets and bytes that `frames` would fetch."""
+        return self.reading.video.cost(indices, self.pixels, self._cuts)
 
-    def cropped(self, at: int, image: Any, whole: tuple[int, int]) -> Any:
-        """``whole`` is the frame's shape, of which the image may be a proxy's smaller copy."""
-        options = self._options
-        if not options.crop:
-            return image
-        if not options.random_resized_crop:
-            # A view would keep the whole frame alive.
-            return image if whole == options.crop else convert.copied(image[self._box(at, whole)])
-        if tuple(image.shape[:2]) == whole:
-            return self._converter.resized(image[self._box(at, whole)], options.crop)
-        return quality.resized_part(image, self._view(at, whole), options.interpolation)
+    def convert(self, frame: Frame, count: int) -> None:
+        """Converts a frame, or raises `VideoError` if ``count`` such are too many for one row."""
+        reading, options, began = self.reading, self._options, time.perf_counter()
+        pixel_bytes, held = self.pixels.layout.nbytes, options.crop or frame.shape
+        budget.check_frames(options, count, held, pixel_bytes, reading.reserved_bytes)
+        if not reading.has_counted_losses and self.pixels.pixel_format == "rgb24":
+            reading.has_counted_losses = True
+            reading.stats.hdr_videos += frame.loses == "hdr"
+            reading.stats.deep_videos += frame.loses == "deep"
+        if frame.image.shape[:2] != frame.decoded_shape or options.crop:
+            heap.frame_freed(pixel_bytes * math.prod(frame.decoded_shape))
+        reading.stats.convert_seconds += time.perf_counter() - began
 
-    def flipped(self, at: int, image: Any) -> Any:
-        is_flipped = self._options.random_flip and self._flip[at] < 0.5
-        return convert.mirrored(image) if is_flipped else image
+    def cut(self, at: int, frame: Frame) -> Image:
+        """A sample's image of a frame. Raises `VideoError` if the crop doesn't fit in it."""
+        began = time.perf_counter()
+        self.check_crop(frame.shape)
+        image = frame.cut(self.geometry(at, frame.shape))
+        self.reading.stats.convert_seconds += time.perf_counter() - began
+        return image
 
-    def _views(self, frames: Ints, whole: Shape) -> Iterator[tuple[View, Ints]]:
-        """The view of each sample that has some of these frames, and which of them it has."""
+    def check_crop(self, whole: Shape) -> None:
+        if (crop := self._options.crop) and not self._fits(crop, whole):
+            cause = f"a frame of {whole[1]}x{whole[0]} has no crop of {crop[1]}x{crop[0]}"
+            raise VideoError("too_small", f"{cause}; give a size that it fits in")
+
+    def geometry(self, at: int, whole: Shape) -> Geometry:
+        """What a sample shows of a frame of this shape."""
+        crop, flip = self._options.crop, self._options.random_flip and bool(self._flip[at] < 0.5)
+        if not (crop and self._fits(crop, whole)):
+            return Geometry(whole, flip=flip)
+        rows, columns = (
+            (span.start / side, span.stop / side)
+            for span, side in zip(self._box(at, whole), whole, strict=True)
+        )
+        return Geometry(crop, rows, columns, flip)
+
+    def _fits(self, crop: Shape, whole: Shape) -> bool:
+        return self._options.random_resized_crop or (crop[0] <= whole[0] and crop[1] <= whole[1])
+
+    def _geometries(self, frames: Ints, whole: Shape) -> Iterator[tuple[Geometry, Ints]]:
+        """The geometry of each sample that has some of these frames, and which of them it has."""
         if not self.differs_by_sample:
-            yield self._view(0, whole), frames
+            yield self.geometry(0, whole), frames
             return
         wanted, users = self._users
         near = users[slice(*np.searchsorted(wanted, [frames[0], frames[-1] + 1]))]
         for at in np.unique(near).tolist():
-            yield self._view(at, whole), np.intersect1d(self._frames[at], frames)
+            yield self.geometry(at, whole), np.intersect1d(self.samples.frames[at], frames)
 
     @cached_property
     def _users(self) -> tuple[Ints, Ints]:
         """All the samples' frames in order, and the sample of each."""
-        order = np.argsort(self._frames, axis=None)
-        return self._frames.ravel()[order], order // self._frames.shape[1]
-
-    def _view(self, at: int, whole: Shape) -> View:
-        crop = self._options.crop
-        assert crop
-        if not self._options.random_resized_crop and np.greater(crop, whole).any():
-            return View(whole)  # `check` will fail it.
-        spans = zip(self._box(at, whole), whole, strict=True)
-        return View(crop, *((span.start / side, span.stop / side) for span, side in spans))
+        frames = self.samples.frames
+        order = np.argsort(frames, axis=None)
+        return frames.ravel()[order], order // frames.shape[1]
 
     def _box(self, at: int, whole: Shape) -> tuple[slice, slice]:
         """The rows and columns of a sample's crop."""
@@ -113,7 +127,7 @@ class Framing:
             top = int(self._top[at] * (spare_rows + 1))
             left = int(self._left[at] * (spare_columns + 1))
         elif options.views > 1:
-            view, gaps = int(self._index[at]) % options.views, options.views - 1
+            view, gaps = int(self.samples.index[at]) % options.views, options.views - 1
             if spare_rows > spare_columns:
                 top = view * spare_rows // gaps
             else:

@@ -1,4 +1,4 @@
-"""Measures of a sample's finished frames, and the filters that go by them."""
+"""The stage that measures each sample's finished frames: brightness, sharpness, motion, phash."""
 
 from __future__ import annotations
 
@@ -6,20 +6,50 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from raydecode import watchdog
-from raydecode.options.models import FrameOptions
 from raydecode.reader.samples import Batch
+from raydecode.reader.stages.stage import Events, VideoReading, map_batches
+from raydecode.video.pixels.images import on_host
 
-THRESHOLDS = {"black": 16.0, "blurred": 15.0, "duplicate": 4.0}
-"""The least brightness and sharpness that stay, and the most bits that a duplicate differs in."""
-_MEASURE_OF = {"black": "brightness", "blurred": "sharpness", "duplicate": "phash"}
 _SIDE = 256
 """Frames shrink to about this before they are measured, so that a threshold suits any size."""
 _DCT = np.cos(np.outer(np.arange(8), np.arange(32) + 0.5) * np.pi / 32)
+
+
+def measure(events: Events, reading: VideoReading, names: frozenset[str]) -> Events:
+    """Adds the ``measure`` columns to each batch's values, and a `Tally` of each for the filters.
+
+    ``names`` are the measures to take for both.
+    A single frame's motion is measured against the sample before it, of the same row and view.
+    """
+    options = reading.options
+    before: dict[tuple[int, int], _Luma | None] = {}
+
+    def tally_of(series: tuple[int, int], sample: Any) -> Tally:
+        tally = Tally(names, before.get(series))
+        for image in sample if reading.column.clip_length else [sample]:
+            tally.add(image)
+        if "motion" in names and not reading.column.clip_length:
+            before[series] = tally.last
+        return tally
+
+    def measured(batch: Batch) -> list[Batch]:
+        values = dict(batch.values)
+        tallies = values.pop("tally", None)  # A clip that is an MP4 already brings its own.
+        tallies = tallies or [*map(tally_of, series_of(batch, options.views), batch.pixels[0])]
+        values |= {name: [each[name] for each in tallies] for name in options.measure or ()}
+        return [replace(batch, values=values | ({"tally": tallies} if options.drop else {}))]
+
+    return map_batches(measured, events)
+
+
+def series_of(batch: Batch, views: int) -> Iterator[tuple[int, int]]:
+    """Each sample's row and view. Only samples that share both are ever compared."""
+    return zip(batch.samples.row.tolist(), (batch.samples.index % views).tolist(), strict=True)
 
 
 class _Luma:
@@ -29,6 +59,7 @@ class _Luma:
         from PIL import Image
 
         watchdog.beat()
+        image = on_host(image)
         image = image if image.dtype == np.uint8 else (image >> 8).astype(np.uint8)
         plain = image[..., 0] if image.shape[2] == 1 else image
         gray = Image.fromarray(np.ascontiguousarray(plain)).convert("L")
@@ -58,7 +89,7 @@ class _Luma:
 
 
 class Tally:
-    """The measures of one sample, taken a frame at a time."""
+    """The measures of one sample, taken a frame at a time. ``tally["motion"]`` is the mean."""
 
     def __init__(self, names: frozenset[str], before: _Luma | None = None) -> None:
         self._names = names
@@ -76,6 +107,7 @@ class Tally:
 
     @property
     def hashes(self) -> list[int]:
+        """The perceptual hashes of the first frame and the last."""
         return [each.phash for each in (self.first, self.last) if each]
 
     def __getitem__(self, name: str) -> float:
@@ -84,59 +116,15 @@ class Tally:
         return float(np.mean(self._values[name] or [np.nan]))
 
 
-class Meter:
-    """Measures and filters one video's samples. It compares only those of one row and view."""
+class Filter:
+    """Says whether to drop a sample. One instance sees one row's samples of one view, in order."""
 
-    def __init__(self, options: FrameOptions, has_clips: bool) -> None:
-        self._options, self._has_clips = options, has_clips
-        given = options.drop or {}
-        self._limits = {
-            n: usual if given[n] is None else given[n] or 0
-            for n, usual in THRESHOLDS.items()
-            if n in given
-        }
-        self.names = frozenset([*(options.measure or ()), *map(_MEASURE_OF.__getitem__, given)])
-        self._before: dict[tuple[int, int], _Luma | None] = {}
-        self._kept: dict[tuple[int, int], list[int]] = {}
+    measure: ClassVar[str]
+    usual_threshold: ClassVar[float]
 
-    def __call__(self, batch: Batch) -> Iterator[Batch]:
-        """A batch may bring its own `Tally` for each sample, as ``values["tally"]``."""
-        if not self.names:
-            yield batch
-            return
-        values, samples = dict(batch.values), batch.samples
-        ready = values.pop("tally", [None] * len(samples))
-        measured: dict[str, list[float]] = {name: [] for name in self._options.measure or ()}
-        reasons = []
-        keys = zip(
-            samples.row.tolist(), (samples.index % self._options.views).tolist(), strict=True
-        )
-        for key, sample, tally in zip(keys, batch.pixels[0], ready, strict=True):
-            tally = tally or self._tally(key, sample)
-            for name, column in measured.items():
-                column.append(tally[name])
-            reasons.append(self._reason(key, tally))
-        yield from replace(batch, values=values | measured).by_reason(reasons)
+    def __init__(self, threshold: float | None) -> None:
+        self.threshold = self.usual_threshold if threshold is None else threshold
 
-    def _tally(self, key: tuple[int, int], sample: Any) -> Tally:
-        tally = Tally(self.names, self._before.get(key))
-        for image in sample if self._has_clips else [sample]:
-            tally.add(image)
-        if "motion" in self.names and not self._has_clips:
-            self._before[key] = tally.last
-        return tally
-
-    def _reason(self, key: tuple[int, int], tally: Tally) -> str | None:
-        for name, limit in self._limits.items():
-            if name != "duplicate":
-                if tally[_MEASURE_OF[name]] < limit:
-                    return name
-            elif key in self._kept and _bits_apart(self._kept[key], tally.hashes) <= limit:
-                return name
-            else:
-                self._kept[key] = tally.hashes
-        return None
-
-
-def _bits_apart(ours: list[int], theirs: list[int]) -> int:
-    return max((one ^ other).bit_count() for one, other in zip(ours, theirs, strict=True))
+    def drops(self, tally: Tally) -> bool:
+        """By default, a sample goes if its measure is under the threshold."""
+        return bool(tally[self.measure] < self.threshold)

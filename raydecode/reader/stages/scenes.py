@@ -1,4 +1,4 @@
-"""The `Scenes` sampler: finds cuts and makes each scene's samples, in one pass over a video."""
+"""The stage that assembles `Scenes`: it finds cuts and makes each scene's samples, in one pass."""
 
 from __future__ import annotations
 
@@ -12,50 +12,55 @@ import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.reader import budget
-from raydecode.reader.opener import Video
 from raydecode.reader.samples import (
     Batch,
     Failure,
     Outcome,
-    Requests,
     RowEnd,
     Samples,
     Selection,
-    row_failed,
     too_short,
 )
-from raydecode.reader.stages.clips import ClipMaker, GrowingClip
-from raydecode.reader.stages.select import span_of
+from raydecode.reader.stages.clips import GrowingClip, clip_of, encodes_at_once
+from raydecode.reader.stages.encode import frame_rate, pixel_aspect
+from raydecode.reader.stages.framing import Framing
+from raydecode.reader.stages.select import open_spans
+from raydecode.reader.stages.stage import Events, VideoReading, led_by
 from raydecode.sampling import Scenes
 from raydecode.video.cuts.finder import LOOKAHEAD, CutFinder, Mark
 from raydecode.video.cuts.thumbnail import Thumbnail
-from raydecode.video.decode.open_video import Decoded
+from raydecode.video.decode.source import Decoded, Framed
 from raydecode.video.index.model import Ints
 from raydecode.video.index.timeline import Timeline
 from raydecode.video.mp4_clip import Playback
 from raydecode.video.picture import Picture, raw_picture
+from raydecode.video.pixels.frame import Frame
 
 _CANDIDATES = 16
 """A scene's length is unknown until it ends, so this many pictures from all over it are kept."""
 _SLACK_SECONDS = 1e-6
 
 
-def select_spans(requests: Requests, video: Video) -> tuple[Selection, dict[int, Timeline], Ints]:
-    """The rows' spans by their position in ``requests``, and all the frames in those."""
-    spans, failures = {}, []
-    is_wanted = np.zeros(video.index.num_frames, bool)
-    for at in range(len(requests.row)):
-        try:
-            span = spans[at] = span_of(requests, at, video.timeline)
-            is_wanted[span.first_frame : span.first_frame + span.num_frames] = True
-        except VideoError as error:
-            failures.append(row_failed(requests, at, error.of(requests.video)))
-    selection = Selection(Samples.join([], 1), failures, requests.row[list(spans)].tolist())
-    return selection, spans, np.flatnonzero(is_wanted)
+def assemble_scenes(events: Events, reading: VideoReading) -> Events:
+    """Follows the selection with the outcomes of its open rows. Fetching starts at once."""
+    (selection,), sampler = events, reading.options.sample
+    assert isinstance(selection, Selection)
+    assert isinstance(sampler, Scenes)
+    spans = open_spans(selection, reading)
+    decoded = reading.video.decode(frames_in(spans.values(), reading.video.timeline))
+    return led_by(selection, _events(reading, sampler, spans, decoded))
 
 
-def scene_events(
-    maker: ClipMaker, sampler: Scenes, spans: dict[int, Timeline], decoded: Iterator[Decoded]
+def frames_in(spans: Iterable[Timeline], whole: Timeline) -> Ints:
+    """The indices of the video's frames that lie in any of the spans."""
+    is_wanted = np.zeros(whole.num_frames, bool)
+    for span in spans:
+        is_wanted[span.first_frame : span.first_frame + span.num_frames] = True
+    return np.flatnonzero(is_wanted)
+
+
+def _events(
+    reading: VideoReading, sampler: Scenes, spans: dict[int, Timeline], decoded: Iterator[Decoded]
 ) -> Iterator[Outcome | RowEnd]:
     """Each row's outcomes in order, and then its end.
 
@@ -67,12 +72,12 @@ def scene_events(
     put_off: list[_Scene | RowEnd] = []
     for frame, picture in decoded:
         while waiting and waiting[0][1].first_frame <= frame:
-            rows.append(_Row(maker, sampler, *waiting.popleft()))
+            rows.append(_Row(reading, sampler, *waiting.popleft()))
         began, thumbnail, held = time.perf_counter(), None, 0
         if sampler.threshold and not isinstance(picture, VideoError):
             thumbnail = Thumbnail(picture)
-            maker.lookahead_bytes = min(LOOKAHEAD * thumbnail.nbytes, budget.SCENE_BYTES)
-        maker.stats.convert_seconds += time.perf_counter() - began
+            reading.reserved_bytes = min(LOOKAHEAD * thumbnail.nbytes, budget.SCENE_BYTES)
+        reading.stats.convert_seconds += time.perf_counter() - began
         for row in rows:
             for ended in row.add(frame, picture, thumbnail):
                 if row.is_put_off:
@@ -98,9 +103,11 @@ def _events_of(ended: _Scene | RowEnd) -> Iterable[Outcome | RowEnd]:
 class _Row:
     """Cuts one row's span into scenes. Lost frames make a scene of their own, which fails."""
 
-    def __init__(self, maker: ClipMaker, sampler: Scenes, at: int, span: Timeline) -> None:
-        self.maker, self.sampler, self.span = maker, sampler, span
-        self.position = int(maker.requests.row[at])
+    def __init__(
+        self, reading: VideoReading, sampler: Scenes, position: int, span: Timeline
+    ) -> None:
+        self.reading, self.sampler, self.span = reading, sampler, span
+        self.position = position
         self.stop = span.first_frame + span.num_frames
         self.scene: _Scene | None = None
         self.is_put_off = False
@@ -114,7 +121,7 @@ class _Row:
     def add(
         self, frame: int, picture: Picture | VideoError, thumbnail: Thumbnail | None
     ) -> Iterator[_Scene | RowEnd]:
-        """The scenes that are now known to have ended."""
+        """Takes the next frame, and gives the scenes that are now known to have ended."""
         began, finder = time.perf_counter(), self._finder
         if thumbnail:
             marked = list(finder.add((frame, picture), thumbnail))
@@ -122,7 +129,7 @@ class _Row:
             marked = [*finder.finish(), ((frame, picture), Mark.SAME_SHOT)]
         if is_last := frame + 1 == self.stop:
             marked += finder.finish()
-        self.maker.stats.convert_seconds += time.perf_counter() - began
+        self.reading.stats.convert_seconds += time.perf_counter() - began
         for (number, each), mark in marked:
             yield from self._place(number, each, mark)
         if is_last:
@@ -130,6 +137,7 @@ class _Row:
             yield RowEnd(self.position)
 
     def _place(self, frame: int, picture: Picture | VideoError, mark: Mark) -> Iterator[_Scene]:
+        """Puts a frame in its scene, and gives any scene that ends before it."""
         now, following = self.time(frame), self.time(frame + 1)
         error = picture if isinstance(picture, VideoError) else None
         # A scene may be divided during a still, which is then in both parts.
@@ -155,7 +163,7 @@ class _Row:
             yield from self._end_scene(now)
 
     def _latest_end(self, scene: _Scene) -> float:
-        """By ``max_seconds``, or earlier if the span's last part would otherwise be too short."""
+        """When a scene must end: at ``max_seconds``, or sooner if the rest would be too short."""
         end, latest = self.time(self.stop), scene.start + (self.sampler.max_seconds or math.inf)
         if end <= latest + _SLACK_SECONDS:
             return math.inf
@@ -168,12 +176,12 @@ class _Row:
 
 
 class _Scene:
-    """It takes its pictures as they come, or decodes them again if it had to let them go."""
+    """One scene, which takes its pictures as they come, or decodes them again if it let them go."""
 
     def __init__(
         self, row: _Row, number: int, first: int, start: float, lost: VideoError | None
     ) -> None:
-        self._row, self._maker, self._number = row, row.maker, number
+        self._row, self._reading, self._number = row, row.reading, number
         self._first = self._stop = first
         self.start = self.end = start
         self.lost = lost
@@ -182,7 +190,9 @@ class _Scene:
         self._samples = Samples.unknown(
             [row.position] * count, range(number * count, (number + 1) * count), 1
         )
-        self._framing = self._maker.framing(self._samples)
+        pixels = self._reading.column.pixels
+        pixels = pixels.for_clip(self._wanted or 1) if row.sampler.stack else pixels
+        self._framing = Framing(self._reading, self._samples, pixels)
         self._holds = not (row.is_put_off or lost)
         self._clip = self._new_clip() if self._holds and not self._wanted else None
         self._has_failed = False
@@ -197,7 +207,7 @@ class _Scene:
     def add(self, frame: int, picture: Picture | VideoError) -> None:
         self._stop = frame + 1
         if self._clip:
-            self._clip.add(frame, picture, self._seconds_to(frame))
+            self._clip.add(frame, self._as_frame(picture), self._seconds_to(frame))
         elif self._wanted and (frame - self._first) % self._stride == 0:
             if self._holds and not isinstance(picture, VideoError):
                 self._candidates[frame] = picture
@@ -212,7 +222,7 @@ class _Scene:
         self._holds, self._clip, self._candidates = False, None, {}
 
     def failure_so_far(self) -> Iterator[Failure]:
-        """A clip that has grown too large fails at once: its end may be an hour away."""
+        """The failure of a clip that has grown too large, at once: its end may be an hour away."""
         if self._clip and self._clip.error and not self._has_failed:
             self._has_failed = True
             yield self._failure(self._samples, self._clip.error)
@@ -236,40 +246,52 @@ class _Scene:
                 yield made
 
     def _whole(self) -> Outcome:
-        frames, clip = np.arange(self._first, self._stop), self._clip or self._new_clip()
+        """All of the scene's frames as one clip."""
+        indices, clip = np.arange(self._first, self._stop), self._clip or self._new_clip()
         self._clip = None
-        for frame, picture in () if self._holds else self._maker.video.decode(frames):
-            clip.add(frame, picture, self._seconds_to(frame))
-        return self._maker.outcome(clip, self._with_frames(frames), self.end - self.start)
+        for index, frame in () if self._holds else self._decoded(indices):
+            clip.add(index, frame, self._seconds_to(index))
+        return clip.outcome(self._with_frames(indices), self.end - self.start)
 
     def _of_frames(self, wanted: int) -> Iterator[Outcome]:
-        """An outcome for each sample, so that frames may differ in size unless they are a clip."""
-        count, maker, stride = self._stop - self._first, self._maker, self._stride
+        """The samples of ``wanted`` frames from all over the scene: one clip, or one for each."""
+        count, stride, framing = self._stop - self._first, self._stride, self._framing
         middles = (2 * np.arange(wanted) + 1) * count // (2 * wanted)
         places = np.minimum((middles + stride // 2) // stride, (count - 1) // stride)
-        samples = self._with_frames(frames := self._first + places * stride)
-        held, self._candidates = self._candidates, {}
-        pictures = held.items() if self._holds else maker.video.decode(frames)
+        samples = self._with_frames(indices := self._first + places * stride)
+        frames, self._candidates = self._decoded(indices), {}
         if self._row.sampler.stack:
-            yield maker.clip(samples, self._framing, 0, pictures)
+            yield clip_of(framing, 0, samples, frames)
             return
-        for frame, picture in pictures:
-            for at in np.flatnonzero(frames == frame).tolist():
+        for index, frame in frames:
+            for at in np.flatnonzero(indices == index).tolist():
                 try:
-                    if isinstance(picture, VideoError):
-                        raise picture
-                    image = maker.image(picture, self._framing, at, 1)
+                    if isinstance(frame, VideoError):
+                        raise frame
+                    framing.convert(frame, 1)
+                    image = framing.cut(at, frame)
                 except VideoError as error:
                     yield self._failure(samples[at : at + 1], error)
                 else:
-                    yield Batch(samples[at : at + 1], ([image],), image.nbytes)
+                    one = samples[at : at + 1]
+                    yield Batch(one, ([image],), image.nbytes, video=self._reading.name)
+
+    def _decoded(self, indices: Ints) -> Iterator[Framed]:
+        """At least these frames: from the pictures that it holds, or else decoded again."""
+        pictures = self._candidates.items() if self._holds else self._reading.video.decode(indices)
+        return ((index, self._as_frame(picture)) for index, picture in pictures)
+
+    def _as_frame(self, picture: Picture | VideoError) -> Frame | VideoError:
+        if isinstance(picture, VideoError):
+            return picture
+        return Frame(picture, self._framing.pixels, self._reading.video)
 
     def _new_clip(self) -> GrowingClip:
-        maker, playback = self._maker, None
-        if maker.encodes:
-            rate = maker.frame_rate if self._row.span.is_steady else None
-            playback = Playback(rate, None, maker.pixel_aspect)
-        return GrowingClip(maker, self._framing, 0, playback)
+        reading, playback = self._reading, None
+        if encodes_at_once(reading):
+            rate = frame_rate(reading.video.timeline) if self._row.span.is_steady else None
+            playback = Playback(rate, None, pixel_aspect(reading))
+        return GrowingClip(self._framing, 0, playback)
 
     def _seconds_to(self, frame: int) -> float:
         return max(self._row.time(frame) - self.start, 0)
@@ -277,14 +299,14 @@ class _Scene:
     def _with_frames(self, frames: Ints) -> Samples:
         """The samples, which share out the frames and the scene's time."""
         own, frames = self._samples, frames.reshape(len(self._samples), -1)
-        times = self._maker.video.timeline.times[frames]
+        times = self._reading.video.timeline.times[frames]
         samples = Samples.of(own.row, own.index, frames, times, np.zeros(frames.shape, bool))
         bounds = np.linspace(self.start, self.end, len(own) + 1)
         return replace(samples, span=np.column_stack([bounds[:-1], bounds[1:]]))
 
     def _failure(self, samples: Samples, error: VideoError) -> Failure:
         start, stop = int(samples.index[0]), int(samples.index[-1]) + 1
-        return Failure(self._row.position, start, stop, error.of(self._maker.requests.video))
+        return Failure(self._row.position, start, stop, error.of(self._reading.name))
 
 
 def _bytes_of(picture: Picture) -> int:

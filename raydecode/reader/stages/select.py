@@ -1,4 +1,4 @@
-"""Chooses which frames of a video its rows ask for. No I/O."""
+"""The first stage: works out which frames of a video its rows ask for, from its index alone."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -9,45 +9,61 @@ from raydecode.errors import OptionError, VideoError, call_user_code
 from raydecode.options.models import FrameOptions
 from raydecode.reader import rng
 from raydecode.reader.columns.base import PixelColumn
-from raydecode.reader.opener import Video
+from raydecode.reader.requests import Requests
 from raydecode.reader.samples import (
-    OPEN_END,
     Batch,
     Failure,
-    Requests,
     Samples,
     Selection,
     row_failed,
     sample_failed,
     too_short,
 )
-from raydecode.reader.spec import JobSpec
-from raydecode.reader.stages.clips import is_mp4
-from raydecode.sampling import Every, Window, spans_of
+from raydecode.reader.stages.stage import Events, VideoReading
+from raydecode.sampling import Every, Scenes, Window, spans_of
 from raydecode.video import limits
 from raydecode.video.index.model import Ints, Loss
 from raydecode.video.index.timeline import Timeline, between
 
 
-def select(
-    spec: JobSpec, column: PixelColumn, requests: Requests, video: Video, epoch: int
-) -> Selection:
-    selector = _Selector(spec.options, column, requests, video.timeline, video.index.survey.loss)
-    parts = selector.named() if spec.wants_frames else selector.sampled(epoch)
-    samples = Samples.join(parts, column.frames)
-    if requests.consumed is not None and not spec.options.compares_samples:
-        samples = samples[requests.wants(samples)]
+def select(events: Events, reading: VideoReading) -> Events:
+    """Gives one event, the video's `Selection`. Being first, it is given none."""
+    return iter([*events, selection_of(reading)])
+
+
+def selection_of(reading: VideoReading) -> Selection:
+    """The video's samples, in the order of their last frames. `Scenes` leaves its rows open."""
+    options, requests, video = reading.options, reading.requests, reading.video
+    selector = _Selector(options, reading.column, requests, video.timeline, video.index.survey.loss)
+    if isinstance(options.sample, Scenes):
+        return Selection(Samples.join([], 1), selector.failures, selector.rows_with_frames())
+    with reading.sampling:
+        parts = (
+            selector.named() if reading.spec.wants_frames else selector.sampled(reading.unit.epoch)
+        )
+    samples = Samples.join(parts, reading.column.frames)
+    if requests.is_partial and not options.compares_samples:
+        samples = samples[requests.wants(samples.row, samples.index)]
     order = np.argsort(samples.frames.max(axis=1), kind="stable")
     return Selection(samples[order], selector.failures, left_out=selector.left_out)
 
 
-def span_of(requests: Requests, at: int, whole: Timeline) -> Timeline:
+def open_spans(selection: Selection, reading: VideoReading) -> dict[int, Timeline]:
+    """The span of each row that the selection leaves open, by the row's position in its unit."""
+    requests, whole = reading.requests, reading.video.timeline
+    places = np.searchsorted(requests.row, selection.open_rows).tolist()
+    return {int(requests.row[at]): _span_of(requests, at, whole) for at in places}
+
+
+def _span_of(requests: Requests, at: int, whole: Timeline) -> Timeline:
     start, end = float(requests.start[at]), float(requests.end[at])
     return between(whole, None if math.isnan(start) else start, None if math.isnan(end) else end)
 
 
 @dataclass
 class _Selector:
+    """Turns one video's requests into samples. ``at`` is a row's position in the requests."""
+
     options: FrameOptions
     column: PixelColumn
     requests: Requests
@@ -58,7 +74,18 @@ class _Selector:
 
     @property
     def _needs_spans(self) -> bool:
-        return bool(self.options.audio) or is_mp4(self.column)
+        return bool(self.options.audio) or self.column.is_mp4
+
+    def rows_with_frames(self) -> list[int]:
+        """The rows whose spans hold any frame. The others fail."""
+        rows = []
+        for at, row in enumerate(self.requests.row.tolist()):
+            try:
+                _span_of(self.requests, at, self.whole)
+                rows.append(row)
+            except VideoError as error:
+                self._fail(at, error)
+        return rows
 
     def named(self) -> list[Samples]:
         """The samples of rows that name their frames, all at once: there may be millions."""
@@ -94,8 +121,7 @@ class _Selector:
             given = np.column_stack([requests.start, requests.end])
             has_own = np.isfinite(given).all(axis=1) & (inside.shape[1] == 1)
             samples = replace(samples, span=np.where(has_own[:, None], given, span))
-        samples = self._in_views(samples[good])
-        return [samples[requests.wants(samples)] if self.options.views > 1 else samples]
+        return [self._in_views(samples[good])]
 
     def _in_views(self, samples: Samples) -> Samples:
         """Each sample once for each view. `Framing` tells them apart by their index."""
@@ -105,12 +131,13 @@ class _Selector:
         return replace(repeated, index=repeated.index * views + np.arange(len(repeated)) % views)
 
     def sampled(self, epoch: int) -> list[Samples]:
+        """The samples that the sampler chooses from each row's span."""
         requests, options = self.requests, self.options
         sampler = options.sample or Every()
         parts = []
         for at, row_id in enumerate(requests.row_id.tolist()):
             try:
-                span = span_of(requests, at, self.whole)
+                span = _span_of(requests, at, self.whole)
                 generator = rng.generator(options.seed, epoch, row_id)
                 chosen = call_user_code("sampler", requests.video, sampler, span, generator)
                 parts.append(self._samples(at, span, self._checked(chosen)))
@@ -132,12 +159,9 @@ class _Selector:
         )
         if self._needs_spans and len(samples):
             samples = replace(samples, span=spans_of(self.options.sample or Every(), span, frames))
-        if not len(samples) and requests.sample_start[at] <= 0:
+        if not len(samples):
             self.left_out.append(too_short(int(requests.row[at]), 0))
-        samples, stop = self._in_views(samples), int(requests.sample_stop[at])
-        if not self.options.compares_samples:
-            first = max(int(requests.sample_start[at]), 0)
-            samples = samples[first : None if stop == OPEN_END else stop]
+        samples = self._in_views(samples)
         if self.column.clip_length or not samples.is_pad.any():
             return samples
         # Only a clip has padding. A lone frame outside the span is a mistake.
@@ -173,7 +197,7 @@ class _Selector:
         return frames.astype(np.int64).reshape(-1, length or 1)
 
     def _frames_at(self, times: np.ndarray) -> Ints:
-        """-1 for a time outside the video."""
+        """The frame at each time, or -1 for a time outside the video."""
         whole = self.whole
         if self.column.camera is None:
             return np.where(whole.covers(times), whole.frames_at(times), -1)
@@ -181,7 +205,7 @@ class _Selector:
         return np.where(abs(whole.times[frames] - times) <= 0.5 / whole.fps, frames, -1)
 
     def _bounds_around(self, at: int, frame: int) -> tuple[int, int]:
-        span = span_of(self.requests, at, self.whole)
+        span = _span_of(self.requests, at, self.whole)
         low, high = span.first_frame, span.first_frame + span.num_frames - 1
         if not low <= frame <= high:
             raise VideoError(
@@ -210,7 +234,7 @@ class _Selector:
 
 
 def _snapped(frames: Ints, span: Timeline, tolerance: float) -> Ints:
-    """Each keyframe stands in for the nearest frame within the tolerance, and for no other."""
+    """Moves frames to keyframes within the tolerance. Each keyframe takes only the nearest."""
     keys, flat = span.keyframes, frames.ravel().copy()
     known = np.flatnonzero((flat >= 0) & (flat < span.num_frames))
     if not len(keys):

@@ -1,4 +1,4 @@
-"""Runs the user's transform on batches of samples, and takes its results apart."""
+"""The stages that batch samples for the user's transform, run it, and take its results apart."""
 
 from __future__ import annotations
 
@@ -17,27 +17,62 @@ import pyarrow as pa
 from raydecode.errors import OptionError, call_user_code
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.options.models import FrameOptions
-from raydecode.reader import rng
+from raydecode.reader import budget, rng
 from raydecode.reader.columns.arrow import shape_of, stack
-from raydecode.reader.columns.base import ManifestColumns, OutputRows, PixelColumn, fill
-from raydecode.reader.samples import Batch, Outcome
-from raydecode.stats import Stats
+from raydecode.reader.columns.base import ManifestColumns, OutputRows, fill
+from raydecode.reader.samples import Batch
+from raydecode.reader.spec import JobSpec
+from raydecode.reader.stages.stage import Events, Reading, map_batches
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from raydecode.reader.spec import JobSpec, WorkUnit
-
 KEEP = "keep"
-_BATCH_SIZE = 32
 _seeding = threading.Lock()
 
 
-def batch_size_of(options: FrameOptions) -> int | None:
-    """None if the transform takes each video's batches as they come, under the hang timeout."""
-    return options.transform_batch_size or (
-        _BATCH_SIZE if isinstance(options.transform, type) else None
-    )
+def limit_batches(events: Events, reading: Reading) -> Events:
+    """Cuts up a batch whose manifest rows are large, as a transform gets a row for each sample."""
+    return map_batches(lambda batch: budget.pieces(batch, reading.unit.user_bytes), events)
+
+
+def regroup(events: Events, reading: Reading) -> Events:
+    """Makes batches of the transform's size from any videos, or smaller where the shape changes."""
+    size, held = reading.options.samples_per_transform or 1, list[Batch]()
+
+    def joined() -> Batch:
+        batch, held[:] = Batch.join(held), []
+        return batch
+
+    def add(batch: Batch) -> Iterator[Batch]:
+        if held and shape_of(held[0].pixels[0][0]) != shape_of(batch.pixels[0][0]):
+            yield joined()
+        start = 0
+        while start < len(batch.samples):
+            room = size - sum(len(each.samples) for each in held)
+            held.append(batch[start : start + room])
+            start += room
+            if len(held[-1].samples) == room:
+                yield joined()
+
+    yield from map_batches(add, events)
+    if held:
+        yield joined()
+
+
+def transform(events: Events, reading: Reading) -> Events:
+    """Replaces each batch's pixels with what the user's transform makes of them."""
+    function = reading.transform
+    assert function
+    return map_batches(lambda batch: function(batch, reading), events)
+
+
+def to_host(events: Events, reading: Reading) -> Events:
+    """Copies pixels that lie on a GPU to the host."""
+    for event in events:
+        if isinstance(event, Batch):
+            event = replace(event, pixels=tuple(map(_on_host, event.pixels)))
+        yield event
 
 
 class Transform:
@@ -58,17 +93,10 @@ class Transform:
         self._function: Callable[..., Any] = function
         self.takes_rng = _has_rng(function) and "rng" not in (options.transform_kwargs or ())
 
-    def __call__(
-        self,
-        spec: JobSpec,
-        unit: WorkUnit,
-        column: PixelColumn,
-        batch: Batch,
-        where: object,
-        stats: Stats,
-    ) -> list[Batch]:
-        """The results, as runs of samples that are kept or dropped."""
-        began, options, function = time.perf_counter(), spec.options, self._function
+    def __call__(self, batch: Batch, reading: Reading) -> list[Batch]:
+        """The batch with the transform's results, as runs of samples that are kept or dropped."""
+        spec, unit, column, options = reading.spec, reading.unit, reading.column, reading.options
+        began, function = time.perf_counter(), self._function
         everything = ManifestColumns(tuple(user_columns(unit.rows.schema)))
         columns = [everything, *(each for each in spec.columns if each.given_to_transform)]
         rows = fill(columns, OutputRows(unit, batch.samples, values=batch.values))
@@ -81,7 +109,7 @@ class Transform:
             ]
             function = partial(function, rng=generators)
         frames = as_torch(batch.pixels[0])
-        result = call_user_code("transform", where, function, frames, rows)
+        result = call_user_code("transform", batch.video, function, frames, rows)
         named = dict(result) if isinstance(result, Mapping) else {column.name: result}
         keep = named.pop(KEEP, None)
         pixels: tuple[Sequence[Any], ...] = (
@@ -91,47 +119,9 @@ class Transform:
         results = {name: _values(name, values, len(rows)) for name, values in named.items()}
         held = (*pixels, *results.values(), *batch.values.values())
         nbytes = sum(_nbytes(item) for items in held for item in items)
-        if not spec.leave_on_device:
-            pixels = tuple(map(on_host, pixels))
         batch = replace(batch, pixels=pixels, results=results, nbytes=nbytes)
-        stats.transform_seconds += time.perf_counter() - began
+        reading.stats.transform_seconds += time.perf_counter() - began
         return [batch] if keep is None else list(batch.by_reason(_reasons(keep, len(rows))))
-
-
-def regrouped(
-    outcomes: Iterator[tuple[object, Outcome]], size: int
-) -> Iterator[tuple[object, Outcome]]:
-    """Batches of ``size`` samples from any videos, or fewer where the shape changes.
-
-    Each outcome comes with its video, and each batch goes with the first and the last of its own.
-    """
-    held: list[Batch] = []
-    videos: list[object] = []
-
-    def joined() -> tuple[object, Batch]:
-        where = (
-            videos[0] if videos[0] == videos[-1] else f"a batch from {videos[0]} to {videos[-1]}"
-        )
-        batch = Batch.join(held)
-        del held[:], videos[:]
-        return where, batch
-
-    for video, outcome in outcomes:
-        if not isinstance(outcome, Batch) or outcome.dropped:
-            yield video, outcome
-            continue
-        if held and shape_of(held[0].pixels[0][0]) != shape_of(outcome.pixels[0][0]):
-            yield joined()
-        start = 0
-        while start < len(outcome.samples):
-            room = size - sum(len(each.samples) for each in held)
-            held.append(outcome[start : start + room])
-            videos.append(video)
-            start += room
-            if len(held[-1].samples) == room:
-                yield joined()
-    if held:
-        yield joined()
 
 
 def _check_names(spec: JobSpec, named: Mapping[Any, Any], plain: bool) -> None:
@@ -161,7 +151,7 @@ def _check_count(what: str, result: Any, count: int) -> None:
 
 
 def _arrays(result: Any, count: int) -> Sequence[Any]:
-    """One for each row, sharing no memory with what the transform may keep."""
+    """A transform's frames as an array for each row, in memory that the transform doesn't keep."""
     if isinstance(result, tuple) and any(isinstance(item, pa.Table) for item in result):
         raise OptionError("the transform returned its rows too; return only the frames, or a dict")
     _check_count("an array", result, count)
@@ -176,7 +166,7 @@ def _arrays(result: Any, count: int) -> Sequence[Any]:
 
 
 def _values(name: str, result: Any, count: int) -> Sequence[Any]:
-    """A stacked array gives arrays, which become a tensor column. All else gives Arrow scalars."""
+    """A named result as a value for each row: arrays for a tensor column, or else Arrow scalars."""
     _check_count(f"as {name!r} a list or an array", result, count)
     if hasattr(result, "detach") or (
         isinstance(result, np.ndarray) and result.dtype.kind in "biuf"
@@ -195,7 +185,7 @@ def _values(name: str, result: Any, count: int) -> Sequence[Any]:
 
 
 def _nested(value: Any) -> Any:
-    """Arrow converts arrays of one dimension."""
+    """An array as lists of arrays of one dimension, which is what Arrow converts."""
     value = _own(value.cpu()) if hasattr(value, "detach") else value
     if isinstance(value, np.ndarray) and value.ndim != 1:
         return [_nested(each) for each in value] if value.ndim else value[()]
@@ -246,7 +236,7 @@ def _step_names(transform: Any) -> list[str]:
 
 
 def draws(transform: Any) -> bool:
-    """Whether it surely makes random choices."""
+    """Whether a transform surely makes random choices."""
     if _is_torchvision(transform):
         return any(name.startswith("Rand") for name in _step_names(transform))
     return transform is not None and _has_rng(
@@ -315,7 +305,7 @@ def as_torch(samples: Sequence[Any]) -> Tensor:
     return torch.stack([torch.stack(s) if isinstance(s, list) else s for s in samples])
 
 
-def on_host(samples: Sequence[Any]) -> Sequence[Any]:
+def _on_host(samples: Sequence[Any]) -> Sequence[Any]:
     """Samples as arrays. Those on a GPU cross over in one copy, which also waits for them."""
     first = samples[0][0] if isinstance(samples[0], list) else samples[0]
     if not hasattr(first, "cpu"):

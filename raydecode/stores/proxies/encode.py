@@ -19,14 +19,20 @@ from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import MemorySource
 from raydecode.stores.proxies import quality
-from raydecode.stores.proxies.quality import Quality, View
+from raydecode.stores.proxies.quality import Quality
 from raydecode.video.container.appearance import Appearance
-from raydecode.video.decode.open_video import Decoded, OpenVideo
-from raydecode.video.index.model import KEY, Stream, VideoIndex
-from raydecode.video.picture import CroppedPicture, Picture, Pixels, PyavPicture, raw_picture
-from raydecode.video.pixels import convert, hdr
-from raydecode.video.pixels.color import LAYOUTS, pixels_of
-from raydecode.video.pixels.geometry import resized_shape
+from raydecode.video.decode.open_video import OpenVideo
+from raydecode.video.decode.source import Decoded, FrameSource
+from raydecode.video.index.model import KEY, VideoIndex
+from raydecode.video.picture import (
+    Picture,
+    Pixels,
+    in_torchcodec_colors,
+)
+from raydecode.video.pixels import hdr
+from raydecode.video.pixels.geometry import Geometry, resized_shape
+from raydecode.video.pixels.images import upright_shape
+from raydecode.video.pixels.spec import PixelSpec, applied
 
 LEAST_PSNR = quality.LEAST_PSNR + 0.2
 """What nearly every frame of a piece must reach in the usual views, or it gets no proxy."""
@@ -82,7 +88,10 @@ class _Settings(NamedTuple):
     gop: int
 
     def better(self, shortfall: float) -> "_Settings | None":
-        """Text and saturated edges fall so far short that only full chroma can help."""
+        """Settings that gain this many dB, or None if there are no better ones.
+
+        Text and saturated edges fall so far short that only full chroma can help.
+        """
         steps = math.ceil(shortfall / _DB_A_QP[0])
         if self.chroma == "yuv420p" and self.qp - steps < _QP - 5:
             return self._replace(chroma="yuv444p", qp=_QP)
@@ -90,7 +99,7 @@ class _Settings(NamedTuple):
         return self._replace(qp=qp) if qp < self.qp else None
 
     def smaller(self, piece: Piece, spare_db: float, excess: float) -> "_Settings":
-        """``excess`` is how many times too large the piece is."""
+        """Settings that spend the spare dB on fewer bytes, for a piece ``excess`` times too big."""
         packets, gop = piece.index.packets, self.gop
         keyframes = packets.size[packets.having(KEY)].sum() / len(piece.data)
         if keyframes > 0.6 and gop == GOP:  # Little moves, so more packets cost little to decode.
@@ -106,15 +115,15 @@ class Encoded(NamedTuple):
 
 
 def proxy_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
-    """A source is never enlarged. Otherwise the sides are even, as 4:2:0 needs."""
+    """The shape of a frame's proxy: never larger than the frame, and even, as 4:2:0 needs."""
     if min(shape) <= size:
         return shape
     height, width = resized_shape(shape, size)
     return min(height + height % 2, shape[0]), min(width + width % 2, shape[1])
 
 
-def encode(video: OpenVideo, frames: range, size: int, stats: Stats) -> Encoded:
-    """Where no setting keeps the bound, it tries twice the size."""
+def encode(video: FrameSource, frames: range, size: int, stats: Stats) -> Encoded:
+    """Encodes these frames at this shorter side, or at twice that where it misses the bound."""
     pieces: list[Piece] = []
     errors: list[VideoError] = []
     for draft in _drafts(video, frames, size, size, errors, stats):
@@ -129,15 +138,17 @@ def encode(video: OpenVideo, frames: range, size: int, stats: Stats) -> Encoded:
 
 
 def _drafts(
-    video: OpenVideo, frames: range, size: int, side: int, errors: list[VideoError], stats: Stats
+    video: FrameSource, frames: range, size: int, side: int, errors: list[VideoError], stats: Stats
 ) -> Iterator["_Draft"]:
-    """Another size or kind of colour ends a draft, as does a lost frame, added to ``errors``."""
-    stream = video.index.survey.stream
+    """Decodes the frames into drafts, each of one size and one kind of colour.
+
+    A lost frame ends a draft too, and is added to ``errors``.
+    """
 
     def kind(decoded: Decoded) -> tuple[tuple[int, int], Appearance | None] | None:
         if isinstance(picture := decoded[1], VideoError):
             return None
-        return picture.shape, hdr.hdr_appearance(picture, stream, video)
+        return picture.shape, hdr.hdr_appearance(picture, video)
 
     for found, group in itertools.groupby(video.decode(np.arange(frames.start, frames.stop)), kind):
         pictures: Iterator[tuple[int, Any]] = group
@@ -160,7 +171,7 @@ class _Draft:
 
     def __init__(
         self,
-        video: OpenVideo,
+        video: FrameSource,
         first: int,
         source_shape: tuple[int, int],
         look: Appearance | None,
@@ -170,10 +181,10 @@ class _Draft:
     ) -> None:
         self._video, self._first, self._look, self._stats = video, first, look, stats
         self._source_shape = source_shape
-        upright = convert.upright_shape(source_shape, video.index.survey.stream)
+        upright = upright_shape(source_shape, video.stream)
         shapes = quality.probe_shapes(proxy_shape(upright, side))
-        self._converters = [
-            convert.ExactRgb(shape, interpolation=interpolation)
+        self._specs = [
+            PixelSpec(tone_map=True, size=shape, interpolation=interpolation)
             for shape, (interpolation, _) in zip(shapes, quality.PROBES, strict=True)
         ]
         self._views = _usual_views(upright, min(size, *upright))
@@ -187,15 +198,17 @@ class _Draft:
         return fitting - fitting % GOP or max(fitting, 1)
 
     def add(self, picture: Picture) -> None:
-        began, stream = time.perf_counter(), self._video.index.survey.stream
-        self._exact.append([self._at_probes(each) for each in _by_back_end(picture, stream)])
+        began = time.perf_counter()
+        as_default = in_torchcodec_colors(picture, self._video.stream)
+        by_back_end = [picture] if as_default is picture else [as_default, picture]
+        self._exact.append([self._at_probes(each) for each in by_back_end])
         self._stats.convert_seconds += time.perf_counter() - began
 
     def _at_probes(self, picture: Picture) -> list[Pixels]:
-        look, stream = self._look, self._video.index.survey.stream
-        whole = pixels_of(picture, LAYOUTS["rgb48"]) if look else picture.to_rgb()
-        images = (np.asarray(each.shaped(whole, picture, stream)) for each in self._converters)
-        return [hdr.tone_mapped(image, look) if look else image for image in images]
+        """The exact frame at each probe's size. They share the first step, to RGB at full size."""
+        steps = [spec.steps(picture, self._video) for spec in self._specs]
+        whole = steps[0][0](picture)
+        return [applied(each[1:], whole) for each in steps]
 
     def encoded(self) -> Piece | None:
         """Encodes the frames, and then frees them. None if no setting keeps the bound."""
@@ -229,7 +242,7 @@ class _Draft:
         return piece
 
     def _tried(self, settings: _Settings) -> tuple[Piece, float]:
-        """With how many dB it has over the bound."""
+        """Encodes the frames with these settings. Also gives the dB that are over the bound."""
         data = _mp4([each[0][0] for each in self._exact], self._video.timeline.fps, *settings)
         with closing(OpenVideo(MemorySource(data), "pyav", Stats())) as proxy:
             piece = Piece(
@@ -244,7 +257,7 @@ class _Draft:
         return piece, float(score) - LEAST_PSNR
 
     def _measured(self, piece: Piece, stride: int) -> Quality:
-        """Of every ``stride``-th frame, against whichever back end's it is further from."""
+        """Measures every ``stride``-th frame, against whichever back end's is further off."""
         errors = []
         with closing(OpenVideo(MemorySource(piece.data), "pyav", Stats(), piece.index)) as proxy:
             for at, picture in proxy.decode(np.arange(0, len(self._exact), stride)):
@@ -255,24 +268,19 @@ class _Draft:
         return Quality.of(np.array(errors))
 
 
-def _by_back_end(picture: Picture, stream: Stream) -> list[Picture]:
-    """The picture as TorchCodec would colour it, and as PyAV would, if that may differ."""
-    if not isinstance(raw := raw_picture(picture), PyavPicture):
-        return [picture]
-    if (other := raw.as_torchcodec_sees_it(is_hdr=bool(stream.tagged_hdr))) is raw:
-        return [picture]
-    return [other if raw is picture else CroppedPicture(other, stream), picture]
-
-
-def _usual_views(whole: tuple[int, int], size: int) -> list[View]:
+def _usual_views(whole: tuple[int, int], size: int) -> list[Geometry]:
     """For 256: squares of 256 and 224 at both ends and the middle, and all of it at 224x224."""
-    smaller, shares = max(1, size * 7 // 8), np.divide(min(whole), whole)
+    smaller, (down, across) = max(1, size * 7 // 8), np.divide(min(whole), whole)
+
+    def span(share: float, at: float) -> tuple[float, float]:
+        return at * (1 - share), at * (1 - share) + share
+
     squares = [
-        View((side, side), *((at * (1 - each), at * (1 - each) + each) for each in shares))
+        Geometry((side, side), span(down, at), span(across, at))
         for side in (size, smaller)
         for at in (0, 0.5, 1)
     ]
-    return [*squares, View((smaller, smaller))]
+    return [*squares, Geometry((smaller, smaller))]
 
 
 def _mp4(images: Sequence[Pixels], fps: float, chroma: str, qp: int, gop: int) -> bytes:

@@ -8,15 +8,16 @@ from the source any frame that falls short of the bound.
 import itertools
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from av.video.reformatter import Interpolation
 from PIL import Image
 
 from raydecode.video.index.model import Floats, Ints
-from raydecode.video.picture import Picture, Pixels, PyavPicture, reformatted
+from raydecode.video.picture import Picture, Pixels, PyavPicture, Shape, reformatted
 from raydecode.video.pixels import swscale
+from raydecode.video.pixels.geometry import Geometry
 
 LEAST_PSNR = 35.3
 """In dB against the exact frame: the bound of 35, and room for sizes and crops between probes."""
@@ -32,23 +33,6 @@ _STEPS_A_DB, _MOST_DB = 2, 48
 _NEAR = 0.01
 """A scale this close to a probe's counts as that."""
 
-Shape = tuple[int, int]
-
-
-class View(NamedTuple):
-    """The part of a frame that a sample shows."""
-
-    shape: Shape
-    """The height and width that the part is given in."""
-    rows: tuple[float, float] = 0, 1
-    columns: tuple[float, float] = 0, 1
-    """Where it starts and stops, as shares of the frame."""
-
-    def scales(self, proxy: Shape) -> tuple[float, ...]:
-        """The pixels of output for each of the proxy's, down and across."""
-        spans = zip(self.shape, (self.rows, self.columns), proxy, strict=True)
-        return tuple(count / (stop - start) / side for count, (start, stop), side in spans)
-
 
 class Quality:
     """For each probe, the PSNR of ``[frame, tile]`` in steps of a byte, compressed with zlib."""
@@ -63,7 +47,7 @@ class Quality:
         steps = (_STEPS_A_DB * _decibels(errors).clip(0, _MOST_DB)).round().astype(np.uint8)
         return cls([zlib.compress(steps[:, probe].tobytes()) for probe in range(len(PROBES))])
 
-    def psnr(self, frames: Ints, view: View, proxy: Shape, interpolation: str) -> Floats:
+    def psnr(self, frames: Ints, view: Geometry, proxy: Shape, interpolation: str) -> Floats:
         """The least that this view of each frame is expected to have."""
         weights = np.outer(_weights(*view.rows), _weights(*view.columns)).ravel()
         probes = {at for each in view.scales(proxy) for at in _probes_around(interpolation, each)}
@@ -123,7 +107,7 @@ def _tile_errors(image: Pixels, exact: Pixels) -> Floats:
 
 
 def _kernels(scales: Sequence[float], interpolation: str) -> list[str]:
-    """A reduced proxy has had the bilinear blur once, so a slight resize must not add it again."""
+    """The kernel for each axis. A reduced proxy is blurred already, so a slight resize is sharp."""
     return ["bicubic" if each > 0.8 else interpolation for each in scales]
 
 
@@ -131,7 +115,7 @@ def resized(picture: Picture, shape: Shape, interpolation: str, is_reduced: bool
     """A proxy's picture in RGB, as near as it gets to the source's at this size."""
     if not is_reduced:
         return swscale.resized_in_yuv(picture, shape, interpolation)
-    down, across = _kernels(View(shape).scales(picture.shape), interpolation)
+    down, across = _kernels(Geometry(shape).scales(picture.shape), interpolation)
     if down != across:
         assert isinstance(picture, PyavPicture)
         (height, width), frame = picture.shape, picture.frame
@@ -140,7 +124,7 @@ def resized(picture: Picture, shape: Shape, interpolation: str, is_reduced: bool
     return swscale.resized_in_yuv(picture, shape, down if down == across else "bicubic")
 
 
-def resized_part(image: Pixels, view: View, interpolation: str) -> Pixels:
+def resized_part(image: Pixels, view: Geometry, interpolation: str) -> Pixels:
     """A view of a reduced proxy's image. Its edges lie between pixels, and rounding would show."""
     height, width, _ = image.shape
     (top, bottom), (left, right) = np.multiply(view.rows, height), np.multiply(view.columns, width)

@@ -3,10 +3,11 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,28 +17,27 @@ from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoRef
 from raydecode.stores.proxies import quality
 from raydecode.stores.proxies.encode import Piece
-from raydecode.stores.proxies.quality import Shape, View
 from raydecode.stores.proxies.store import ProxyStore, Record, segment_key, stamp_of
-from raydecode.video.container.appearance import Appearance, appearance_of
-from raydecode.video.decode.open_video import Decoded, OpenVideo, Renumbered, timeline_of
+from raydecode.video.decode.open_video import OpenVideo
+from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource, Renumbered
 from raydecode.video.index.model import Ints, VideoIndex
 from raydecode.video.index.plan import Cost, cost
-from raydecode.video.index.timeline import Timeline
-from raydecode.video.pixels import convert, hdr
-from raydecode.video.pixels.convert import Converted, Converter
+from raydecode.video.picture import Picture
+from raydecode.video.pixels import hdr
+from raydecode.video.pixels.frame import Frame
+from raydecode.video.pixels.geometry import Geometry
+from raydecode.video.pixels.images import Image, upright_shape
+from raydecode.video.pixels.spec import PixelSpec
 
 _SEGMENTS_AHEAD = 8
 _log = logging.getLogger("raydecode")
 _warned: set[str] = set()
 
-Views = Callable[[Ints, Shape], Iterable[tuple[View, Ints]]]
-"""Takes frames and their shape before the crop. Gives each view, and which of them it is of."""
-_Started = tuple[Record | None, Ints, list[tuple[Piece, Ints, Iterator[Decoded]]]]
-"""A segment's record, its wanted frames, and those that each piece is decoding."""
-
-
-def whole_views(frames: Ints, shape: Shape) -> Iterator[tuple[View, Ints]]:
-    yield View(shape), frames
+_Decoding = list[tuple[Piece, Ints, Iterator[Decoded]]]
+"""Pieces, each with the frames that it gives, and its decoding of them."""
+_Started = tuple[Record | None, Ints, _Decoding]
+"""A segment's record, its wanted frames, and the pieces that are decoding some."""
+T = TypeVar("T")
 
 
 def note_miss(video: VideoRef, reason: str, stats: Stats) -> None:
@@ -51,8 +51,8 @@ def warn_once(message: str, topic: str | None = None) -> None:
         _log.warning("%s", message)
 
 
-class ProxyVideo:
-    """Stands in for an `OpenVideo`. Its index and its timeline are the source's.
+class ProxyVideo(FrameSource):
+    """A video whose `frames` come from its proxy. Its index and its timeline are the source's.
 
     A frame that the proxy lacks, or can't give within the bound, is asked of the source. So it
     fails as it would without a proxy.
@@ -65,39 +65,22 @@ class ProxyVideo:
         index: VideoIndex,
         head: Record,
         store: ProxyStore,
-        open_source: Callable[[], OpenVideo],
+        open_source: Callable[[], FrameSource],
         stats: Stats,
     ) -> None:
         self.source = source
-        self._index, self._timeline = index, timeline_of(index)
+        self.use_index(index)
         self._name = name
         self._head = head
         self._store = store
         self._open_source = cache(open_source)
-        self.use(None)
         self._stats = stats
         self._is_renumbered = self._has_missed = False
 
     @property
-    def index(self) -> VideoIndex:
-        return self._open_source().index if self._is_renumbered else self._index
-
-    @property
-    def timeline(self) -> Timeline:
-        return self._open_source().timeline if self._is_renumbered else self._timeline
-
-    @property
     def nbytes(self) -> int:
         fallback = self._open_source().nbytes if self._open_source.cache_info().currsize else 0
-        return self._index.nbytes + self._head.data.held_bytes + fallback
-
-    @cached_property
-    def appearance(self) -> Appearance:
-        return appearance_of(self.source, self._index.survey)
-
-    def use(self, converter: Converter | None, views: Views = whole_views) -> None:
-        """A converter without a size gets the proxy's pictures as they are, to cut views from."""
-        self._converter, self._views = converter or convert.FastRgb(None), views
+        return self.index.nbytes + self._head.data.held_bytes + fallback
 
     def close(self) -> None:
         if self._open_source.cache_info().currsize:
@@ -105,47 +88,50 @@ class ProxyVideo:
         self._head.data.close()
         self.source.close()
 
-    def decode(self, frames: Ints) -> Iterator[Decoded]:
-        """As `OpenVideo.decode`. The proxy's pictures come converted."""
+    def decode(self, indices: Ints) -> Iterator[Decoded]:
+        return self._following_source(self._open_source().decode(indices))
+
+    def frames(self, indices: Ints, spec: PixelSpec, cuts: Cuts | None = None) -> Iterator[Framed]:
         if self._is_renumbered:
-            return self._decode_source(frames)
-        waiting = deque(self._by_segment(frames))
+            return self._following_source(self._open_source().frames(indices, spec))
+        waiting = deque(self._by_segment(indices))
         ahead: deque[Future[_Started]] = deque()
 
         def prefetch() -> None:
             is_fetched = self._store.folder.is_local or self._is_short
             while waiting and len(ahead) < _SEGMENTS_AHEAD and not is_fetched:
-                ahead.append(self._store.threads.submit(self._start, waiting.popleft()))
+                ahead.append(self._store.threads.submit(self._start, waiting.popleft(), spec, cuts))
 
-        def run() -> Iterator[Decoded]:
+        def run() -> Iterator[Framed]:
             while ahead or waiting:
                 began = time.perf_counter()
-                record, wanted, started = (
-                    ahead.popleft().result() if ahead else self._start(waiting.popleft())
-                )
+                if ahead:
+                    record, wanted, decoding = ahead.popleft().result()
+                else:
+                    record, wanted, decoding = self._start(waiting.popleft(), spec, cuts)
                 self._stats.storage_seconds += time.perf_counter() - began
                 prefetch()
                 try:
-                    yield from self._merged(wanted, started)
+                    yield from self._merged(wanted, decoding, spec)
                 finally:
                     self._release(record)
 
         prefetch()
         return run()
 
-    def cost(self, frames: Ints) -> Cost:
+    def cost(self, indices: Ints, spec: PixelSpec, cuts: Cuts | None = None) -> Cost:
         costs = [Cost(0, 0)]
-        for some in self._by_segment(frames):
+        for some in self._by_segment(indices):
             record = self._record_of(some)
-            for piece, served in self._shares(record, some):
+            for piece, served in self._shares(record, some, spec, cuts):
                 costs.append(cost(piece.index, served - piece.first))
                 some = np.setdiff1d(some, served)
-            costs += [cost(self._index, some)] if len(some) else []
+            costs += [cost(self.index, some)] if len(some) else []
             self._release(record)
         return Cost(*map(sum, zip(*costs, strict=True)))
 
-    def lost(self, frames: Ints) -> dict[int, VideoError]:
-        return self._open_source().lost(frames)
+    def lost(self, indices: Ints) -> dict[int, VideoError]:
+        return self._open_source().lost(indices)
 
     @cached_property
     def _stamp(self) -> int:
@@ -153,7 +139,7 @@ class ProxyVideo:
 
     @property
     def _is_short(self) -> bool:
-        return self._index.num_frames <= self._store.segment_frames
+        return self.index.num_frames <= self._store.segment_frames
 
     def _by_segment(self, frames: Ints) -> list[Ints]:
         frames = np.unique(frames)
@@ -170,96 +156,113 @@ class ProxyVideo:
         if record and record is not self._head:
             record.data.close()
 
-    def _shares(self, record: Record | None, frames: Ints) -> Iterator[tuple[Piece, Ints]]:
+    def _shares(
+        self, record: Record | None, frames: Ints, spec: PixelSpec, cuts: Cuts | None
+    ) -> Iterator[tuple[Piece, Ints]]:
         """Each piece that gives some of these frames, and those that it gives."""
         for piece in record.pieces if record else ():
             own = frames[slice(*np.searchsorted(frames, [piece.first, piece.stop]))]
-            if len(own) and self._has_right_colors(piece):
-                views = self._views(own, self._shape(piece))
-                unfit = [some[~self._keeps_bound(piece, view, some)] for view, some in views]
-                if len(served := np.setdiff1d(own, np.concatenate([own[:0], *unfit]))):
-                    yield piece, served
+            if not (len(own) and self._has_right_colors(piece, spec)):
+                continue
+            shape = spec.shape_for(piece.source_shape, self)
+            views = cuts(own, shape) if cuts else [(Geometry(shape), own)]
+            unfit = [some[~self._keeps_bound(piece, spec, view, some)] for view, some in views]
+            if len(served := np.setdiff1d(own, np.concatenate([own[:0], *unfit]))):
+                yield piece, served
 
-    def _has_right_colors(self, piece: Piece) -> bool:
-        tone_maps = self._converter.tone_maps
+    def _has_right_colors(self, piece: Piece, spec: PixelSpec) -> bool:
         if piece.is_tone_mapped is None:
-            return not (tone_maps and hdr.seems_hdr(self._index.survey) and self.appearance.is_hdr)
+            seems_hdr = spec.tone_map and hdr.seems_hdr(self.index.survey)
+            return not (seems_hdr and self.appearance.is_hdr)
         # A random resized crop is tone-mapped before it is resized, and the probes were after.
-        is_as_measured = self._converter.size is not None or not piece.is_reduced
-        return not piece.is_tone_mapped or (tone_maps and is_as_measured)
+        is_as_measured = spec.size is not None or not piece.is_reduced
+        return not piece.is_tone_mapped or (spec.tone_map and is_as_measured)
 
-    def _keeps_bound(self, piece: Piece, view: View, frames: Ints) -> NDArray[np.bool_]:
-        interpolation, is_resized = self._converter.interpolation, self._converter.size is not None
-        whole = convert.upright_shape(piece.source_shape, self._index.survey.stream)
+    def _keeps_bound(
+        self, piece: Piece, spec: PixelSpec, view: Geometry, frames: Ints
+    ) -> NDArray[np.bool_]:
+        """For each of the frames, whether this view of its proxy is close enough to the exact."""
+        whole = upright_shape(piece.source_shape, self.stream)
         is_enlarged = np.greater(view.scales(piece.shape), 1.001) & np.less(piece.shape, whole)
         if is_enlarged.any():
             return np.zeros(len(frames), bool)
         if not piece.quality:
-            was_checked = is_resized and interpolation == "bilinear" and view == View(view.shape)
-            if not was_checked:
+            is_resized = spec.size is not None and spec.interpolation == "bilinear"
+            if not (was_checked := is_resized and view.is_all_of(view.shape)):
                 warn_once(
                     f"{self._store.folder} holds proxies of version 0.1, which were checked only "
                     "for whole frames at a bilinear size, so their sources are read; for this "
                     "job, build proxies into a new folder"
                 )
             return np.full(len(frames), was_checked)
-        psnr = piece.quality.psnr(frames - piece.first, view, piece.shape, interpolation)
+        psnr = piece.quality.psnr(frames - piece.first, view, piece.shape, spec.interpolation)
         return psnr >= quality.LEAST_PSNR
 
-    def _shape(self, piece: Piece) -> Shape:
-        return self._converter.output_shape(piece.source_shape, self._index.survey.stream)
-
-    def _start(self, frames: Ints) -> _Started:
-        record, started = self._record_of(frames), []
-        for piece, served in self._shares(record, frames):
+    def _start(self, frames: Ints, spec: PixelSpec, cuts: Cuts | None) -> _Started:
+        record, decoding = self._record_of(frames), []
+        for piece, served in self._shares(record, frames, spec, cuts):
             assert record
             video = OpenVideo(record.data, "pyav", self._stats, piece.index)
-            started.append((piece, served, video.decode(served - piece.first)))
-        return record, frames, started
+            decoding.append((piece, served, video.decode(served - piece.first)))
+        return record, frames, decoding
 
-    def _merged(
-        self, frames: Ints, started: list[tuple[Piece, Ints, Iterator[Decoded]]]
-    ) -> Iterator[Decoded]:
+    def _merged(self, frames: Ints, decoding: _Decoding, spec: PixelSpec) -> Iterator[Framed]:
         """A segment's frames in order, with one pass over the proxy and one over the source."""
-        is_served = np.isin(frames, np.concatenate([frames[:0], *(each[1] for each in started)]))
-        by_proxy, by_source = self._from_proxy(started), self._from_source(frames[~is_served])
+        is_served = np.isin(frames, np.concatenate([frames[:0], *(each[1] for each in decoding)]))
+        by_proxy = self._from_proxy(decoding, spec)
+        by_source = self._from_source(frames[~is_served], spec)
         for at, is_by_proxy in enumerate(is_served):
-            if (decoded := next(by_proxy if is_by_proxy else by_source, None)) is None:
-                yield from self._from_source(frames[at:])
+            if (framed := next(by_proxy if is_by_proxy else by_source, None)) is None:
+                yield from self._from_source(frames[at:], spec)
                 return
-            yield decoded
+            yield framed
         if not is_served.all():
             next(by_source, None)  # Lets its last run end.
 
-    def _from_proxy(
-        self, started: list[tuple[Piece, Ints, Iterator[Decoded]]]
-    ) -> Iterator[Decoded]:
-        """It ends early at a damaged or vanished shard, which is no fault of the video's."""
-        interpolation = self._converter.interpolation
+    def _from_proxy(self, decoding: _Decoding, spec: PixelSpec) -> Iterator[Framed]:
+        """The pieces' frames. They end early, with no error, at a damaged or vanished shard."""
         with suppress(VideoError):
-            for piece, _, decoded in started:
-                shape = piece.shape if self._converter.size is None else self._shape(piece)
-                sharpens = piece.is_reduced and piece.quality is not None
+            for piece, _, decoded in decoding:
                 for frame, picture in decoded:
                     if isinstance(picture, VideoError):
                         return
-                    began = time.perf_counter()
-                    image = quality.resized(picture, shape, interpolation, sharpens)
-                    self._stats.convert_seconds += time.perf_counter() - began
-                    yield piece.first + frame, Converted(piece.source_shape, image)
+                    yield piece.first + frame, _ProxyFrame(picture, spec, self, piece)
 
-    def _decode_source(self, frames: Ints) -> Iterator[Decoded]:
-        self._open_source().use(self._converter)
-        return self._open_source().decode(frames)
+    def _from_source(self, frames: Ints, spec: PixelSpec) -> Iterator[Framed]:
+        for index, frame in self._following_source(self._open_source().frames(frames, spec)):
+            if not (self._has_missed or isinstance(frame, VideoError)):
+                self._has_missed = True
+                reason = "has frames whose proxy is missing, too small or not close enough"
+                note_miss(self._name, reason, self._stats)
+            yield index, frame
 
-    def _from_source(self, frames: Ints) -> Iterator[Decoded]:
+    def _following_source(self, items: Iterator[T]) -> Iterator[T]:
+        """Passes on what the source gives. If it renumbers its frames, the proxy is given up."""
         try:
-            for frame, picture in self._decode_source(frames):
-                if not (self._has_missed or isinstance(picture, VideoError)):
-                    self._has_missed = True
-                    reason = "has frames whose proxy is missing, too small or not close enough"
-                    note_miss(self._name, reason, self._stats)
-                yield frame, picture
+            yield from items
         except Renumbered:
             self._is_renumbered = True
+            self.use_index(self._open_source().index)
             raise
+
+
+class _ProxyFrame(Frame):
+    """A proxy's picture, which stands for the source's. It is upright and tone-mapped already."""
+
+    loses = None
+
+    def __init__(self, picture: Picture, spec: PixelSpec, video: ProxyVideo, piece: Piece) -> None:
+        super().__init__(picture, spec, video, piece.source_shape)
+        self._piece = piece
+
+    def _converted(self) -> Image:
+        piece, spec = self._piece, self._spec
+        # With no size, only parts are wanted, and they are cut from the picture as it is.
+        shape = piece.shape if spec.size is None else self.shape
+        sharpens = piece.is_reduced and piece.quality is not None
+        return quality.resized(self._picture, shape, spec.interpolation, sharpens)
+
+    def _part(self, geometry: Geometry) -> Image:
+        if self.image.shape[:2] == self.shape:
+            return super()._part(geometry)
+        return quality.resized_part(np.asarray(self.image), geometry, self._spec.interpolation)

@@ -55,8 +55,6 @@ class Appearance:
 
 def appearance_of(source: ByteSource, survey: Survey) -> Appearance:
     """Decodes the first keyframe, as some of this is only in the bitstream."""
-    if survey.stream.container == "webp":
-        return Appearance(streams=(StreamInfo(0, "video", "webp", *survey.picture_size[::-1]),))
     file = demux.SourceFile(source)
     with demux.capture_log():
         container, video = demux.open_container(file, survey.stream.number)

@@ -12,7 +12,7 @@ from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource, read_ranges
 from raydecode.video import limits
 from raydecode.video.bitstream import Inspection
-from raydecode.video.container import demux, display, mp4, webp
+from raydecode.video.container import demux, display, mp4
 from raydecode.video.container.demux import HeaderOnlyFile, SourceFile
 from raydecode.video.container.fetch import fetcher_for
 from raydecode.video.container.mp4 import packets_from_header
@@ -48,10 +48,6 @@ def probe(source: ByteSource, *, inspect_all: bool = False, stream: int | None =
     """
     file = SourceFile(source)
     head = file.peek(0, 12)
-    if webp.is_webp(head):
-        if stream:
-            raise demux.no_such_stream(stream, [0])
-        return webp.survey(file)
     if demux.is_mp4(head):
         file = mp4.header_only(file) or file
     try:

@@ -13,14 +13,16 @@ from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource, VideoRef
 from raydecode.video.container.demux import SourceFile
-from raydecode.video.decode.backends import StreamDecoder, nvdec_decoder
+from raydecode.video.decode.backends import BackendName, StreamDecoder, nvdec_decoder
 from raydecode.video.decode.backends.nvdec_decoder import GpuFailure, NeedsCpu, NvdecDecoder
-from raydecode.video.decode.open_video import Decoded, OpenVideo
+from raydecode.video.decode.open_video import OpenVideo
 from raydecode.video.decode.seek import IndexMismatch
+from raydecode.video.decode.source import Cuts, Decoded, Framed
 from raydecode.video.index.model import Ints, VideoIndex
 from raydecode.video.index.plan import Plan, starts_for
 from raydecode.video.picture import Picture
 from raydecode.video.pixels.hdr import seems_hdr
+from raydecode.video.pixels.spec import PixelSpec
 
 CHECKED_FRAMES = 8
 """How many frames of each kind of stream a process compares with the CPU's."""
@@ -56,43 +58,48 @@ class GpuVideo(OpenVideo):
     def __init__(
         self,
         name: VideoRef,
-        source: ByteSource,
         device: str,
+        source: ByteSource,
+        backend: BackendName,
         stats: Stats,
         known: VideoIndex | None,
-        stream: int | None = None,
+        threads: int,
+        stream: int | None,
     ) -> None:
         self._name = name
         self._device = device
         self._nvdec: tuple[NvdecDecoder, StreamDecoder] | None = None
         self._problem: str | None = None
         self._is_counted = False
-        super().__init__(source, "torchcodec", stats, known, stream=stream)
+        super().__init__(source, backend, stats, known, threads, stream)
 
     def close(self) -> None:
         self._nvdec = None
         super().close()
 
-    def decode(self, frames: Ints) -> Iterator[Decoded]:
-        frames, survey = np.unique(frames), self.index.survey
+    def frames(self, indices: Ints, spec: PixelSpec, cuts: Cuts | None = None) -> Iterator[Framed]:
+        if spec.pixel_format != "rgb24":
+            decoded = self._fall_back(indices, f"NVDEC gives no {spec.pixel_format}")
+        elif spec.tone_map and seems_hdr(self.index.survey) and self.appearance.is_hdr:
+            decoded = self._fall_back(indices, "it is HDR, which is tone-mapped on the CPU")
+        else:
+            decoded = self.decode(indices)
+        return self._as_frames(decoded, spec)
+
+    def decode(self, indices: Ints) -> Iterator[Decoded]:
+        frames, survey = np.unique(indices), self.index.survey
         if not len(frames):
             return iter(())
         if survey.stream.codec.name not in nvdec_decoder.CODECS or not all(survey.picture_size):
             self._problem = f"NVDEC doesn't take this {survey.stream.codec.name} stream"
         elif survey.sequential_reason:
             self._problem = "it needs the sequential path, which goes by the CPU's checksums"
-        elif self._tone_maps and seems_hdr(survey) and self.appearance.is_hdr:
-            self._problem = "it is HDR, which is tone-mapped on the CPU"
         if self._problem:
             return self._fall_back(frames, self._problem)
         height, width = survey.picture_size
         most = max(1, HELD_PIXELS // (height * width))
         groups = _whole_gops(self.index, frames, most)
         return self._on_either(frames, self._verified(groups, most, self._start(groups[0])))
-
-    @property
-    def _tone_maps(self) -> bool:
-        return bool(self._converter and self._converter.tone_maps)
 
     def _on_either(self, frames: Ints, on_gpu: Iterator[Decoded]) -> Iterator[Decoded]:
         done = 0
@@ -122,7 +129,10 @@ class GpuVideo(OpenVideo):
     def _verified(
         self, groups: list[Ints], most: int, first: tuple[Plan, Iterator[bytes]]
     ) -> Iterator[Decoded]:
-        """No picture leaves before its run has ended with the right count; see `NvdecDecoder`."""
+        """The groups' pictures, each only once its run has ended with the right count.
+
+        `NvdecDecoder` says why.
+        """
         for at, frames in enumerate(groups):
             nvdec, decoded = self._on_gpu(frames, self._start(frames) if at else first)
             held = deque(islice(decoded, most))
@@ -150,7 +160,7 @@ class GpuVideo(OpenVideo):
         return self._device, survey.stream.codec, survey.picture_size, survey.setup
 
     def _pixel_format(self) -> str:
-        """A refusal is never cached, because a full GPU refuses everything."""
+        """The stream's pixel format, if NVDEC takes it. A full GPU refuses all, so ask again."""
         if found := _pixel_formats.get(self._kind):
             return found
         stream, file = self.index.survey.stream, SourceFile(self.source)
@@ -180,7 +190,7 @@ class GpuVideo(OpenVideo):
             raise NeedsCpu(verdict.problem)
 
     def _difference_from_cpu(self, pictures: dict[int, Picture]) -> str | None:
-        """Each must be within the tolerance of its own frame, and no nearer to a neighbour."""
+        """How the pictures differ from the CPU's, if any is too far off or nearer a neighbour."""
         index, self._decoder = self.index, None
         around = np.add.outer(list(pictures), (-1, 0, 1)).clip(0, index.num_frames - 1)
         spreads: dict[int, dict[int, float]] = {frame: {} for frame in pictures}

@@ -1,26 +1,24 @@
-"""`OpenVideo`, which decodes frames of one video, and an LRU cache of open videos."""
+"""`OpenVideo`: decodes any frames of one video on the CPU, by seeking or else in sequence."""
 
-import threading
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
-from typing import Generic, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
-from raydecode.storage.source import ByteSource, VideoRef
+from raydecode.storage.source import ByteSource
 from raydecode.video.bitstream import Inspection
-from raydecode.video.container.appearance import Appearance, appearance_of
 from raydecode.video.container.fetch import Fetcher, fetcher_for
 from raydecode.video.container.probe import probe
 from raydecode.video.decode import threads
 from raydecode.video.decode.backends import BackendName, StreamDecoder, build_of
 from raydecode.video.decode.seek import IndexMismatch, LikelyCause, decode_run
 from raydecode.video.decode.sequential import SequentialReader, index_by_counting
+from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource, Renumbered
 from raydecode.video.index.model import (
     CUT_OFF,
     DAMAGED,
@@ -29,31 +27,23 @@ from raydecode.video.index.model import (
     VideoIndex,
     index_by_timestamp,
 )
-from raydecode.video.index.plan import Cost, Plan, cost, plan, with_lead_in
-from raydecode.video.index.timeline import Timeline
+from raydecode.video.index.plan import Plan, plan, with_lead_in
 from raydecode.video.picture import Picture
-from raydecode.video.pixels.convert import Converter
-
-Decoded = tuple[int, Picture | VideoError]
+from raydecode.video.pixels.frame import Frame
+from raydecode.video.pixels.spec import PixelSpec
 
 # About what a decoder keeps: six reference pictures of 1.5 bytes a pixel, and their motion data.
 _DECODER_BYTES_PER_PIXEL = 12
 _KEPT_BYTES_PER_PIXEL = 2
 
 
-class Renumbered(VideoError):
-    """Decoding proved the index wrong, and it has been replaced. Choose the frames again."""
-
-
-class OpenVideo:
-    """Decodes any frames of one video. It is not thread-safe, and it owns ``source``.
+class OpenVideo(FrameSource):
+    """Seeks where the video's timestamps and keyframes can be trusted, and checks each picture.
 
     ``known`` is an earlier index of the same bytes. It is ignored if another decoder build made
     its checksums, or if it is of another stream than ``stream``.
     """
 
-    index: VideoIndex
-    timeline: Timeline
     _decoder: StreamDecoder | None
     _sequential: SequentialReader | None
     _inspection: Inspection | None
@@ -69,7 +59,6 @@ class OpenVideo:
         threads: int = 1,
         stream: int | None = None,
     ) -> None:
-        self._converter: Converter | None = None
         self._stream = stream
         self._threads = threads
         self._counted: list[Picture] = []
@@ -87,7 +76,7 @@ class OpenVideo:
                 or stream not in (None, known.survey.stream.number)
             ):
                 known = self._build_index(probe(source, stream=stream))
-            self._use_index(known)
+            self.use_index(known)
         except BaseException:
             self.close()
             raise
@@ -99,15 +88,7 @@ class OpenVideo:
         height, width = self.index.survey.picture_size
         decoder = _DECODER_BYTES_PER_PIXEL * height * width
         counted = _KEPT_BYTES_PER_PIXEL * height * width * len(self._counted)
-        return self.index.nbytes + self.source.held_bytes + decoder + counted
-
-    @cached_property
-    def appearance(self) -> Appearance:
-        return appearance_of(self.source, self.index.survey)
-
-    def use(self, converter: Converter | None) -> None:
-        """With a converter, `decode` may convert on several threads."""
-        self._converter = converter
+        return super().nbytes + decoder + counted
 
     def close(self) -> None:
         self._decoder = self._sequential = None
@@ -116,30 +97,28 @@ class OpenVideo:
             self._fetcher.close()
         self.source.close()
 
-    def decode(self, frames: Ints) -> Iterator[Decoded]:
-        """Each distinct frame in rising order, or why it is lost. Fetching starts at once."""
-        frames = np.unique(frames)
-        if self._sequential is not None:
-            return self._read_in_sequence(self._sequential, frames)
-        return self._seek(frames, *self._start(frames))
+    def decode(self, indices: Ints) -> Iterator[Decoded]:
+        return self._decode(indices, None)
+
+    def frames(self, indices: Ints, spec: PixelSpec, cuts: Cuts | None = None) -> Iterator[Framed]:
+        return self._as_frames(self._decode(indices, spec), spec)
 
     def prove_keyframes(self) -> None:
-        """For an index that will be stored: later reads then try no keyframe that fails."""
         if self._sequential is not None:
-            self._use_index(self._sequential.proven_index())
+            self.use_index(self._sequential.proven_index())
 
-    def cost(self, frames: Ints) -> Cost:
-        """The packets and bytes that `decode` would fetch. It fetches and decodes nothing."""
-        return cost(self.index, frames)
+    def lost(self, indices: Ints) -> dict[int, VideoError]:
+        if self._sequential is not None:
+            return super().lost(indices)
+        needs = plan(self.index, indices).lost
+        return {frame: self._lost(frame, packet) for frame, packet in needs.items()}
 
-    def lost(self, frames: Ints) -> dict[int, VideoError]:
-        """Those of the frames that the index shows to be lost, and why. It decodes nothing."""
-        loss, checksums = self.index.survey.loss, self.index.frame_checksum
-        if checksums is None:
-            needs = plan(self.index, frames).lost
-            return {frame: self._lost(frame, packet) for frame, packet in needs.items()}
-        late = np.unique(frames[frames >= len(checksums)]).tolist()
-        return {frame: loss.error(frame) for frame in late} if loss else {}
+    def _decode(self, indices: Ints, spec: PixelSpec | None) -> Iterator[tuple[int, Any]]:
+        """Pictures. Given a spec, threads may share the work, and then give converted frames."""
+        frames = np.unique(indices)
+        if self._sequential is not None:
+            return self._read_in_sequence(self._sequential, frames)
+        return self._seek(frames, *self._start(frames), spec)
 
     def _start(self, frames: Ints) -> tuple[Plan, Iterator[bytes]]:
         frames = with_lead_in(self.index, frames) if self._leads_in else frames
@@ -157,11 +136,13 @@ class OpenVideo:
             else:
                 yield frame, reader.picture(frame)
 
-    def _seek(self, frames: Ints, chosen: Plan, data: Iterator[bytes]) -> Iterator[Decoded]:
+    def _seek(
+        self, frames: Ints, chosen: Plan, data: Iterator[bytes], spec: PixelSpec | None
+    ) -> Iterator[tuple[int, Any]]:
         while True:
             done = 0
             try:
-                for decoded in self._decode_plan(frames, chosen, data):
+                for decoded in self._decode_plan(frames, chosen, data, spec):
                     yield decoded
                     done += 1
                 return
@@ -173,17 +154,14 @@ class OpenVideo:
                 return
             chosen, data = self._start(frames)
 
-    def _decode_plan(self, frames: Ints, chosen: Plan, data: Iterator[bytes]) -> Iterator[Decoded]:
-        def pictures() -> Iterator[tuple[int, Picture]]:
-            index, runs, converter = self.index, chosen.runs, self._converter
-            has_work_to_share = self._threads > 1 and len(runs) > 1
-            if (
-                converter
-                and has_work_to_share
-                and max(threads.bytes_held(index, runs, converter)) <= threads.AHEAD_BYTES
-            ):
+    def _decode_plan(
+        self, frames: Ints, chosen: Plan, data: Iterator[bytes], spec: PixelSpec | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        def pictures() -> Iterator[tuple[int, Picture | Frame]]:
+            index, runs = self.index, chosen.runs
+            if spec and self._threads > 1 and threads.can_share(self, runs, spec):
                 yield from threads.decode_runs(
-                    index, runs, data, self._new_seeker, converter, self._threads, self._stats
+                    self, runs, data, self._new_seeker, spec, self._threads, self._stats
                 )
                 return
             if self._decoder is None or not self._decoder.is_idle:
@@ -214,11 +192,11 @@ class OpenVideo:
         if mismatch.likely_cause is LikelyCause.DRAINING and not self._leads_in:
             self._leads_in = True
         elif not old.survey.inspected:
-            self._use_index(
+            self.use_index(
                 self._build_index(probe(self.source, inspect_all=True, stream=self._stream))
             )
         elif counted := self._count_if_intact(mismatch):
-            self._use_index(counted)
+            self.use_index(counted)
         else:
             flags = old.packets.flags.copy()  # Others may share a known index.
             flags[mismatch.packet] |= DAMAGED
@@ -259,9 +237,8 @@ class OpenVideo:
         index, self._counted = index_by_counting(survey, self._fetcher, decoder)
         return index
 
-    def _use_index(self, index: VideoIndex) -> None:
-        self.index = index
-        self.timeline = timeline_of(index)
+    def use_index(self, index: VideoIndex) -> None:
+        super().use_index(index)
         self._decoder = self._sequential = self._inspection = None
         self._rejected = {}
         survey = index.survey
@@ -288,76 +265,3 @@ class OpenVideo:
 
     def _new_seeker(self, stats: Stats) -> tuple[StreamDecoder, Inspection | None]:
         return StreamDecoder(self._backend, self.index.survey, stats), self._new_inspection()
-
-
-def timeline_of(index: VideoIndex) -> Timeline:
-    for array in (index.times, index.keyframes):
-        array.flags.writeable = False  # Users' samplers see them.
-    return Timeline(index.times, index.keyframes, 0.0, index.duration)
-
-
-class _Cached(Protocol):
-    source: ByteSource
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def close(self) -> None: ...
-
-
-V = TypeVar("V", bound=_Cached)
-
-
-class VideoCache(Generic[V]):
-    """An LRU cache, bounded in count and in bytes. It closes what it evicts.
-
-    A video is taken out while in use and put back after, so threads never share a decoder.
-    """
-
-    def __init__(self, max_videos: int, max_bytes: int) -> None:
-        self._max_videos = max_videos
-        self._max_bytes = max_bytes
-        self._videos: OrderedDict[VideoRef, tuple[V, int]] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def take(self, key: VideoRef) -> V | None:
-        """Remove and return the open video, if cached. Either way, a slot is freed for it."""
-        with self._lock:
-            video = self._remove(key)
-            if video is not None and video.source.is_stale():
-                video.close()
-                video = None
-            self._shrink(self._max_videos - 1)
-            return video
-
-    def put(self, key: VideoRef, video: V) -> None:
-        with self._lock:
-            if (other := self._remove(key)) is not None:
-                other.close()
-            if video.nbytes > self._max_bytes:
-                video.close()
-                return
-            self._videos[key] = video, video.nbytes
-            self._bytes += video.nbytes
-            self._shrink(self._max_videos)
-
-    def discard(self, key: VideoRef) -> None:
-        with self._lock:
-            if (video := self._remove(key)) is not None:
-                video.close()
-
-    def clear(self) -> None:
-        with self._lock:
-            self._shrink(0)
-
-    def _remove(self, key: VideoRef) -> V | None:
-        video, size = self._videos.pop(key, (None, 0))
-        self._bytes -= size
-        return video
-
-    def _shrink(self, count: int) -> None:
-        while len(self._videos) > count or self._bytes > self._max_bytes:
-            _, (video, size) = self._videos.popitem(last=False)
-            self._bytes -= size
-            video.close()

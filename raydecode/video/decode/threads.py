@@ -11,42 +11,44 @@ from raydecode.stats import Stats, add_counts, take_counts
 from raydecode.video.bitstream import Inspection
 from raydecode.video.decode.backends import StreamDecoder
 from raydecode.video.decode.seek import decode_run
-from raydecode.video.index.model import VideoIndex
+from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.plan import Run
-from raydecode.video.picture import Picture
-from raydecode.video.pixels.convert import Converted, Converter, lost_in_rgb
+from raydecode.video.pixels.frame import Frame
+from raydecode.video.pixels.spec import PixelSpec
 
 AHEAD_BYTES = 256 << 20
 """The most that the runs in progress hold, in packets and converted frames."""
 
 NewDecoder = Callable[[Stats], tuple[StreamDecoder, Inspection | None]]
-_Done = tuple[list[tuple[int, Picture]], Exception | None, Stats]
+_Done = tuple[list[tuple[int, Frame]], Exception | None, Stats]
 
 
 class _Stopped(Exception):
     pass
 
 
-def bytes_held(index: VideoIndex, runs: Sequence[Run], converter: Converter) -> list[int]:
-    height, width = converter.output_shape(index.survey.picture_size, index.survey.stream)
-    sizes = index.packets.size
-    return [
-        converter.pixel_bytes * height * width * len(run.frames) + int(sizes[run.packets].sum())
-        for run in runs
-    ]
+def can_share(video: FrameSource, runs: Sequence[Run], spec: PixelSpec) -> bool:
+    """Whether there are several runs, and each is small enough to be held whole."""
+    return len(runs) > 1 and max(_bytes_held(video, runs, spec)) <= AHEAD_BYTES
+
+
+def _bytes_held(video: FrameSource, runs: Sequence[Run], spec: PixelSpec) -> list[int]:
+    height, width = spec.shape_for(video.index.survey.picture_size, video)
+    frame_bytes, sizes = spec.layout.nbytes * height * width, video.index.packets.size
+    return [frame_bytes * len(run.frames) + int(sizes[run.packets].sum()) for run in runs]
 
 
 def decode_runs(
-    index: VideoIndex,
+    video: FrameSource,
     runs: Sequence[Run],
     data: Iterator[bytes],
     new_decoder: NewDecoder,
-    converter: Converter,
+    spec: PixelSpec,
     threads: int,
     stats: Stats,
-) -> Iterator[tuple[int, Picture]]:
-    """As `decode_run` for each in turn. An exception comes where it would on one thread."""
-    own, stop = threading.local(), threading.Event()
+) -> Iterator[tuple[int, Frame]]:
+    """The runs' frames in order, converted. An exception comes where it would on one thread."""
+    index, own, stop = video.index, threading.local(), threading.Event()
 
     def unless_stopped(packets: list[bytes]) -> Iterator[bytes]:
         for packet in packets:
@@ -58,23 +60,17 @@ def decode_runs(
         if not hasattr(own, "decoder") or not own.decoder[0].is_idle:
             own.stats = Stats()
             own.decoder = new_decoder(own.stats)
-        done: list[tuple[int, Picture]] = []
+        done: list[tuple[int, Frame]] = []
         try:
             for frame, picture in decode_run(index, run, unless_stopped(packets), *own.decoder):
                 began = time.perf_counter()
-                image = converter.convert(picture, index.survey.stream)
-                done.append(
-                    (
-                        frame,
-                        Converted(picture.shape, image, lost_in_rgb(picture, index.survey.stream)),
-                    )
-                )
+                done.append((frame, Frame(picture, spec, video).settled()))
                 own.stats.convert_seconds += time.perf_counter() - began
         except Exception as error:
             return done, error, take_counts(own.stats)
         return done, None, take_counts(own.stats)
 
-    waiting = deque(zip(runs, bytes_held(index, runs, converter), strict=True))
+    waiting = deque(zip(runs, _bytes_held(video, runs, spec), strict=True))
     started: deque[tuple[Future[_Done], int]] = deque()
     pool, held = ThreadPoolExecutor(threads, "raydecode-decode"), 0
     try:

@@ -1,11 +1,14 @@
 """The pixel formats, and a decoded picture's pixels in any of them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from av.video.reformatter import Interpolation
 
-from raydecode.video.picture import CroppedPicture, Picture, raw_picture, reformatted
+from raydecode.errors import VideoError
+from raydecode.video.index.model import Stream
+from raydecode.video.picture import CroppedPicture, Picture, Pixels, raw_picture, reformatted
 
 
 class Layout(NamedTuple):
@@ -28,17 +31,39 @@ LAYOUTS = {
     DEPTH: Layout("float32", 1, "gray12le"),
 }
 """By ``pixel_format``. `DEPTH` is that of a LeRobot depth camera."""
+RGB, RGBA64 = LAYOUTS["rgb24"], Layout("uint16", 4, "rgba64le")
+BT709_LUMA = 0.2126, 0.7152, 0.0722
+"""The weights of red, green and blue in grey."""
 
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 def pixels_of(picture: Picture, layout: Layout) -> Any:
-    """``[H, W, C]``, in memory that the decoder won't touch."""
+    """The picture as ``[H, W, C]``, in memory that the decoder won't touch."""
+    if layout is RGB:
+        return picture.to_rgb()
     raw = raw_picture(picture)
-    assert raw is not None
+    if raw is None or (layout is LAYOUTS[DEPTH] and raw.bit_depth != 12):
+        raise VideoError("unsupported_codec", "a depth camera's video must have 12 bits")
     frame = raw.as_frame()
     converted = reformatted(frame, (frame.height, frame.width), layout.ffmpeg_name, _EXACT)
     rows = np.frombuffer(converted.planes[0], layout.dtype if layout.dtype != "float32" else "<u2")  # type: ignore[call-overload]
     pixels = rows.reshape(frame.height, -1)[:, : frame.width * layout.channels]
     pixels = pixels.copy().reshape(frame.height, frame.width, layout.channels)
     return picture.cropped(pixels) if isinstance(picture, CroppedPicture) else pixels
+
+
+def gray_of(rgb: Pixels, weights: Sequence[float]) -> Pixels:
+    """8-bit RGB as ``[H, W, 1]``."""
+    from PIL import Image
+
+    return np.array(Image.fromarray(rgb).convert("L", (*weights, 0)))[..., None]
+
+
+def lost_in_rgb(picture: Picture, stream: Stream) -> str | None:
+    """``"hdr"`` or ``"deep"`` if plain 8-bit RGB would misrepresent the picture."""
+    if (raw := raw_picture(picture)) is None:
+        return None
+    if raw.colors.is_hdr or stream.tagged_hdr:
+        return "hdr"
+    return "deep" if raw.bit_depth > 10 else None

@@ -1,7 +1,8 @@
-"""`PixelBudget`, and the shape to which a ``size`` resizes a frame."""
+"""The shape to which a ``size`` resizes a frame, and `Geometry`, the part that a sample shows."""
 
 import math
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import NamedTuple
 
 from raydecode.errors import OptionError
 from raydecode.sampling import is_whole
@@ -84,3 +85,28 @@ def resized_shape(shape: tuple[int, int], size: Size | None) -> tuple[int, int]:
     longer = int(size * max(shape) / min(shape))
     limits.check_pixels(size, longer)
     return (longer, size) if width <= height else (size, longer)
+
+
+class Geometry(NamedTuple):
+    """What a sample shows of a frame: one rectangle, at one size, mirrored or not."""
+
+    shape: tuple[int, int]
+    """The height and width that the rectangle is given in."""
+    rows: tuple[float, float] = 0, 1
+    columns: tuple[float, float] = 0, 1
+    """Where it starts and stops, as shares of the frame. So it suits a copy of any size."""
+    flip: bool = False
+
+    def is_all_of(self, image: tuple[int, ...]) -> bool:
+        """Whether an image of this shape needs neither a crop nor a resize."""
+        return self.shape == image[:2] and self.rows == self.columns == (0, 1)
+
+    def box(self, frame: tuple[int, int]) -> tuple[slice, ...]:
+        """The rectangle's rows and columns in a frame of this shape."""
+        spans = zip((self.rows, self.columns), frame, strict=True)
+        return tuple(slice(round(low * side), round(high * side)) for (low, high), side in spans)
+
+    def scales(self, frame: tuple[int, int]) -> tuple[float, ...]:
+        """The pixels of output for each pixel of a frame of this shape, down and across."""
+        spans = zip(self.shape, (self.rows, self.columns), frame, strict=True)
+        return tuple(count / (stop - start) / side for count, (start, stop), side in spans)

@@ -38,20 +38,26 @@ _STRIP_PIXELS = 1 << 15
 
 
 class Described(Protocol):
-    """An open video, or its proxy."""
+    """What converting a picture needs to know of its video. Every `FrameSource` is one."""
+
+    @property
+    def stream(self) -> Stream: ...
 
     @property
     def appearance(self) -> Appearance: ...
 
+    @property
+    def pixel_aspect(self) -> float: ...
 
-def hdr_appearance(picture: Picture, stream: Stream, video: Described) -> Appearance | None:
+
+def hdr_appearance(picture: Picture, video: Described) -> Appearance | None:
     """How to tone-map a picture, or None if it is ordinary. A spliced video may have both kinds.
 
     Raises `VideoError` for colours that can't be converted.
     """
     if (raw := raw_picture(picture)) is None:
         return None
-    colors = raw.colors
+    colors, stream = raw.colors, video.stream
     is_suspect = colors.is_hdr or colors.may_be_dolby_vision or stream.tagged_hdr
     if not (
         is_suspect or colors.matrix in YCGCO or (stream.tagged_hdr is None and colors.suit_hdr)
@@ -110,7 +116,8 @@ def tone_mapped(signal: Any, look: Appearance) -> Pixels:
     image = np.empty(signal.shape, np.uint8)
     step = max(1, _STRIP_PIXELS // signal.shape[1])  # Floats for a few rows stay in the cache.
     for top in range(0, len(image), step):
-        image[top : top + step] = _mapped(signal[top : top + step], look)
+        image[top : top + step, :, :3] = _mapped(signal[top : top + step, :, :3], look)
+    image[..., 3:] = signal[..., 3:] >> 8  # Any alpha.
     return image
 
 

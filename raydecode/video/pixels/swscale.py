@@ -9,6 +9,7 @@ import numpy as np
 from av.video.reformatter import Interpolation
 
 from raydecode.video.picture import Picture, Pixels, PyavPicture, planes_of, reformatted
+from raydecode.video.pixels.color import RGB, Layout, pixels_of
 
 _KERNELS = {
     "bilinear": Interpolation.BILINEAR,
@@ -23,19 +24,23 @@ _LEAST_SIDE, _MOST_REDUCTION = 16, 32
 def resized_in_yuv(
     picture: Picture, shape: tuple[int, int], interpolation: str = "bilinear"
 ) -> Pixels:
-    """Converts colour only at the new size. Sharp edges show it, so callers measure the result."""
+    """The picture in RGB at this shape, with its colours converted only after the resize.
+
+    That is faster, but sharp edges show it, so callers measure the result.
+    """
     assert isinstance(picture, PyavPicture)
     planar = "yuvj444p" if "j" in picture.frame.format.name else "yuv444p"
     small = reformatted(picture.frame, shape, planar, _KERNELS[interpolation])
     return cast(Pixels, reformatted(small, shape, "rgb24", Interpolation.BILINEAR).to_ndarray())
 
 
-def rgb_planes(picture: Picture) -> list[Any]:
-    """New arrays of the red, green and blue that `to_rgb` gives."""
+def channels_of(picture: Picture, layout: Layout) -> list[Any]:
+    """A new array for each channel of what `pixels_of` gives."""
     height, width = picture.shape
     # swscale converts these straight to planes, with the same result.
     if (
-        isinstance(picture, PyavPicture)
+        layout is RGB
+        and isinstance(picture, PyavPicture)
         and picture.frame.format.name in ("yuv420p", "yuvj420p")
         and not (picture.frame.interlaced_frame or height % 2 or width % _VECTOR_PIXELS)
     ):
@@ -43,7 +48,7 @@ def rgb_planes(picture: Picture) -> list[Any]:
             reformatted(picture.frame, picture.shape, "gbrp", Interpolation.BICUBIC)
         )
         return [red, green, blue]
-    return split(picture.to_rgb())
+    return split(pixels_of(picture, layout))
 
 
 def split(image: Any) -> list[Any]:

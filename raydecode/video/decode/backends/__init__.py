@@ -36,10 +36,6 @@ def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
 
 
 def open_decoder(backend: BackendName, stream: Stream) -> Decoder:
-    if stream.container == "webp":
-        from raydecode.video.container.webp import WebpDecoder
-
-        return WebpDecoder(stream)
     decoder: Decoder = _module(backend).open_decoder(stream)
     return decoder
 

@@ -1,0 +1,69 @@
+"""`Frame`: a decoded picture on its way to pixels. Every picture is converted and cut here."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from raydecode.video.picture import Picture, Shape
+from raydecode.video.pixels import color, images
+from raydecode.video.pixels.geometry import Geometry
+from raydecode.video.pixels.hdr import Described
+from raydecode.video.pixels.images import Image
+from raydecode.video.pixels.spec import PixelSpec, applied
+
+
+class Frame:
+    """A picture that is converted by a `PixelSpec` when its image is first asked for.
+
+    Its ``shape`` is known before that, so a sample's geometry can be worked out, and a frame that
+    is too large can be refused, without touching a pixel.
+    """
+
+    def __init__(
+        self, picture: Picture, spec: PixelSpec, video: Described, stands_for: Shape | None = None
+    ) -> None:
+        """``stands_for`` is the shape of the video's own picture, if this is a smaller copy."""
+        self._picture, self._spec, self._video = picture, spec, video
+        self._image: Image | None = None
+        self.decoded_shape = picture.shape
+        self.shape: Shape = spec.shape_for(stands_for or picture.shape, video)
+
+    @property
+    def image(self) -> Image:
+        """The whole frame, upright and resized, in memory that the decoder won't touch."""
+        if self._image is None:
+            self._image = self._converted()
+        return self._image
+
+    @cached_property
+    def loses(self) -> str | None:
+        """``"hdr"`` or ``"deep"`` if plain 8-bit RGB would misrepresent the picture."""
+        return color.lost_in_rgb(self._picture, self._video.stream)
+
+    def settled(self) -> Frame:
+        """Converts now and frees the picture, for a frame that will wait."""
+        _ = self.image, self.loses
+        vars(self).pop("_picture", None)
+        return self
+
+    def cut(self, geometry: Geometry | None = None) -> Image:
+        """What a sample shows of the frame, on the spec's device. Default: all of it."""
+        image = self.image
+        if geometry and not geometry.is_all_of(image.shape):
+            image = self._part(geometry)
+        if geometry and geometry.flip:
+            image = images.mirrored(image)
+        return images.on_device(image, self._spec.device)
+
+    def _converted(self) -> Image:
+        image: Image = applied(self._spec.steps(self._picture, self._video), self._picture)
+        return image
+
+    def _part(self, geometry: Geometry) -> Image:
+        part = self.image[geometry.box(self.shape)]
+        if part.shape[:2] != geometry.shape:
+            return images.pooled(self._spec.resized(part, geometry.shape))
+        # A view would keep the whole frame alive.
+        return images.pooled(part) if isinstance(part, np.ndarray) else part.clone()
