@@ -56,6 +56,13 @@ class Samples:
         parts = [part._padded(longest) for part in parts] or [Samples.unknown([], [], length)]
         return Samples(*(np.concatenate([getattr(p, name) for p in parts]) for name in _FIELDS))
 
+    def in_views(self, views: int) -> Samples:
+        """Each sample once for each view. A sample's view is its index modulo ``views``."""
+        if views == 1:
+            return self
+        repeated = self[np.repeat(np.arange(len(self)), views)]
+        return replace(repeated, index=repeated.index * views + np.arange(len(repeated)) % views)
+
     def _padded(self, length: int) -> Samples:
         if (own := self.frames.shape[1]) == length:
             return self

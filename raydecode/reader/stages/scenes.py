@@ -87,7 +87,8 @@ def _events(
             if scene := row.scene:
                 yield from scene.failure_so_far()
                 # A clip would take as much room later, so one may pass the budget on its own.
-                if held + scene.nbytes > budget.SCENE_BYTES and (held or sampler.frames):
+                is_alone = not (held or sampler.frames or reading.options.views > 1)
+                if held + scene.nbytes > budget.SCENE_BYTES and not is_alone:
                     row.is_put_off = True
                     scene.let_go()
                 held += scene.nbytes
@@ -110,7 +111,9 @@ class _Row:
         self.position = position
         self.stop = span.first_frame + span.num_frames
         self.scene: _Scene | None = None
-        self.is_put_off = False
+        # Under a budget for a clip's pixels, its frames' size is known only once it has ended.
+        has_budget = getattr(reading.options.size, "max_clip_pixels", None)
+        self.is_put_off = bool(has_budget and not sampler.frames)
         self._edges = span.shown_at(np.arange(span.num_frames + 1))
         self._finder = CutFinder[Decoded](sampler.threshold or 1)
         self._count = 0
@@ -186,15 +189,16 @@ class _Scene:
         self.start = self.end = start
         self.lost = lost
         self._wanted = row.sampler.frames
-        count = 1 if row.sampler.clip_length else self._wanted or 1
+        self._views = self._reading.options.views
+        count = self._views * (1 if row.sampler.clip_length else self._wanted or 1)
         self._samples = Samples.unknown(
             [row.position] * count, range(number * count, (number + 1) * count), 1
         )
-        pixels = self._reading.column.pixels
-        pixels = pixels.for_clip(self._wanted or 1) if row.sampler.stack else pixels
-        self._framing = Framing(self._reading, self._samples, pixels)
+        self._framing = self._framing_for(row.sampler.stack and self._wanted)
         self._holds = not (row.is_put_off or lost)
-        self._clip = self._new_clip() if self._holds and not self._wanted else None
+        is_growing = self._holds and not self._wanted
+        self._clips = [*map(self._new_clip, range(self._views))] if is_growing else []
+        """Of all its frames, one for each view."""
         self._has_failed = False
         self._candidates: dict[int, Picture] = {}
         self._candidate_bytes, self._shape = 0, (0, 0)
@@ -202,12 +206,16 @@ class _Scene:
 
     @property
     def nbytes(self) -> int:
-        return self._clip.nbytes if self._clip else len(self._candidates) * self._candidate_bytes
+        return (
+            sum(clip.nbytes for clip in self._clips) + len(self._candidates) * self._candidate_bytes
+        )
 
     def add(self, frame: int, picture: Picture | VideoError) -> None:
         self._stop = frame + 1
-        if self._clip:
-            self._clip.add(frame, self._as_frame(picture), self._seconds_to(frame))
+        if self._clips:
+            shared = self._as_frame(picture)
+            for clip in self._clips:
+                clip.add(frame, shared, self._seconds_to(frame))
         elif self._wanted and (frame - self._first) % self._stride == 0:
             if self._holds and not isinstance(picture, VideoError):
                 self._candidates[frame] = picture
@@ -219,13 +227,14 @@ class _Scene:
                 self._stride *= 2
 
     def let_go(self) -> None:
-        self._holds, self._clip, self._candidates = False, None, {}
+        self._holds, self._clips, self._candidates = False, [], {}
 
     def failure_so_far(self) -> Iterator[Failure]:
         """The failure of a clip that has grown too large, at once: its end may be an hour away."""
-        if self._clip and self._clip.error and not self._has_failed:
+        if error := next((clip.error for clip in self._clips if clip.error), None):
             self._has_failed = True
-            yield self._failure(self._samples, self._clip.error)
+            self.let_go()
+            yield self._failure(self._samples, error)
 
     def outcomes(self) -> Iterator[Outcome]:
         sampler, samples = self._row.sampler, self._samples
@@ -237,7 +246,7 @@ class _Scene:
             yield too_short(self._row.position, int(samples.index[-1]))
         else:
             about = {"scene_index": self._number, "scene_start": self.start, "scene_end": self.end}
-            for made in self._of_frames(self._wanted) if self._wanted else [self._whole()]:
+            for made in self._of_frames(self._wanted) if self._wanted else self._whole():
                 if isinstance(made, Batch):
                     own = {name: [value] for name, value in about.items()}
                     made = replace(made, values={**made.values, **own})
@@ -245,36 +254,46 @@ class _Scene:
                     made = replace(made, sample=None)  # As for any scene that fails.
                 yield made
 
-    def _whole(self) -> Outcome:
-        """All of the scene's frames as one clip."""
-        indices, clip = np.arange(self._first, self._stop), self._clip or self._new_clip()
-        self._clip = None
-        for index, frame in () if self._holds else self._decoded(indices):
-            clip.add(index, frame, self._seconds_to(index))
-        return clip.outcome(self._with_frames(indices), self.end - self.start)
+    def _whole(self) -> Iterator[Outcome]:
+        """All of the scene's frames as one clip, for each view."""
+        samples = self._with_frames(indices := np.arange(self._first, self._stop))
+        if not self._holds:
+            self._framing = self._framing_for(len(indices))
+        for view in range(self._views):
+            clip = self._clips.pop(0) if self._holds else self._new_clip(view)
+            for index, frame in () if self._holds else self._decoded(indices):
+                clip.add(index, frame, self._seconds_to(index))
+            yield clip.outcome(samples[view : view + 1], self.end - self.start)
 
     def _of_frames(self, wanted: int) -> Iterator[Outcome]:
-        """The samples of ``wanted`` frames from all over the scene: one clip, or one for each."""
-        count, stride, framing = self._stop - self._first, self._stride, self._framing
+        """The samples of ``wanted`` frames from all over the scene: a clip, or one for each."""
+        count, stride = self._stop - self._first, self._stride
         middles = (2 * np.arange(wanted) + 1) * count // (2 * wanted)
         places = np.minimum((middles + stride // 2) // stride, (count - 1) // stride)
         samples = self._with_frames(indices := self._first + places * stride)
-        frames, self._candidates = self._decoded(indices), {}
         if self._row.sampler.stack:
-            yield clip_of(framing, 0, samples, frames)
-            return
-        for index, frame in frames:
-            for at in np.flatnonzero(indices == index).tolist():
-                try:
-                    if isinstance(frame, VideoError):
-                        raise frame
-                    framing.convert(frame, 1)
-                    image = framing.cut(at, frame)
-                except VideoError as error:
-                    yield self._failure(samples[at : at + 1], error)
-                else:
-                    one = samples[at : at + 1]
-                    yield Batch(one, ([image],), image.nbytes, video=self._reading.name)
+            for at in range(self._views):
+                yield clip_of(self._framing, at, samples[at : at + 1], self._decoded(indices))
+        else:
+            for index, frame in self._decoded(indices):
+                for at in np.flatnonzero(samples.frames[:, 0] == index).tolist():
+                    yield self._single(samples[at : at + 1], at, frame)
+        self._candidates = {}
+
+    def _single(self, one: Samples, at: int, frame: Frame | VideoError) -> Outcome:
+        try:
+            if isinstance(frame, VideoError):
+                raise frame
+            self._framing.convert(frame, 1)
+            image = self._framing.cut(at, frame)
+        except VideoError as error:
+            return self._failure(one, error)
+        return Batch(one, ([image],), image.nbytes, video=self._reading.name)
+
+    def _framing_for(self, clip_length: int | None) -> Framing:
+        pixels = self._reading.column.pixels
+        pixels = pixels.for_clip(clip_length) if clip_length else pixels
+        return Framing(self._reading, self._samples, pixels)
 
     def _decoded(self, indices: Ints) -> Iterator[Framed]:
         """At least these frames: from the pictures that it holds, or else decoded again."""
@@ -286,23 +305,25 @@ class _Scene:
             return picture
         return Frame(picture, self._framing.pixels, self._reading.video)
 
-    def _new_clip(self) -> GrowingClip:
+    def _new_clip(self, view: int) -> GrowingClip:
         reading, playback = self._reading, None
         if encodes_at_once(reading):
             rate = frame_rate(reading.video.timeline) if self._row.span.is_steady else None
             playback = Playback(rate, None, pixel_aspect(reading))
-        return GrowingClip(self._framing, 0, playback)
+        return GrowingClip(self._framing, view, playback)
 
     def _seconds_to(self, frame: int) -> float:
         return max(self._row.time(frame) - self.start, 0)
 
-    def _with_frames(self, frames: Ints) -> Samples:
-        """The samples, which share out the frames and the scene's time."""
-        own, frames = self._samples, frames.reshape(len(self._samples), -1)
+    def _with_frames(self, indices: Ints) -> Samples:
+        """The samples, which share out the frames and the scene's time. A sample's views agree."""
+        own, count = self._samples, len(self._samples) // self._views
+        frames = indices.reshape(count, -1).repeat(self._views, axis=0)
         times = self._reading.video.timeline.times[frames]
         samples = Samples.of(own.row, own.index, frames, times, np.zeros(frames.shape, bool))
-        bounds = np.linspace(self.start, self.end, len(own) + 1)
-        return replace(samples, span=np.column_stack([bounds[:-1], bounds[1:]]))
+        bounds = np.linspace(self.start, self.end, count + 1)
+        spans = np.column_stack([bounds[:-1], bounds[1:]])
+        return replace(samples, span=spans.repeat(self._views, axis=0))
 
     def _failure(self, samples: Samples, error: VideoError) -> Failure:
         start, stop = int(samples.index[0]), int(samples.index[-1]) + 1

@@ -121,14 +121,7 @@ class _Selector:
             given = np.column_stack([requests.start, requests.end])
             has_own = np.isfinite(given).all(axis=1) & (inside.shape[1] == 1)
             samples = replace(samples, span=np.where(has_own[:, None], given, span))
-        return [self._in_views(samples[good])]
-
-    def _in_views(self, samples: Samples) -> Samples:
-        """Each sample once for each view. `Framing` tells them apart by their index."""
-        if (views := self.options.views) == 1:
-            return samples
-        repeated = samples[np.repeat(np.arange(len(samples)), views)]
-        return replace(repeated, index=repeated.index * views + np.arange(len(repeated)) % views)
+        return [samples[good].in_views(self.options.views)]
 
     def sampled(self, epoch: int) -> list[Samples]:
         """The samples that the sampler chooses from each row's span."""
@@ -161,7 +154,7 @@ class _Selector:
             samples = replace(samples, span=spans_of(self.options.sample or Every(), span, frames))
         if not len(samples):
             self.left_out.append(too_short(int(requests.row[at]), 0))
-        samples = self._in_views(samples)
+        samples = samples.in_views(self.options.views)
         if self.column.clip_length or not samples.is_pad.any():
             return samples
         # Only a clip has padding. A lone frame outside the span is a mistake.
