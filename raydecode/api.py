@@ -1,6 +1,6 @@
 """The public functions: their signatures and documentation. `pipeline` does the work.
 
-Their ``**options`` are listed, with types, in `raydecode.options.keywords`, and explained in
+Their ``**options`` are listed, with types, in `raydecode.options.models`, and explained in
 docs/api.md.
 """
 
@@ -16,17 +16,15 @@ from raydecode.jobs.extract import run_extraction
 from raydecode.jobs.index import run_indexing
 from raydecode.jobs.proxy import run_proxy_build
 from raydecode.options import validated
-from raydecode.options.keywords import (
+from raydecode.options.models import (
+    ClusterOptions,
     DatasetKeywords,
+    DatasetOptions,
     ExtractKeywords,
+    ExtractOptions,
     IndexKeywords,
     LeRobotKeywords,
     ProxyKeywords,
-)
-from raydecode.options.models import (
-    DatasetOptions,
-    ExtractOptions,
-    IndexOptions,
     ProxyOptions,
 )
 from raydecode.reader.spec import manifest_of
@@ -188,7 +186,7 @@ def build_index(
         RunError: No video could be indexed, the folder is in use, or the cluster can't run the job.
         RaydecodeError: The others, as in `read_frames`.
     """
-    return run_indexing(manifest, index, validated(IndexOptions, options))
+    return run_indexing(manifest, index, validated(ClusterOptions, options))
 
 
 def build_proxies(

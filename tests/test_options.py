@@ -8,7 +8,7 @@ import torch
 
 import raydecode as rd
 from raydecode.options import validated
-from raydecode.options.models import DatasetOptions, ExtractOptions, FrameOptions, IndexOptions
+from raydecode.options.models import ClusterOptions, DatasetOptions, ExtractOptions, FrameOptions
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_dataset_needs_actors():
         (rd.read_lerobot, DatasetOptions),
         (rd.extract, ExtractOptions),
         (rd.plan, ExtractOptions),
-        (rd.build_index, IndexOptions),
+        (rd.build_index, ClusterOptions),
         (rd.FrameReader.__init__, FrameOptions),
     ],
 )

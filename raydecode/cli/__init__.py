@@ -20,8 +20,8 @@ from raydecode.cli.flags import Function, flags_for, given_values, settings
 from raydecode.errors import RaydecodeError, VideoError, blame_of
 from raydecode.options import validated
 from raydecode.options.models import (
+    ClusterOptions,
     ExtractOptions,
-    IndexOptions,
     JobOptions,
     ProxyOptions,
     SourceOptions,
@@ -211,14 +211,14 @@ def _folder(location: str, storage_options: object) -> "Folder":
 @main.command()
 @click.argument("manifest", required=False)
 @click.argument("index", required=False)
-@flags_for(IndexOptions)
+@flags_for(ClusterOptions)
 @output_flags
 def index(as_json: bool, verbose: bool, **flags: Any) -> None:
     """Store the videos' indexes, for use with --index.
 
     Only new and changed videos are indexed.
     """
-    options, (manifest, folder) = settings(IndexOptions, flags, ("manifest", "index"))
+    options, (manifest, folder) = settings(ClusterOptions, flags, ("manifest", "index"))
     from raydecode.jobs.index import run_indexing
 
     with display.showing_progress() as watch:

@@ -47,7 +47,9 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     check_folders(options)
     resume, options = options.resume, options.model_copy(update={"resume": None})
     spec = make_spec(options, manifest)
-    backend = backends.choose(options.backend if options.device == "cpu" else "torchcodec")
+    backend = backends.choose(
+        "torchcodec" if options.gpu and options.decoder == "auto" else options.decoder
+    )
     spec = spec.with_backend(backend)
     executor = executor_for(options, manifest, options.index, options.proxies)
     assert isinstance(executor, RayExecutor)

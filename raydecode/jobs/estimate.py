@@ -128,7 +128,7 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
 
 def _proxy_size(options: ExtractOptions) -> int | None:
     """None if the job has proxies, or can use none."""
-    if options.proxies or what_rules_out(options) or not options.may_use_proxies:
+    if options.proxies or what_rules_out(options):
         return None
     return options.shorter_side and max(size_for(options), DEFAULT_PROXY_SIZE)
 
@@ -200,7 +200,8 @@ class _Examiner:
             if isinstance(options.sample, Scenes):
                 spans = open_spans(chosen, reading)
                 needed = frames_in(spans.values(), video.timeline)
-                chosen = replace(chosen, samples=_as_one_scene_each(options.sample, spans))
+                scenes = _as_one_scene_each(options.sample, spans)
+                chosen = replace(chosen, samples=scenes.in_views(options.views))
             lost = video.lost(chosen.samples.frames)
             is_lost = np.isin(chosen.samples.frames, list(lost)).any(axis=1)
             samples = chosen.samples[np.flatnonzero(~is_lost)]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import Any
 
-from raydecode.errors import OptionError, RunError
+from raydecode.errors import RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.manifest import WHERE_VIDEOS_ARE
 from raydecode.manifest.rows import ROW_ID, no_rows
@@ -75,9 +75,7 @@ def run_extraction(
     asked = options
     if not (options.overwrite or protocol_of(folder.location) in WEB):  # `claimed` refuses those.
         options = as_made(options, RunRecord.load(folder))
-    has_former_defaults = options.model_fields_set != asked.model_fields_set or any(
-        value is not getattr(asked, name) for name, value in options
-    )
+    has_former_defaults = any(value is not getattr(asked, name) for name, value in options)
     whole = manifest_of(source, options)
     options = for_manifest(options, whole)
     spec = extraction_spec(options, whole)
@@ -95,7 +93,7 @@ def run_extraction(
         pixel_formats={
             c.name: c.pixels.pixel_format for c in spec.pixel_columns if c.pixels.layout is not RGB
         },
-        backend=None if options.backend == "auto" else backends.choose(options.backend),
+        backend=None if options.decoder == "auto" else backends.choose(options.decoder),
     )
     folders = folder.location, options.index, options.proxies
     executor = executor_for(options, whole, *folders, quiet=quiet)
@@ -412,19 +410,5 @@ class _ExtractWorker(DecodeWorker):
 
 def for_manifest(options: ExtractOptions, manifest: Manifest) -> ExtractOptions:
     """Takes back the sampler that ``encoding="mp4"`` implies, if the rows name their frames."""
-    if options.sample is not WHOLE_SPAN:
-        return options
-    if manifest.wants_frames:
-        return options.model_copy(update={"sample": None})
-    needs_frames = {
-        "proxies": options.proxies,
-        "views": options.views > 1,
-        "device cuda": options.device != "cpu",
-        "max_clip_pixels": getattr(options.size, "max_clip_pixels", None),
-    }
-    if name := next(filter(needs_frames.get, needs_frames), None):
-        raise OptionError(
-            f"with encoding mp4, {name} needs a clip's frames to be chosen beforehand; give a "
-            "sampler, such as fps:25,stack, or lists of frames"
-        )
-    return options
+    is_implied = options.sample is WHOLE_SPAN and manifest.wants_frames
+    return options.model_copy(update={"sample": None}) if is_implied else options

@@ -15,7 +15,7 @@ import pyarrow as pa
 from raydecode.errors import RunError, VideoError
 from raydecode.manifest import LeRobotManifest, Manifest
 from raydecode.manifest import rows as names
-from raydecode.options.models import IndexOptions, JobOptions
+from raydecode.options.models import ClusterOptions
 from raydecode.output.status import INDEX_ERRORS, BadVideo, error_row
 from raydecode.reader.opener import frame_source
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
@@ -41,12 +41,15 @@ _Indexed = tuple[Entry | None, Stats]
 
 
 def run_indexing(
-    source: object, index: Location, options: IndexOptions, watch: Watch = None, quiet: bool = False
+    source: object,
+    index: Location,
+    options: ClusterOptions,
+    watch: Watch = None,
+    quiet: bool = False,
 ) -> Report:
     began, folder = time.perf_counter(), Folder(index, options.storage_options)
     manifest = manifest_of(source, options).select(())
-    job_options = JobOptions.model_construct(**dict(options))
-    executor = executor_for(job_options, manifest, folder.location, quiet=quiet)
+    executor = executor_for(options, manifest, folder.location, quiet=quiet)
     report = Report(str(folder))
     bad: list[BadVideo] = []
     with folder.claimed():
@@ -114,7 +117,7 @@ def _distinct_videos(rows: pa.Table, camera: int) -> pa.Table:
 
 class _IndexWorker:
     def __init__(
-        self, folder: Folder, options: IndexOptions, backend: BackendName, storage: Storage
+        self, folder: Folder, options: ClusterOptions, backend: BackendName, storage: Storage
     ) -> None:
         self._folder = folder
         make = partial(_Indexer, folder, options, backend, storage)
@@ -145,7 +148,7 @@ class _IndexWorker:
 
 class _Indexer:
     def __init__(
-        self, folder: Folder, options: IndexOptions, backend: BackendName, storage: Storage
+        self, folder: Folder, options: ClusterOptions, backend: BackendName, storage: Storage
     ) -> None:
         self._storage, self._options = storage, options
         self.stats = Stats()  # Unused: threads share this, so each video brings its own.

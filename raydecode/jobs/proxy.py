@@ -12,14 +12,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import RunError, VideoError
 from raydecode.jobs.index import video_units
-from raydecode.options.models import JobOptions, ProxyOptions
+from raydecode.options.models import ProxyOptions
 from raydecode.output.status import BadVideo, error_row
 from raydecode.reader.opener import frame_source
 from raydecode.reader.requests import WorkUnit, videos_at
@@ -73,12 +73,7 @@ def run_proxy_build(
 ) -> Report:
     began, folder = time.perf_counter(), Folder(place, options.storage_options)
     manifest = manifest_of(source, options).select(())
-    # PyAV's pictures can be given either back end's colours, and a proxy must suit both.
-    backend = "pyav" if options.backend == "auto" else options.backend
-    settings: dict[str, Any] = dict(options) | {"backend": backend, "size": None}
-    executor = executor_for(
-        JobOptions.model_construct(**settings), manifest, folder.location, quiet=quiet
-    )
+    executor = executor_for(options, manifest, folder.location, quiet=quiet)
     report, bad = Report(str(folder)), dict[VideoRef, _Result]()
     progress, shards = ProgressTracker(report, watch), list[int]()
 

@@ -1,12 +1,15 @@
 """Every option, defined once for the Python API, the command line and YAML.
 
-Each group is a pydantic model, which validates. `keywords` has the same names for type checkers.
+Each group is a pydantic model, which validates each value; `rules` says how they combine. The
+``TypedDict`` after it lets editors and type checkers see a call's ``**options``, and a test keeps
+the two in step.
 """
 
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 
 from pydantic import (
     AfterValidator,
@@ -20,10 +23,13 @@ from pydantic import (
 
 from raydecode.options import parsing
 from raydecode.options.presets import PRESETS, Preset
-from raydecode.sampling import Sampler, Scenes, Uniform, clip_length_of, has_variable_length
+from raydecode.sampling import Sampler, Scenes, has_variable_length
 from raydecode.storage.credentials import for_job
 from raydecode.video.limits import MAX_ROW_BYTES
 from raydecode.video.pixels.geometry import PixelBudget, Size
+
+if TYPE_CHECKING:
+    import torch
 
 Backend = Literal["auto", "torchcodec", "pyav"]
 Precision = Literal["exact", "fast"]
@@ -44,75 +50,31 @@ _Filters = dict[Filter, Annotated[float, Field(ge=0)] | None]
 DEFAULT_PROXY_SIZE = 256
 WHOLE_SPAN = Scenes(threshold=None)
 """The sampler of ``encoding="mp4"`` if none is given: each row's span as one clip."""
-_QUALITY = 95
+USUAL_QUALITY = 95
 _SAMPLES_PER_MODEL = 32
-_MOST_EPOCHS = 1_000_000
 _MOST_ACTORS = 1_000_000
 _MOST_THREADS = 256
-_STORABLE = {
-    "jpeg": ("rgb24", "gray"),
-    "png": ("rgb24", "gray", "gray16", "rgba"),
-    "mp4": ("rgb24",),
-}
-"""The pixel formats of the encodings that can't hold all."""
 _ON_ERROR = "What a failed sample does: stop the job, be left out, or stay as a null."
 
 
-_NEEDS = {
-    "random_resized_crop": "crop",
-    "crop_scale": "random_resized_crop",
-    "crop_ratio": "random_resized_crop",
-    "views": "crop",
-    "audio_channels": "audio",
-    "transform_kwargs": "transform",
-    "transform_batch_size": "transform",
-}
-_CLASHES = (
-    (
-        "random_resized_crop",
-        ("size", "random_crop", "views"),
-        "it cuts from the whole frame, at random",
-    ),
-    ("views", ("random_crop",), "each view has a fixed place"),
-    ("Scenes", ("views", "tolerance"), "its frames are chosen while decoding"),
-    ("proxies", ("Scenes", "drop"), "other pixels would give other rows"),
-    (
-        "proxies",
-        ("pixel_format", "stream_index", "square_pixels"),
-        "a proxy holds the main stream in plain RGB",
-    ),
-    ("precision fast", ("pixel_format", "antialias"), "it has its own way to resize RGB"),
-    ("proxies", ("antialias",), "a proxy has been smoothed already"),
-    (
-        "device cuda",
-        ("Scenes", "measure", "drop", "pixel_format"),
-        "that runs on the CPU",
-    ),
-)
-"""An option, those that it can't go with, and why."""
-
-
-def option(default: Any, text: str, *, recorded: bool, metavar: str = "N", **limits: Any) -> Any:
+def option(
+    default: Any, text: str, *, recorded: bool, metavar: str = "N", needs: str = "", **limits: Any
+) -> Any:
     """Declares an option. ``text`` and ``metavar`` are its help on the command line.
 
     ``recorded`` says that it changes the result. `extract` then stores it in ``_run.json``, and
-    refuses to resume with another value.
+    refuses to resume with another value. ``needs`` is an option without which it means nothing.
     """
-    extra: dict[str, Any] = {"recorded": recorded, "metavar": metavar}
+    extra: dict[str, Any] = {"recorded": recorded, "metavar": metavar, "needs": needs}
     return Field(default=default, description=text, json_schema_extra=extra, **limits)
 
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """An option that is newer than a pickle has its default."""
-        defaults = {name: field.default for name, field in type(self).model_fields.items()}
-        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
-
     @classmethod
     def declared(cls, name: str) -> Mapping[str, Any]:
-        """The ``recorded`` and ``metavar`` that `option` was given."""
+        """The ``recorded``, ``metavar`` and ``needs`` that `option` was given."""
         extra = cls.model_fields[name].json_schema_extra
         assert isinstance(extra, dict), f"{name} must be declared with option()"
         return extra
@@ -154,14 +116,43 @@ class SourceOptions(Options):
     )
 
     @property
-    def decoding_gpu(self) -> str | None:
-        """The GPU whose NVDEC is to decode, if any."""
+    def decoder(self) -> Backend:
+        """The back end that was asked for, or the one that the other options call for."""
+        return self.backend
+
+    @property
+    def gpu(self) -> str | None:
+        """The GPU that frames are wanted on, if any."""
         return None
+
+    @property
+    def gpu_share(self) -> float | None:
+        """How much of a GPU each actor was asked to reserve."""
+        return None
+
+    @property
+    def needs_torch(self) -> bool:
+        """Whether a worker will use torch, whichever back end decodes."""
+        return False
 
     @property
     def threads(self) -> int:
         """How many threads decode one video."""
         return 1
+
+
+class SourceKeywords(TypedDict, total=False):
+    columns: Mapping[str, str | None] | str | None
+    column_names: Sequence[str] | None
+    uri_template: str | None
+    storage_options: Mapping[str, Any] | str | None
+    backend: Backend
+
+
+class RootKeyword(TypedDict, total=False):
+    """Apart from the others, because `read_lerobot` has an argument of this name."""
+
+    root: str | os.PathLike[str] | None
 
 
 class FrameOptions(SourceOptions):
@@ -197,24 +188,36 @@ class FrameOptions(SourceOptions):
         recorded=True,
         metavar="SIZE",
     )
-    random_crop: bool = option(False, "Place the crop at random for each sample.", recorded=True)
+    random_crop: bool = option(
+        False, "Place the crop at random for each sample.", recorded=True, needs="crop"
+    )
     random_resized_crop: bool = option(
-        False, "Cut a random part of each sample, and resize it to the crop.", recorded=True
+        False,
+        "Cut a random part of each sample, and resize it to the crop.",
+        recorded=True,
+        needs="crop",
     )
     crop_scale: _Bounds = option(
         (0.08, 1.0),
         "That part's share of the area. Default: 0.08,1.",
         recorded=True,
+        needs="random_resized_crop",
         metavar="LOW,HIGH",
     )
     crop_ratio: _Bounds = option(
         (3 / 4, 4 / 3),
         "Its width over its height. Default: 3/4,4/3.",
         recorded=True,
+        needs="random_resized_crop",
         metavar="LOW,HIGH",
     )
     views: int = option(
-        1, "Give this many crops of each sample, along the frame.", recorded=True, ge=1, le=64
+        1,
+        "Give this many crops of each sample, along the frame.",
+        recorded=True,
+        needs="crop",
+        ge=1,
+        le=64,
     )
     random_flip: bool = option(False, "Mirror half of the samples, left to right.", recorded=True)
     pixel_format: PixelFormat = option("rgb24", "The frames' channels and depth.", recorded=True)
@@ -230,7 +233,9 @@ class FrameOptions(SourceOptions):
     audio: int | None = option(
         None, "Add each sample's sound, at this many Hz.", recorded=True, ge=1000, le=384_000
     )
-    audio_channels: int = option(1, "1 for mono, 2 for stereo.", recorded=True, ge=1, le=2)
+    audio_channels: int = option(
+        1, "1 for mono, 2 for stereo.", recorded=True, needs="audio", ge=1, le=2
+    )
     measure: Annotated[tuple[Measure, ...] | None, BeforeValidator(parsing.names)] = option(
         None, "Add columns: brightness, sharpness, motion, phash.", recorded=True, metavar="NAMES"
     )
@@ -251,6 +256,7 @@ class FrameOptions(SourceOptions):
         None,
         "Arguments for the transform, or its class.",
         recorded=False,
+        needs="transform",
         metavar="PAIRS",
         repr=False,
     )
@@ -258,6 +264,7 @@ class FrameOptions(SourceOptions):
         None,
         "The samples in each call of the transform, from any videos. Default: 32 for a class.",
         recorded=False,
+        needs="transform",
         ge=1,
     )
     seed: int = option(0, "Decides every random choice.", recorded=True, ge=0, lt=1 << 64)
@@ -306,25 +313,40 @@ class FrameOptions(SourceOptions):
 
     @property
     def shorter_side(self) -> int | None:
-        """Of the resized frames. For a pixel budget, that of a 16:9 video."""
-        size = self.crop if self.random_resized_crop else self.size
+        """The shorter side of the resized frames. For a pixel budget, that of a 16:9 video."""
+        size = self.size or (self.crop if self.random_resized_crop else None)
         if isinstance(size, PixelBudget):
             return math.isqrt(size.max_pixels * 9 // 16)
         return min(size) if isinstance(size, tuple) else size
 
     @property
     def is_fast(self) -> bool:
-        """Filters choose rows by their pixels, and swscale's bicubic kernel is another one."""
-        return self.precision == "fast" and not self.drop and self.interpolation != "bicubic"
+        """Whether swscale resizes in torch's place. Fast precision allows it, where it is close.
+
+        Filters choose rows by their pixels, so those stay exact. swscale always smooths, has
+        another bicubic kernel, and runs on the CPU.
+        """
+        can_be_close = self.antialias and self.interpolation != "bicubic" and not self.gpu
+        return self.precision == "fast" and can_be_close and not self.drop
+
+    @property
+    def decoder(self) -> Backend:
+        # PyAV loads no torch, and TorchCodec converts only to RGB.
+        needs_pyav = self.is_fast or self.pixel_format != "rgb24"
+        return "pyav" if needs_pyav and self.backend == "auto" else self.backend
 
     @property
     def has_torchcodec_colors(self) -> bool:
-        return self.is_fast and "backend" not in self.model_fields_set
+        """Whether PyAV decodes only for speed, and so is held to the default back end's colours."""
+        return self.is_fast and self.backend == "auto" and self.pixel_format == "rgb24"
 
     @property
-    def decoding_gpu(self) -> str | None:
-        # Cuts are found in the CPU's pictures, so that they are the same on any device.
-        return None if self.device == "cpu" or isinstance(self.sample, Scenes) else self.device
+    def gpu(self) -> str | None:
+        return None if self.device == "cpu" else self.device
+
+    @property
+    def needs_torch(self) -> bool:
+        return bool(self.transform or (self.shorter_side and not self.is_fast))
 
     @property
     def bound_transform(self) -> Callable[..., Any] | None:
@@ -334,7 +356,7 @@ class FrameOptions(SourceOptions):
 
     @property
     def samples_per_transform(self) -> int | None:
-        """None if the transform takes each video's batches as they come, or there is none."""
+        """The transform's batch size. None if it takes each video's batches as they come."""
         is_class = isinstance(self.transform, type)
         return self.transform_batch_size or (_SAMPLES_PER_MODEL if is_class else None)
 
@@ -350,20 +372,6 @@ class FrameOptions(SourceOptions):
         return is_relative or isinstance(self.sample, Scenes)
 
     @property
-    def may_use_proxies(self) -> bool:
-        given = self._given
-        return not any(
-            given[other] for name, others, _ in _CLASHES if name == "proxies" for other in others
-        )
-
-    @property
-    def _given(self) -> dict[str, bool]:
-        """Which options aren't at their defaults, under the names that `_CLASHES` has."""
-        given = {name: value != type(self).model_fields[name].default for name, value in self}
-        values = {"device cuda": given["device"], "precision fast": given["precision"]}
-        return given | values | {"Scenes": isinstance(self.sample, Scenes)}
-
-    @property
     def threads(self) -> int:
         cpus = getattr(self, "cpus_per_actor", None) or 1
         return self.num_threads or min(max(1, int(cpus)), _MOST_THREADS)
@@ -376,70 +384,53 @@ class FrameOptions(SourceOptions):
             given["sample"] = WHOLE_SPAN
         if given.get("format", "parquet") != "parquet" and given.get("encoding") is None:
             given["encoding"] = "jpeg" if given.get("pixel_format", "rgb24") == "rgb24" else "png"
-        # TorchCodec converts only to RGB.
-        if given.get("pixel_format", "rgb24") != "rgb24" and given.get("backend", "auto") == "auto":
-            given["backend"] = "pyav"
         return given
 
-    @model_validator(mode="after")
-    def _fast_needs_no_torch(self) -> Self:
-        """It decodes with PyAV. Unless that was asked for, it is held to TorchCodec's colours."""
-        if self.is_fast and self.backend == "auto":
-            vars(self)["backend"] = "pyav"
-            self.model_fields_set.discard("backend")
-        return self
 
-    @model_validator(mode="after")
-    def _options_combine(self) -> Self:
-        given = self._given
-        # Only the manifest shows whether that one is used, so `for_manifest` checks it.
-        given["Scenes"] &= self.sample is not WHOLE_SPAN
-        for name, needed in _NEEDS.items():
-            if given[name] and not given[needed]:
-                raise ValueError(f"{name} needs {needed}")
-        for name, others, reason in _CLASHES:
-            if given[name] and (other := next(filter(given.__getitem__, others), None)):
-                raise ValueError(f"{name} doesn't go with {other}: {reason}")
-        for name in ("crop_scale", "crop_ratio"):
-            if (bounds := getattr(self, name))[0] > bounds[1]:
-                raise ValueError(f"{name} must give its lower bound first, not {bounds}")
-        if self.crop_scale[1] > 1:
-            raise ValueError("crop_scale is a share of the frame's area, so it is at most 1")
-        if self.pixel_format != "rgb24" and self.backend == "torchcodec":
-            raise ValueError("pixel_format needs the pyav back end; leave out backend")
-        if (
-            given["Scenes"]
-            and has_variable_length(self.sample)
-            and getattr(self.size, "max_clip_pixels", None)
-        ):
-            raise ValueError("max_clip_pixels needs a clip's length beforehand; give Scenes frames")
-        return self
-
-    @model_validator(mode="after")
-    def _frames_can_be_made(self) -> Self:
-        if self.device != "cpu" and (self.proxies or self.precision == "fast" or self.num_threads):
-            raise ValueError("proxies, precision fast and num_threads are for the CPU, not cuda")
-        if self.precision == "fast" and self.backend == "torchcodec":
-            raise ValueError("precision fast needs the pyav back end; leave out backend")
-        if self.random_crop and not self.crop:
-            raise ValueError("random_crop needs crop, the size to cut out")
-        if self.crop and isinstance(self.size, tuple | int):
-            height, width = self.crop
-            if isinstance(self.size, int):
-                fits = min(height, width) <= self.size
-            else:
-                fits = height <= self.size[0] and width <= self.size[1]
-            if not fits:
-                raise ValueError(f"a crop of {width}x{height} doesn't fit in the resized frame")
-        if self.tolerance and clip_length_of(self.sample) and not isinstance(self.sample, Uniform):
-            raise ValueError("tolerance would break the spacing of a clip's frames; leave it out")
-        if self.device != "cpu" and self.backend == "pyav":
-            raise ValueError("device cuda needs the torchcodec back end")
-        return self
+class FrameKeywords(SourceKeywords, total=False):
+    preset: Preset | None
+    sample: Sampler | str | None
+    tolerance: float
+    size: int | Sequence[int] | PixelBudget | str | None
+    interpolation: Interpolation
+    antialias: bool
+    crop: int | Sequence[int] | str | None
+    random_crop: bool
+    random_resized_crop: bool
+    crop_scale: Sequence[float] | str
+    crop_ratio: Sequence[float] | str
+    views: int
+    random_flip: bool
+    pixel_format: PixelFormat
+    stream_index: int | None
+    tone_map: bool
+    square_pixels: bool
+    audio: int | None
+    audio_channels: int
+    measure: Sequence[Measure] | str | None
+    drop: Sequence[Filter] | Mapping[Filter, float | None] | str | None
+    transform: Callable[..., Any] | str | None
+    transform_kwargs: Mapping[str, Any] | str | None
+    transform_batch_size: int | None
+    seed: int
+    keep_columns: Sequence[str] | None
+    on_error: OnError
+    index: str | os.PathLike[str] | None
+    proxies: str | os.PathLike[str] | None
+    precision: Precision
+    num_threads: int | None
+    device: "str | torch.device"
+    max_open_videos: int
+    max_cache_bytes: int | str
+    max_row_bytes: int | str | None
 
 
-class ClusterOptions(Options):
-    """How much of the cluster a job takes."""
+class ReaderKeywords(FrameKeywords, RootKeyword):
+    pass
+
+
+class ClusterOptions(SourceOptions):
+    """How much of the cluster a job takes. These are all the options of `build_index`."""
 
     num_actors: int | None = option(
         None,
@@ -454,6 +445,16 @@ class ClusterOptions(Options):
     hang_timeout: float = option(
         120, "Seconds without progress after which a video has hung.", recorded=False, gt=0, le=1e6
     )
+
+
+class ClusterKeywords(TypedDict, total=False):
+    num_actors: int | None
+    cpus_per_actor: float | None
+    hang_timeout: float
+
+
+class IndexKeywords(ClusterKeywords, SourceKeywords, RootKeyword):
+    pass
 
 
 class LeRobotOptions(Options):
@@ -489,11 +490,17 @@ class JobOptions(LeRobotOptions, ClusterOptions, FrameOptions):
         False, "Resume though the transform's or sampler's code was edited.", recorded=False
     )
 
-    @model_validator(mode="after")
-    def _gpus_are_used(self) -> Self:
-        if self.gpus_per_actor and self.device == "cpu" and not self.transform:
-            raise ValueError("gpus_per_actor would reserve GPUs for nothing; add device cuda")
-        return self
+    @property
+    def gpu_share(self) -> float | None:
+        return self.gpus_per_actor
+
+
+class JobKeywords(ClusterKeywords, FrameKeywords, total=False):
+    episodes: Sequence[int] | str | None
+    cameras: Sequence[str] | None
+    delta_timestamps: Mapping[str, Sequence[float]] | str | None
+    gpus_per_actor: float | None
+    allow_changed_code: bool
 
 
 class DatasetOptions(JobOptions):
@@ -509,20 +516,17 @@ class DatasetOptions(JobOptions):
         None, "The states of what has been consumed already.", recorded=False, repr=False
     )
 
-    @model_validator(mode="after")
-    def _dataset_can_run(self) -> Self:
-        if self.num_actors == 0:
-            raise ValueError(
-                "num_actors is 0, but a Ray dataset needs actors; FrameReader reads without Ray"
-            )
-        if self.epochs is not None and self.start_epoch >= self.epochs:
-            raise ValueError(
-                f"start_epoch is {self.start_epoch}, but {self.epochs} epochs end with number "
-                f"{self.epochs - 1}"
-            )
-        if self.epochs is not None and self.epochs - self.start_epoch > _MOST_EPOCHS:
-            raise ValueError(f"epochs is {self.epochs}, but a pass runs at most {_MOST_EPOCHS:,}")
-        return self
+
+class LeRobotKeywords(JobKeywords, total=False):
+    shuffle: bool
+    epochs: int | None
+    start_epoch: int
+    ordered: bool
+    resume: object
+
+
+class DatasetKeywords(LeRobotKeywords, RootKeyword):
+    pass
 
 
 class ExtractOptions(JobOptions):
@@ -535,7 +539,7 @@ class ExtractOptions(JobOptions):
         recorded=True,
     )
     format: Format = option("parquet", "How samples are laid out in the folder.", recorded=True)
-    quality: int = option(_QUALITY, "JPEG or MP4 quality.", recorded=True, ge=1, le=100)
+    quality: int = option(USUAL_QUALITY, "JPEG or MP4 quality.", recorded=True, ge=1, le=100)
     raw_audio: bool = option(
         False, "Store an MP4's sound as samples too, in the audio column.", recorded=True
     )
@@ -544,7 +548,10 @@ class ExtractOptions(JobOptions):
     )
     append: bool = option(False, "Do the rows and videos that are new or changed.", recorded=False)
     prune: bool = option(
-        False, "With append, delete the samples of rows that the manifest lacks.", recorded=False
+        False,
+        "With append, delete the samples of rows that the manifest lacks.",
+        recorded=False,
+        needs="append",
     )
     retry_errors: bool = option(False, "Try the failed samples again.", recorded=False)
     max_errors: int | None = option(None, "Stop after more errors than this.", recorded=False, ge=0)
@@ -558,47 +565,31 @@ class ExtractOptions(JobOptions):
     def keeps_sound_in_clips(self) -> bool:
         return self.encoding == "mp4" and not self.raw_audio
 
-    @model_validator(mode="after")
-    def _frames_can_be_stored(self) -> Self:
-        if self.quality != _QUALITY and self.encoding not in ("jpeg", "mp4"):
-            raise ValueError(f"quality is for encoding jpeg or mp4, not {self.chosen_encoding}")
-        if self.chosen_encoding == "tensor" and not self.fixed_shape:
-            raise ValueError(
-                "encoding tensor needs every frame to have one shape; give size as WIDTHxHEIGHT, "
-                "or a crop, or use encoding raw"
-            )
-        encoding = self.chosen_encoding
-        if encoding == "tensor" and has_variable_length(self.sample):
-            raise ValueError("encoding tensor needs clips of one length; use encoding raw")
-        if self.format != "parquet" and encoding not in _STORABLE:
-            raise ValueError(f"format {self.format} holds files; use encoding jpeg, png or mp4")
-        if self.pixel_format not in _STORABLE.get(encoding, [self.pixel_format]):
-            raise ValueError(
-                f"encoding {encoding} can't hold {self.pixel_format}; use encoding raw, in Parquet"
-            )
-        if self.format in ("images", "webdataset") and self.on_error == "keep":
-            raise ValueError(
-                f"format {self.format} has no file for a failed sample; use on_error skip"
-            )
-        if self.prune and not self.append:
-            raise ValueError("prune needs append")
-        if self.append and self.overwrite:
-            raise ValueError("give either append or overwrite")
-        if self.chosen_encoding == "tensor" and self.transform and self.on_error == "keep":
-            raise ValueError(
-                "a null tensor needs a shape, and a transform's is unknown; use on_error skip, or "
-                "encoding raw"
-            )
-        return self
+
+class ExtractKeywords(JobKeywords, RootKeyword, total=False):
+    encoding: Encoding | None
+    format: Format
+    quality: int
+    raw_audio: bool
+    append: bool
+    prune: bool
+    overwrite: bool
+    retry_errors: bool
+    max_errors: int | None
 
 
-class IndexOptions(ClusterOptions, SourceOptions):
-    """The options of `build_index`."""
-
-
-class ProxyOptions(IndexOptions):
+class ProxyOptions(ClusterOptions):
     """The options of `build_proxies`."""
 
     size: Annotated[int, BeforeValidator(parsing.proxy_size)] = option(
         DEFAULT_PROXY_SIZE, "The proxies' shorter side.", recorded=True, ge=16, le=2160
     )
+
+    @property
+    def decoder(self) -> Backend:
+        # PyAV's pictures can be given either back end's colours, and a proxy must suit both.
+        return "pyav" if self.backend == "auto" else self.backend
+
+
+class ProxyKeywords(IndexKeywords, total=False):
+    size: int

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypedDict
 
 from raydecode import __version__
-from raydecode.options.models import ExtractOptions
+from raydecode.options.models import USUAL_QUALITY, ExtractOptions
 from raydecode.output import layout
 from raydecode.output.code.callables import fingerprints_of, name_of, without_code
 from raydecode.sampling import Fps
@@ -184,20 +184,18 @@ def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions
     sample = options.sample
     if record.raydecode == "0.1.0" and isinstance(sample, Fps) and sample.min_frames:
         former["sample"] = replace(sample, repeat=False)
-    made = options.model_copy(update=former)
-    # Fast precision has PyAV's own colours if that back end was asked for, as it always had in 0.1.
-    if options.is_fast and record.plan:
-        if record.raydecode == "0.1.0" or "backend" in (record.invocation or {}).get("values", {}):
-            made.model_fields_set.add("backend")
-        else:
-            made.model_fields_set.discard("backend")
-    return made
+    # Fast precision has PyAV's own colours only if that back end was asked for.
+    if options.is_fast and record.plan and options.backend != "torchcodec":
+        former.setdefault(
+            "backend", (record.invocation or {}).get("values", {}).get("backend", "auto")
+        )
+    return options.model_copy(update={k: v for k, v in former.items() if v != getattr(options, k)})
 
 
 def _as_json(options: ExtractOptions) -> dict[str, Any]:
     values = {name: value for name, value in options if options.declared(name)["recorded"]}
     values["encoding"] = options.chosen_encoding
-    is_usual = options.quality == ExtractOptions.model_fields["quality"].default
+    is_usual = options.quality == USUAL_QUALITY
     values["quality"] = None if is_usual and options.chosen_encoding != "jpeg" else options.quality
     values["device"] = options.device.partition(":")[0]  # Any GPU may carry on.
     values["root"] = options.root and redact(options.root)

@@ -21,8 +21,7 @@ from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.manifest.values import resolve_uri
 from raydecode.options import validated
-from raydecode.options.keywords import ReaderKeywords
-from raydecode.options.models import FrameOptions
+from raydecode.options.models import FrameOptions, ReaderKeywords
 from raydecode.reader.columns.arrow import shape_of
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend

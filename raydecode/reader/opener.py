@@ -8,6 +8,7 @@ from functools import partial
 from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import FrameOptions, SourceOptions
+from raydecode.sampling import Scenes
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.folder import Folder
@@ -66,13 +67,15 @@ def frame_source(
 ) -> FrameSource:
     """The `FrameSource` that reads these bytes, and then owns them. ``known`` is their index."""
     stream = getattr(options, "stream_index", None)
+    # Cuts are found in the CPU's pictures, so that they are the same on any device.
+    finds_cuts = isinstance(getattr(options, "sample", None), Scenes)
     with ExitStack() as undo:
         undo.callback(source.close)
         if known.survey.stream.container == "webp" if known else webp.is_webp(source):
             from raydecode.video.decode.animated_webp import AnimatedWebp  # It imports Pillow.
 
             video: FrameSource = AnimatedWebp(source, webp.survey(source, stream), stats)
-        elif device := options.decoding_gpu:
+        elif (device := options.gpu) and not finds_cuts:
             from raydecode.video.decode.gpu_video import GpuVideo  # It imports torch.
 
             video = GpuVideo(name, device, source, backend, stats, known, options.threads, stream)
@@ -235,15 +238,14 @@ class Opener:
         return index
 
 
-def choose_backend(options: FrameOptions) -> BackendName:
-    """Raises `BackendError` unless the decoder and the device work in this process."""
-    if options.device == "cpu":
-        return backends.choose(options.backend)
-    backend = backends.choose("torchcodec")
-    from raydecode.video.decode.backends import nvdec_decoder
+def choose_backend(options: SourceOptions) -> BackendName:
+    """The back end to decode with. Raises `BackendError` unless it and the device work here."""
+    if options.gpu:
+        backends.choose("torchcodec")
+        from raydecode.video.decode.backends import nvdec_decoder
 
-    nvdec_decoder.self_test(options.device)
-    return backend
+        nvdec_decoder.self_test(options.gpu)
+    return backends.choose(options.decoder)
 
 
 class VideoCache:

@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from raydecode.errors import BackendError, OptionError, RaydecodeError, RunError, blame_of
-from raydecode.options.models import JobOptions
+from raydecode.options.models import ClusterOptions
 from raydecode.runtime import _ray_compat
 from raydecode.runtime.worker import check_paths
 from raydecode.stats import Stats
@@ -116,15 +116,15 @@ class Reservation:
 
 
 def reservation(
-    options: JobOptions, capacity: Capacity, *, autoscales: bool, shares_cluster: bool
+    options: ClusterOptions, capacity: Capacity, *, autoscales: bool, shares_cluster: bool
 ) -> Reservation:
     """``shares_cluster``: what consumes the frames needs CPUs and GPUs, and must never wait."""
-    if options.device not in ("cpu", "cuda", "cuda:0"):
+    if options.gpu not in (None, "cuda", "cuda:0"):
         raise OptionError(
-            f"device is {options.device}, but on Ray each actor sees only the GPU that it is "
+            f"device is {options.gpu}, but on Ray each actor sees only the GPU that it is "
             "given; use device cuda, or run without Ray"
         )
-    if not shares_cluster or options.device == "cpu" or options.gpus_per_actor:
+    if not shares_cluster or not options.gpu or options.gpu_share:
         return _fitted(options, capacity, autoscales, shares_cluster)
     workers = capacity.gpu_workers()
     if not workers.nodes:
@@ -144,11 +144,11 @@ def reservation(
 
 
 def _fitted(
-    options: JobOptions, capacity: Capacity, autoscales: bool, shares_cluster: bool
+    options: ClusterOptions, capacity: Capacity, autoscales: bool, shares_cluster: bool
 ) -> Reservation:
     total = capacity.total("CPU")
     autoscales = autoscales or not total
-    gpus = options.gpus_per_actor or (0 if options.device == "cpu" else GPUS_PER_ACTOR)
+    gpus = options.gpu_share or (GPUS_PER_ACTOR if options.gpu else 0)
     cores = options.cpus_per_actor or 1
     per_gpu = math.floor(1 / gpus + 1e-9) if gpus else 0  # An actor can't span two GPUs.
     by_node = [
@@ -205,10 +205,10 @@ class _Turns:
         return self._counts[key]
 
 
-def choose_gpu(options: JobOptions) -> None:
+def choose_gpu(options: ClusterOptions) -> None:
     """An actor that reserves no GPU sees all of its node's. Such actors take one each, in turn."""
     context = ray.get_runtime_context()
-    if options.device == "cpu" or context.get_accelerator_ids().get("GPU"):
+    if not options.gpu or context.get_accelerator_ids().get("GPU"):
         return
     node = context.get_node_id()
     count = int(current_capacity().nodes[node].get("GPU", 0))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from raydecode.errors import RunError, VideoError
 from raydecode.manifest import Manifest
-from raydecode.options.models import JobOptions
+from raydecode.options.models import ClusterOptions
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.requests import WorkUnit
 from raydecode.runtime.guard import Isolated, Protection
@@ -46,7 +46,7 @@ class Worker(Protocol):
 
 
 def executor_for(
-    options: JobOptions, manifest: Manifest, *folders: str | None, quiet: bool = False
+    options: ClusterOptions, manifest: Manifest, *folders: str | None, quiet: bool = False
 ) -> Executor:
     """``folders`` are those that the workers will use. Ray starts only when it is first needed."""
     if options.num_actors == 0:
@@ -59,7 +59,7 @@ def executor_for(
 class Executor:
     """Runs everything in the caller's process: a debugger can see it, and a crash ends it."""
 
-    options: JobOptions
+    options: ClusterOptions
     uses_ray = False
 
     def start(self) -> BackendName:
@@ -124,7 +124,7 @@ class RayExecutor(Executor):
 
         # Loading torch takes seconds. Try it here while Ray starts, in case this node will do.
         here = None
-        if not ray.is_initialized() and self.options.device == "cpu":
+        if not ray.is_initialized() and not self.options.gpu:
             here = ThreadPoolExecutor(1).submit(_try_in_child, self.options)
         settings = self.reserve(shares_cluster=False).arguments
         node = cluster.current_capacity().nodes.get(ray.get_runtime_context().get_node_id(), {})
@@ -178,14 +178,14 @@ class RayExecutor(Executor):
         return cluster.exchange_with_cache(keys, new)
 
 
-def _try(options: JobOptions, paths: Sequence[str] = ()) -> tuple[BackendName, str | None]:
+def _try(options: ClusterOptions, paths: Sequence[str] = ()) -> tuple[BackendName, str | None]:
     """The back end that works in this process, and why it is only the second best."""
     backend = prepare_process(options, paths)
-    return backend, backends.torchcodec_problem() if options.backend == "auto" else None
+    return backend, backends.torchcodec_problem() if options.decoder == "auto" else None
 
 
 def _try_in_task(
-    options: JobOptions, paths: Sequence[str], name: str
+    options: ClusterOptions, paths: Sequence[str], name: str
 ) -> tuple[BackendName, str | None]:
     from raydecode.runtime import cluster
 
@@ -193,7 +193,7 @@ def _try_in_task(
         return _try(options, paths)
 
 
-def _try_in_child(options: JobOptions) -> tuple[BackendName, str | None]:
+def _try_in_child(options: ClusterOptions) -> tuple[BackendName, str | None]:
     """So that the driver doesn't hold torch."""
     with closing(Isolated(lambda: lambda: map(_try, [options]), _LOADING_SECONDS)) as child:
         found: tuple[BackendName, str | None] = next(child())

@@ -17,7 +17,7 @@ from ray.data import ActorPoolStrategy, DataContext, Dataset, Datasource, ReadTa
 from ray.data.block import BlockMetadata
 
 from raydecode.errors import RunError
-from raydecode.options.models import JobOptions
+from raydecode.options.models import ClusterOptions, JobOptions
 from raydecode.output import plan
 from raydecode.runtime import _ray_compat, cluster
 from raydecode.runtime.executor import DYING_AT_START, UnitSource, Worker
@@ -36,7 +36,7 @@ _DRIVER_BYTES = 64 << 20
 @dataclass(frozen=True)
 class ActorSetup:
     make_worker: Callable[[], Worker]
-    options: JobOptions
+    options: ClusterOptions
     paths: Sequence[str]
     environment: dict[str, str] = field(default_factory=retry.for_workers)
     most_deaths: int = field(default_factory=lambda: MOST_DEATHS)
@@ -175,7 +175,7 @@ def stream_units(
     dataset = _map_units(_from_tasks(sources, count, ordered), Actor, setup, pool, reservation)
     context = dataset.context
     context.execution_options.preserve_order |= ordered
-    if setup.options.samples_per_transform:
+    if isinstance(setup.options, JobOptions) and setup.options.samples_per_transform:
         context.execution_no_progress_timeout_s = -1  # A model may take any time to load.
     if context.execution_no_progress_timeout_s > 0:
         # A hung video is tried in the actor and again in isolation, and storage may be retrying.

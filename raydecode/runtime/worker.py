@@ -11,7 +11,7 @@ from functools import partial
 import pyarrow as pa
 
 from raydecode.errors import RunError
-from raydecode.options.models import JobOptions
+from raydecode.options.models import ClusterOptions, JobOptions
 from raydecode.output.append.changes import VersionLog
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.engine import Decode, Engine, read_unit
@@ -60,7 +60,7 @@ class _Decoder(Engine):
         return self.decode(self._spec, videos, unit, column)
 
 
-def prepare_process(options: JobOptions, paths: Sequence[str] = ()) -> BackendName:
+def prepare_process(options: ClusterOptions, paths: Sequence[str] = ()) -> BackendName:
     """Loads what decoding needs, before the watchdog runs. Gives the back end that works here.
 
     It changes settings of the whole process, so it is never called in a user's own.
@@ -71,8 +71,7 @@ def prepare_process(options: JobOptions, paths: Sequence[str] = ()) -> BackendNa
     os.environ["OMP_NUM_THREADS"] = str(threads)
     with _frozen_gc():
         backend = choose_backend(options)
-        resizes = options.shorter_side and not options.is_fast
-        if resizes or options.transform or backend != "pyav":
+        if options.needs_torch or backend != "pyav":
             import torch
 
             torch.set_num_threads(threads)

@@ -10,7 +10,7 @@ import torch
 
 from raydecode.errors import OptionError
 from raydecode.manifest.rows import ROW_ID, with_samples
-from raydecode.options.keywords import ReaderKeywords
+from raydecode.options.models import ReaderKeywords
 from raydecode.reader.frame_reader import FrameReader, checked_epoch, is_random, opened
 from raydecode.training.torch_values import values_of
 

@@ -16,7 +16,7 @@ import raydecode as rd
 from raydecode.cli import doctor
 from raydecode.cli.doctor import Check
 from raydecode.cli.flags import settings
-from raydecode.options.models import ExtractOptions, IndexOptions
+from raydecode.options.models import ClusterOptions, ExtractOptions
 from tests.support import oracle
 from tests.support.awkward import read_number
 from tests.support.command import command, invoke, run
@@ -99,7 +99,7 @@ def test_flags_override_yaml_and_one_file_serves_several_commands(tmp_path):
         2,
         ["in/", "other/"],
     )
-    assert settings(IndexOptions, {"config": str(config)}, ("manifest", "index"))[1] == [
+    assert settings(ClusterOptions, {"config": str(config)}, ("manifest", "index"))[1] == [
         "in/",
         "/i",
     ]

@@ -10,7 +10,6 @@ exist are left alone.
 import inspect
 import json
 import lzma
-import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -93,13 +92,6 @@ def write_defaults(golden):
 def _defaults(function):
     parameters = inspect.signature(function).parameters.values()
     return {each.name: each.default for each in parameters if each.default is not each.empty}
-
-
-def write_pickles():
-    from tests.golden.test_public_api import READER_OPTIONS, SAMPLERS
-
-    (DATA / "samplers.pickle").write_bytes(pickle.dumps(SAMPLERS))
-    (DATA / "reader.pickle").write_bytes(pickle.dumps(rd.FrameReader(**READER_OPTIONS)))
 
 
 def write_run_records(golden, bucket, memory_store, ray_cluster, tmp_path):

@@ -1,4 +1,4 @@
-"""A user's script still works: the names, options, attributes and pickles of the release."""
+"""A user's script still works: the names, options and attributes of the release."""
 
 import dataclasses
 import pickle
@@ -63,20 +63,17 @@ def test_samplers_have_the_released_arguments_and_defaults(golden):
         assert (sampler, getattr(sampler, "clip_length", None)) == (released, length)
 
 
-def test_the_releases_pickled_samplers_load():
-    assert pickle.loads((DATA / "samplers.pickle").read_bytes()) == SAMPLERS
+def test_samplers_can_be_pickled():
     assert pickle.loads(pickle.dumps(SAMPLERS)) == SAMPLERS
 
 
-@pytest.mark.parametrize("source", ["the release's pickle", "a new pickle", "no pickle"])
+@pytest.mark.parametrize("source", ["a new pickle", "no pickle"])
 def test_a_pickled_reader_reads_the_same(source, golden, videos):
     reader = rd.FrameReader(**READER_OPTIONS)
     rows = {"path": [str(videos / name) for name in ("plain.mp4", "empty.mp4")], "label": [1, 2]}
     reader.read(rows)
     if source == "a new pickle":
         reader = pickle.loads(pickle.dumps(reader))
-    elif source == "the release's pickle":
-        reader = pickle.loads((DATA / "reader.pickle").read_bytes())
     golden.check_table("api/reader", reader.read(rows), reader.backend, folder=videos)
 
 

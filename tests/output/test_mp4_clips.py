@@ -281,9 +281,9 @@ def test_a_transform_that_drops_frames_leaves_the_clip_as_long(steady, tmp_path)
     assert "audio" not in row
 
 
-def test_listed_frames_take_options_that_whole_spans_cannot(steady, tmp_path):
+def test_listed_frames_and_whole_spans_have_views(steady, tmp_path):
     options = {"crop": 32, "views": 3}
     rows = exported([{"uri": str(steady), "frame_index": [0, 1, 2]}], tmp_path / "a", **options)
     assert [len(row["times"]) for row in rows] == [3, 3, 3]
-    with pytest.raises(rd.OptionError, match="views needs a clip's frames to be chosen"):
-        exported([steady], tmp_path / "b", **options)
+    rows = exported([{"uri": str(steady), "end": 0.2}], tmp_path / "b", **options)
+    assert [len(row["times"]) for row in rows] == [5, 5, 5]

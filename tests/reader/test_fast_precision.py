@@ -116,12 +116,6 @@ def test_filters_drop_the_same_rows(tmp_path):
         assert 0 < len(found) < 40
 
 
-@pytest.mark.parametrize("option", [{"backend": "torchcodec"}, {"device": "cuda"}])
-def test_what_fast_cant_go_with_is_refused(option):
-    with pytest.raises(rd.OptionError, match="precision fast"):
-        rd.FrameReader(precision="fast", **option)
-
-
 @pytest.mark.slow
 def test_a_worker_needs_no_torch(plain, tmp_path):
     script = f"""

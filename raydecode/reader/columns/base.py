@@ -228,14 +228,10 @@ class PixelColumn(OutputColumn):
         """
         if levels is None:
             return self
-        if (
-            options.proxies
-            or options.device != "cpu"
-            or getattr(options, "format", "parquet") != "parquet"
-        ):
+        if isinstance(options, ExtractOptions) and options.format != "parquet":
             raise OptionError(
-                f"{self.name} is a depth camera, which proxies, cuda and image files can't give; "
-                "leave it out with cameras"
+                f"{self.name} is a depth camera, which image files can't hold; leave it out with "
+                "cameras, or use format parquet"
             )
         pixels = replace(
             self.pixels, pixel_format=DEPTH, interpolation="nearest", depth_levels=levels

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydecode.options.models import DEFAULT_PROXY_SIZE, FrameOptions
+from raydecode.sampling import Scenes
 from raydecode.stores.proxies.encode import B_FRAMES, GOP, proxy_shape
 from raydecode.video.index.model import Ints, VideoIndex
 from raydecode.video.index.plan import cost, decoding_seconds
@@ -35,14 +36,20 @@ class Forecast(NamedTuple):
 
 def what_rules_out(options: FrameOptions) -> str | None:
     """An option whose results only the source can give, at any size of proxy."""
-    if options.interpolation == "nearest":
-        return "interpolation nearest"
-    return next((f"measure {each}" for each in options.measure or () if each != "brightness"), None)
+    needs_the_source = {
+        "interpolation nearest": options.interpolation == "nearest",
+        "antialias off": not options.antialias,
+        f"pixel_format {options.pixel_format}": options.pixel_format not in ("rgb24", "gray"),
+        "Scenes": isinstance(options.sample, Scenes),  # Other pixels would give other rows.
+        "drop": bool(options.drop),
+        **{f"measure {each}": each != "brightness" for each in options.measure or ()},
+    }
+    return next(filter(needs_the_source.__getitem__, needs_the_source), None)
 
 
 def size_for(options: FrameOptions) -> int:
     """The size of proxies that suits a job with a ``size`` or a random resized crop, on 16:9."""
-    if not (options.random_resized_crop and options.crop):
+    if options.size or not (options.random_resized_crop and options.crop):
         return options.shorter_side or DEFAULT_PROXY_SIZE
     least, most = options.crop_scale
     # A crop of more area than this is too tall for the frame, and is drawn again.

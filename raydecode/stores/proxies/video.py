@@ -166,11 +166,15 @@ class ProxyVideo(FrameSource):
                 continue
             shape = spec.shape_for(piece.source_shape, self)
             views = cuts(own, shape) if cuts else [(Geometry(shape), own)]
+            if spec.size is not None:  # A part is cut from the resized frame, whose error it has.
+                views = [(view.unscaled(shape), some) for view, some in views]
             unfit = [some[~self._keeps_bound(piece, spec, view, some)] for view, some in views]
             if len(served := np.setdiff1d(own, np.concatenate([own[:0], *unfit]))):
                 yield piece, served
 
     def _has_right_colors(self, piece: Piece, spec: PixelSpec) -> bool:
+        if spec.pixel_format != "rgb24":
+            return False
         if piece.is_tone_mapped is None:
             seems_hdr = spec.tone_map and hdr.seems_hdr(self.index.survey)
             return not (seems_hdr and self.appearance.is_hdr)

@@ -106,6 +106,11 @@ class Geometry(NamedTuple):
         spans = zip((self.rows, self.columns), frame, strict=True)
         return tuple(slice(round(low * side), round(high * side)) for (low, high), side in spans)
 
+    def unscaled(self, frame: tuple[int, int]) -> "Geometry":
+        """The same rectangle, at the size that it has in a frame of this shape."""
+        rows, columns = self.box(frame)
+        return self._replace(shape=(rows.stop - rows.start, columns.stop - columns.start))
+
     def scales(self, frame: tuple[int, int]) -> tuple[float, ...]:
         """The pixels of output for each pixel of a frame of this shape, down and across."""
         spans = zip(self.shape, (self.rows, self.columns), frame, strict=True)
