@@ -5,7 +5,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.stores.proxies import video
-from tests.support import awkward
+from tests.support import awkward, tables
 from tests.support.command import invoke
 from tests.support.tables import assert_same_but_pixels, pixels
 
@@ -26,6 +26,9 @@ RECIPES = {
     "views": {"size": 56, "crop": 56, "views": 3},
     "squeezed": {"size": (62, 30)},
     "bicubic": {"size": 60, "interpolation": "bicubic"},
+    "gray": {"size": 56, "pixel_format": "gray"},
+    "gray crop": CROPS | {"pixel_format": "gray"},
+    "crop of a size": CROPS | {"size": 56},
     "budget": {"size": rd.PixelBudget(7000, multiple_of=4)},
 }
 
@@ -101,3 +104,32 @@ def test_a_proxy_of_hdr_is_tone_mapped_and_passed_over_for_the_stored_values(tmp
     mapped = psnrs(path, proxies, size=56)
     assert 35 <= mapped.min() <= mapped.max() < np.inf
     assert np.isinf(psnrs(path, proxies, size=56, tone_map=False)).all()
+
+
+def served(path, proxies, **options):
+    """Whether every frame came by proxy, within the bound."""
+    reader = rd.FrameReader(proxies=proxies, **options)
+    found, exact = reader.read([path]), rd.FrameReader(**options).read([path])
+    assert_same_but_pixels(found, exact)
+    assert min(tables.psnrs(found, exact)) >= 35
+    return reader.stats.proxy_misses == 0
+
+
+def made(path, options):
+    awkward.ffmpeg(f"-f lavfi -i {SOURCES['soft']}{options} -frames:v 6 -crf 12", path)
+    return path
+
+
+@pytest.mark.parametrize("matrix", ["bt709", "smpte170m", "bt2020nc"])
+def test_a_proxy_gives_the_sources_own_grey(tmp_path, matrix):
+    tags = f"-pix_fmt yuv420p -colorspace {matrix} -color_trc bt709"
+    path = made(tmp_path / "a.mp4", f",hue=s=2 {tags}")
+    rd.build_proxies([path], tmp_path / "p", size=64, num_actors=0)
+    assert served(path, tmp_path / "p", size=56, pixel_format="gray")
+
+
+def test_a_grey_that_rgb_cannot_hold_comes_from_the_source(tmp_path):
+    path = made(tmp_path / "a.mp4", ",format=yuv420p,lutyuv=u=16:v=16")
+    rd.build_proxies([path], tmp_path / "p", size=64, num_actors=0)
+    assert served(path, tmp_path / "p", size=56)
+    assert not served(path, tmp_path / "p", size=56, pixel_format="gray")

@@ -30,6 +30,7 @@ from raydecode.video.picture import (
     in_torchcodec_colors,
 )
 from raydecode.video.pixels import hdr
+from raydecode.video.pixels.color import BT709_LUMA, luma_of
 from raydecode.video.pixels.geometry import Geometry, resized_shape
 from raydecode.video.pixels.images import upright_shape
 from raydecode.video.pixels.spec import PixelSpec, applied
@@ -66,7 +67,9 @@ class Piece:
     index: VideoIndex
     quality: Quality | None
     is_tone_mapped: bool | None
-    """Neither is known of version 0.1's proxies, which hold HDR's stored values."""
+    luma: Sequence[float] | None
+    """The weights of red, green and blue in the source's own grey. Version 0.1 stored none of
+    these three, and left HDR as it was."""
     data: bytes = b""
 
     @property
@@ -187,6 +190,8 @@ class _Draft:
             PixelSpec(tone_map=True, size=shape, interpolation=interpolation)
             for shape, (interpolation, _) in zip(shapes, quality.PROBES, strict=True)
         ]
+        self._gray = PixelSpec("gray", tone_map=True, size=shapes[0], is_fast=True)
+        self._luma = BT709_LUMA
         self._views = _usual_views(upright, min(size, *upright))
         self._exact: list[list[list[Pixels]]] = []
         """By frame, back end and probe. The first of each frame is what is encoded."""
@@ -201,7 +206,9 @@ class _Draft:
         began = time.perf_counter()
         as_default = in_torchcodec_colors(picture, self._video.stream)
         by_back_end = [picture] if as_default is picture else [as_default, picture]
-        self._exact.append([self._at_probes(each) for each in by_back_end])
+        gray = applied(self._gray.steps(picture, self._video), picture)
+        self._exact.append([[*self._at_probes(each), gray] for each in by_back_end])
+        self._luma = BT709_LUMA if self._look else luma_of(picture)
         self._stats.convert_seconds += time.perf_counter() - began
 
     def _at_probes(self, picture: Picture) -> list[Pixels]:
@@ -246,13 +253,19 @@ class _Draft:
         data = _mp4([each[0][0] for each in self._exact], self._video.timeline.fps, *settings)
         with closing(OpenVideo(MemorySource(data), "pyav", Stats())) as proxy:
             piece = Piece(
-                self._first, self._source_shape, proxy.index, None, bool(self._look), data
+                self._first,
+                self._source_shape,
+                proxy.index,
+                None,
+                bool(self._look),
+                self._luma,
+                data,
             )
         if piece.index.num_frames != len(self._exact):
             raise VideoError("damaged", "the encoder lost frames")
         found = self._measured(piece, _TRIAL_STRIDE)
         frames = np.arange(math.ceil(len(self._exact) / _TRIAL_STRIDE))
-        psnrs = [found.psnr(frames, view, piece.shape, "bilinear") for view in self._views]
+        psnrs = [found.psnr(frames, view, piece.shape, PixelSpec()) for view in self._views]
         score = np.quantile(np.min(psnrs, axis=0), _SHARE_LEFT_OUT, method="lower")
         return piece, float(score) - LEAST_PSNR
 
@@ -263,7 +276,10 @@ class _Draft:
             for at, picture in proxy.decode(np.arange(0, len(self._exact), stride)):
                 if isinstance(picture, VideoError):
                     raise picture
-                each = [quality.measured(picture, one, piece.is_reduced) for one in self._exact[at]]
+                each = [
+                    quality.measured(picture, one, piece.is_reduced, self._luma)
+                    for one in self._exact[at]
+                ]
                 errors.append(np.max(each, axis=0))
         return Quality.of(np.array(errors))
 

@@ -17,7 +17,9 @@ from PIL import Image
 from raydecode.video.index.model import Floats, Ints
 from raydecode.video.picture import Picture, Pixels, PyavPicture, Shape, reformatted
 from raydecode.video.pixels import swscale
+from raydecode.video.pixels.color import gray_of
 from raydecode.video.pixels.geometry import Geometry
+from raydecode.video.pixels.spec import PixelSpec
 
 LEAST_PSNR = 35.3
 """In dB against the exact frame: the bound of 35, and room for sizes and crops between probes."""
@@ -28,6 +30,8 @@ PROBES = (*(("bilinear", size) for size in (1, 0.96, 0.875, 0.8, 0.5)), ("bicubi
 
 At exactly 1 nothing is resampled, so it says little of the sizes just below.
 """
+_GRAY = len(PROBES)
+"""One more probe: the grey of the proxy at its own size, against the source's own grey."""
 _GRID = 8
 _STEPS_A_DB, _MOST_DB = 2, 48
 _NEAR = 0.01
@@ -45,12 +49,14 @@ class Quality:
     def of(cls, errors: Floats) -> "Quality":
         """From what `measured` gave for each frame."""
         steps = (_STEPS_A_DB * _decibels(errors).clip(0, _MOST_DB)).round().astype(np.uint8)
-        return cls([zlib.compress(steps[:, probe].tobytes()) for probe in range(len(PROBES))])
+        return cls([zlib.compress(steps[:, probe].tobytes()) for probe in range(_GRAY + 1)])
 
-    def psnr(self, frames: Ints, view: Geometry, proxy: Shape, interpolation: str) -> Floats:
-        """The least that this view of each frame is expected to have."""
+    def psnr(self, frames: Ints, view: Geometry, proxy: Shape, spec: PixelSpec) -> Floats:
+        """The least PSNR that this view of each frame is expected to have."""
         weights = np.outer(_weights(*view.rows), _weights(*view.columns)).ravel()
-        probes = {at for each in view.scales(proxy) for at in _probes_around(interpolation, each)}
+        scales = view.scales(proxy)
+        probes = {at for each in scales for at in _probes_around(spec.interpolation, each)}
+        probes |= {_GRAY} if spec.pixel_format == "gray" else set()
         worst = np.max([_ERRORS[self._steps(at)[frames]] @ weights for at in probes], axis=0)
         return _decibels(worst)
 
@@ -88,12 +94,15 @@ def probe_shapes(proxy: Shape) -> list[Shape]:
     return [(max(1, int(proxy[0] * size)), max(1, int(proxy[1] * size))) for _, size in PROBES]
 
 
-def measured(picture: Picture, exact: Sequence[Pixels], is_reduced: bool) -> list[Floats]:
+def measured(
+    picture: Picture, exact: Sequence[Pixels], is_reduced: bool, luma: Sequence[float]
+) -> list[Floats]:
     """The errors of a proxy's picture by probe and tile, given the exact frame at each probe."""
-    return [
-        _tile_errors(resized(picture, right.shape[:2], interpolation, is_reduced), right)
-        for right, (interpolation, _) in zip(exact, PROBES, strict=True)
+    images = [
+        resized(picture, right.shape[:2], interpolation, is_reduced)
+        for right, (interpolation, _) in zip(exact[:_GRAY], PROBES, strict=True)
     ]
+    return [*map(_tile_errors, [*images, gray_of(images[0], luma)], exact)]
 
 
 def _tile_errors(image: Pixels, exact: Pixels) -> Floats:
@@ -102,7 +111,8 @@ def _tile_errors(image: Pixels, exact: Pixels) -> Floats:
     difference = np.subtract(image, exact, dtype=np.float32).reshape(len(image), -1)
     bands = [difference[top : max(bottom, top + 1)] for top, bottom in itertools.pairwise(rows)]
     means = [np.einsum("ij,ij->j", band, band) / len(band) for band in bands]
-    sums = np.add.reduceat(np.reshape(means, (_GRID, -1, 3)), columns[:-1], axis=1).mean(axis=2)
+    by_column = np.reshape(means, (_GRID, *image.shape[1:]))
+    sums = np.add.reduceat(by_column, columns[:-1], axis=1).mean(axis=2)
     return np.ravel(sums / np.maximum(np.diff(columns), 1))
 
 
@@ -129,11 +139,13 @@ def resized_part(image: Pixels, view: Geometry, interpolation: str) -> Pixels:
     height, width, _ = image.shape
     (top, bottom), (left, right) = np.multiply(view.rows, height), np.multiply(view.columns, width)
     row, column = int(top), int(left)
-    part = Image.fromarray(image[row : int(np.ceil(bottom)), column : int(np.ceil(right))])
+    pixels = image[row : int(np.ceil(bottom)), column : int(np.ceil(right))]
+    part = Image.fromarray(pixels[..., 0] if image.shape[2] == 1 else pixels)
     down, across = (
         Image.Resampling[kernel.upper()]
         for kernel in _kernels(view.scales((height, width)), interpolation)
     )
     box = left - column, 0, right - column, part.height
     part = part.resize((view.shape[1], part.height), across, box)
-    return np.array(part.resize(view.shape[::-1], down, (0, top - row, part.width, bottom - row)))
+    part = part.resize(view.shape[::-1], down, (0, top - row, part.width, bottom - row))
+    return np.atleast_3d(np.array(part))

@@ -24,6 +24,7 @@ from raydecode.video.index.model import Ints, VideoIndex
 from raydecode.video.index.plan import Cost, cost
 from raydecode.video.picture import Picture
 from raydecode.video.pixels import hdr
+from raydecode.video.pixels.color import gray_of
 from raydecode.video.pixels.frame import Frame
 from raydecode.video.pixels.geometry import Geometry
 from raydecode.video.pixels.images import Image, upright_shape
@@ -173,7 +174,7 @@ class ProxyVideo(FrameSource):
                 yield piece, served
 
     def _has_right_colors(self, piece: Piece, spec: PixelSpec) -> bool:
-        if spec.pixel_format != "rgb24":
+        if not (spec.pixel_format == "rgb24" or (spec.pixel_format == "gray" and piece.luma)):
             return False
         if piece.is_tone_mapped is None:
             seems_hdr = spec.tone_map and hdr.seems_hdr(self.index.survey)
@@ -199,7 +200,7 @@ class ProxyVideo(FrameSource):
                     "job, build proxies into a new folder"
                 )
             return np.full(len(frames), was_checked)
-        psnr = piece.quality.psnr(frames - piece.first, view, piece.shape, spec.interpolation)
+        psnr = piece.quality.psnr(frames - piece.first, view, piece.shape, spec)
         return psnr >= quality.LEAST_PSNR
 
     def _start(self, frames: Ints, spec: PixelSpec, cuts: Cuts | None) -> _Started:
@@ -264,7 +265,8 @@ class _ProxyFrame(Frame):
         # With no size, only parts are wanted, and they are cut from the picture as it is.
         shape = piece.shape if spec.size is None else self.shape
         sharpens = piece.is_reduced and piece.quality is not None
-        return quality.resized(self._picture, shape, spec.interpolation, sharpens)
+        image = quality.resized(self._picture, shape, spec.interpolation, sharpens)
+        return gray_of(image, piece.luma or ()) if spec.pixel_format == "gray" else image
 
     def _part(self, geometry: Geometry) -> Image:
         if self.image.shape[:2] == self.shape:

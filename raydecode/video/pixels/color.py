@@ -8,7 +8,14 @@ from av.video.reformatter import Interpolation
 
 from raydecode.errors import VideoError
 from raydecode.video.index.model import Stream
-from raydecode.video.picture import CroppedPicture, Picture, Pixels, raw_picture, reformatted
+from raydecode.video.picture import (
+    BT2020,
+    CroppedPicture,
+    Picture,
+    Pixels,
+    raw_picture,
+    reformatted,
+)
 
 
 class Layout(NamedTuple):
@@ -34,6 +41,9 @@ LAYOUTS = {
 RGB, RGBA64 = LAYOUTS["rgb24"], Layout("uint16", 4, "rgba64le")
 BT709_LUMA = 0.2126, 0.7152, 0.0722
 """The weights of red, green and blue in grey."""
+_BT601_LUMA = 0.299, 0.587, 0.114
+_LUMAS = {1: BT709_LUMA, **dict.fromkeys(BT2020, (0.2627, 0.6780, 0.0593))}
+"""By matrix."""
 
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
@@ -51,6 +61,12 @@ def pixels_of(picture: Picture, layout: Layout) -> Any:
     pixels = rows.reshape(frame.height, -1)[:, : frame.width * layout.channels]
     pixels = pixels.copy().reshape(frame.height, frame.width, layout.channels)
     return picture.cropped(pixels) if isinstance(picture, CroppedPicture) else pixels
+
+
+def luma_of(picture: Picture) -> tuple[float, float, float]:
+    """The weights by which `gray_of` gives about the picture's own grey."""
+    raw = raw_picture(picture)
+    return _LUMAS.get(raw.colors.matrix, _BT601_LUMA) if raw else _BT601_LUMA
 
 
 def gray_of(rgb: Pixels, weights: Sequence[float]) -> Pixels:
