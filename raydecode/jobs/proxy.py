@@ -285,7 +285,7 @@ class _Builder:
             for number in range(count):
                 encoded = self._encoded(video, number, result)
                 yield NewRecord(head, number, encoded)
-        yield NewRecord(head, None, frames)
+        yield NewRecord(head, None, frames, video.pixel_aspect)
 
     def _segments(
         self, video: FrameSource, head: Entry, numbers: Sequence[int], result: _Result

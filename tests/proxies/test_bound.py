@@ -133,3 +133,11 @@ def test_a_grey_that_rgb_cannot_hold_comes_from_the_source(tmp_path):
     rd.build_proxies([path], tmp_path / "p", size=64, num_actors=0)
     assert served(path, tmp_path / "p", size=56)
     assert not served(path, tmp_path / "p", size=56, pixel_format="gray")
+
+
+@pytest.mark.parametrize("aspect", ["4/3", "8/9", "1/2"])
+def test_an_anamorphic_videos_proxy_serves_stretched_or_not(tmp_path, aspect):
+    path = made(tmp_path / "a.mp4", f",setsar={aspect} -pix_fmt yuv420p")
+    rd.build_proxies([path], tmp_path / "p", size=64, num_actors=0)
+    for square_pixels in (False, True):
+        assert served(path, tmp_path / "p", size=56, square_pixels=square_pixels)

@@ -125,6 +125,17 @@ def proxy_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
     return min(height + height % 2, shape[0]), min(width + width % 2, shape[1])
 
 
+def _shape_to_store(
+    source_shape: tuple[int, int], video: FrameSource, size: int
+) -> tuple[int, int]:
+    """The `proxy_shape`, with room for an anamorphic video to be stretched by ``square_pixels``."""
+    stretched = source_shape[0], max(1, round(source_shape[1] * video.pixel_aspect))
+    stored, square = (upright_shape(each, video.stream) for each in (source_shape, stretched))
+    shapes = proxy_shape(stored, size), np.minimum(proxy_shape(square, size), stored)
+    height, width = np.maximum(*shapes).tolist()
+    return height, width
+
+
 def encode(video: FrameSource, frames: range, size: int, stats: Stats) -> Encoded:
     """Encodes these frames at this shorter side, or at twice that where it misses the bound."""
     pieces: list[Piece] = []
@@ -185,7 +196,7 @@ class _Draft:
         self._video, self._first, self._look, self._stats = video, first, look, stats
         self._source_shape = source_shape
         upright = upright_shape(source_shape, video.stream)
-        shapes = quality.probe_shapes(proxy_shape(upright, side))
+        shapes = quality.probe_shapes(_shape_to_store(source_shape, video, side))
         self._specs = [
             PixelSpec(tone_map=True, size=shape, interpolation=interpolation)
             for shape, (interpolation, _) in zip(shapes, quality.PROBES, strict=True)

@@ -71,6 +71,7 @@ _ENTRY = pa.schema(
         "pieces": pa.list_(_PIECE),
         "error_kind": pa.string(),
         "error_cause": pa.string(),
+        "pixel_aspect": pa.float64(),  # The source's. Version 0.1's lack it.
     }
 )
 _PART = pa.schema(
@@ -84,6 +85,7 @@ class NewRecord:
     segment: int | None
     """None for the head's own record."""
     frames: Encoded
+    pixel_aspect: float | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ class Record:
     frames_lost: int
     first_error: VideoError | None
     data: ByteSource
+    pixel_aspect: float | None
 
 
 def segment_key(head: Entry, number: int) -> bytes:
@@ -159,7 +162,7 @@ class ProxyStore:
                         note_damage()
                     continue
                 undo.pop_all()
-                return Record(entry["source"], pieces, lost, error, data)
+                return Record(entry["source"], pieces, lost, error, data, entry.get("pixel_aspect"))
         return None
 
     def head_of(self, video: VideoRef, stats: Stats, *, whole: bool) -> Record | None:
@@ -291,6 +294,7 @@ def _append(tar: tarfile.TarFile, record: NewRecord) -> dict[str, Any]:
         described.append(_described(piece, position := end + tarfile.BLOCKSIZE))
         end = position + _padded(len(piece.data))
     entry: dict[str, Any] = {"key": key, "source": head if is_head else None, "pieces": described}
+    entry["pixel_aspect"] = record.pixel_aspect
     entry |= {"error_kind": error.kind, "error_cause": error.cause} if error else {}
     packed = versioned.to_stream(pa.Table.from_pylist([entry], _ENTRY))
     packed = versioned.sealed(packed + versioned.BLANK_SEAL.encode())

@@ -83,6 +83,10 @@ class ProxyVideo(FrameSource):
         fallback = self._open_source().nbytes if self._open_source.cache_info().currsize else 0
         return self.index.nbytes + self._head.data.held_bytes + fallback
 
+    @property
+    def pixel_aspect(self) -> float:
+        return self._head.pixel_aspect or super().pixel_aspect
+
     def close(self) -> None:
         if self._open_source.cache_info().currsize:
             self._open_source().close()
@@ -163,7 +167,7 @@ class ProxyVideo(FrameSource):
         """Each piece that gives some of these frames, and those that it gives."""
         for piece in record.pieces if record else ():
             own = frames[slice(*np.searchsorted(frames, [piece.first, piece.stop]))]
-            if not (len(own) and self._has_right_colors(piece, spec)):
+            if not (len(own) and self._suits(piece, spec)):
                 continue
             shape = spec.shape_for(piece.source_shape, self)
             views = cuts(own, shape) if cuts else [(Geometry(shape), own)]
@@ -173,15 +177,17 @@ class ProxyVideo(FrameSource):
             if len(served := np.setdiff1d(own, np.concatenate([own[:0], *unfit]))):
                 yield piece, served
 
-    def _has_right_colors(self, piece: Piece, spec: PixelSpec) -> bool:
+    def _suits(self, piece: Piece, spec: PixelSpec) -> bool:
+        """Whether the piece holds the kind of pixels that are wanted."""
         if not (spec.pixel_format == "rgb24" or (spec.pixel_format == "gray" and piece.luma)):
             return False
         if piece.is_tone_mapped is None:
             seems_hdr = spec.tone_map and hdr.seems_hdr(self.index.survey)
             return not (seems_hdr and self.appearance.is_hdr)
-        # A random resized crop is tone-mapped before it is resized, and the probes were after.
-        is_as_measured = spec.size is not None or not piece.is_reduced
-        return not piece.is_tone_mapped or (spec.tone_map and is_as_measured)
+        if spec.size is None and piece.is_reduced:
+            # A random resized crop is tone-mapped and stretched first. No probe measured that.
+            return not (piece.is_tone_mapped or (spec.square_pixels and self.pixel_aspect != 1))
+        return spec.tone_map or not piece.is_tone_mapped
 
     def _keeps_bound(
         self, piece: Piece, spec: PixelSpec, view: Geometry, frames: Ints
@@ -263,7 +269,7 @@ class _ProxyFrame(Frame):
     def _converted(self) -> Image:
         piece, spec = self._piece, self._spec
         # With no size, only parts are wanted, and they are cut from the picture as it is.
-        shape = piece.shape if spec.size is None else self.shape
+        shape = piece.shape if spec.size is None and piece.is_reduced else self.shape
         sharpens = piece.is_reduced and piece.quality is not None
         image = quality.resized(self._picture, shape, spec.interpolation, sharpens)
         return gray_of(image, piece.luma or ()) if spec.pixel_format == "gray" else image
