@@ -204,7 +204,7 @@ def build_proxies(
         proxies: A local folder or a bucket's URL.
         **options: ``size``, the copies' shorter side; and those of `build_index`. The default of
             256 suits a job's ``size`` up to that. A ``random_resized_crop`` of 224 wants 448, and
-            `plan` gives any job's ``proxy_size``.
+            `plan` gives any job's ``proxy_size``. ``stream_index`` copies that stream of each file.
 
     Returns:
         This manifest's videos, frames and errors, and the folder's shards and bytes.

@@ -99,11 +99,13 @@ def run_proxy_build(
                     executor.publish(stats)
                     progress.add(node, stats, stats.videos, len(bad) - before)
         finally:
-            shards[:] = store.update_directory(folder, options.size)
+            shards[:] = store.update_directory(folder, options.size, options.stream_index)
         return later
 
     with folder.claimed():
-        store.update_directory(folder, options.size)  # An interrupted build's shards count too.
+        store.update_directory(
+            folder, options.size, options.stream_index
+        )  # An interrupted build's shards count too.
         report.backend = executor.start()
         if later := run(video_units(manifest, executor)):
             run([partial(iter, later)])

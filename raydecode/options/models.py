@@ -584,6 +584,9 @@ class ProxyOptions(ClusterOptions):
     size: Annotated[int, BeforeValidator(parsing.proxy_size)] = option(
         DEFAULT_PROXY_SIZE, "The proxies' shorter side.", recorded=True, ge=16, le=2160
     )
+    stream_index: int | None = option(
+        None, "The file's stream to copy, as probe lists them.", recorded=True, ge=0
+    )
 
     @property
     def decoder(self) -> Backend:
@@ -593,3 +596,4 @@ class ProxyOptions(ClusterOptions):
 
 class ProxyKeywords(IndexKeywords, total=False):
     size: int
+    stream_index: int | None

@@ -172,6 +172,9 @@ class Opener:
             ):
                 note_miss(key, "has changed since its proxy was built", self.stats)
                 return None
+            if self._options.stream_index not in (store.stream_index, index.survey.stream.number):
+                note_miss(key, "has a proxy of another stream", self.stats)
+                return None
             undo.pop_all()
         self.stats.proxy_hits += 1
 

@@ -141,3 +141,15 @@ def test_an_anamorphic_videos_proxy_serves_stretched_or_not(tmp_path, aspect):
     rd.build_proxies([path], tmp_path / "p", size=64, num_actors=0)
     for square_pixels in (False, True):
         assert served(path, tmp_path / "p", size=56, square_pixels=square_pixels)
+
+
+def test_a_proxy_serves_only_the_stream_that_it_was_made_of(tmp_path):
+    one, two = (made(tmp_path / f"{n}.mp4", f",{n} -pix_fmt yuv420p") for n in ("null", "vflip"))
+    awkward.ffmpeg(f"-i {one} -i {two} -map 0 -map 1 -c copy", path := tmp_path / "both.mkv")
+    for built, streams in ((None, [None, 0]), (1, [1])):
+        proxies = tmp_path / str(built)
+        rd.build_proxies([path], proxies, size=64, stream_index=built, num_actors=0)
+        found = [n for n in (None, 0, 1) if served(path, proxies, size=56, stream_index=n)]
+        assert found == streams
+    with pytest.raises(rd.RunError, match="holds proxies of stream_index 1, not None"):
+        rd.build_proxies([path], proxies, size=64, num_actors=0)

@@ -127,6 +127,8 @@ class ProxyStore:
         self._directory = KeyDirectory(self.folder, LAYOUT)
         self.size: int = self._directory.record["size"]
         self.segment_frames: int = self._directory.record["segment_frames"]
+        self.stream_index: int | None = self._directory.record.get("stream_index")
+        """The stream that was asked for when they were built. None is each video's main one."""
         self.threads = ThreadPoolExecutor(16, "raydecode-proxy")
         self._once = Once()
 
@@ -306,13 +308,16 @@ def _append(tar: tarfile.TarFile, record: NewRecord) -> dict[str, Any]:
     return {"key": key, "uri": head["uri"], **dict(zip(LAYOUT.numbers, numbers, strict=True))}
 
 
-def update_directory(folder: Folder, size: int) -> list[int]:
+def update_directory(folder: Folder, size: int, stream_index: int | None) -> list[int]:
     """Takes in what has been written, and deletes what is of no use. Gives the shards' sizes."""
-    record = LAYOUT.read_record(folder) or {"size": size, "segment_frames": SEGMENT_FRAMES}
-    if record["size"] != size:
-        raise RunError(
-            f"{folder} holds proxies of size {record['size']}, not {size}; use another folder"
-        )
-    key_directory.update(folder, LAYOUT, size=size, segment_frames=record["segment_frames"])
+    wanted = {"size": size, "stream_index": stream_index}
+    record = LAYOUT.read_record(folder) or wanted | {"segment_frames": SEGMENT_FRAMES}
+    for name, value in wanted.items():
+        if record.get(name) != value:
+            raise RunError(
+                f"{folder} holds proxies of {name} {record.get(name)}, not {value}; use another "
+                "folder"
+            )
+    key_directory.update(folder, LAYOUT, **wanted, segment_frames=record["segment_frames"])
     files = folder.sizes()
     return [files[n] for n in map(LAYOUT.data_of, filter(LAYOUT.is_part, files)) if n in files]
