@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks import servers
 from benchmarks.launch import scratch_folder
-from benchmarks.servers.processes import MINIO_VARIABLE
+from tests.support import servers
+from tests.support.servers.processes import MINIO_VARIABLE
 
 LATENCY = 0.03
 

@@ -51,7 +51,7 @@ def test_a_slow_prefetch_that_began_before_the_watch_is_no_hang(web):
     web.proxy.delay(2.5)
     script = """
         import sys
-        from benchmarks.servers import Proxy
+        from tests.support.servers import Proxy
         from raydecode.stats import Stats
         from raydecode.storage import VideoRef, Storage
 

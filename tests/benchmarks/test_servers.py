@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 import s3fs
 
-from benchmarks.servers import s3_options
+from tests.support.servers import s3_options
 
 DATA = bytes(range(256)) * 40
 

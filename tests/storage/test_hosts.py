@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from benchmarks import servers
 from raydecode.errors import StorageError, VideoError
 from raydecode.manifest import open_manifest
 from raydecode.options.models import DatasetOptions
@@ -21,6 +20,7 @@ from raydecode.reader.spec import make_spec
 from raydecode.runtime import buckets, planner, replay
 from raydecode.runtime.executor import Executor
 from raydecode.storage import Storage
+from tests.support import servers
 from tests.support.s3 import Site
 
 pytestmark = pytest.mark.usefixtures("short_deadline")

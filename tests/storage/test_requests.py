@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.servers import s3_options
 from raydecode.stats import take_counts
 from raydecode.storage import remote
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.source import MAX_GAP, MAX_REQUEST, merge, read_ranges
+from tests.support.servers import s3_options
 
 KB = 1 << 10
 SCATTERED = [(at, at + KB) for at in range(200 * KB, 5000 * KB, 75 * KB)]

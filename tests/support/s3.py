@@ -1,6 +1,6 @@
 """Fixtures: ``s3``, a fresh bucket, and ``web``, a folder served over HTTP.
 
-Both are reached through a `benchmarks.servers.Proxy`, which counts, delays and breaks requests.
+Both are reached through a `tests.support.servers.Proxy`, which counts, delays and breaks requests.
 They hold only addresses, so they can be pickled and used from workers and subprocesses.
 """
 
@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import pytest
 
-from benchmarks import servers
+from tests.support import servers
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from benchmarks.servers.processes import KEY, REGION, SECRET
+from tests.support.servers.processes import KEY, REGION, SECRET
 
 _HOP_BY_HOP = {"connection", "expect", "keep-alive", "transfer-encoding"}
 _RANGE = re.compile(r"bytes=(\d*)-(\d*)")

@@ -18,8 +18,8 @@ from typing import Any
 
 from aiohttp import web
 
-from benchmarks.servers.control import CONTROL_PATH, FaultKind
-from benchmarks.servers.origins import Folder, Reply, Upstream, s3_error
+from tests.support.servers.control import CONTROL_PATH, FaultKind
+from tests.support.servers.origins import Folder, Reply, Upstream, s3_error
 
 _REFUSALS = {
     "throttle": (503, "SlowDown"),

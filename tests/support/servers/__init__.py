@@ -9,8 +9,8 @@
         proxy.traffic().requests
 """
 
-from benchmarks.servers.control import Proxy, Traffic
-from benchmarks.servers.processes import (
+from tests.support.servers.control import Proxy, Traffic
+from tests.support.servers.processes import (
     file_server,
     proxy_for,
     s3_environment,

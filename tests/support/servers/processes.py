@@ -13,12 +13,12 @@ from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.loopback import loopback_environment
-from benchmarks.servers.control import Proxy
+from tests.support.servers.control import Proxy
 
 MINIO_VARIABLE = "RAYDECODE_TEST_MINIO"
 KEY, SECRET, REGION = "dummy-key", "dummy-secret", "us-east-1"
 
-_ROOT = Path(__file__).resolve().parents[2]
+_ROOT = Path(__file__).resolve().parents[3]
 
 
 def s3_options(endpoint: str) -> dict[str, str]:
