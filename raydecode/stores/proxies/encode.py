@@ -30,7 +30,6 @@ from raydecode.video.picture import (
     in_torchcodec_colors,
 )
 from raydecode.video.pixels import hdr
-from raydecode.video.pixels.color import BT709_LUMA, luma_of
 from raydecode.video.pixels.geometry import Geometry, resized_shape
 from raydecode.video.pixels.images import upright_shape
 from raydecode.video.pixels.spec import PixelSpec, applied
@@ -67,9 +66,7 @@ class Piece:
     index: VideoIndex
     quality: Quality | None
     is_tone_mapped: bool | None
-    luma: Sequence[float] | None
-    """The weights of red, green and blue in the source's own grey. Version 0.1 stored none of
-    these three, and left HDR as it was."""
+    """Neither is known of version 0.1's proxies, which hold HDR's stored values."""
     data: bytes = b""
 
     @property
@@ -202,7 +199,6 @@ class _Draft:
             for shape, (interpolation, _) in zip(shapes, quality.PROBES, strict=True)
         ]
         self._gray = PixelSpec("gray", tone_map=True, size=shapes[0], is_fast=True)
-        self._luma = BT709_LUMA
         self._views = _usual_views(upright, min(size, *upright))
         self._exact: list[list[list[Pixels]]] = []
         """By frame, back end and probe. The first of each frame is what is encoded."""
@@ -219,7 +215,6 @@ class _Draft:
         by_back_end = [picture] if as_default is picture else [as_default, picture]
         gray = applied(self._gray.steps(picture, self._video), picture)
         self._exact.append([[*self._at_probes(each), gray] for each in by_back_end])
-        self._luma = BT709_LUMA if self._look else luma_of(picture)
         self._stats.convert_seconds += time.perf_counter() - began
 
     def _at_probes(self, picture: Picture) -> list[Pixels]:
@@ -269,7 +264,6 @@ class _Draft:
                 proxy.index,
                 None,
                 bool(self._look),
-                self._luma,
                 data,
             )
         if piece.index.num_frames != len(self._exact):
@@ -288,7 +282,7 @@ class _Draft:
                 if isinstance(picture, VideoError):
                     raise picture
                 each = [
-                    quality.measured(picture, one, piece.is_reduced, self._luma)
+                    quality.measured(picture, one, piece.is_reduced, bool(self._look))
                     for one in self._exact[at]
                 ]
                 errors.append(np.max(each, axis=0))

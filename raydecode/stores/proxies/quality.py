@@ -95,14 +95,14 @@ def probe_shapes(proxy: Shape) -> list[Shape]:
 
 
 def measured(
-    picture: Picture, exact: Sequence[Pixels], is_reduced: bool, luma: Sequence[float]
+    picture: Picture, exact: Sequence[Pixels], is_reduced: bool, is_tone_mapped: bool
 ) -> list[Floats]:
     """The errors of a proxy's picture by probe and tile, given the exact frame at each probe."""
     images = [
         resized(picture, right.shape[:2], interpolation, is_reduced)
         for right, (interpolation, _) in zip(exact[:_GRAY], PROBES, strict=True)
     ]
-    return [*map(_tile_errors, [*images, gray_of(images[0], luma)], exact)]
+    return [*map(_tile_errors, [*images, gray_of(images[0], is_tone_mapped)], exact)]
 
 
 def _tile_errors(image: Pixels, exact: Pixels) -> Floats:

@@ -61,7 +61,6 @@ _PIECE = pa.struct(
         "checksums": pa.binary(),  # Each packet's CRC-32, little-endian.
         "quality": pa.list_(pa.binary()),
         "is_tone_mapped": pa.bool_(),
-        "luma": pa.list_(pa.float64()),
     }
 )
 _ENTRY = pa.schema(
@@ -246,7 +245,7 @@ def _piece(found: dict[str, Any], start: int) -> Piece:
     index = replace(index, survey=replace(index.survey, packets=packets))
     quality = Quality(found["quality"]) if found.get("quality") else None
     shape, is_tone_mapped = tuple(found["source_shape"]), found.get("is_tone_mapped")
-    return Piece(found["first"], shape, index, quality, is_tone_mapped, found.get("luma"))
+    return Piece(found["first"], shape, index, quality, is_tone_mapped)
 
 
 def _described(piece: Piece, position: int) -> dict[str, Any]:

@@ -179,7 +179,7 @@ class ProxyVideo(FrameSource):
 
     def _suits(self, piece: Piece, spec: PixelSpec) -> bool:
         """Whether the piece holds the kind of pixels that are wanted."""
-        if not (spec.pixel_format == "rgb24" or (spec.pixel_format == "gray" and piece.luma)):
+        if not (spec.pixel_format == "rgb24" or (spec.pixel_format == "gray" and piece.quality)):
             return False
         if piece.is_tone_mapped is None:
             seems_hdr = spec.tone_map and hdr.seems_hdr(self.index.survey)
@@ -272,7 +272,7 @@ class _ProxyFrame(Frame):
         shape = piece.shape if spec.size is None and piece.is_reduced else self.shape
         sharpens = piece.is_reduced and piece.quality is not None
         image = quality.resized(self._picture, shape, spec.interpolation, sharpens)
-        return gray_of(image, piece.luma or ()) if spec.pixel_format == "gray" else image
+        return gray_of(image, bool(piece.is_tone_mapped)) if spec.pixel_format == "gray" else image
 
     def _part(self, geometry: Geometry) -> Image:
         if self.image.shape[:2] == self.shape:

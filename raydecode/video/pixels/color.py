@@ -1,6 +1,5 @@
 """The pixel formats, and a decoded picture's pixels in any of them."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,6 @@ from av.video.reformatter import Interpolation
 from raydecode.errors import VideoError
 from raydecode.video.index.model import Stream
 from raydecode.video.picture import (
-    BT2020,
     CroppedPicture,
     Picture,
     Pixels,
@@ -39,11 +37,6 @@ LAYOUTS = {
 }
 """By ``pixel_format``. `DEPTH` is that of a LeRobot depth camera."""
 RGB, RGBA64 = LAYOUTS["rgb24"], Layout("uint16", 4, "rgba64le")
-BT709_LUMA = 0.2126, 0.7152, 0.0722
-"""The weights of red, green and blue in grey."""
-_BT601_LUMA = 0.299, 0.587, 0.114
-_LUMAS = {1: BT709_LUMA, **dict.fromkeys(BT2020, (0.2627, 0.6780, 0.0593))}
-"""By matrix."""
 
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
@@ -63,17 +56,12 @@ def pixels_of(picture: Picture, layout: Layout) -> Any:
     return picture.cropped(pixels) if isinstance(picture, CroppedPicture) else pixels
 
 
-def luma_of(picture: Picture) -> tuple[float, float, float]:
-    """The weights by which `gray_of` gives about the picture's own grey."""
-    raw = raw_picture(picture)
-    return _LUMAS.get(raw.colors.matrix, _BT601_LUMA) if raw else _BT601_LUMA
-
-
-def gray_of(rgb: Pixels, weights: Sequence[float]) -> Pixels:
-    """8-bit RGB as ``[H, W, 1]``."""
+def gray_of(rgb: Pixels, is_tone_mapped: bool) -> Pixels:
+    """8-bit RGB as ``[H, W, 1]``: by BT.601's weights, as swscale has it, or else BT.709's."""
     from PIL import Image
 
-    return np.array(Image.fromarray(rgb).convert("L", (*weights, 0)))[..., None]
+    weights = (0.2126, 0.7152, 0.0722, 0) if is_tone_mapped else None
+    return np.array(Image.fromarray(rgb).convert("L", weights))[..., None]
 
 
 def lost_in_rgb(picture: Picture, stream: Stream) -> str | None:

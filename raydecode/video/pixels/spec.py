@@ -85,7 +85,7 @@ class PixelSpec:
         if look:
             steps.append(partial(hdr.tone_mapped, look=look))
         if look and self.pixel_format == "gray":
-            steps.append(partial(color.gray_of, weights=color.BT709_LUMA))
+            steps.append(partial(color.gray_of, is_tone_mapped=True))
         if self.depth_levels:
             steps.append(np.array(self.depth_levels, np.float32).take)
         if resizes or look:
