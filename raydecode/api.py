@@ -1,4 +1,4 @@
-"""The public functions: their signatures and documentation. `pipeline` does the work.
+"""The public functions: their signatures and documentation. `jobs` does the work.
 
 Their ``**options`` are listed, with types, in `raydecode.options.models`, and explained in
 docs/api.md.
@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Unpack
 from raydecode.errors import OptionError
 from raydecode.jobs.dataset import extracted_dataset, frames_dataset
 from raydecode.jobs.estimate import Estimate, run_plan
-from raydecode.jobs.extract import run_extraction
-from raydecode.jobs.index import run_indexing
-from raydecode.jobs.proxy import run_proxy_build
+from raydecode.jobs.extract import Extraction
+from raydecode.jobs.index import IndexJob
+from raydecode.jobs.proxy import ProxyJob
+from raydecode.jobs.run import run_job
 from raydecode.options import validated
 from raydecode.options.models import (
     ClusterOptions,
@@ -109,7 +110,7 @@ def extract(
             ``max_errors`` samples failed, or the cluster can't run the job.
         RaydecodeError: The others, as in `read_frames`.
     """
-    return run_extraction(manifest, output, validated(ExtractOptions, options))
+    return run_job(Extraction, manifest, output, validated(ExtractOptions, options))
 
 
 def read_extracted(
@@ -186,7 +187,7 @@ def build_index(
         RunError: No video could be indexed, the folder is in use, or the cluster can't run the job.
         RaydecodeError: The others, as in `read_frames`.
     """
-    return run_indexing(manifest, index, validated(ClusterOptions, options))
+    return run_job(IndexJob, manifest, index, validated(ClusterOptions, options))
 
 
 def build_proxies(
@@ -214,4 +215,4 @@ def build_proxies(
             cluster can't run the job.
         RaydecodeError: The others, as in `read_frames`.
     """
-    return run_proxy_build(manifest, proxies, validated(ProxyOptions, options))
+    return run_job(ProxyJob, manifest, proxies, validated(ProxyOptions, options))

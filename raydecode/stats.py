@@ -146,36 +146,9 @@ class Progress:
     """Of this call alone, so that it gives a rate."""
     errors: int
 
+    def after_unit(self, videos: int, errors: int) -> "Progress":
+        units, videos = self.units_done + 1, self.videos_done + videos
+        return replace(self, units_done=units, videos_done=videos, errors=self.errors + errors)
+
 
 Watch = Callable[[Progress], None] | None
-
-
-class ProgressTracker:
-    """Adds units' results to a report as they come, and calls ``watch`` with the progress."""
-
-    def __init__(self, report: Report, watch: Watch) -> None:
-        self._report = report
-        self._watch = watch
-        self._once = Once()
-
-    def start(self, units_left: int, videos_left: int, errors: int = 0) -> None:
-        self._units_left, self._videos_left, self.errors = units_left, videos_left, errors
-        self._notify()
-
-    def add(self, node: str, stats: Stats, videos: int, errors: int) -> None:
-        report = self._report
-        report.units_run += 1
-        report.units_by_node[node] = report.units_by_node.get(node, 0) + 1
-        add_counts(report.stats, stats)
-        advise(stats, self._once)
-        self._units_left -= 1
-        self._videos_left -= videos
-        self.errors += errors
-        self._notify()
-
-    def _notify(self) -> None:
-        report = self._report
-        if self._watch:
-            units, videos = report.units - self._units_left, report.videos - self._videos_left
-            frames = report.stats.frames
-            self._watch(Progress(units, report.units, videos, report.videos, frames, self.errors))

@@ -129,10 +129,9 @@ def extract(as_json: bool, verbose: bool, **flags: Any) -> None:
     After any interruption, the same command does what is left, and so does resume.
     """
     options, (manifest, output) = settings(ExtractOptions, flags, ("manifest", "output"))
-    from raydecode.jobs.extract import run_extraction
+    from raydecode.jobs.extract import Extraction
 
-    with display.showing_progress() as watch:
-        report = run_extraction(manifest, output, options, watch, quiet=not verbose)
+    report = display.run_shown(Extraction, manifest, output, options, verbose)
     show(as_json, report.to_dict(), display.extraction_summary(report))
 
 
@@ -148,14 +147,13 @@ def resume(output: str, as_json: bool, verbose: bool, **flags: Any) -> None:
     name it again.
     """
     given = given_values(ExtractOptions, flags, ("manifest",))
-    from raydecode.jobs.extract import run_extraction
+    from raydecode.jobs.extract import Extraction
     from raydecode.output import run
     from raydecode.output.invocation import resumed_call
 
     record = run.existing(_folder(output, given.get("storage_options")))
     manifest, options = resumed_call(record, given)
-    with display.showing_progress() as watch:
-        report = run_extraction(manifest, output, options, watch, quiet=not verbose)
+    report = display.run_shown(Extraction, manifest, output, options, verbose)
     show(as_json, report.to_dict(), display.extraction_summary(report))
 
 
@@ -219,10 +217,9 @@ def index(as_json: bool, verbose: bool, **flags: Any) -> None:
     Only new and changed videos are indexed.
     """
     options, (manifest, folder) = settings(ClusterOptions, flags, ("manifest", "index"))
-    from raydecode.jobs.index import run_indexing
+    from raydecode.jobs.index import IndexJob
 
-    with display.showing_progress() as watch:
-        report = run_indexing(manifest, folder, options, watch, quiet=not verbose)
+    report = display.run_shown(IndexJob, manifest, folder, options, verbose)
     show(as_json, report.to_dict(), display.index_summary(report))
 
 
@@ -238,10 +235,9 @@ def proxy(as_json: bool, verbose: bool, **flags: Any) -> None:
     videos are encoded.
     """
     options, (manifest, folder) = settings(ProxyOptions, flags, ("manifest", "proxies"))
-    from raydecode.jobs.proxy import run_proxy_build
+    from raydecode.jobs.proxy import ProxyJob
 
-    with display.showing_progress() as watch:
-        report = run_proxy_build(manifest, folder, options, watch, quiet=not verbose)
+    report = display.run_shown(ProxyJob, manifest, folder, options, verbose)
     show(as_json, report.to_dict(), display.proxy_summary(report))
 
 

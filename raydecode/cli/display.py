@@ -260,6 +260,14 @@ LINE_SECONDS = 10
 _PLANNING = "starting and planning"
 
 
+def run_shown(kind: Any, source: object, place: str, options: Any, verbose: bool) -> Report:
+    """Runs a job, and shows its progress on standard error."""
+    from raydecode.jobs.run import run_job
+
+    with showing_progress() as watch:
+        return run_job(kind, source, place, options, watch, quiet=not verbose)
+
+
 @contextmanager
 def showing_progress() -> Iterator[Callable[[Progress], None]]:
     describe = _Describer()

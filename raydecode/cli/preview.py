@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from raydecode.cli.display import showing_progress
+from raydecode.cli.display import run_shown
 from raydecode.errors import OptionError, RunError
-from raydecode.jobs.extract import run_extraction
+from raydecode.jobs.extract import Extraction
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import ExtractOptions, JobOptions
@@ -231,8 +231,7 @@ def run_demo(location: str, *, quiet: bool) -> tuple[Report, str]:
             folder.write(f"videos/{codec}.mp4", video)
             videos.append(f"{folder.location}/videos/{codec}.mp4")
     options = ExtractOptions(sample=Uniform(_FRAMES_EACH), size=(180, 320), overwrite=True)
-    with showing_progress() as watch:
-        report = run_extraction(videos, f"{folder.location}/frames", options, watch, quiet=quiet)
+    report = run_shown(Extraction, videos, f"{folder.location}/frames", options, not quiet)
     sheet = f"{folder.location}/sheet.png"
     draw_preview(report.output, sheet, JobOptions(), report.samples)
     return report, sheet

@@ -14,11 +14,12 @@ import pyarrow as pa
 
 from raydecode.errors import RunError
 from raydecode.manifest import Manifest
-from raydecode.manifest.fingerprint import identify, released_fingerprints
+from raydecode.manifest.fingerprint import identify
 from raydecode.manifest.rows import ROW_ID
 from raydecode.options.models import DatasetOptions
 from raydecode.output.code.callables import name_of, without_state
 from raydecode.output.code.code_digest import code_digest
+from raydecode.output.migrations import released_fingerprints
 from raydecode.output.read import parts_in
 from raydecode.reader import budget, rng
 from raydecode.reader.opener import check_folders
@@ -51,7 +52,7 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
         "torchcodec" if options.gpu and options.decoder == "auto" else options.decoder
     )
     spec = spec.with_backend(backend)
-    executor = executor_for(options, manifest, options.index, options.proxies)
+    executor = executor_for(options, manifest)
     assert isinstance(executor, RayExecutor)
     reservation = executor.reserve(shares_cluster=True)
     from raydecode.runtime import ray_data

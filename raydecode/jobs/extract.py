@@ -10,28 +10,27 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any
 
 from raydecode.errors import RunError
+from raydecode.jobs.run import Done, Job
 from raydecode.manifest import Manifest
 from raydecode.manifest.manifest import WHERE_VIDEOS_ARE
 from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.manifest.secrets import stored_rows
 from raydecode.options.models import WHOLE_SPAN, ExtractOptions
-from raydecode.output import commit, layout, receipts, run, run_manifest, status
+from raydecode.output import commit, layout, migrations, receipts, run, run_manifest, status
 from raydecode.output.append import revision
 from raydecode.output.append.changes import VersionLog
 from raydecode.output.commit import UnitWriter
 from raydecode.output.invocation import invocation_of
 from raydecode.output.parts import same_types
-from raydecode.output.plan import save_plan, saved_bucket_count, saved_units
+from raydecode.output.plan import saved_bucket_count, saved_units
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import (
-    Replacement,
     RunRecord,
-    as_made,
     recorded_functions,
     recorded_options,
 )
@@ -50,109 +49,24 @@ from raydecode.reader.columns.base import ManifestColumns
 from raydecode.reader.opener import check_folders
 from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Failure
-from raydecode.reader.spec import JobSpec, make_spec, manifest_of
-from raydecode.runtime.buckets import Bucket, buckets_of
-from raydecode.runtime.executor import Executor, executor_for
+from raydecode.reader.spec import JobSpec, make_spec
+from raydecode.runtime.buckets import Bucket, buckets_by_rows, buckets_of
 from raydecode.runtime.guard import Protection
-from raydecode.runtime.planner import UNIT_BYTES, Planner
+from raydecode.runtime.planner import UNIT_BYTES, Planner, save_plan
 from raydecode.runtime.worker import DecodeWorker
-from raydecode.stats import ProgressTracker, Report, Stats, Watch, take_counts
+from raydecode.stats import Progress, Report, Stats, Watch, take_counts
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import WEB, Location, protocol_of, redact
+from raydecode.storage.urls import WEB, protocol_of, redact
 from raydecode.video.decode import backends
-from raydecode.video.pixels.color import RGB
 
 _LostSamples = Mapping[str, Mapping[int, set[int]]]
 _COMPRESSION = {"tensor": 1, "raw": 1, "png": 2, "jpeg": 6, "mp4": 24}
 """About how many times smaller each encoding is, so that parts come out alike in size."""
 
 
-def run_extraction(
-    source: object, out: Location, options: ExtractOptions, watch: Watch = None, quiet: bool = False
-) -> Report:
-    began, folder = time.perf_counter(), Folder(out, options.storage_options)
-    asked = options
-    if not (options.overwrite or protocol_of(folder.location) in WEB):  # `claimed` refuses those.
-        options = as_made(options, RunRecord.load(folder))
-    has_former_defaults = any(value is not getattr(asked, name) for name, value in options)
-    whole = manifest_of(source, options)
-    options = for_manifest(options, whole)
-    spec = extraction_spec(options, whole)
-    given = run_manifest.for_new_run(whole, spec)
-    new_record = RunRecord(
-        run=uuid.uuid4().hex[:8],
-        options=recorded_options(options),
-        functions=recorded_functions(options),
-        invocation=invocation_of(source, options),
-        manifest={
-            "source": redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else None,
-            **given.described,
-        },
-        pixel_columns=[column.name for column in spec.pixel_columns],
-        pixel_formats={
-            c.name: c.pixels.pixel_format for c in spec.pixel_columns if c.pixels.layout is not RGB
-        },
-        backend=None if options.decoder == "auto" else backends.choose(options.decoder),
-    )
-    folders = folder.location, options.index, options.proxies
-    executor = executor_for(options, whole, *folders, quiet=quiet)
-    report = Report(str(folder))
-    with folder.claimed():
-        if options.overwrite and layout.RECORD in folder.sizes():
-            executor.start()  # A job that can't start must not cost the run that it would replace.
-        if not options.overwrite and (planned := run_manifest.as_planned(whole, given, folder)):
-            given = planned
-            new_record.manifest = {"source": new_record.manifest["source"], **given.described}
-        described = new_record.manifest
-        if grown := options.append and _grown_run(folder, new_record):
-            given = run_manifest.for_appending(whole, grown)
-            described = {"source": described["source"], **given.described}
-            new_record.manifest = grown.manifest
-        record = run.start(
-            folder,
-            new_record,
-            overwrite=options.overwrite,
-            allow_changed_code=options.allow_changed_code,
-        )
-        extraction = _Extraction(folder, record, given, spec, options, executor, report, watch)
-        # A run that takes the place of an older one with no samples gets today's defaults.
-        if not (starts_over := has_former_defaults and record.run == new_record.run):
-            record = extraction.carry_on(described if grown else None)
-    if starts_over:
-        return run_extraction(source, out, asked, watch, quiet)
-    report = status.with_totals(report, folder, record)
-    report.units = (record.plan or {})["units"]
-    if not report.units_run:
-        report.rows_added = 0  # The record's count is that of an earlier call.
-    report.seconds = time.perf_counter() - began
-    _check_errors(report.errors, options, report.first_error, folder)
-    if report.dropped and not (report.samples or report.errors):
-        counts = ", ".join(f"{count:,} as {reason}" for reason, count in report.dropped.items())
-        raise RunError(f"nothing was extracted: every sample was dropped, {counts}")
-    if report.errors and not report.samples:
-        is_lost = set(report.errors_by_kind) == {"not_found"} and not whole.listed
-        hint = f". {WHERE_VIDEOS_ARE}" if is_lost else ""
-        what = "what wasn't dropped" if report.dropped else "all of it"
-        raise RunError(
-            f"nothing was extracted: {what} failed, as `raydecode errors` lists, and "
-            f"only --retry-errors tries again. The first error: {report.first_error}{hint}"
-        )
-    if not report.samples:
-        raise RunError("nothing was extracted: the sampler chose no frame of any video")
-    return report
-
-
-def _grown_run(folder: Folder, new_record: RunRecord) -> RunRecord | None:
-    """The folder's run, if it has a plan and differs in nothing but its manifest."""
-    record = RunRecord.load(folder)
-    if not (record and record.plan) or record.deleting:
-        return None
-    return None if record.changes_in(replace(new_record, manifest=record.manifest)) else record
-
-
 def _in_order(spec: JobSpec, columns: Sequence[str]) -> JobSpec:
-    """The folder's parts keep their order of columns, whatever a later manifest's is."""
+    """The spec with the manifest's columns in this order, which the folder's parts have."""
     kept = set(spec.columns[0].names)
     ordered = ManifestColumns(tuple(name for name in columns if name in kept))
     return replace(spec, columns=(ordered, *spec.columns[1:]))
@@ -164,34 +78,52 @@ def extraction_spec(options: ExtractOptions, manifest: Manifest) -> JobSpec:
     return make_spec(options, manifest, reserved=commit.ERROR_FILE_COLUMNS)
 
 
-@dataclass
-class _Extraction:
-    """Does what is left of a run."""
+class Extraction(Job):
+    """Starts, resumes or appends to the run in a folder, and does what is left of it."""
 
-    folder: Folder
     record: RunRecord
-    given: RunManifest
-    spec: JobSpec
-    options: ExtractOptions
-    executor: Executor
-    report: Report
-    watch: Watch
 
-    def carry_on(self, described: dict[str, Any] | None) -> RunRecord:
-        """To append, ``described`` is the record's entry for the manifest."""
+    def __init__(
+        self, source: object, folder: Folder, options: ExtractOptions, watch: Watch, quiet: bool
+    ) -> None:
+        is_read = not (options.overwrite or protocol_of(folder.location) in WEB)
+        stored = RunRecord.load(folder) if is_read else None
+        stored = None if stored and stored.deleting else stored
+        if stored and run.has_samples(folder, stored):
+            options = _as_made(options, stored)
+        super().__init__(source, folder, options, watch, quiet)
+        self.options = options = for_manifest(options, self.manifest)
+        self.spec = extraction_spec(options, self.manifest)
+        self.given = run_manifest.for_run(self.manifest, self.spec, stored)
+        self._requested = _record_of(source, options, self.spec, self.given)
+        differs = stored and stored.manifest["fingerprint"] != self.given.identity.fingerprint
+        if stored and differs and migrations.has_planned(folder, stored, self.given.manifest):
+            self._requested.manifest["fingerprint"] = stored.manifest["fingerprint"]
+
+    def work(self) -> None:
+        folder, options = self.folder, self.options
+        if options.overwrite and layout.RECORD in folder.sizes():
+            self.executor.start()  # A job that can't start must not cost the run that it replaces.
+        self.record, action = run.start(folder, self._requested, options)
         try:
-            if self.record.plan and described:
-                self._append(described)
+            if action is run.Action.APPEND:
+                self._append(self._requested.manifest)
             elif self.record.plan:
                 revision.refuse_changed_videos(self._stored_plan(), self._as_planned.identity)
             record = self.record
-            has_retries = self.options.retry_errors and record.totals and record.totals["errors"]
-            if has_retries or not (record.complete and run.matches_totals(self.folder, record)):
+            has_retries = options.retry_errors and record.totals and record.totals["errors"]
+            if has_retries or run.complete_parts(folder, record) is None:
                 self._run()
         except versioned.Damaged:  # A file may be missing because another run has replaced it.
-            run.confirm(self.folder, self.record.run, self.record.revision)
+            run.confirm(folder, self.record.run, self.record.revision)
             raise
-        return self.record
+        self.report = report = status.with_totals(self.report, folder, record)
+        report.units = (record.plan or {})["units"]
+        if not report.units_run:
+            report.rows_added = 0  # The record's count is that of an earlier call.
+        _check_errors(report.errors, options, report.first_error, folder)
+        if not report.samples:
+            raise RunError(f"nothing was extracted: {_why_empty(report, self.manifest)}")
 
     def _append(self, described: dict[str, Any]) -> None:
         def plan_rows(manifest: Manifest, tag: str, first: int) -> dict[str, int]:
@@ -208,7 +140,7 @@ class _Extraction:
 
     @cached_property
     def _as_planned(self) -> RunManifest:
-        """After an append, the plan has row IDs and column types of its own."""
+        """The manifest with the plan's row IDs and column types, which an append makes its own."""
         if not self.record.appended:
             return self.given
         identity = self.given.identity
@@ -217,6 +149,7 @@ class _Extraction:
         return replace(self.given, manifest=manifest, identity=identity)
 
     def _run(self) -> None:
+        """Runs the units that are left, and marks the run complete."""
         folder, record = self.folder, self.record
         self.given = self._as_planned
         self.spec = _in_order(self.spec, self.given.manifest.schema.names)
@@ -248,7 +181,7 @@ class _Extraction:
         )
 
     def _receipts(self) -> dict[str, Receipt]:
-        """Those of the finished units. A unit that has lost a file is no longer finished."""
+        """The receipts of the finished units. A unit that has lost a file is no longer finished."""
         folder, name = self.folder, self.record.run
         found = receipts.latest(folder, name)
         done = run.intact(folder, found)
@@ -260,7 +193,7 @@ class _Extraction:
         folder, record = self.folder, self.record
         self._settle_backend()
         if not record.plan:
-            count = saved_bucket_count(folder, record.run, self.given.manifest)
+            count = saved_bucket_count(folder, record.run, buckets_by_rows(self.given.manifest))
             buckets = buckets_of(self.given.manifest, self.executor, count)
             record.plan = self._save_plan(record.run, buckets)
         run.update(folder, record)
@@ -285,14 +218,15 @@ class _Extraction:
         retries: set[str],
         lost: _LostSamples,
     ) -> None:
-        """Adds to ``done``."""
+        """Runs the ``retries`` and the units that aren't ``done``, to which their receipts go."""
         folder, record, options = self.folder, self.record, self.options
         so_far = receipts.totals(receipt for unit, receipt in done.items() if unit not in retries)
         _check_errors(so_far["errors"], options, so_far["first_error"], folder)
         self.report.units, self.report.videos = plan["units"], plan["videos"]
-        left = plan["units"] - len(done) + len(retries)
-        progress = ProgressTracker(self.report, self.watch)
-        progress.start(left, plan["videos"] - so_far["videos"], so_far["errors"])
+        units_done = len(done) - len(retries)
+        start = Progress(
+            units_done, plan["units"], so_far["videos"], plan["videos"], 0, so_far["errors"]
+        )
 
         attempts: dict[int, dict[str, int | None]] = defaultdict(dict)
         for unit, receipt in done.items():
@@ -304,30 +238,60 @@ class _Extraction:
             for bucket in range(plan["buckets"])
         ]
         sources = [partial(with_secrets, source, self.given.identity) for source in sources]
-        make_worker = partial(
-            _ExtractWorker,
-            self.spec,
-            folder,
-            record.run,
-            record.replaced,
-            record.revision,
-            record.revised,
-            lost,
-        )
+        make_worker = partial(_ExtractWorker, self.spec, folder, record, lost)
         types = _pixel_types(done)
-        with closing(self.executor.run_units(make_worker, sources, left)) as results:
-            for node, (receipt, stats) in results:
+        with closing(self.run_units(make_worker, sources, start)) as results:
+            for receipt in results:
                 done[receipt.unit] = receipt
                 types = same_types(types, receipt.pixel_types)
-                self.executor.publish(stats)
-                progress.add(node, stats, receipt.videos, sum(receipt.errors.values()))
-                _check_errors(progress.errors, options, receipt.first_error, folder)
+                _check_errors(self.progress.errors, options, receipt.first_error, folder)
+
+
+def _as_made(options: ExtractOptions, stored: RunRecord) -> ExtractOptions:
+    """The options, with the folder's own where they were left to a default."""
+    if options.is_fast and options.backend != "torchcodec":
+        # Fast precision has PyAV's own colours only if that back end was named.
+        named = (stored.invocation or {}).get("values", {}).get("backend", "auto")
+        if named != options.backend:
+            options = options.model_copy(update={"backend": named})
+    return migrations.as_made(options, stored)
+
+
+def _record_of(
+    source: object, options: ExtractOptions, spec: JobSpec, given: RunManifest
+) -> RunRecord:
+    """The record that a new run would have."""
+    name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+    formats = {column.name: column.pixels.pixel_format for column in spec.pixel_columns}
+    return RunRecord(
+        run=uuid.uuid4().hex[:8],
+        options=recorded_options(options),
+        functions=recorded_functions(options),
+        invocation=invocation_of(source, options),
+        manifest={"source": name, **given.described},
+        pixel_columns=list(formats),
+        pixel_formats={name: each for name, each in formats.items() if each != "rgb24"},
+        backend=None if options.decoder == "auto" else backends.choose(options.decoder),
+    )
+
+
+def _why_empty(report: Report, manifest: Manifest) -> str:
+    if report.errors:
+        is_lost = set(report.errors_by_kind) == {"not_found"} and not manifest.listed
+        hint = f". {WHERE_VIDEOS_ARE}" if is_lost else ""
+        what = "what wasn't dropped" if report.dropped else "all of it"
+        return (
+            f"{what} failed, as `raydecode errors` lists, and only --retry-errors tries again. "
+            f"The first error: {report.first_error}{hint}"
+        )
+    counts = ", ".join(f"{count:,} as {reason}" for reason, count in report.dropped.items())
+    return f"every sample was dropped, {counts}" if counts else "the sampler chose no frame"
 
 
 def _units_left(
     folder: Folder, tag: str, bucket: int, attempts: Mapping[str, int | None]
 ) -> Iterator[WorkUnit]:
-    """``attempts`` has, for each finished unit, the number of its retry, or None."""
+    """A bucket's units to run. ``attempts`` has each finished one's next attempt, or None."""
     for unit in saved_units(folder, tag, bucket):
         if (attempt := attempts.get(unit.name, 0)) is not None:
             yield replace(unit, attempt=attempt)
@@ -347,49 +311,42 @@ def _check_errors(count: int, options: ExtractOptions, example: str | None, fold
 
 
 class _ExtractWorker(DecodeWorker):
+    """Reads a unit, writes its parts, and commits them with a receipt."""
+
     def __init__(
-        self,
-        spec: JobSpec,
-        folder: Folder,
-        run: str,
-        replaced: Sequence[Replacement] = (),
-        revision: int = 0,
-        revised: Mapping[str, int] = {},
-        lost: _LostSamples | None = None,
+        self, spec: JobSpec, folder: Folder, record: RunRecord, lost: _LostSamples
     ) -> None:
         super().__init__(spec)
-        self._folder = folder
-        self._run = run
-        self._replaced, self._revision, self._revised = replaced, revision, revised
-        self._lost = lost or {}
+        self._folder, self._record, self._lost = folder, record, lost
         self._core = threading.Lock()
 
-    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[tuple[Receipt, Stats]]:
-        folder, run, stats = self._folder, self._run, self.stats
+    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[Done]:
+        receipt, stats = self._committed(unit, protection)
+        yield Done(receipt, stats, receipt.videos, sum(receipt.errors.values()))
+
+    def _committed(self, unit: WorkUnit, protection: Protection) -> tuple[Receipt, Stats]:
+        folder, record, run, stats = self._folder, self._record, self._record.run, self.stats
         earlier = Receipt(unit.name, attempt=-1, videos=unit.videos)
         lost = self._lost.get(unit.name, {})
         if unit.attempt:
             if folder.read(layout.receipt_name(run, unit.name, unit.attempt)):
                 # Committed by an actor that then died. The errors to retry are gone by now.
-                yield receipts.read(folder, run, unit.name, unit.attempt), Stats()
-                return
+                return receipts.read(folder, run, unit.name, unit.attempt), Stats()
             earlier = receipts.read(folder, run, unit.name, unit.attempt - 1)
-            errors, read = (
-                with_lost_images(commit.errors_of(folder, earlier), lost),
-                partial(self.read, protection=protection),
-            )
+            errors = with_lost_images(commit.errors_of(folder, earlier), lost)
+            read = partial(self.read, protection=protection)
             with self._core:
-                attempt = next_attempt(unit, errors, self._replaced, read)
+                attempt = next_attempt(unit, errors, record.replaced, read)
         else:
-            attempt = first_attempt(unit, self._replaced)
+            attempt = first_attempt(unit, record.replaced)
 
         log = VersionLog(self.spec, earlier)
         outcomes = itertools.chain(self.read(attempt.to_read, protection, log), attempt.failures)
         raises = self.spec.options.on_error == "raise"
         is_gone = removal_in(attempt.to_write.rows) == GONE
-        is_revised = earlier.revision < self._revised.get(unit.name, 0)
+        is_revised = earlier.revision < record.revised.get(unit.name, 0)
         with closing(
-            UnitWriter(folder, run, self.spec, attempt.to_write, earlier, stats, self._revision)
+            UnitWriter(folder, run, self.spec, attempt.to_write, earlier, stats, record.revision)
         ) as writer:
             writer.drop_earlier(
                 attempt.redone, stored_rows(unit.rows) if is_revised else None, lost
@@ -405,7 +362,7 @@ class _ExtractWorker(DecodeWorker):
             receipt = writer.commit(log.stored(unit.rows[ROW_ID].to_pylist()))
         if not self._core.locked():
             stats.write_seconds += time.perf_counter() - began
-        yield receipt, take_counts(stats)
+        return receipt, take_counts(stats)
 
 
 def for_manifest(options: ExtractOptions, manifest: Manifest) -> ExtractOptions:

@@ -9,9 +9,8 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,13 +20,10 @@ import pyarrow.compute as pc
 from raydecode.manifest.rows import URI
 from raydecode.manifest.schema import is_binary, is_list, is_text, plain
 from raydecode.manifest.secrets import (
-    changed_columns,
     columns_without_secrets,
     may_have_secrets,
-    replaced_urls,
     with_columns,
 )
-from raydecode.storage import released_urls
 
 if TYPE_CHECKING:
     from raydecode.manifest.manifest import Manifest, Shard
@@ -37,39 +33,26 @@ if TYPE_CHECKING:
 class Identity:
     fingerprint: str
     is_signed: bool
-    """Whether the `released_fingerprints` may differ from it."""
+    """Whether any secret was left out of it."""
     signed_columns: frozenset[str]
     shards: tuple[Shard, ...]
     """All of the manifest's if some URL may have a secret, which a plan would lack; else none."""
 
 
-_Cleaning = Callable[[pa.Table], Mapping[str, pa.ChunkedArray]]
+Cleaning = Callable[[pa.Table], Mapping[str, pa.ChunkedArray]]
 """Gives the columns that have secrets, without them."""
 
 
-def identify(manifest: Manifest) -> Identity:
+def identify(
+    manifest: Manifest,
+    cleaning: Cleaning = columns_without_secrets,
+    name_of: Callable[[str], str] = str,
+) -> Identity:
     """Digests the rows and the videos that they name, but not their URLs' secrets.
 
     A file's ETag stands for its rows, unless they are signed: signing them again changes it.
+    ``name_of`` is given the location of each table that holds videos.
     """
-    return _identify(manifest, columns_without_secrets, str)
-
-
-def released_fingerprints(manifest: Manifest) -> Iterator[str]:
-    """Those that version 0.1 gave, which left out fewer secrets, and at first none."""
-
-    def unsigned(cells: pa.Array) -> pa.Array:
-        texts = plain(cells)
-        clean = replaced_urls(released_urls.in_fingerprint, texts)
-        return cells if clean is texts else clean.cast(cells.type)
-
-    cleanings: list[_Cleaning] = [partial(changed_columns, clean=unsigned), lambda _: {}]
-    for cleaning in cleanings:
-        yield _identify(manifest, cleaning, released_urls.in_record).fingerprint
-
-
-def _identify(manifest: Manifest, cleaning: _Cleaning, name_of: Callable[[str], str]) -> Identity:
-    """``name_of`` is given the location of each table that holds videos."""
     digest, names = Fingerprint(manifest.schema, manifest.roles), [*manifest.schema.names, URI]
     has_etags = any(shard.piece.file and shard.piece.file.etag for shard in manifest.shards)
     urls = [*manifest.sample_urls, *{shard.base for shard in manifest.shards}] if has_etags else []

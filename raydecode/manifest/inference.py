@@ -96,11 +96,11 @@ def is_rounded(number: str) -> bool:
     return exact != Decimal(repr(value)) and exact != Decimal(f"{value:.{digits - 1}e}")
 
 
-def choose_type(possible: Set[str], *, rounds: bool = False) -> pa.DataType:
-    """With ``rounds``, numbers are floats even if that loses digits."""
+def choose_type(possible: Set[str]) -> pa.DataType:
+    """The type of a column with these candidates: the first that changes no value, or text."""
     if "null" not in possible and "not finite" not in possible:
         for name in ("int64", "float64", "bool"):
-            if name in possible and (name != "float64" or rounds or "exact" in possible):
+            if name in possible and (name != "float64" or "exact" in possible):
                 return pa.type_for_alias(name)
     return pa.string()
 

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
@@ -111,8 +111,6 @@ class Manifest(RowLayout):
     local_paths: tuple[str, ...] = ()  # A few paths that exist here and that workers must see too.
     content_versions: Mapping[str, str] = field(default_factory=dict)  # As in `Scan`.
     measured_bytes: Callable[[], Mapping[str, int]] = field(default=dict, repr=False)
-    # The same files as `ColumnRoles.legacy` reads them. None if the rows come from no file.
-    reopen_as_legacy: Callable[[], "Manifest | None"] = field(default=lambda: None, repr=False)
     table_videos: TableVideos | None = field(default=None, repr=False)
 
     def select(self, names: Collection[str] | None) -> Self:
@@ -151,7 +149,6 @@ def open_manifest(
     root: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions | None = None,
     allow_empty: bool = False,
-    legacy: bool = False,
 ) -> Manifest:
     """Scans a manifest and cuts it into shards.
 
@@ -164,7 +161,7 @@ def open_manifest(
     """
     template = None if uri_template is None else UriTemplate(uri_template, storage_options)
     fields = template.fields if template else None
-    naming = ColumnRoles(columns, header=column_names, fields=fields, legacy=legacy)
+    naming = ColumnRoles(columns, header=column_names, fields=fields)
     name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
     found = discover(source, storage_options)
     if column_names and not (found and isinstance(found[0], Csv)):
@@ -194,10 +191,6 @@ def open_manifest(
     for piece, base in zip(scan.pieces, bases, strict=True):
         shards.append(Shard(count, piece.num_rows, piece, layout, base))
         count += piece.num_rows
-    again = partial(
-        open_manifest, source, columns=columns, root=root, storage_options=storage_options
-    )
-    is_legacy = found and not (column_names or template or table_videos)
     return Manifest(
         **vars(layout),
         shards=tuple(shards),
@@ -205,7 +198,6 @@ def open_manifest(
         local_paths=_local_paths(shards[0]),
         content_versions=scan.content_versions,
         measured_bytes=cache(scan.column_bytes),
-        reopen_as_legacy=partial(again, legacy=True) if is_legacy else lambda: None,
         table_videos=table_videos,
     )
 

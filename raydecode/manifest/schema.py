@@ -74,9 +74,6 @@ class ColumnRoles:
     >>> columns = ColumnRoles({"uri": "path"})
     >>> columns.roles(columns.rename(["Path", "Frame Index", "Label"], "a.csv"), "a.csv")
     {'uri': 'path', 'frame_index': 'frame_index'}
-
-    With ``legacy``, cells are read as raydecode 0.1 read them: long decimals are rounded, and some
-    padding stays. That serves only to recognise the manifest of a run that it began.
     """
 
     def __init__(
@@ -85,10 +82,9 @@ class ColumnRoles:
         *,
         header: Sequence[str] | None = None,
         fields: Mapping[str, bool] | None = None,
-        legacy: bool = False,
     ) -> None:
         """``header`` is ``column_names``, and ``fields`` are as in `UriTemplate`."""
-        self.header, self.fields, self.legacy = header, fields or {}, legacy
+        self.header, self.fields = header, fields or {}
         given = given or {}
         for role, name in given.items():
             if role not in ROLES:

@@ -10,13 +10,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydecode.manifest import Manifest
 from raydecode.output import layout
-from raydecode.output.signed_urls import redacted
 from raydecode.reader.requests import WorkUnit
-from raydecode.runtime.buckets import Bucket, buckets_by_rows
-from raydecode.runtime.planner import Planner
-from raydecode.stats import Stats, add_counts
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
@@ -51,21 +46,6 @@ def from_block(table: pa.Table) -> Iterator[WorkUnit]:
         )
 
 
-def save_plan(
-    folder: Folder, run: str, planner: Planner, buckets: list[Bucket], stats: Stats
-) -> dict[str, int]:
-    """Plans the buckets that have no plan yet. Gives the totals for the run's record."""
-    if len(buckets) == 1:
-        counts = [_save_bucket(folder, run, planner, buckets[0])]
-    else:
-        calls = ((folder, run, planner, bucket) for bucket in buckets)
-        counts = list(planner.executor.run_tasks(_save_bucket, calls))
-    unit_counts, video_counts, taken = zip(*counts, strict=True)
-    for each in taken:
-        add_counts(stats, each)
-    return {"buckets": len(buckets), "units": sum(unit_counts), "videos": sum(video_counts)}
-
-
 def save_units(folder: Folder, name: str, units: Iterable[WorkUnit], buckets: int) -> None:
     """Writes a bucket's plan file, unless another writer came first."""
     with folder.draft() as draft:
@@ -73,14 +53,21 @@ def save_units(folder: Folder, name: str, units: Iterable[WorkUnit], buckets: in
         draft.publish(name, only_if_new=True)
 
 
-def saved_bucket_count(folder: Folder, run: str, manifest: Manifest) -> int | None:
+def saved_bucket_count(folder: Folder, run: str, by_rows: int) -> int | None:
     """How many buckets a half-written plan has, or None if none of it is written."""
     for name in folder.sizes(layout.PLAN):
         if (match := layout.PLAN_FILE.fullmatch(name)) and match["run"] == run:
             with _opened(folder, name) as file:
                 count = versioned.key_values(file, f"{folder}/{name}").get(_BUCKETS)
-            return int(count) if count else buckets_by_rows(manifest)
+            return int(count) if count else by_rows
     return None
+
+
+def saved_video_counts(folder: Folder, name: str) -> list[int]:
+    """How many videos begin in each unit of a plan file."""
+    with _opened(folder, name) as file:
+        groups = versioned.row_groups(file, f"{folder}/{name}", ["videos"])
+        return [count for table in groups for count in table["videos"].to_pylist()]
 
 
 def saved_units(folder: Folder, run: str, bucket: int) -> Iterator[WorkUnit]:
@@ -99,21 +86,6 @@ def _opened(folder: Folder, name: str) -> Iterator[IO[bytes]]:
             yield file
     except FileNotFoundError:
         raise versioned.Damaged(f"{folder}/{name} is missing") from None
-
-
-def _save_bucket(
-    folder: Folder, run: str, planner: Planner, bucket: Bucket
-) -> tuple[int, int, Stats]:
-    name, stats = layout.plan_name(run, bucket.number), Stats()
-    try:
-        with folder.open(name):
-            pass
-    except FileNotFoundError:
-        save_units(folder, name, map(redacted, planner.units(bucket, stats=stats)), bucket.count)
-    with _opened(folder, name) as file:  # Another writer's, if that came first.
-        groups = versioned.row_groups(file, f"{folder}/{name}", ["videos"])
-        videos = [count for table in groups for count in table["videos"].to_pylist()]
-    return len(videos), sum(videos), stats
 
 
 def _to_row(unit: WorkUnit) -> dict[str, Any]:

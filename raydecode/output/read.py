@@ -76,7 +76,7 @@ def part_of(folder: Folder, record: RunRecord, name: str) -> Part:
     options = record.options
     return Part(
         name,
-        run.destination_in(folder, record),
+        record.destination_in(folder),
         layout.writer_for(options),
         record.pixel_formats,
         (options["audio"], options.get("audio_channels", 1)) if options.get("audio") else None,

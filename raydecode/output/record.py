@@ -4,34 +4,29 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
 from raydecode import __version__
 from raydecode.options.models import USUAL_QUALITY, ExtractOptions
 from raydecode.output import layout
 from raydecode.output.code.callables import fingerprints_of, name_of, without_code
-from raydecode.sampling import Fps
+from raydecode.output.writers import Destination
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
-from raydecode.video.limits import MAX_ROW_BYTES
 
 _REQUIRED = (
     *("run", "options", "manifest", "pixel_columns", "backend", "plan", "totals", "complete"),
     *("deleting", "raydecode"),
 )
 FUNCTIONS = ("sample", "transform")
-_PLACES = ("root", "proxies", "uri_template")
 _ALWAYS_RECORDED = (
     *("columns", "root", "sample", "tolerance", "size", "crop", "random_crop", "random_flip"),
     *("transform", "seed", "keep_columns", "on_error", "device", "episodes", "cameras"),
-    *("delta_timestamps", "encoding", "quality"),
+    *("delta_timestamps", "encoding", "quality", "raw_audio", "tone_map"),
 )
-"""Version 0.1's options. Later ones are recorded only if set, so that it can resume other runs."""
-FORMER_DEFAULTS: dict[str, Any] = {"raw_audio": True, "tone_map": False}
-"""Options whose default has changed. They are always recorded, so a record that lacks one was made
-with the value here."""
+"""Other options are recorded only if set. One whose default changes must be listed here."""
 REVISION_FILE = re.compile(rf"{layout.PLAN}/[0-9a-f]{{8}}-append-\d+\.json")
 
 
@@ -85,12 +80,6 @@ class RunRecord:
     next_row_id: int = 0
     """Once an append has deleted rows: their IDs are not given out again."""
 
-    def __post_init__(self) -> None:
-        sample = str(self.options.get("sample"))
-        is_former = re.fullmatch(r"fps:.*min_frames=[\w=,]*\d", sample)
-        if is_former and self.raydecode == "0.1.0":  # It repeated no frames to reach min_frames.
-            self.options = self.options | {"sample": f"{sample},repeat=False"}
-
     @staticmethod
     def load(folder: Folder) -> RunRecord | None:
         """The latest revision counts, even if its append died or a slower run saved after it."""
@@ -117,6 +106,9 @@ class RunRecord:
         version = {"version": versioned.APPENDED_VERSION} if self.appended else {}
         return {**versioned.header(versioned.RUN_FORMAT), **version, **asdict(self)}
 
+    def destination_in(self, folder: Folder) -> Destination:
+        return Destination(folder, self.pixel_columns, self.options["encoding"])
+
     def plan_tag(self, bucket: int) -> str:
         """The tag in the name of a bucket's plan file."""
         return self.plan_tags.get(str(bucket), self.run)
@@ -124,7 +116,7 @@ class RunRecord:
     def changes_in(self, new_record: RunRecord) -> list[str]:
         """What makes ``new_record`` a different run."""
         # An option that is newer than the record had its default.
-        defaults = _as_json(ExtractOptions()) | FORMER_DEFAULTS
+        defaults = _as_json(ExtractOptions())
         options, new_options = defaults | self.options, defaults | new_record.options
         if not (options["audio"] and options["encoding"] == "mp4"):
             del options["raw_audio"]  # It changes nothing.
@@ -134,8 +126,6 @@ class RunRecord:
             if old != (new := new_options.get(name))
             # Raising and skipping write the same, so one may finish what the other began.
             and not (name == "on_error" and "keep" not in (old, new))
-            # Version 0.1 recorded no query. The fingerprint notices one that names other videos.
-            and not (name in _PLACES and _without_query(old) == _without_query(new))
             and not (name in FUNCTIONS and without_code(old) == without_code(new))
         ] or self._changed_functions(new_record, "settings", "arguments, defaults or fields")
         if self.pixel_formats != new_record.pixel_formats and not changes:
@@ -167,29 +157,7 @@ def recorded_functions(options: ExtractOptions) -> dict[str, dict[str, str]]:
 def recorded_options(options: ExtractOptions) -> dict[str, Any]:
     """The options that change the result, as JSON."""
     values, defaults = _as_json(options), _as_json(ExtractOptions())
-    always = (*_ALWAYS_RECORDED, *FORMER_DEFAULTS)
-    return {k: v for k, v in values.items() if k in always or v != defaults[k]}
-
-
-def as_made(options: ExtractOptions, record: RunRecord | None) -> ExtractOptions:
-    """The options, with the defaults that held when the folder was made."""
-    if record is None or record.deleting:
-        return options
-    known = options.model_fields_set | record.options.keys()
-    former = {name: value for name, value in FORMER_DEFAULTS.items() if name not in known}
-    if record.raydecode == "0.1.0" and not options.max_row_bytes:
-        former["max_row_bytes"] = MAX_ROW_BYTES
-    if record.raydecode == "0.1.0" and options.precision == "fast":
-        former["backend"] = "pyav"  # It implied that even with the options that make it exact.
-    sample = options.sample
-    if record.raydecode == "0.1.0" and isinstance(sample, Fps) and sample.min_frames:
-        former["sample"] = replace(sample, repeat=False)
-    # Fast precision has PyAV's own colours only if that back end was asked for.
-    if options.is_fast and record.plan and options.backend != "torchcodec":
-        former.setdefault(
-            "backend", (record.invocation or {}).get("values", {}).get("backend", "auto")
-        )
-    return options.model_copy(update={k: v for k, v in former.items() if v != getattr(options, k)})
+    return {k: v for k, v in values.items() if k in _ALWAYS_RECORDED or v != defaults[k]}
 
 
 def _as_json(options: ExtractOptions) -> dict[str, Any]:
@@ -204,10 +172,6 @@ def _as_json(options: ExtractOptions) -> dict[str, Any]:
     values["transform"] = options.bound_transform
     recorded: dict[str, Any] = json.loads(json.dumps(values, default=name_of))
     return recorded
-
-
-def _without_query(url: str | None) -> str | None:
-    return url.partition("?")[0] if url and "://" in url else url
 
 
 def _shown(value: object) -> str:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
 from raydecode.errors import RunError
+from raydecode.options.models import ExtractOptions
 from raydecode.output import dataset_card, layout, ledger, receipts
-from raydecode.output.adopt import adopt
 from raydecode.output.code.callables import without_code
 from raydecode.output.code.code_digest import code_change
 from raydecode.output.ledger import Ledger
+from raydecode.output.migrations import adopt, upgraded
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import FUNCTIONS, REVISION_FILE, RunRecord
-from raydecode.output.writers import Destination
 from raydecode.reader.columns.optional import MEDIA
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
@@ -26,63 +28,102 @@ from raydecode.storage.folder import Folder
 _log = logging.getLogger("raydecode")
 
 
-def start(
-    folder: Folder, new_record: RunRecord, *, overwrite: bool, allow_changed_code: bool = False
-) -> RunRecord:
-    """The record of the run to carry on: the folder's if it is the same run, else a new one."""
-    old_record = _record_to_replace(folder) if overwrite else RunRecord.load(folder)
-    is_discarded = old_record and (
-        old_record.deleting
-        or (
-            (old_record.changes_in(new_record) or _code_changes(old_record, new_record))
-            and _is_empty(folder, old_record)
-        )
-    )
-    own_files = set(layout.writer_for(new_record.options).own_files)
-    if overwrite or is_discarded:
-        adopt(folder, old_record)
-        if edited := list(filter(Ledger(folder).is_edited, own_files)):
-            raise RunError(
-                f"{folder} has a {edited[0]} with contents that aren't raydecode's, which this "
-                "would replace; move it away, or use another folder"
-            )
-        _delete_run(folder, old_record)
-        old_record = None
-    elif old_record is None and (parts := list(filter(layout.PART.fullmatch, folder.sizes()))):
-        old_record = RunRecord.load(folder)
-        if old_record is None:
-            raise RunError(
-                f"{folder} holds parts of a run, such as {parts[0]}, but not its {layout.RECORD}; "
-                "use another folder, or --overwrite to delete those that raydecode has a record of"
-            )
-    if old_record is None and own_files and (taken := own_files & folder.sizes().keys()):
-        raise RunError(f"{folder} has a {min(taken)}, which this would replace; use another folder")
-    if old_record is None and new_record.save(folder, only_if_new=True):
-        if others := [name for name in folder.sizes() if not name.startswith(("_", "."))]:
-            _log.warning(
-                "%s also holds %s, which Parquet readers will take for a part", folder, others[0]
-            )
-        return new_record
-    old_record = old_record or RunRecord.load(folder) or new_record
-    refuse_changes(folder, old_record, new_record)
-    if (changes := _code_changes(old_record, new_record)) and not allow_changed_code:
+class Action(enum.Enum):
+    """What a call must do with its folder."""
+
+    START = enum.auto()
+    REPLACE = enum.auto()
+    """Delete the folder's run, and start."""
+    RESUME = enum.auto()
+    APPEND = enum.auto()
+    """Fit the plan to another manifest, and resume."""
+
+
+def decide(
+    stored: RunRecord | None,
+    requested: RunRecord,
+    options: ExtractOptions,
+    has_samples: Callable[[RunRecord], bool],
+    folder: object,
+) -> Action:
+    """What a call must do, given the folder's record. It reads and changes nothing.
+
+    Raises:
+        RunError: The folder holds samples of a different run, or of other code.
+    """
+    if options.overwrite or (stored and stored.deleting):
+        return Action.REPLACE
+    if stored is None:
+        return Action.START
+    with_its_manifest = replace(requested, manifest=stored.manifest)
+    appends = options.append and stored.plan and not stored.changes_in(with_its_manifest)
+    requested, edits = with_its_manifest if appends else requested, _code_changes(stored, requested)
+    if (edits or stored.changes_in(requested)) and not has_samples(stored):
+        return Action.REPLACE
+    refuse_changes(folder, stored, requested)
+    if edits and not options.allow_changed_code:
         raise RunError(
-            f"{folder} holds the results of other code: {'; '.join(changes)}. Use another folder, "
+            f"{folder} holds the results of other code: {'; '.join(edits)}. Use another folder, "
             "--overwrite to replace them, or --allow-changed-code to keep them and carry on"
         )
+    return Action.APPEND if appends else Action.RESUME
+
+
+def start(
+    folder: Folder, requested: RunRecord, options: ExtractOptions
+) -> tuple[RunRecord, Action]:
+    """Acts on `decide`. Gives the record to carry on with: the folder's, or else the new one."""
+    stored = _record_to_replace(folder) if options.overwrite else RunRecord.load(folder)
+    stored = stored and upgraded(stored, requested)
+    action = decide(stored, requested, options, partial(has_samples, folder), folder)
+    if stored is None or action is Action.REPLACE:
+        if _begin(folder, stored, requested, action):
+            return requested, action
+        # Another run has just begun here, and is joined only if it is the same.
+        stored, options = existing(folder), options.model_copy(update={"overwrite": False})
+        action = decide(stored, requested, options, lambda _: True, folder)
     record = replace(
-        old_record,
-        options=old_record.options | {name: new_record.options[name] for name in FUNCTIONS},
-        functions=new_record.functions,
-        invocation=new_record.invocation,
+        stored,
+        options=stored.options | {name: requested.options[name] for name in FUNCTIONS},
+        functions=requested.functions,
+        invocation=requested.invocation,
     )
-    if changes:
+    if _code_changes(stored, requested):
         record.save(folder)
     if not record.complete:
         adopt(folder, record)
     elif Ledger(folder).last_attempts or _lacks_card(folder, record):
         record.complete = False  # Finishing it again deletes leftovers, and writes the card.
-    return record
+    return record, action
+
+
+def _begin(folder: Folder, stored: RunRecord | None, requested: RunRecord, action: Action) -> bool:
+    """Makes room for a new run, and saves its record. False if another run's came first."""
+    own_files = set(layout.writer_for(requested.options).own_files)
+    if action is Action.REPLACE:
+        adopt(folder, stored)
+        if edited := list(filter(Ledger(folder).is_edited, own_files)):
+            raise RunError(
+                f"{folder} has a {edited[0]} with contents that aren't raydecode's, which this "
+                "would replace; move it away, or use another folder"
+            )
+        _delete_run(folder, stored)
+    elif parts := list(filter(layout.PART.fullmatch, folder.sizes())):
+        if RunRecord.load(folder):
+            return False
+        raise RunError(
+            f"{folder} holds parts of a run, such as {parts[0]}, but not its {layout.RECORD}; "
+            "use another folder, or --overwrite to delete those that raydecode has a record of"
+        )
+    if own_files and (taken := own_files & folder.sizes().keys()):
+        raise RunError(f"{folder} has a {min(taken)}, which this would replace; use another folder")
+    if not requested.save(folder, only_if_new=True):
+        return False
+    if others := [name for name in folder.sizes() if not name.startswith(("_", "."))]:
+        _log.warning(
+            "%s also holds %s, which Parquet readers will take for a part", folder, others[0]
+        )
+    return True
 
 
 def _lacks_card(folder: Folder, record: RunRecord) -> bool:
@@ -103,11 +144,11 @@ def _code_changes(old_record: RunRecord, new_record: RunRecord) -> list[str]:
     return changes
 
 
-def _is_empty(folder: Folder, record: RunRecord) -> bool:
-    """Whether a run has no sample to lose."""
+def has_samples(folder: Folder, record: RunRecord) -> bool:
+    """Whether a run has any sample to lose."""
     if any(map(layout.PART.fullmatch, folder.sizes())):
-        return False
-    return not any(receipt.samples for receipt in receipts.latest(folder, record.run).values())
+        return True
+    return any(receipt.samples for receipt in receipts.latest(folder, record.run).values())
 
 
 def existing(folder: Folder) -> RunRecord:
@@ -117,7 +158,7 @@ def existing(folder: Folder) -> RunRecord:
     return record
 
 
-def refuse_changes(folder: Folder, old_record: RunRecord, new_record: RunRecord) -> None:
+def refuse_changes(folder: object, old_record: RunRecord, new_record: RunRecord) -> None:
     if changes := old_record.changes_in(new_record):
         if old_record.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
             _log.warning("To do just the manifest's new rows, and whatever is left, add --append")
@@ -153,7 +194,7 @@ def finish(
     adopt(folder, record)
     written = Ledger(folder)
     confirm(folder, record.run, record.revision)  # After reading: it has no later append's file.
-    writer, destination = layout.writer_for(record.options), destination_in(folder, record)
+    writer, destination = layout.writer_for(record.options), record.destination_in(folder)
     longest = {name: receipt.longest_clip for receipt in done.values() for name in receipt.parts}
     parts = sorted(longest)
     if not any(receipt.errors for receipt in done.values()):
@@ -181,12 +222,8 @@ def finish(
     record.save(folder)
 
 
-def destination_in(folder: Folder, record: RunRecord) -> Destination:
-    return Destination(folder, record.pixel_columns, record.options["encoding"])
-
-
 def _media(folder: Folder, record: RunRecord, parts: list[str]) -> list[pa.Table]:
-    writer, destination = layout.writer_for(record.options), destination_in(folder, record)
+    writer, destination = layout.writer_for(record.options), record.destination_in(folder)
     return folder.each(lambda name: writer.media_of(name, destination), parts)
 
 
@@ -246,11 +283,6 @@ def outdated(record: RunRecord, done: Mapping[str, Receipt]) -> set[str]:
         for each in record.replaced
         if each["unit"] in done and done[each["unit"]].attempt < each["attempt"]
     }
-
-
-def matches_totals(folder: Folder, record: RunRecord) -> bool:
-    """Whether a complete run's files are all there."""
-    return complete_parts(folder, record) is not None
 
 
 def complete_parts(folder: Folder, record: RunRecord) -> list[str] | None:

@@ -85,7 +85,7 @@ def status_of(folder: Folder) -> Status:
         )
     record = run.existing(folder)
     report = Report(str(folder), record.backend, units=(record.plan or {}).get("units", 0))
-    if record.complete and run.matches_totals(folder, record):
+    if run.complete_parts(folder, record) is not None:
         return Status("complete", report.units, record, with_totals(report, folder, record))
     done = run.finished_units(folder, record)
     so_far = replace(record, totals=receipts.totals(done.values()), video_counts=None)

@@ -167,9 +167,7 @@ class Opener:
                 note_miss(key, "has no proxy", self.stats)
                 return None
             undo.callback(head.data.close)
-            if not (
-                index_store.describes(entry, source) and (index := index_store.index_in(entry))
-            ):
+            if not (index := index_store.index_for(entry, source)):
                 note_miss(key, "has changed since its proxy was built", self.stats)
                 return None
             if self._options.stream_index not in (store.stream_index, index.survey.stream.number):
@@ -235,7 +233,7 @@ class Opener:
     def _index_in(self, entry: Entry | None, source: ByteSource) -> VideoIndex | None:
         if entry is None:
             return None
-        index = index_store.index_in(entry) if index_store.describes(entry, source) else None
+        index = index_store.index_for(entry, source)
         self.stats.stale_indexes += index is None
         self.stats.index_hits += index is not None
         return index

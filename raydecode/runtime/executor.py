@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from raydecode.errors import RunError, VideoError
 from raydecode.manifest import Manifest
-from raydecode.options.models import ClusterOptions
+from raydecode.options.models import ClusterOptions, FrameOptions
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.requests import WorkUnit
 from raydecode.runtime.guard import Isolated, Protection
@@ -48,9 +48,13 @@ class Worker(Protocol):
 def executor_for(
     options: ClusterOptions, manifest: Manifest, *folders: str | None, quiet: bool = False
 ) -> Executor:
-    """``folders`` are those that the workers will use. Ray starts only when it is first needed."""
+    """The executor that the options ask for. Ray starts only when it is first needed.
+
+    ``folders`` are those that the workers will use, besides those that the options name.
+    """
     if options.num_actors == 0:
         return Executor(options)
+    folders += (options.index, options.proxies) if isinstance(options, FrameOptions) else ()
     local = (folder for folder in folders if folder and "://" not in folder)
     return RayExecutor(options, (*manifest.local_paths, *local), quiet)
 

@@ -16,7 +16,9 @@ import pyarrow.compute as pc
 from raydecode.manifest import row_sizes
 from raydecode.manifest import rows as names
 from raydecode.manifest.table_videos import NEIGHBOURS
-from raydecode.output.layout import unit_name
+from raydecode.output import layout
+from raydecode.output.plan import save_units, saved_video_counts
+from raydecode.output.signed_urls import redacted
 from raydecode.reader import rng
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
 from raydecode.reader.spec import JobSpec
@@ -25,6 +27,7 @@ from raydecode.runtime.executor import Executor
 from raydecode.runtime.split import Split, split_videos
 from raydecode.stats import Stats, add_counts
 from raydecode.storage import VideoRef
+from raydecode.storage.folder import Folder
 from raydecode.storage.urls import may_be_unreachable
 from raydecode.video.index.model import Floats, Ints
 
@@ -82,7 +85,7 @@ class Planner:
         self, bucket: Bucket, epoch: int = 0, stats: Stats | None = None
     ) -> Iterator[WorkUnit]:
         """``stats`` counts the work of indexing large videos."""
-        names_left = (unit_name(bucket.number, number) for number in itertools.count())
+        names_left = (layout.unit_name(bucket.number, number) for number in itertools.count())
         stats, versions, seen = stats or Stats(), dict[str, str](), set[VideoRef]()
         for rows, is_whole in bucket.batches():
             if self.streams:
@@ -336,3 +339,31 @@ def _place_in_video(rows: pa.Table) -> Floats:
             values = column if name == names.START else pc.list_element(column, 0)
             place = np.where(column.is_valid(), values.to_numpy(), place)
     return place
+
+
+def save_plan(
+    folder: Folder, run: str, planner: Planner, buckets: list[Bucket], stats: Stats
+) -> dict[str, int]:
+    """Plans the buckets that have no plan yet. Gives the totals for the run's record."""
+    if len(buckets) == 1:
+        counts = [_save_bucket(folder, run, planner, buckets[0])]
+    else:
+        calls = ((folder, run, planner, bucket) for bucket in buckets)
+        counts = list(planner.executor.run_tasks(_save_bucket, calls))
+    unit_counts, video_counts, taken = zip(*counts, strict=True)
+    for each in taken:
+        add_counts(stats, each)
+    return {"buckets": len(buckets), "units": sum(unit_counts), "videos": sum(video_counts)}
+
+
+def _save_bucket(
+    folder: Folder, run: str, planner: Planner, bucket: Bucket
+) -> tuple[int, int, Stats]:
+    name, stats = layout.plan_name(run, bucket.number), Stats()
+    try:
+        with folder.open(name):
+            pass
+    except FileNotFoundError:
+        save_units(folder, name, map(redacted, planner.units(bucket, stats=stats)), bucket.count)
+    videos = saved_video_counts(folder, name)  # Another writer's, if that came first.
+    return len(videos), sum(videos), stats

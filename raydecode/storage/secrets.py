@@ -9,7 +9,7 @@
 | Anything else, such as ``id=7`` or ``versionId=3`` | Itself |
 
 Fingerprints and the keys of indexes and proxies are made of the result, so a change to the rule
-needs the old one kept, as `released_urls` keeps version 0.1's.
+needs the old one kept, as the `migrations` modules keep version 0.1's.
 """
 
 import hashlib

@@ -5,7 +5,7 @@ a `KeyDirectory` points to each video's latest.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode.storage import released_urls, versioned
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 from raydecode.storage.source import ByteSource, VideoRef, same_version
 from raydecode.storage.urls import WEB, is_local, protocol_of, without_secrets
 from raydecode.storage.versioned import INDEX_FORMAT
-from raydecode.stores import key_directory
+from raydecode.stores import key_directory, migrations
 from raydecode.stores.key_directory import KeyDirectory, Layout, keys_in
-from raydecode.video import outdated
 from raydecode.video.decode.source import FrameSource
 from raydecode.video.index import stored
 from raydecode.video.index.model import VideoIndex
@@ -55,7 +54,7 @@ def key_of(video: VideoRef) -> bytes:
 
 def keys_of(video: VideoRef) -> list[bytes]:
     """The keys to look a video up by, in order. Version 0.1 took some secrets into its keys."""
-    return list(dict.fromkeys([key_of(video), _key(video, released_urls.in_key(video.uri))]))
+    return list(dict.fromkeys([key_of(video), _key(video, migrations.url_in_key(video.uri))]))
 
 
 def _key(video: VideoRef, uri: str) -> bytes:
@@ -82,16 +81,23 @@ def describes(entry: Entry, source: ByteSource) -> bool:
 
 def omits_the_header(entry: Entry, source: ByteSource) -> bool:
     """Whether the file's header may say more than an entry of the first release has room for."""
-    return not entry.get("revision") and outdated.by_the_header(entry.get("container"), source)
+    return not entry.get("revision") and migrations.has_more_in_its_header(
+        entry.get("container"), source
+    )
 
 
 def index_in(entry: Entry) -> VideoIndex | None:
     """None if the entry is damaged or outdated. The video's own bytes then give the index."""
     try:
         index = stored.from_record(entry)
-        return None if not entry.get("revision") and outdated.by_its_contents(index) else index
+        return None if not entry.get("revision") and migrations.is_outdated(index) else index
     except ValueError:
         return None
+
+
+def index_for(entry: Entry | None, source: ByteSource) -> VideoIndex | None:
+    """The entry's index, if there is one and it still describes these bytes."""
+    return index_in(entry) if entry and describes(entry, source) else None
 
 
 def pack(entry: Entry) -> bytes:
@@ -123,8 +129,8 @@ class StoredIndexes:
         return None
 
 
-def write_parts(folder: Folder, entries: Sequence[Entry]) -> None:
-    first = nbytes = 0
+def write_parts(folder: Folder, new: Iterable[Entry]) -> None:
+    entries, first, nbytes = list(new), 0, 0
     for count, entry in enumerate(entries, 1):
         nbytes += 200 + sum(len(value) for value in entry.values() if isinstance(value, bytes))
         if nbytes >= PART_BYTES or count == len(entries):

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
-from raydecode.jobs import extract
 from raydecode.manifest import open_manifest
 from tests.manifest.reading import columns_of, write
+from tests.support.stored import as_of_first_version
 from tests.support.tables import in_order, numbers
 
 LONG = "20240101.123456789012"
@@ -71,20 +71,26 @@ def test_a_space_before_a_quoted_cell_is_padding(tmp_path, text):
     assert columns_of(write(tmp_path / "m.csv", text)) == {"uri": ["a.mp4"], "label": ["dog,cat"]}
 
 
-def test_a_run_whose_plan_has_rounded_cells_resumes_with_a_warning(
-    copies, tmp_path, monkeypatch, caplog
+@pytest.mark.parametrize(
+    ("planned", "cell", "resumes"),
+    [(float(LONG), LONG, True), (" dog ", "dog", True), (1.5, LONG, False), ("cat", "dog", False)],
+)
+def test_a_released_plan_of_rounded_or_padded_cells_resumes_with_a_warning(
+    copies, tmp_path, caplog, planned, cell, resumes
 ):
-    rows = "".join(f"{uri},{LONG}\n" for uri in copies(4))
-    manifest, out = write(tmp_path / "m.csv", f"uri,id\n{rows}"), tmp_path / "out"
-    with monkeypatch.context() as patch:
-        patch.setattr(extract, "manifest_of", lambda path, _: open_manifest(path, legacy=True))
-        patch.setattr(extract, "invocation_of", lambda *_: None)
-        rd.extract(manifest, out, **HERE)
+    uris, out = copies(4), tmp_path / "out"
+    rd.extract({"uri": uris, "id": [planned] * 4}, out, **HERE)
+    as_of_first_version(out)
+    manifest = write(tmp_path / "m.csv", "uri,id\n" + "".join(f"{uri},{cell}\n" for uri in uris))
     for _ in range(2):
         max((out / "_done").iterdir()).unlink()
         max(out.glob("part-*")).unlink()
+        if not resumes:
+            with pytest.raises(rd.RunError, match="its rows differ"):
+                rd.extract(manifest, out, **HERE)
+            return
         assert rd.extract(manifest, out, **HERE).units_run == 1
-    assert pq.read_table(out)["id"].to_pylist() == [float(LONG)] * 4
+    assert pq.read_table(out)["id"].to_pylist() == [planned] * 4
     assert "rounded" in caplog.text
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.jobs import extract
+from raydecode.jobs.run import run_job
 from raydecode.output import run
 from raydecode.output.invocation import resumed_call
 from raydecode.output.record import RunRecord
@@ -283,7 +284,7 @@ def test_resume_finishes_a_killed_prune_and_never_prunes_itself(videos, out, mon
     (videos / "day1/a.avi").unlink()
     die_before_decoding(videos, out, monkeypatch, prune=True)
     source, options = resumed_call(RunRecord.load(Folder(out, None)), {})
-    assert (options.prune, extract.run_extraction(source, out, options).samples) == (False, 4)
+    assert (options.prune, run_job(extract.Extraction, source, out, options).samples) == (False, 4)
 
 
 def test_a_replaced_camera_file_redoes_its_steps(tmp_path, out):

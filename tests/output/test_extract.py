@@ -16,6 +16,7 @@ from raydecode.manifest import open_manifest
 from raydecode.options.models import ExtractOptions
 from raydecode.output import dataset_card, layout, receipts
 from raydecode.output.plan import saved_units
+from raydecode.output.record import RunRecord
 from raydecode.reader.spec import make_spec
 from raydecode.runtime import buckets
 from raydecode.runtime.guard import Protection
@@ -287,8 +288,8 @@ def test_a_retry_that_was_committed_is_not_made_again(copies, tmp_path):
     rd.extract(uris, out, retry_errors=True, **options)
     # As if the actor had died before it could answer, so that Ray gave the unit out again.
     folder, checked = Folder(out, None), ExtractOptions(**options)
-    run = json.loads((out / "_run.json").read_text())["run"]
-    (unit,) = (each for each in saved_units(folder, run, 0) if "gone.mp4" in str(each.rows["uri"]))
-    worker = extract._ExtractWorker(make_spec(checked, open_manifest(uris)), folder, run)
-    ((receipt, stats),) = worker(replace(unit, attempt=1), Protection.NONE)
+    record = RunRecord.load(folder)
+    (unit,) = (u for u in saved_units(folder, record.run, 0) if "gone.mp4" in str(u.rows["uri"]))
+    worker = extract._ExtractWorker(make_spec(checked, open_manifest(uris)), folder, record, {})
+    ((receipt, stats, *_),) = worker(replace(unit, attempt=1), Protection.NONE)
     assert (receipt.attempt, receipt.errors, stats.videos) == (1, {"not_found": 1}, 0)

@@ -13,8 +13,10 @@ from torchvision.transforms import v2
 import raydecode as rd
 from raydecode.options.models import ExtractOptions
 from raydecode.output import receipts
+from raydecode.output.migrations import as_made, upgraded
 from raydecode.output.receipts import Receipt
-from raydecode.output.record import RunRecord, as_made, recorded_functions, recorded_options
+from raydecode.output.record import RunRecord, recorded_functions, recorded_options
+from raydecode.output.run import Action, decide
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 from tests.support.sabotage import KilledOnce
@@ -51,7 +53,8 @@ def test_a_folder_of_the_first_version_repeats_no_frames_to_reach_min_frames():
         old = RunRecord("run", recorded_options(given) | {"sample": name}, manifest, [])
         old = replace(old, raydecode="0.1.0")
         made = as_made(given, old)
-        assert old.changes_in(RunRecord("run", recorded_options(made), manifest, [])) == []
+        new = RunRecord("run", recorded_options(made), manifest, [])
+        assert upgraded(old, new).changes_in(new) == []
         return made.sample
 
     qwen = "fps:2.0,stack,min_frames=4,max_frames=768,multiple_of=2"
@@ -63,9 +66,11 @@ def test_an_option_that_a_record_lacks_had_its_default():
     def record(options):
         return RunRecord("run", options, {"fingerprint": ""}, ["frame"])
 
-    assert not record({}).changes_in(record(recorded_options(ExtractOptions(tone_map=False))))
+    plain = record(recorded_options(ExtractOptions(tone_map=False)))
+    old = upgraded(record({}), plain)
+    assert not old.changes_in(plain)
     flipped = record(recorded_options(ExtractOptions(random_flip=True, tone_map=False)))
-    assert record({}).changes_in(flipped) == ["random_flip was False and is now True"]
+    assert old.changes_in(flipped) == ["random_flip was False and is now True"]
 
 
 @pytest.mark.parametrize(
@@ -165,3 +170,35 @@ def test_a_field_that_is_newer_than_a_stored_file_has_its_default():
     del stored["parts"]
     with pytest.raises(rd.RunError, match="here is damaged: it lacks 'parts'"):
         versioned.restored(Later, stored, receipts._REQUIRED, "here")
+
+
+def planned(fingerprint="a", **options):
+    manifest = {"rows": 1, "fingerprint": fingerprint}
+    return RunRecord(
+        "run", recorded_options(ExtractOptions(**options)), manifest, [], plan={"n": 1}
+    )
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "has_samples", "action"),
+    [
+        (None, {}, False, Action.START),
+        (None, {"append": True}, False, Action.START),
+        (planned(), {}, True, Action.RESUME),
+        (planned(), {"overwrite": True}, True, Action.REPLACE),
+        (replace(planned(), deleting=True), {}, True, Action.REPLACE),
+        (planned("b"), {"append": True}, True, Action.APPEND),
+        (planned(size=8), {}, False, Action.REPLACE),
+        (planned("b"), {}, True, "its rows differ"),
+        (planned(size=8), {"append": True}, True, "size was 8"),
+    ],
+)
+def test_what_a_call_does_follows_from_the_two_records(stored, options, has_samples, action):
+    call = partial(
+        decide, stored, planned(), ExtractOptions(**options), lambda _: has_samples, "out"
+    )
+    if isinstance(action, Action):
+        assert call() is action
+    else:
+        with pytest.raises(rd.RunError, match=action):
+            call()

@@ -71,22 +71,16 @@ def test_an_actor_that_cant_start_is_tried_in_new_processes_and_then_names_the_c
 
 
 class GreedyIndexer(index._Indexer):
-    def _index(self, wanted):
-        if wanted[0].uri.endswith("000.mp4"):
+    def _index(self, task):
+        if task.video.uri.endswith("000.mp4"):
             raise MemoryError
-        return super()._index(wanted)
-
-
-class GreedyWorker(index._IndexWorker):
-    def __init__(self, *given):
-        index._Indexer = GreedyIndexer  # In the actor.
-        super().__init__(*given)
+        return super()._index(task)
 
 
 def test_a_video_that_exhausts_memory_while_it_is_indexed_fails_alone(
     copies, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(index, "_IndexWorker", GreedyWorker)
+    monkeypatch.setattr(index, "_Indexer", GreedyIndexer)
     report = rd.build_index(copies(4), tmp_path / "index", backend="pyav", num_actors=1)
     assert (report.frames, report.errors_by_kind) == (300, {"crashed": 1})
     assert "000.mp4: decoding it ran out of memory" in report.first_error

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 import raydecode as rd
 from raydecode.manifest import open_manifest
-from raydecode.manifest.fingerprint import released_fingerprints
 from raydecode.manifest.rows import URI
 from raydecode.manifest.secrets import stored_rows
-from raydecode.output.signed_urls import as_stored_today
+from raydecode.output.migrations import _url_in_plan, as_stored_today, released_fingerprints
 from raydecode.reader.requests import WorkUnit
-from raydecode.storage import VideoRef, released_urls
+from raydecode.storage import VideoRef
 from raydecode.storage.secrets import redact, without_secrets
 from raydecode.stores import index_store
+from raydecode.stores.migrations import url_in_key
 from tests.support.command import invoke
 from tests.support.stored import everything_in
 
@@ -140,7 +140,7 @@ def test_local_files_whose_names_look_signed_have_their_own_indexes():
 
 
 def test_a_released_plans_url_is_known_under_a_new_token():
-    old = [released_urls.in_plan(f"https://h/{each}token=old") for each in ("a.mp4?", "get?id=1&")]
+    old = [_url_in_plan(f"https://h/{each}token=old") for each in ("a.mp4?", "get?id=1&")]
     manifest = open_manifest(["https://h/a.mp4?token=new", "https://h/get?id=2&token=new"])
     same, other = as_stored_today(manifest)(WorkUnit(pa.table({URI: old})))[URI].to_pylist()
     assert same == "https://h/a.mp4"
@@ -242,9 +242,7 @@ def test_what_the_second_release_stored_of_a_url_is_recognised(url, key, fingerp
 def test_an_index_and_proxies_under_released_keys_are_found(web, plain, tmp_path, monkeypatch):
     rows = [f"{web.put('a.mp4', plain)}?token=SECRET"]
     with monkeypatch.context() as as_released:
-        as_released.setattr(
-            index_store, "key_of", lambda v: index_store._key(v, released_urls.in_key(v.uri))
-        )
+        as_released.setattr(index_store, "key_of", lambda v: index_store._key(v, url_in_key(v.uri)))
         rd.build_index(rows, tmp_path / "index", **HERE)
         rd.build_proxies(rows, tmp_path / "proxies", size=32, **HERE)
     for folder, hits in (("index", "index_hits"), ("proxies", "proxy_hits")):

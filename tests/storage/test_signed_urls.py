@@ -12,11 +12,12 @@ import pytest
 
 import raydecode as rd
 from raydecode.manifest import open_manifest
-from raydecode.manifest.fingerprint import identify, released_fingerprints
+from raydecode.manifest.fingerprint import identify
 from raydecode.output import plan, run_manifest
+from raydecode.output.migrations import released_fingerprints
 from raydecode.runtime import buckets
 from raydecode.storage.urls import without_secrets
-from tests.support.stored import everything_in
+from tests.support.stored import as_of_first_version, everything_in
 
 JOB = {"backend": "pyav", "num_actors": 0, "sample": rd.Uniform(1), "size": (8, 8)}
 SIGNINGS = {
@@ -154,6 +155,7 @@ def test_a_folder_that_stored_its_signatures_resumes(site, tmp_path, monkeypatch
         as_released.setattr(plan, "redacted", lambda unit: unit)
         as_released.setattr(run_manifest, "identify", identify_with_secrets)
         interrupted(site, old, out)
+    as_of_first_version(out)
     assert "Signature=first" in stored_text(out / "_plan")
 
     new = site.sign(signature)

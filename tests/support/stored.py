@@ -2,10 +2,14 @@
 
 import io
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from raydecode.output.record import RunRecord
+from raydecode.storage.folder import Folder
 
 
 def everything_in(folder):
@@ -30,3 +34,9 @@ def everything_in(folder):
 
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     return values([[str(path.relative_to(folder)), path.read_bytes()] for path in files])
+
+
+def as_of_first_version(out):
+    """Makes an extraction's record say that version 0.1 wrote it."""
+    folder = Folder(out, None)
+    replace(RunRecord.load(folder), raydecode="0.1.0").save(folder)

@@ -60,7 +60,7 @@ class Csv(Format):
             sizes.update(scan.sizes)
             for name, candidates in scan.possible.items():
                 possible[name] = possible.get(name, ANY_TYPE) & candidates
-        types = {name: choose_type(each, rounds=columns.legacy) for name, each in possible.items()}
+        types = {name: choose_type(each) for name, each in possible.items()}
         for name, is_verbatim in columns.fields.items():  # In a path, 1.50 is not 1.5.
             if is_verbatim and types.get(name, pa.int64()) != pa.int64():
                 types[name] = pa.string()
@@ -111,12 +111,7 @@ def _scan_text(part: TextRange, columns: ColumnRoles, padded: bool = False) -> _
     file, blocks = part.file, text_blocks(part)
     first = next(blocks, ("", part.start))
     header = find_header(file, first[0], columns)
-    header = replace(
-        header,
-        padded=padded or header.padded,
-        has_raw_names=part.has_raw_names,
-        legacy=columns.legacy,
-    )
+    header = replace(header, padded=padded or header.padded, has_raw_names=part.has_raw_names)
     roles = columns.present(header.names)
     candidates = ANY_TYPE if header.delimiter == ";" else ANY_TYPE - {"decimal comma"}
     possible = {name: candidates for name in header.names if name not in roles.values()}
@@ -254,7 +249,7 @@ def _parse(file: InputFile, text: str, before: int, header: Header) -> tuple[_Ro
     )
     last = before + len(table) + len(misfits)
     numbers = np.delete(np.arange(before + 1, last + 1), [row.number - 1 for row in misfits])
-    if header.cells and not header.legacy and ' "' in text:
+    if header.cells and ' "' in text:
         _check_spaced_quotes(file, (table, numbers), header)
     spaced = {}
     for row in misfits:
@@ -302,7 +297,7 @@ def _drop_blanks(rows: _Rows, header: Header) -> _Rows:
         cells = pc.utf8_trim_whitespace(cells)
         if pc.starts_with(cells, '"').true_count:
             inner = pc.replace_substring_regex(cells, '^"(.*)"$', r"\1")
-            undoubled = inner if header.legacy else pc.replace_substring(inner, '""', '"')
+            undoubled = pc.replace_substring(inner, '""', '"')
             cells = pc.if_else(pc.equal(inner, cells), cells, undoubled)
     blank = pc.or_(pc.utf8_is_space(cells), pc.equal(cells, ""))
     keep = ~np.asarray(blank).reshape(shape).all(axis=0)

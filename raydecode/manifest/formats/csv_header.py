@@ -27,7 +27,6 @@ class Header:
     cells: tuple[str, ...] = ()  # As typed. Empty for a list of paths, which has no header.
     padded: bool = True  # Written as `uri, label`, so spaces around cells mean nothing.
     has_raw_names: bool = False  # As in `TextRange`.
-    legacy: bool = False  # As in `ColumnRoles`.
     spaced: tuple[re.Pattern[str], ...] = ()  # If spaces separate the cells: what a line may match.
 
 
@@ -49,7 +48,7 @@ def find_header(file: InputFile, text: str, columns: ColumnRoles) -> Header:
         (_, number, _), delimiter, cells = min(candidates, key=lambda candidate: candidate[0])
         names = [cell.strip().strip('"') or f"column_{at}" for at, cell in enumerate(cells, 1)]
         # A delimiter at the end of the line has no space after it.
-        later = cells[1:] if columns.legacy else list(filter(None, cells[1:]))
+        later = list(filter(None, cells[1:]))
         padded = bool(later) and all(cell != cell.strip() for cell in later)
         delimiter = delimiter if len(cells) > 1 else _NO_DELIMITER
         return Header(tuple(columns.rename(names, file)), number, delimiter, tuple(cells), padded)

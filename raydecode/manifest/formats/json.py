@@ -120,13 +120,10 @@ class _Reader:
             before = end.lines
 
     def check_keys(self, schema: pa.Schema, source: object) -> None:
-        if not self.columns.legacy:
-            check_keys(sum(map(_count_keys, schema.types)), self.keys_per_row, source)
+        check_keys(sum(map(_count_keys, schema.types)), self.keys_per_row, source)
 
     def learn(self, file: InputFile, block: str, before: int) -> Iterator[pa.Table]:
         self.keys_per_row = max(self.keys_per_row, block.count(":") / block.count("\n"))
-        if self.columns.legacy:
-            return self._tables(file, [block], before)
         parts = _in_parts(file, block)
         self.is_sparse |= len(parts) > 1
         if _may_be_rounded(block):

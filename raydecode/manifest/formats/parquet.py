@@ -283,5 +283,5 @@ def _partitions(files: Sequence[InputFile], columns: ColumnRoles) -> list[dict[s
     typed = {}
     for key in dict.fromkeys(key for values in found for key in values):
         cells = pa.array([values.get(key) for values in found], pa.string())
-        typed[key] = cells.cast(choose_type(possible_types(cells), rounds=columns.legacy))
+        typed[key] = cells.cast(choose_type(possible_types(cells)))
     return [{key: cells[number] for key, cells in typed.items()} for number in range(len(files))]

@@ -27,11 +27,12 @@ from raydecode.output.append.column_types import in_types, widened
 from raydecode.output.append.matching import Fates, Matcher, by_place
 from raydecode.output.append.row_keys import Keyer, Rows
 from raydecode.output.commit import errors_of
+from raydecode.output.migrations import as_stored_today
 from raydecode.output.plan import save_units, saved_units
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord
 from raydecode.output.retries import LISTED, REMOVAL, removal_in
-from raydecode.output.signed_urls import as_stored_today, redacted, with_secrets
+from raydecode.output.signed_urls import redacted, with_secrets
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
 from raydecode.reader.spec import JobSpec
 from raydecode.reader.versions import Version

@@ -32,7 +32,7 @@ from raydecode.video.index.model import (
 )
 
 REVISION = 1
-"""Raised when `probe` reads some videos differently. `raydecode.video.outdated` says which."""
+"""Raised when `probe` reads some videos differently. `raydecode.stores.migrations` says which."""
 
 _CODEC = pa.struct(
     [

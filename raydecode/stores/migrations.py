@@ -1,8 +1,10 @@
-"""Finds the stored indexes without a ``revision`` that today's `probe` might not agree with.
+"""What the indexes and proxies of version 0.1 need: their keys, and which of them are outdated.
 
-The first release wrote those. Most are right, and indexing again can take hours, so only the kinds
-of video that it misread are given up.
+An index without a ``revision`` is of the first release. Most of those are right, and indexing again
+can take hours, so only the kinds of video that it misread are given up.
 """
+
+import re
 
 import numpy as np
 
@@ -15,7 +17,8 @@ from raydecode.video.index.model import DAMAGED, HIDDEN, NO_CROP, VideoIndex, du
 from raydecode.video.index.timing import times_as_counted
 
 
-def by_its_contents(index: VideoIndex) -> bool:
+def is_outdated(index: VideoIndex) -> bool:
+    """Whether today's `probe` might not agree with this index of the first release."""
     survey, packets = index.survey, index.packets
     inspector = inspector_for(survey.stream.codec)
     inspector.prime(survey.setup)
@@ -43,7 +46,7 @@ def by_its_contents(index: VideoIndex) -> bool:
     )
 
 
-def by_the_header(container: str | None, source: ByteSource) -> bool:
+def has_more_in_its_header(container: str | None, source: ByteSource) -> bool:
     """Whether the file may be cropped or encrypted, which such an index doesn't say."""
     file = demux.SourceFile(source)
     if container == "mov":
@@ -57,3 +60,23 @@ def by_the_header(container: str | None, source: ByteSource) -> bool:
             return True
         with opened:
             return display.requested(opened, video)[0] != NO_CROP
+
+
+_KEY_SIGNATURE = re.compile(r"(?i)(x-amz-signature|x-goog-signature|signature|sig)=")
+
+
+_KEY_SIGNING = re.compile(
+    r"(?i)x-amz-|x-goog-|(awsaccesskeyid|expires|googleaccessid|key-pair-id|policy|se|sig|signature"
+    r"|ske|skoid|sks|skt|sktid|skv|st)="
+)
+
+
+def url_in_key(url: str) -> str:
+    """A URL as version 0.1 took it into the key of an index or a proxy, with some secrets."""
+    if not url.lower().startswith(("http://", "https://")):
+        return url
+    head, _, query = url.partition("?")
+    pairs = query.split("&")
+    if any(map(_KEY_SIGNATURE.match, pairs)):
+        pairs = [pair for pair in pairs if not _KEY_SIGNING.match(pair)]
+    return f"{head}?{'&'.join(pairs)}"

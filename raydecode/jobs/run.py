@@ -1,0 +1,82 @@
+"""`run_job`, the driver of every job that fills a folder: `extract`, the index and proxies."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from raydecode.options.models import ClusterOptions
+from raydecode.reader.spec import manifest_of
+from raydecode.runtime.executor import UnitSource, Worker, executor_for
+from raydecode.stats import Once, Progress, Report, Stats, Watch, add_counts, advise
+from raydecode.storage.folder import Folder
+from raydecode.storage.urls import Location
+
+
+class Done(NamedTuple):
+    """What a worker yields for a unit."""
+
+    result: Any
+    stats: Stats
+    videos: int
+    errors: int
+
+
+class Job(ABC):
+    """One call's work on a folder. Making it checks all that can be checked without writing."""
+
+    def __init__(
+        self, source: object, folder: Folder, options: ClusterOptions, watch: Watch, quiet: bool
+    ) -> None:
+        self.folder, self._watch, self._once = folder, watch, Once()
+        self.manifest = manifest_of(source, options)
+        self.executor = executor_for(options, self.manifest, folder.location, quiet=quiet)
+        self.report = Report(str(folder))
+        self.progress = Progress(0, 0, 0, 0, 0, 0)
+
+    @abstractmethod
+    def work(self) -> None:
+        """Does what is left, and fills in the report. Raises `RunError` if nothing succeeded."""
+
+    def run_units(
+        self, make_worker: Callable[[], Worker], sources: Sequence[UnitSource], start: Progress
+    ) -> Generator[Any]:
+        """Each unit's result as it comes, counted in the report and the progress from ``start``."""
+        report, left = self.report, start.units - start.units_done
+        self._show(start)
+        with closing(self.executor.run_units(make_worker, sources, left)) as results:
+            for node, done in results:
+                report.units_run += 1
+                report.units_by_node[node] = report.units_by_node.get(node, 0) + 1
+                add_counts(report.stats, done.stats)
+                self.executor.publish(done.stats)
+                advise(done.stats, self._once)
+                self._show(self.progress.after_unit(done.videos, done.errors))
+                yield done.result
+
+    def _show(self, progress: Progress) -> None:
+        self.progress = replace(progress, frames=self.report.stats.frames)
+        if self._watch:
+            self._watch(self.progress)
+
+
+def run_job(
+    kind: type[Job],
+    source: object,
+    place: Location,
+    options: ClusterOptions,
+    watch: Watch = None,
+    quiet: bool = False,
+) -> Report:
+    """Runs a job over the manifest ``source``, while no other on this machine may use its folder.
+
+    ``watch`` is called with the progress after each unit. ``quiet`` hides Ray's logs.
+    """
+    began, folder = time.perf_counter(), Folder(place, options.storage_options)
+    job = kind(source, folder, options, watch, quiet)
+    with folder.claimed():
+        job.work()
+    job.report.seconds = time.perf_counter() - began
+    return job.report
