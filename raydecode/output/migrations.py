@@ -98,6 +98,8 @@ def has_planned(folder: Folder, record: RunRecord, manifest: Manifest) -> bool:
         planned = pa.concat_tables(each.select([*names, ROW_ID]) for each in tables)
         row_ids, firsts = np.unique(planned[ROW_ID].to_numpy(), return_index=True)
         today = stored_rows(rows_with_ids(manifest.shards, row_ids, [*names, ROW_ID]))
+        if len(today) < len(firsts):
+            return False
         for old, new in zip(planned.take(firsts).columns, today.columns, strict=True):
             if not old.equals(new):
                 pairs = zip(old.to_pylist(), new.to_pylist(), strict=True)
