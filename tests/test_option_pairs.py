@@ -33,6 +33,7 @@ CASES = {
     "backend": ["pyav", "torchcodec"],
     "columns": [{"end": "until"}],
     "column_names": [["uri", "until"]],
+    "delimiter": ["^"],
     "uri_template": ["{stem}.mkv"],
     "root": ["folder"],
     "storage_options": [{"timeout": 60}],
@@ -323,7 +324,9 @@ def run(options, place, output):
     given = options | {n: folder / options[n] for n in options.keys() & {"index", "proxies"}}
     given |= {"root": folder} if "root" in options else {}
     given |= {"column_names": lines.pop(0).split(",")} if "column_names" in options else {}
-    (manifest := output.with_suffix(".csv")).write_text("\n".join(lines))
+    (manifest := output.with_suffix(".csv")).write_text(
+        "\n".join(lines).replace(",", options.get("delimiter", ","))
+    )
     if options.keys() <= FrameOptions.model_fields.keys():
         with rd.FrameReader(**given) as reader:
             return rows_of(reader.read(manifest))

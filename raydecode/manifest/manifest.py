@@ -145,6 +145,7 @@ def open_manifest(
     *,
     columns: Mapping[str, str | None] | None = None,
     column_names: Sequence[str] | None = None,
+    delimiter: str | None = None,
     uri_template: str | None = None,
     root: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions | None = None,
@@ -161,11 +162,12 @@ def open_manifest(
     """
     template = None if uri_template is None else UriTemplate(uri_template, storage_options)
     fields = template.fields if template else None
-    naming = ColumnRoles(columns, header=column_names, fields=fields)
+    naming = ColumnRoles(columns, header=column_names, fields=fields, delimiter=delimiter)
     name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
     found = discover(source, storage_options)
-    if column_names and not (found and isinstance(found[0], Csv)):
-        raise ManifestError(f"column_names is for CSV and text files, and {name} is neither")
+    if (column_names or delimiter) and not (found and isinstance(found[0], Csv)):
+        option = "column_names" if column_names else "delimiter"
+        raise ManifestError(f"{option} is for CSV and text files, and {name} is neither")
     scan = found[0].scan(found[1], naming) if found else scan_object(source, naming)
     pieces = [piece for piece in scan.pieces if piece.num_rows]
     if not pieces:

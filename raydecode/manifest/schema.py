@@ -82,9 +82,10 @@ class ColumnRoles:
         *,
         header: Sequence[str] | None = None,
         fields: Mapping[str, bool] | None = None,
+        delimiter: str | None = None,
     ) -> None:
         """``header`` is ``column_names``, and ``fields`` are as in `UriTemplate`."""
-        self.header, self.fields = header, fields or {}
+        self.header, self.fields, self.delimiter = header, fields or {}, delimiter
         given = given or {}
         for role, name in given.items():
             if role not in ROLES:

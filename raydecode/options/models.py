@@ -92,6 +92,12 @@ class SourceOptions(Options):
     column_names: Names = option(
         None, "The names of the columns of a table with no header.", recorded=True, metavar="NAMES"
     )
+    delimiter: Annotated[str | None, PlainValidator(parsing.delimiter)] = option(
+        None,
+        "What separates a CSV file's cells. Default: , ; | or tab.",
+        recorded=True,
+        metavar="C",
+    )
     uri_template: str | None = option(
         None,
         "Makes each video's path from columns, as in videos/{id}.mp4 or videos/{id}.*",
@@ -144,6 +150,7 @@ class SourceOptions(Options):
 class SourceKeywords(TypedDict, total=False):
     columns: Mapping[str, str | None] | str | None
     column_names: Sequence[str] | None
+    delimiter: str | None
     uri_template: str | None
     storage_options: Mapping[str, Any] | str | None
     backend: Backend

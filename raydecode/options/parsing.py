@@ -176,6 +176,14 @@ def names(value: object) -> object:
     return value
 
 
+def delimiter(value: object) -> str | None:
+    """One character. A tab may also be typed as ``tab`` or ``\\t``."""
+    value = "\t" if value in ("tab", "\\t") else value
+    if value is None or (isinstance(value, str) and re.fullmatch(r'(?a)(?![\w"])[\t -~]', value)):
+        return value
+    raise ValueError(f"must be a tab, a space or one punctuation mark but a quote, not {value!r}")
+
+
 def mapping(value: object) -> object:
     """A dict, a JSON object, or ``KEY=VALUE`` pairs with commas between them."""
     if not isinstance(value, str):

@@ -184,6 +184,8 @@ def _opened(source: object, options: SourceOptions, lerobot: bool, allow_empty: 
             raise OptionError("a LeRobot dataset says where its videos are; drop columns and root")
         if options.column_names or options.uri_template:
             raise OptionError("column_names and uri_template are for tables, not LeRobot datasets")
+        if options.delimiter:
+            raise OptionError("delimiter is for CSV files, not LeRobot datasets")
         return open_lerobot(source, storage_options=options.storage_options, **given)
     for name, value in given.items():
         if value is not None:
@@ -192,6 +194,7 @@ def _opened(source: object, options: SourceOptions, lerobot: bool, allow_empty: 
         source,
         columns=options.columns,
         column_names=options.column_names,
+        delimiter=options.delimiter,
         uri_template=options.uri_template,
         root=options.root,
         storage_options=options.storage_options,

@@ -116,3 +116,24 @@ def test_a_quote_after_a_space_is_read_alike_in_every_row(tmp_path):
         rd.ManifestError, match="row 3: the header has 3 cells, but this row has fe"
     ):
         open_manifest(write(tmp_path / "m.csv", 'uri,label,n\na.mp4,x,1\na.mp4, "dog,cat"\n'))
+
+
+@pytest.mark.parametrize("mark", ["^", "]", "\\", " ", ";", "tab"])
+@pytest.mark.parametrize("header", [True, False])
+def test_a_delimiter_that_is_given_is_the_only_one(plain, tmp_path, mark, header):
+    rows = [["uri", "label"]] * header + [[str(plain), "a,b|c"], [str(plain), '"x y"']]
+    text = "".join(mark.replace("tab", "\t").join(row) + "\n" for row in rows)
+    names = None if header else ["uri", "label"]
+    reader = rd.FrameReader(delimiter=mark, column_names=names, sample="uniform:1", backend="pyav")
+    assert reader.read(write(tmp_path / "m.csv", text))["label"].to_pylist() == ["a,b|c", "x y"]
+
+
+@pytest.mark.parametrize("mark", ["", "::", '"', "\n", "x", "§", 3])
+def test_a_delimiter_is_one_mark(mark):
+    with pytest.raises(rd.OptionError, match="delimiter: must be a tab"):
+        rd.FrameReader(delimiter=mark)
+
+
+def test_a_delimiter_is_only_for_text_tables():
+    with pytest.raises(rd.ManifestError, match="delimiter is for CSV"):
+        open_manifest(["a.mp4"], delimiter=";")

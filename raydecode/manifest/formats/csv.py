@@ -212,7 +212,7 @@ def _check_quotes(file: InputFile, text: str, before: int, header: Header) -> in
         if sum(1 for _ in parse(distinct)) == len(distinct):
             return None
     # Spaces after a closing quote are harmless, but strict mode refuses them.
-    lines = re.sub(rf'" +(?=[\n{header.delimiter}])', '"', text).split("\n")
+    lines = re.sub(rf'" +(?=[\n{re.escape(header.delimiter)}])', '"', text).split("\n")
     reader, row = parse(lines), before + 1
     try:
         for _ in reader:

@@ -35,13 +35,13 @@ def find_header(file: InputFile, text: str, columns: ColumnRoles) -> Header:
     lines = text.split("\n", _LINES_SEARCHED)[:_LINES_SEARCHED]
     if columns.header:
         return _given_header(file, lines, columns)
-    video = normalised(columns.video)
+    video, delimiters = normalised(columns.video), columns.delimiter or _DELIMITERS
     # The first line with several names wins, since a title may be just the column's name.
     candidates = [
         ((sum(bool(cell.strip()) for cell in cells) == 1, number, -len(cells)), delimiter, cells)
         for number, line in enumerate(lines, 1)
         if video in normalised(line)
-        for delimiter in _DELIMITERS
+        for delimiter in delimiters
         if video in map(normalised, cells := split_line(line, delimiter))
     ]
     if candidates:
@@ -54,7 +54,7 @@ def find_header(file: InputFile, text: str, columns: ColumnRoles) -> Header:
         return Header(tuple(columns.rename(names, file)), number, delimiter, tuple(cells), padded)
 
     filled = [line for line in lines if line.strip(' \t,;"')]
-    splits = [split_line(*pair) for pair in itertools.product(filled[:5], _DELIMITERS)]
+    splits = [split_line(*pair) for pair in itertools.product(filled[:5], delimiters)]
     widest = [cell.strip() for cell in max(splits, key=len, default=[])]
     fix = f"name its columns with column_names, as in --column-names {columns.video},label"
     if filled and all(map(_has_spaced_columns, filled[:5])):
@@ -92,7 +92,10 @@ def _given_header(file: InputFile, lines: list[str], columns: ColumnRoles) -> He
         raise has_header
     if len(names) == 1:
         return Header(names, skipped)
-    firsts = {each: row for each in _DELIMITERS if (row := _first_row(filled, each, video))}
+    if columns.delimiter:
+        firsts = {columns.delimiter: split_line(filled[0], columns.delimiter)}
+    else:
+        firsts = {each: row for each in _DELIMITERS if (row := _first_row(filled, each, video))}
     fitting = [
         each
         for each, row in firsts.items()
@@ -101,7 +104,7 @@ def _given_header(file: InputFile, lines: list[str], columns: ColumnRoles) -> He
     if len(fitting) > 1 and "\t" not in fitting:
         raise ManifestError(
             f"either {fitting[0]!r} or {fitting[1]!r} could separate the cells of {file}; give it "
-            "a header line in place of column_names"
+            "a header line in place of column_names, or say which with delimiter"
         )
     if firsts and not fitting:
         count = len(next(iter(firsts.values())))
