@@ -1,7 +1,6 @@
 """Parquet files. The scan reads only their footers."""
 
 import itertools
-import posixpath
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from raydecode.manifest.formats import (
     cells_from,
 )
 from raydecode.manifest.inference import choose_type, possible_types
-from raydecode.manifest.inputs import InputFile, file_changed, map_files
+from raydecode.manifest.inputs import InputFile, errors_named, file_changed, map_files
 from raydecode.manifest.row_sizes import row_bytes
 from raydecode.manifest.schema import ColumnRoles, unify
 from raydecode.storage.urls import escaped
@@ -270,18 +269,25 @@ def _partitions(files: Sequence[InputFile], columns: ColumnRoles) -> list[dict[s
     """
     if len({file.folder for file in files}) == 1:
         return [{} for _ in files]
-    found: list[dict[str, str | None]] = []
-    for file in files:
-        folder = escaped(file.folder)
-        values: dict[str, str | None] = {}
-        while "=" in (name := posixpath.basename(folder)):
-            key, _, value = name.partition("=")
-            missing = value == "__HIVE_DEFAULT_PARTITION__"
-            values = {unquote(key): None if missing else unquote(value), **values}
-            folder = posixpath.dirname(folder)
-        found.append(values)
+    found = [_partition_of(file) for file in files]
     typed = {}
     for key in dict.fromkeys(key for values in found for key in values):
         cells = pa.array([values.get(key) for values in found], pa.string())
         typed[key] = cells.cast(choose_type(possible_types(cells)))
     return [{key: cells[number] for key, cells in typed.items()} for number in range(len(files))]
+
+
+def _partition_of(file: InputFile) -> dict[str, str | None]:
+    inner = list(
+        itertools.takewhile(lambda name: "=" in name, escaped(file.folder).split("/")[::-1])
+    )
+    if not inner:
+        return {}
+    import pyarrow.dataset as ds  # It takes half a second to load.
+
+    keys = {unquote(name.partition("=")[0]): pa.string() for name in reversed(inner)}
+    with errors_named(file.location):
+        found = ds.get_partition_keys(
+            ds.HivePartitioning(pa.schema(keys)).parse("/".join([*inner, ""]))
+        )
+    return {key: found.get(key) for key in keys}
