@@ -105,3 +105,8 @@ def test_a_bad_line_is_refused_with_its_number(tmp_path, small_shards, last, mes
     path = write(tmp_path / "m.jsonl", '{"uri": "a.mp4"}\n\n' * 9 + last)
     with pytest.raises(ManifestError, match=rf"m\.jsonl, row 19: .*{message}"):
         open_manifest(path)
+
+
+def test_an_array_may_have_nan_and_a_last_comma(tmp_path):
+    path = write(tmp_path / "m.json", '[{"uri": "a.mp4", "x": NaN}, {"uri": "b.mp4", "x": 1e5},]')
+    assert str(columns_of(path)["x"]) == "[nan, 100000.0]"

@@ -1,4 +1,8 @@
-"""Turns a JSON array into JSON Lines, a block at a time."""
+"""Turns a JSON array into JSON Lines, a block at a time.
+
+Each element keeps its own text. A streaming parser such as ijson would respell numbers, and refuse
+the NaN that Python writes and the last comma that people leave.
+"""
 
 import json
 import re
