@@ -27,6 +27,7 @@ check: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: ffmpeg .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -16,6 +16,7 @@ from raydecode.errors import (
     StorageError,
     VideoError,
 )
+from raydecode.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from raydecode.api import (
@@ -39,8 +40,6 @@ if TYPE_CHECKING:
     from raydecode.video.container.appearance import StreamInfo
     from raydecode.video.index.timeline import Timeline
     from raydecode.video.pixels.geometry import PixelBudget
-
-__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import traceback
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
+
+logger = logging.getLogger("raydecode")
+"""Where every warning goes."""
 
 ErrorKind = Literal[
     "invalid_row",

@@ -19,6 +19,7 @@ from raydecode.errors import OptionError, VideoError
 from raydecode.video import limits
 from raydecode.video.index.model import Floats, Ints
 from raydecode.video.index.timeline import Timeline
+from raydecode.video.limits import is_whole
 
 Sampler = Callable[[Timeline, np.random.Generator], ArrayLike]
 
@@ -403,10 +404,6 @@ def _rounded_linspace(total: int, count: int) -> Ints:
 
 def _middles(total: int, parts: int) -> Ints:
     return (2 * np.arange(parts) + 1) * total // (2 * parts)
-
-
-def is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _set_counts(sampler: object, *names: str) -> None:

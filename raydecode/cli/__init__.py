@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from raydecode import __version__
 from raydecode.cli import display
 from raydecode.cli.flags import Function, flags_for, given_values, settings
 from raydecode.errors import RaydecodeError, VideoError, blame_of
@@ -27,6 +26,7 @@ from raydecode.options.models import (
     SourceOptions,
 )
 from raydecode.storage.urls import redact
+from raydecode.version import __version__
 
 if TYPE_CHECKING:
     from raydecode.storage.folder import Folder

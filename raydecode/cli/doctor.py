@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from raydecode import __version__
 from raydecode.errors import RaydecodeError, VideoError
 from raydecode.options.models import Backend
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.urls import StorageOptions, redact
+from raydecode.version import __version__
 
 Status = Literal["ok", "note", "failed"]
 

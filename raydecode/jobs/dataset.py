@@ -28,11 +28,11 @@ from raydecode.reader.samples import Outcome, Samples, apply_on_error
 from raydecode.reader.spec import JobSpec, make_spec
 from raydecode.reader.table import OutcomeBuffer, in_row_order, to_table
 from raydecode.runtime.buckets import Bucket, buckets_of
-from raydecode.runtime.executor import RayExecutor, UnitSource, executor_for
+from raydecode.runtime.executor import RayExecutor, executor_for
 from raydecode.runtime.guard import Protection
 from raydecode.runtime.planner import Planner
 from raydecode.runtime.replay import block_check
-from raydecode.runtime.worker import DecodeWorker
+from raydecode.runtime.worker import DecodeWorker, UnitSource
 from raydecode.stats import Once, advise, take_counts
 from raydecode.storage.folder import Folder
 from raydecode.training.epochs import Consumer, Epochs

@@ -27,7 +27,7 @@ from raydecode.output.append.changes import VersionLog
 from raydecode.output.commit import UnitWriter
 from raydecode.output.invocation import invocation_of
 from raydecode.output.parts import same_types
-from raydecode.output.plan import saved_bucket_count, saved_units
+from raydecode.output.plan import saved_bucket_count, saved_units, with_secrets
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import (
     RunRecord,
@@ -43,7 +43,6 @@ from raydecode.output.retries import (
     with_lost_images,
 )
 from raydecode.output.run_manifest import RunManifest
-from raydecode.output.signed_urls import with_secrets
 from raydecode.output.writers.parquet import check_columns
 from raydecode.reader.columns.base import ManifestColumns
 from raydecode.reader.opener import check_folders

@@ -18,8 +18,8 @@ from raydecode.manifest import rows as names
 from raydecode.output.status import BadVideo, error_row
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
 from raydecode.runtime.buckets import Bucket, buckets_of
-from raydecode.runtime.executor import UnitSource
 from raydecode.runtime.guard import CrashGuard, Handler, Protection
+from raydecode.runtime.worker import UnitSource
 from raydecode.stats import Progress, take_counts
 from raydecode.storage import VideoRef
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from raydecode.options.models import ClusterOptions
 from raydecode.reader.spec import manifest_of
-from raydecode.runtime.executor import UnitSource, Worker, executor_for
+from raydecode.runtime.executor import executor_for
+from raydecode.runtime.worker import UnitSource, Worker
 from raydecode.stats import Once, Progress, Report, Stats, Watch, add_counts, advise
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import Location

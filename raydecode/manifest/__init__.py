@@ -4,7 +4,7 @@ Start at `manifest.open_manifest`. `discover` finds the files and their format, 
 scans them, and each `Shard` then reads its part as the row table that `rows` defines.
 """
 
-from raydecode.manifest.formats.lerobot import LeRobotManifest, is_lerobot, open_lerobot
+from raydecode.manifest.lerobot import LeRobotManifest, is_lerobot, open_lerobot
 from raydecode.manifest.manifest import Manifest, Shard, open_manifest
 
 __all__ = ["LeRobotManifest", "Manifest", "Shard", "is_lerobot", "open_lerobot", "open_manifest"]

@@ -1,7 +1,6 @@
 """Finds the files behind a path, folder, glob or URL, and picks their format."""
 
 import glob
-import logging
 import os
 import posixpath
 import re
@@ -9,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from raydecode.errors import ManifestError
+from raydecode.errors import ManifestError, logger
 from raydecode.manifest.formats import Format, Rank
 from raydecode.manifest.formats.arrow import Arrow
 from raydecode.manifest.formats.csv import Csv
@@ -44,7 +43,6 @@ _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".numbers", ".pkl")
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")
 _OUR_RECORD = re.compile(r".+/_(run|index|proxies)\.json")
-_log = logging.getLogger("raydecode")
 
 
 def discover(source: Any, storage_options: StorageOptions | None) -> Discovery | None:
@@ -180,7 +178,7 @@ def _warn_of_the_rest(location: str, listing: Listing, hidden: list[InputFile]) 
             first = min(files, key=repr)
             others = f", and so are {len(files) - 1:,} more like it" if files[1:] else ""
             message = "%s is read as a folder of videos, so %s is left out%s. %s"
-            _log.warning(message, location, first, others, advice)
+            logger.warning(message, location, first, others, advice)
 
 
 def _expand_range(location: str) -> list[str]:

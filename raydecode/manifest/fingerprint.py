@@ -11,12 +11,13 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydecode.manifest.manifest import Manifest, Shard
 from raydecode.manifest.rows import URI
 from raydecode.manifest.schema import is_binary, is_list, is_text, plain
 from raydecode.manifest.secrets import (
@@ -24,9 +25,6 @@ from raydecode.manifest.secrets import (
     may_have_secrets,
     with_columns,
 )
-
-if TYPE_CHECKING:
-    from raydecode.manifest.manifest import Manifest, Shard
 
 
 @dataclass(frozen=True)

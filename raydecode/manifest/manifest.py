@@ -1,7 +1,7 @@
 """`open_manifest`, and the `Manifest` and `Shard` that it returns."""
 
-import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode.errors import ManifestError
+from raydecode.errors import ManifestError, logger
 from raydecode.manifest.discover import discover
-from raydecode.manifest.fingerprint import identify
 from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import scan_object
@@ -43,18 +42,28 @@ from raydecode.manifest.schema import (
 )
 from raydecode.manifest.table_videos import TableVideos, take_out_videos
 from raydecode.manifest.template import UriTemplate
-from raydecode.manifest.urls import sample_urls
-from raydecode.manifest.values import BadCell, parse_descriptors, resolve_uri, role_numbers
+from raydecode.manifest.values import (
+    BadCell,
+    parse_descriptors,
+    resolve_uri,
+    resolve_uris,
+    role_numbers,
+)
 from raydecode.storage import Storage
-from raydecode.storage.urls import StorageOptions, is_local, local_path, redact
+from raydecode.storage.urls import (
+    MOST_WITNESSES,
+    StorageOptions,
+    host_of,
+    is_local,
+    local_path,
+    redact,
+)
 
 _VIDEOS_TRIED = 8
 WHERE_VIDEOS_ARE = (
     "root (--root) sets the folder that relative paths start from, and uri_template "
     '(--uri-template) makes paths of IDs, as in "videos/{id}.mp4"'
 )
-
-_log = logging.getLogger("raydecode")
 
 
 @dataclass(frozen=True)
@@ -130,10 +139,6 @@ class Manifest(RowLayout):
             field.name: max(measured.get(field.name, 0), self.num_rows * null_bytes(field.type))
             for field in self.schema
         }
-
-    def fingerprint(self) -> str:
-        """A digest of the rows and the videos they name. It rereads files that have no ETag."""
-        return identify(self).fingerprint
 
     @cached_property
     def sample_urls(self) -> list[str]:
@@ -322,10 +327,47 @@ def _local_paths(shard: Shard) -> tuple[str, ...]:
         if os.path.isfile(path):
             return tuple(dict.fromkeys([*paths, path]))
     if file and tried and all(is_local(p) and not os.path.exists(local_path(p)) for p in tried):
-        _log.warning(
+        logger.warning(
             "%s: its first videos don't exist, such as %s. %s",
             file,
             redact(tried[0]),
             WHERE_VIDEOS_ARE,
         )
     return tuple(paths)
+
+
+_URL = r"^\s*([a-z]+::)*[A-Za-z][A-Za-z0-9+.-]+://"
+_HOST = r"^(?P<host>[^/]*//[^/?#]*)"
+
+
+def sample_urls(manifest: Manifest, *, of_every_shard: bool = False) -> list[str]:
+    """A video's URL on each of the commonest hosts and buckets.
+
+    By default only the first, the middle and the last shard are read, which is quick at any size.
+    """
+    shards, counts, urls = manifest.shards, Counter[str](), dict[str, str]()
+    some = sorted({0, len(shards) // 2, len(shards) - 1})
+    for at in range(len(shards)) if of_every_shard or not shards else some:
+        for found in _urls_in(shards[at]):
+            starts = pc.extract_regex(found, _HOST).field("host")
+            distinct, tally = starts.value_counts().flatten()
+            firsts = found.take(pc.index_in(distinct, starts))
+            for url, count in zip(firsts.to_pylist(), tally.to_pylist(), strict=True):
+                if not is_local(url):
+                    urls.setdefault(host_of(url), url)
+                    counts[host_of(url)] += count
+    return [urls[host] for host, _ in counts.most_common(MOST_WITNESSES)]
+
+
+def _urls_in(shard: Shard) -> Iterator[pa.Array]:
+    roles, schema = shard.layout.roles, shard.layout.schema
+    if (name := roles.get("descriptor") or roles.get("uri")) is None:
+        yield pa.array([] if is_local(shard.base) else [shard.base], pa.string())
+        return
+    for table in shard.piece.tables([name]):
+        cells = plain(conform(table, pa.schema([schema.field(name)]), shard.piece.file)[0])
+        uris = parse_descriptors(cells).uri if "descriptor" in roles else cells.cast(pa.string())
+        if not (shard.layout.listed or is_local(shard.base)):
+            uris = resolve_uris(uris, shard.base)
+        if len(urls := uris.filter(pc.match_substring_regex(uris, _URL))):
+            yield pc.utf8_trim_whitespace(urls)

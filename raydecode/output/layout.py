@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from raydecode.output.writers import Writer
-from raydecode.output.writers.huggingface import HuggingFaceWriter
 from raydecode.output.writers.images import ImagesWriter
-from raydecode.output.writers.parquet import ParquetWriter
+from raydecode.output.writers.parquet import HuggingFaceWriter, ParquetWriter
 from raydecode.output.writers.webdataset import WebDatasetWriter
 
 WRITERS: dict[str, type[Writer]] = {

@@ -7,7 +7,6 @@ of a run merges them into one.
 
 import hashlib
 import io
-import logging
 import posixpath
 import re
 import shutil
@@ -19,6 +18,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydecode.errors import logger
 from raydecode.reader.columns.optional import MEDIA
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder, crc32_of
@@ -40,7 +40,6 @@ _SCHEMA = pa.schema(
         "is_shared": pa.bool_(),
     }
 )
-_log = logging.getLogger("raydecode")
 
 
 def entries(sizes: Mapping[str, int], crcs: Mapping[str, int] = {}, **shared: Any) -> pa.Table:
@@ -195,7 +194,7 @@ def keep_copy(folder: Folder, name: str) -> None:
     copy = f"{EDITED}/{str(_digest_of(folder, name))[:8]}-{posixpath.basename(name)}"
     with folder.open(name) as file:
         _copy(file, folder, copy)
-    _log.warning("%s/%s is not as raydecode wrote it; that version is now %s", folder, name, copy)
+    logger.warning("%s/%s is not as raydecode wrote it; that version is now %s", folder, name, copy)
 
 
 def sizes_around(folder: Folder, names: Iterable[str]) -> dict[str, int]:

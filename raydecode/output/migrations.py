@@ -6,7 +6,6 @@ Nothing new is stored in the forms that are described here, and they can't chang
 import hashlib
 import itertools
 import json
-import logging
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import RunError
+from raydecode.errors import RunError, logger
 from raydecode.manifest import Manifest
 from raydecode.manifest.fingerprint import Cleaning, identify
 from raydecode.manifest.rows import ROW_ID, URI, user_columns
@@ -32,9 +31,8 @@ from raydecode.manifest.secrets import (
 )
 from raydecode.options.models import ExtractOptions
 from raydecode.output import dataset_card, layout, ledger, receipts
-from raydecode.output.plan import saved_units
+from raydecode.output.plan import rows_with_ids, saved_units
 from raydecode.output.record import RunRecord
-from raydecode.output.signed_urls import rows_with_ids
 from raydecode.output.writers import image_table
 from raydecode.reader.requests import WorkUnit
 from raydecode.sampling import Fps
@@ -47,7 +45,6 @@ _VERSION = "0.1.0"
 _FORMER_DEFAULTS: dict[str, Any] = {"raw_audio": True, "tone_map": False}
 """A record that lacks one of these options was made with this value."""
 _RELEASED_DIGEST = re.compile(r"\?[0-9a-f]{16}$")
-_log = logging.getLogger("raydecode")
 
 
 def as_made(options: ExtractOptions, record: RunRecord) -> ExtractOptions:
@@ -108,7 +105,7 @@ def has_planned(folder: Folder, record: RunRecord, manifest: Manifest) -> bool:
                     return False
                 was_misread |= bool(misread)
     if was_misread:
-        _log.warning(
+        logger.warning(
             "This run's plan holds cells of the manifest that raydecode 0.1 rounded, or left with "
             "their padding, and the rest of the run will have them too. --overwrite starts again "
             "with the right values"

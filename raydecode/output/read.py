@@ -1,12 +1,11 @@
 """Reads an extraction's parts back as tensors."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from raydecode.errors import RunError
+from raydecode.errors import RunError, logger
 from raydecode.manifest.rows import ROW_ID
 from raydecode.output import layout, run
 from raydecode.output.record import RunRecord
@@ -20,8 +19,6 @@ from raydecode.reader.columns.arrow import (
 )
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
-
-_log = logging.getLogger("raydecode")
 
 
 @dataclass(frozen=True)
@@ -97,6 +94,6 @@ def parts_in(folder: Folder, *, allow_incomplete: bool) -> list[Part]:
                     f"{problem}. `raydecode resume` or the same call finishes it, or read what is "
                     "there with allow_incomplete=True"
                 )
-            _log.warning("Reading what is there, but %s", problem)
+            logger.warning("Reading what is there, but %s", problem)
         names = [name for receipt in done.values() for name in receipt.all_parts]
     return [part_of(folder, record, name) for name in sorted(names)]

@@ -7,7 +7,6 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
-from raydecode import __version__
 from raydecode.options.models import USUAL_QUALITY, ExtractOptions
 from raydecode.output import layout
 from raydecode.output.code.callables import fingerprints_of, name_of, without_code
@@ -15,6 +14,7 @@ from raydecode.output.writers import Destination
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import redact
+from raydecode.version import __version__
 
 _REQUIRED = (
     *("run", "options", "manifest", "pixel_columns", "backend", "plan", "totals", "complete"),

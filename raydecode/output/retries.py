@@ -18,10 +18,9 @@ from raydecode.manifest import rows as names
 from raydecode.manifest.fingerprint import Identity
 from raydecode.output import layout
 from raydecode.output.commit import add_failure, errors_of
-from raydecode.output.plan import saved_units
+from raydecode.output.plan import saved_units, with_secrets
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import Replacement, RunRecord
-from raydecode.output.signed_urls import with_secrets
 from raydecode.reader.requests import WorkUnit, requests_of, rows_by_video
 from raydecode.reader.samples import Batch, Failure, Outcome, row_failed
 from raydecode.reader.spec import JobSpec

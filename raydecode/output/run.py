@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from raydecode.errors import RunError
+from raydecode.errors import RunError, logger
 from raydecode.options.models import ExtractOptions
 from raydecode.output import dataset_card, layout, ledger, receipts
 from raydecode.output.code.callables import without_code
@@ -24,8 +23,6 @@ from raydecode.output.record import FUNCTIONS, REVISION_FILE, RunRecord
 from raydecode.reader.columns.optional import MEDIA
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
-
-_log = logging.getLogger("raydecode")
 
 
 class Action(enum.Enum):
@@ -120,7 +117,7 @@ def _begin(folder: Folder, stored: RunRecord | None, requested: RunRecord, actio
     if not requested.save(folder, only_if_new=True):
         return False
     if others := [name for name in folder.sizes() if not name.startswith(("_", "."))]:
-        _log.warning(
+        logger.warning(
             "%s also holds %s, which Parquet readers will take for a part", folder, others[0]
         )
     return True
@@ -161,7 +158,7 @@ def existing(folder: Folder) -> RunRecord:
 def refuse_changes(folder: object, old_record: RunRecord, new_record: RunRecord) -> None:
     if changes := old_record.changes_in(new_record):
         if old_record.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
-            _log.warning("To do just the manifest's new rows, and whatever is left, add --append")
+            logger.warning("To do just the manifest's new rows, and whatever is left, add --append")
         raise RunError(
             f"{folder} holds a different run: {'; '.join(changes)}. Use another folder, or "
             "--overwrite to replace it"
@@ -204,7 +201,7 @@ def finish(
             layout.NO_ERRORS, bytes(versioned.to_parquet(no_errors, versioned.RUN_FORMAT))
         )
     if written.is_edited(dataset_card.NAME):
-        _log.warning(
+        logger.warning(
             "%s/%s is yours, and stays as it is. Hugging Face's datasets reads the folder anew "
             "only if that file changes",
             *(folder, dataset_card.NAME),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 import os
 import sys
@@ -17,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import OptionError, VideoError
+from raydecode.errors import OptionError, VideoError, logger
 from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.manifest.values import resolve_uri
 from raydecode.options import validated
@@ -32,12 +31,12 @@ from raydecode.reader.stages.clips import mixed_sizes
 from raydecode.reader.stages.transform import as_torch, draws
 from raydecode.reader.table import to_table
 from raydecode.reader.video_info import VideoInfo, describe
-from raydecode.sampling import is_whole
 from raydecode.stats import Once, Stats, advise
 from raydecode.storage import VideoRef
 from raydecode.storage.source import given_video
 from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.model import Floats, Ints
+from raydecode.video.limits import is_whole
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,7 +44,6 @@ if TYPE_CHECKING:
 VideoLike = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
 _REMEMBERED_ROWS = 1024
-_log = logging.getLogger("raydecode")
 _engines_lock = threading.Lock()
 _is_forked = False
 
@@ -288,7 +286,7 @@ class FrameReader:
                 if are_given
                 else "Rows count from 0 in each call: pass row_ids"
             )
-            _log.warning(
+            logger.warning(
                 "read was given the same epoch and row IDs again, so it makes the same random "
                 "choices. %s, or use FrameDataset, whose set_epoch reaches persistent workers",
                 cause,

@@ -7,7 +7,6 @@ pixels, or a `Failure`.
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from raydecode.errors import VideoError
+from raydecode.errors import VideoError, logger
 from raydecode.reader.requests import OPEN_END, Requests
 from raydecode.video.index.model import Floats, Ints
 
@@ -261,9 +260,6 @@ def only_wanted(
                 yield replace(outcome, start=index, stop=index + 1)
 
 
-_log = logging.getLogger("raydecode")
-
-
 def apply_on_error(outcomes: Iterator[Outcome], on_error: str) -> Iterator[Outcome]:
     """Raise at a failure, leave it out with a warning for each video and kind, or keep it."""
     told = None
@@ -274,7 +270,7 @@ def apply_on_error(outcomes: Iterator[Outcome], on_error: str) -> Iterator[Outco
             elif on_error == "raise":
                 raise outcome.error
             elif told != (told := (outcome.error.video, outcome.error.kind)):
-                _log.warning("Skipping (%s): %s", outcome.error.kind, outcome.error)
+                logger.warning("Skipping (%s): %s", outcome.error.kind, outcome.error)
     finally:
         # An error's traceback would keep the reading alive, and its video open.
         if isinstance(outcomes, Generator):

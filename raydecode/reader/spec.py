@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
+from raydecode.manifest.manifest import sample_urls
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.manifest.table_videos import TableVideos
-from raydecode.manifest.urls import sample_urls
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader.columns import base, optional
 from raydecode.reader.columns.base import ManifestColumns, OutputColumn, PixelColumn

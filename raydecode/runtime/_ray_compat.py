@@ -1,6 +1,6 @@
 """Every use of Ray's private names: what Ray has no public call for. Nothing here patches Ray.
 
-tests/pipeline/test_ray_compat.py fails when one of them changes.
+tests/runtime/test_ray_compat.py fails when one of them changes.
 """
 
 from __future__ import annotations
@@ -20,13 +20,11 @@ from ray.experimental import internal_kv
 if TYPE_CHECKING:
     from ray.data import DataIterator, Dataset
 
-    from raydecode.training.epochs import Consumer
-
 _LOOKS = {"Limit", "Count", "Write", "Aggregate"}
 
 
-def consumed_by(iterator: DataIterator, consumer: Consumer) -> DataIterator:
-    """The same iterator as a subclass of its own, whose every loop goes through the consumer."""
+def consumed_by(iterator: DataIterator, consumer: Any) -> DataIterator:
+    """The same iterator as a subclass of its own, whose every loop goes through a `Consumer`."""
     return _consumed(type(iterator), vars(iterator) | {"consumer": consumer})
 
 
@@ -52,7 +50,7 @@ class _Loops:
 class _Consumed:
     """Comes before a `DataIterator`'s class. Its ``iter_`` methods all call `_iter_batches`."""
 
-    consumer: Consumer
+    consumer: Any
     _counting: tuple[Any, int] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

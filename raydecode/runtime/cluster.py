@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from raydecode.errors import BackendError, OptionError, RaydecodeError, RunError, blame_of
+from raydecode.errors import BackendError, OptionError, RaydecodeError, RunError, blame_of, logger
 from raydecode.options.models import ClusterOptions
 from raydecode.runtime import _ray_compat
 from raydecode.runtime.worker import check_paths
@@ -31,7 +31,6 @@ _GPU_MODEL = "accelerator_type:"
 _LARGE_CLUSTER_CPUS = 8
 _CACHE_BYTES = 256 << 20
 
-_log = logging.getLogger("raydecode")
 _actor_handles: dict[str, Any] = {}
 """A named actor lives as long as the handle that made it does."""
 
@@ -305,7 +304,7 @@ def retried_start(name: str) -> Iterator[None]:
         if is_ours and not isinstance(error, BackendError):
             raise
         if _ray_compat.increment(key) < START_ATTEMPTS:
-            _log.warning("A worker couldn't start, and is started again: %r", error)
+            logger.warning("A worker couldn't start, and is started again: %r", error)
             os._exit(1)
         if is_ours or blame_of(error):
             raise

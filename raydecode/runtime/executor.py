@@ -10,15 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from raydecode.errors import RunError, VideoError
+from raydecode.errors import RunError, VideoError, logger
 from raydecode.manifest import Manifest
 from raydecode.options.models import ClusterOptions, FrameOptions
 from raydecode.reader.opener import choose_backend
-from raydecode.reader.requests import WorkUnit
 from raydecode.runtime.guard import Isolated, Protection
-from raydecode.runtime.worker import prepare_process
+from raydecode.runtime.worker import DYING_AT_START, UnitSource, Worker, prepare_process
 from raydecode.stats import Stats
 from raydecode.video.decode import backends
 from raydecode.video.decode.backends import BackendName
@@ -28,21 +27,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-UnitSource = Callable[[], Iterator[WorkUnit]]
 
-DYING_AT_START = "actors keep dying as they start; `raydecode doctor` may say why"
 _WARN_AFTER_SECONDS = 30
 _LOADING_SECONDS = 600
-
-_log = logging.getLogger("raydecode")
-
-
-class Worker(Protocol):
-    """What a job does with a unit. An actor holds one, and may call it from two threads."""
-
-    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[Any]: ...
-
-    def close(self) -> None: ...
 
 
 def executor_for(
@@ -140,7 +127,7 @@ class RayExecutor(Executor):
         if self.quiet:
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         if not here and not ray.wait([task], timeout=_WARN_AFTER_SECONDS)[0]:
-            _log.warning("No actor has started yet. Does the cluster have free CPUs or GPUs?")
+            logger.warning("No actor has started yet. Does the cluster have free CPUs or GPUs?")
         deaths = VideoError, ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError
         try:
             backend, problem = here.result() if here else cluster.result_of(task)

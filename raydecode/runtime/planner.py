@@ -17,8 +17,7 @@ from raydecode.manifest import row_sizes
 from raydecode.manifest import rows as names
 from raydecode.manifest.table_videos import NEIGHBOURS
 from raydecode.output import layout
-from raydecode.output.plan import save_units, saved_video_counts
-from raydecode.output.signed_urls import redacted
+from raydecode.output.plan import redacted, save_units, saved_video_counts
 from raydecode.reader import rng
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
 from raydecode.reader.spec import JobSpec

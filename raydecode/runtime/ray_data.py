@@ -20,9 +20,8 @@ from raydecode.errors import RunError
 from raydecode.options.models import ClusterOptions, JobOptions
 from raydecode.output import plan
 from raydecode.runtime import _ray_compat, cluster
-from raydecode.runtime.executor import DYING_AT_START, UnitSource, Worker
 from raydecode.runtime.guard import Protection, pickled_error
-from raydecode.runtime.worker import prepare_process
+from raydecode.runtime.worker import DYING_AT_START, UnitSource, Worker, prepare_process
 from raydecode.storage import retry
 
 MOST_DEATHS = 10

@@ -4,9 +4,10 @@ import ctypes
 import gc
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -25,6 +26,18 @@ from raydecode.video.decode import backends
 from raydecode.video.decode.backends import BackendName
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
+
+
+UnitSource = Callable[[], Iterator[WorkUnit]]
+DYING_AT_START = "actors keep dying as they start; `raydecode doctor` may say why"
+
+
+class Worker(Protocol):
+    """What a job does with a unit. An actor holds one, and may call it from two threads."""
+
+    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[Any]: ...
+
+    def close(self) -> None: ...
 
 
 class DecodeWorker:

@@ -20,11 +20,17 @@ from typing import IO, Any, TypeVar, cast
 import pyarrow as pa
 
 from raydecode.errors import OptionError, RunError, StorageError, VideoError
-from raydecode.storage.client_errors import classified
+from raydecode.storage.clients import (
+    Send,
+    classified,
+    create,
+    send_bytes,
+    send_file,
+    send_file_to_s3,
+)
 from raydecode.storage.filesystems import filesystem, refuse_chain
 from raydecode.storage.remote import RemoteStream
 from raydecode.storage.retry import describe, with_retries
-from raydecode.storage.uploads import Send, create, send_bytes, send_file, send_file_to_s3
 from raydecode.storage.urls import (
     AZURE,
     GCS,

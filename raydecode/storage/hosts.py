@@ -169,7 +169,11 @@ class Hosts:
 
 
 def _patience(host: _Host, error: BaseException) -> float:
-    """A host that has shown life gets the whole deadline, though not for video after video."""
+    """For how many seconds a failing host is retried before a witness is asked.
+
+    By default that is 60 if it has shown life, and has not been blamed in the last 600. Any other
+    gets 3, so that a dead host doesn't cost a minute for each of its videos.
+    """
     deadline = retry_deadline()
     has_lived = host.answered_at > -math.inf or isinstance(error, Throttled)
     is_forgiven = time.monotonic() - host.blamed_at > _DEADLINES_TO_FORGIVE * deadline

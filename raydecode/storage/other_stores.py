@@ -13,7 +13,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from raydecode.errors import StorageError, VideoError
-from raydecode.storage.client_errors import is_forbidden_by_google
+from raydecode.storage.clients import is_forbidden_by_google
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.replies import Reply, Transport, http_error
 from raydecode.storage.retry import Throttled, stall_seconds

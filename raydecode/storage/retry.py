@@ -1,7 +1,6 @@
 """Retries transient storage errors with exponential backoff."""
 
 import errno
-import logging
 import math
 import os
 import threading
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from raydecode import watchdog
-from raydecode.errors import OptionError, RaydecodeError, StorageError
+from raydecode.errors import OptionError, RaydecodeError, StorageError, logger
 from raydecode.storage.urls import redact
 
 T = TypeVar("T")
@@ -22,7 +21,6 @@ MIN_ATTEMPTS = 4
 MOST_QUOTA_SECONDS = 3600.0
 """How long one request may wait for a quota in all, beyond the deadline."""
 
-_log = logging.getLogger("raydecode")
 
 _PERMANENT_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
 _PERMANENT_TYPES = (
@@ -100,7 +98,7 @@ def with_retries(
         error = state.outcome.exception()
         asked = getattr(error, "retry_after", 0.0)
         if isinstance(error, OverQuota) and 0 < asked <= MOST_QUOTA_SECONDS - for_quota:
-            _log.warning("%s: waiting %g s for the store's rate limit", redact(str(what)), asked)
+            logger.warning("%s: waiting %g s for the store's rate limit", redact(str(what)), asked)
             for_quota += asked
         left = deadline + for_quota - state.seconds_since_start
         return float(backoff(state) + min(asked, max(0.0, left)))

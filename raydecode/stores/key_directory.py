@@ -5,7 +5,6 @@ key, so a lookup among millions of videos loads one small file.
 """
 
 import json
-import logging
 import math
 import re
 import threading
@@ -20,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode.errors import RunError
+from raydecode.errors import RunError, logger
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
@@ -29,8 +28,6 @@ _is_shard = re.compile(rf"{KEYS}/[\w-]+\.parquet").fullmatch
 KEYS_PER_SHARD = 16_384
 CACHED_SHARDS = 1024
 """Of 12 bytes a key, and 8 for each of `Layout.numbers`: 16 million videos take 200 MB or more."""
-
-_log = logging.getLogger("raydecode")
 
 
 @dataclass(frozen=True)
@@ -133,7 +130,7 @@ class KeyDirectory:
         try:
             return self._layout.parsed(data, f"{self._folder}/{name}")
         except versioned.Damaged as error:
-            _log.warning("%s; its videos are read from their own bytes", error)
+            logger.warning("%s; its videos are read from their own bytes", error)
             return self._layout.schema.empty_table()
 
     def _read_shard(self, name: str) -> tuple[Any, Any, list[Any]]:

@@ -11,10 +11,10 @@ import numpy as np
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource
 from raydecode.video.bitstream import inspector_for
-from raydecode.video.container import demux, display, mp4
+from raydecode.video.container import appearance, demux, mp4
 from raydecode.video.container.probe import stamped_before_their_start
+from raydecode.video.decode.sequential import times_as_counted
 from raydecode.video.index.model import DAMAGED, HIDDEN, NO_CROP, VideoIndex, duration
-from raydecode.video.index.timing import times_as_counted
 
 
 def is_outdated(index: VideoIndex) -> bool:
@@ -59,7 +59,7 @@ def has_more_in_its_header(container: str | None, source: ByteSource) -> bool:
         except VideoError:
             return True
         with opened:
-            return display.requested(opened, video)[0] != NO_CROP
+            return appearance.requested(opened, video)[0] != NO_CROP
 
 
 _KEY_SIGNATURE = re.compile(r"(?i)(x-amz-signature|x-goog-signature|signature|sig)=")

@@ -6,7 +6,7 @@ import pyarrow as pa
 import torch
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from raydecode.training.torch_values import values_of
+from raydecode.training.torch_dataset import values_of
 
 
 class _Collate(ArrowBatchCollateFn):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -19,7 +18,7 @@ import ray
 from ray.data import DataContext, DataIterator, Dataset
 from ray.data.dataset import MaterializedDataset
 
-from raydecode.errors import OptionError
+from raydecode.errors import OptionError, logger
 from raydecode.runtime import _ray_compat
 from raydecode.training.epochs import Consumer, Epochs, Split
 from raydecode.training.progress import Progress
@@ -28,7 +27,6 @@ _SPLIT_KEY = "raydecode.split"
 _SPLITS = ("split", "split_at_indices", "split_proportionately", "train_test_split")
 _DRAWS = ("random_sample", "streaming_train_test_split")
 _is_inside_method: ContextVar[bool] = ContextVar("is_inside_method", default=False)
-_log = logging.getLogger("raydecode")
 
 
 class EpochDataset(Dataset):
@@ -167,7 +165,7 @@ def _warn_of_replay(consumer: Consumer) -> None:
     for source in consumer.sources if actor else ():
         is_again = _ray_compat.first_value(f"epochs/{source.key}/splitter", str(actor)) != actor
         if is_again and not callable(source.resume):
-            _log.warning(
+            logger.warning(
                 "The dataset is starting over. If it is trained on, samples will come again. To "
                 "carry on after Ray Train restarts, give resume= a function that returns the last "
                 "checkpoint's states"

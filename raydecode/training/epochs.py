@@ -12,7 +12,6 @@ plans only once every shard has asked for it.
 from __future__ import annotations
 
 import json
-import logging
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -20,7 +19,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from raydecode.errors import OptionError
+from raydecode.errors import OptionError, logger
 from raydecode.training.progress import Progress, Share
 
 T = TypeVar("T")
@@ -28,7 +27,6 @@ T = TypeVar("T")
 _WHOLE: Share = ("", 0, 1)
 _REPEATS_BEFORE_WARNING = 3
 _END: Any = object()
-_log = logging.getLogger("raydecode")
 
 current_passes: dict[object, Pass] = {}
 """This process's pass that gave the last batch: by `Consumer.name`, and under None of any."""
@@ -284,7 +282,7 @@ class Consumer:
             elif batches > 1 and not (this.is_noted or is_aside or self.frozen or self.laps > 1):
                 source.repeats += 1
                 if source.repeats == _REPEATS_BEFORE_WARNING and not source.is_one_pass:
-                    _log.warning(
+                    logger.warning(
                         "%d loops have stopped short of the dataset's end, so each gave epoch %d "
                         "again. To train for a number of steps, give epochs= and keep one iterator",
                         source.repeats,

@@ -133,7 +133,12 @@ def without(rows: pa.Table, consumed: Any, samples_per_row: int | None) -> pa.Ta
 
 
 def keys_of(row_ids: Ints, indices: Ints) -> Any:
-    """Dense, whether rows are many or long: indices of one bit length lie together, row by row."""
+    """Each sample's key in a bitmap of those that have been consumed.
+
+    For an index of ``n`` bits it is ``n << 58 | row_id << (n - 1) | the index's lower bits``. So
+    row 3's sample 5 (binary 101) has the key ``3 << 58 | 3 << 2 | 1``. That keeps the keys dense,
+    and the bitmap small, whether there are many rows or a few with many samples.
+    """
     level = np.frexp(indices)[1].astype(np.int64)
     low_bits = np.maximum(level - 1, 0)
     keys = level << _LEVEL_SHIFT | row_ids << low_bits | indices & ((1 << low_bits) - 1)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import OptionError, RunError
+from raydecode.errors import OptionError, RunError, logger
 from raydecode.manifest.rows import ROW_ID
 from raydecode.training.epochs import AFTER_LIMIT, Consumer, Epochs, Pass, current_passes
 from raydecode.training.progress import Progress, bitmap_of, keys_of
 from raydecode.video.index.model import Ints
-
-_log = logging.getLogger("raydecode")
 
 
 class ResumeState:
@@ -129,7 +126,7 @@ class ResumeState:
         new, old = bitmap_of(keys), self._progress.consumed.get(epoch)
         if old and not self._has_warned and old.intersect(new):
             self._has_warned = True
-            _log.warning("A sample of epoch %d came twice. Was the dataset given resume=?", epoch)
+            logger.warning("A sample of epoch %d came twice. Was the dataset given resume=?", epoch)
         self._progress.add(epoch, new)
         source.own.add(epoch, new)
 

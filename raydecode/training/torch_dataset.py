@@ -1,6 +1,6 @@
-"""`FrameDataset`, a map-style dataset for PyTorch's own DataLoader."""
+"""`FrameDataset`, a map-style dataset for PyTorch's own DataLoader, and its values as tensors."""
 
-import logging
+import warnings
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -8,13 +8,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from raydecode.errors import OptionError
+from raydecode.errors import OptionError, logger
 from raydecode.manifest.rows import ROW_ID, with_samples
 from raydecode.options.models import ReaderKeywords
 from raydecode.reader.frame_reader import FrameReader, checked_epoch, is_random, opened
-from raydecode.training.torch_values import values_of
-
-_log = logging.getLogger("raydecode")
 
 
 class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
@@ -93,8 +90,34 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
             return
         if self._was_read[places].any():
             self._has_warned.fill_(True)
-            _log.warning(
+            logger.warning(
                 "A sample was read again with the same random choices. Call set_epoch on the "
                 "FrameDataset before each epoch"
             )
         self._was_read[places] = True
+
+
+def values_of(chunks: pa.ChunkedArray) -> Any:
+    column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+    kind = column.type
+    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+    if is_tensor or (pa.types.is_fixed_size_list(kind) and _is_number(kind.value_type)):
+        lists, shape = (column.storage, kind.shape) if is_tensor else (column, [kind.list_size])
+        values = lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, *shape)
+        if not column.null_count:
+            return _from_numpy(values)
+        present = iter(values)
+        return [_from_numpy(next(present)) if ok else None for ok in column.is_valid().to_pylist()]
+    if _is_number(kind) and not column.null_count:
+        return _from_numpy(column.to_numpy(zero_copy_only=False))
+    items = column.to_pylist()
+    return [_from_numpy(item) if isinstance(item, np.ndarray) else item for item in items]
+
+
+def _from_numpy(values: np.ndarray) -> torch.Tensor:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # It is read-only.
+        return torch.from_numpy(values)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())

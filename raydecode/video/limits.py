@@ -1,5 +1,7 @@
 """Size limits, far above real videos, that reject a file before it exhausts memory."""
 
+import numbers
+
 from raydecode.errors import VideoError
 
 MAX_PIXELS = 1 << 27
@@ -21,3 +23,7 @@ def check_count(count: float, what: str) -> None:
     if count > MAX_PACKETS:
         shown = f"{count:,.0f}" if count < 1e15 else f"{count:.3g}"
         raise VideoError("too_large", f"{shown} {what} are over the limit of {MAX_PACKETS:,}")
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

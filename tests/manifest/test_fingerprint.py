@@ -3,6 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raydecode.manifest import open_manifest
+from raydecode.manifest.fingerprint import identify
 from raydecode.manifest.formats import parquet
 from tests.manifest.reading import write
 
@@ -16,7 +17,7 @@ COLUMNS = {
 
 
 def fingerprint(source, **options):
-    return open_manifest(source, **{"root": "/data", **options}).fingerprint()
+    return identify(open_manifest(source, **{"root": "/data", **options})).fingerprint
 
 
 def test_the_fingerprint_ignores_how_the_rows_lie_in_memory():
@@ -40,7 +41,7 @@ def test_a_files_etag_stands_for_its_rows_however_it_is_cut(s3, tmp_path, monkey
     monkeypatch.setattr(parquet, "SHARD_TABLES", 1)
     cut = open_manifest(url, storage_options=s3.options)
     assert len(cut.shards) > len(whole.shards)
-    assert cut.fingerprint() == whole.fingerprint()
+    assert identify(cut).fingerprint == identify(whole).fingerprint
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 
 from raydecode.errors import ManifestError, OptionError, StorageError
 from raydecode.manifest import open_manifest
+from raydecode.manifest.fingerprint import identify
 from raydecode.manifest.rows import LENGTH, OFFSET, SIZE, URI
 from tests.manifest.reading import read, requested, table_of, tar_of
 
@@ -104,7 +105,7 @@ def test_the_fingerprint_of_a_table_on_s3_follows_its_etag(s3):
         manifest = open_manifest(s3.put("m.csv", content), storage_options=s3.options)
         assert not manifest.sample_urls[1:]  # A job reads these in any case.
         s3.proxy.clear()
-        return manifest.fingerprint()
+        return identify(manifest).fingerprint
 
     assert fingerprint(b"uri\na") == fingerprint(b"uri\na") != fingerprint(b"uri\nb")
     assert s3.proxy.traffic().requests == 0

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raydecode.errors import StorageError
+from raydecode.storage import clients
 from raydecode.storage import folder as folder_module
-from raydecode.storage import uploads
 from raydecode.storage.folder import Folder
 
 MB = 1 << 20
@@ -69,7 +69,7 @@ def test_a_draft_reaches_other_stores(monkeypatch, large, is_object_store):
 
 
 def test_a_store_without_conditional_writes_is_written_to(bucket, s3, large, monkeypatch):
-    monkeypatch.setattr(uploads, "_unconditional", set())
+    monkeypatch.setattr(clients, "_unconditional", set())
     s3.proxy.fail("unconditional")
     assert publish(bucket, "a", large, only_if_new=True)
     assert not publish(bucket, "a", b"second", only_if_new=True)
@@ -79,7 +79,7 @@ def test_a_store_without_conditional_writes_is_written_to(bucket, s3, large, mon
 
 
 def test_a_draft_too_large_for_one_put_is_uploaded(bucket, s3, monkeypatch):
-    monkeypatch.setattr(uploads, "_MAX_S3_PUT", 3)
+    monkeypatch.setattr(clients, "_MAX_S3_PUT", 3)
     assert publish(bucket, "a", b"first", only_if_new=True)
     assert not publish(bucket, "a", b"second", only_if_new=True)
     assert s3.get("out/a") == b"first"

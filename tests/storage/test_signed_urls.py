@@ -139,7 +139,9 @@ def test_other_videos_under_new_signatures_are_another_run(site, tmp_path):
 
 def test_a_signed_column_beside_the_videos_may_be_signed_again(plain):
     def fingerprint(query):
-        return open_manifest([{"uri": plain, "poster": f"https://h/a.jpg?{query}"}]).fingerprint()
+        return identify(
+            open_manifest([{"uri": plain, "poster": f"https://h/a.jpg?{query}"}])
+        ).fingerprint
 
     assert fingerprint("sig=1") == fingerprint("sig=2") != fingerprint("v=2&sig=2")
 

@@ -8,7 +8,7 @@ import av.logging
 import pytest
 import torchcodec
 
-from raydecode.video.container import demux, display
+from raydecode.video.container import appearance, demux
 from raydecode.video.decode.backends import _torchcodec_compat as compat
 
 
@@ -43,5 +43,5 @@ def test_the_thread_limit_reaches_torchcodecs_ffmpeg():
 @pytest.mark.parametrize("name", ["h264_rotated.mov", "h264_moov_first.mp4"])
 def test_pyavs_dump_of_a_container_shows_a_display_matrix(awkward_videos, name):
     with demux.capture_log(), av.open(awkward_videos / name) as container:
-        has_matrix = display.requested(container, container.streams.video[0]).has_matrix
+        has_matrix = appearance.requested(container, container.streams.video[0]).has_matrix
     assert has_matrix == ("rotated" in name)

@@ -1,7 +1,6 @@
 """Uncompressed tar shards (WebDataset): a row for each video in them, with nothing unpacked."""
 
 import itertools
-import logging
 import posixpath
 import tarfile
 from collections import defaultdict
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydecode.errors import ManifestError
+from raydecode.errors import ManifestError, logger
 from raydecode.manifest.formats import TABLE_BYTES, VIDEO_EXTENSIONS, Format, Piece, Rank, Scan
 from raydecode.manifest.inference import cast_text, choose_type, possible_types
 from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream_version
@@ -34,7 +33,6 @@ _MEMBER = {"offset": pa.int64(), "length": pa.int64(), "name": pa.string()}
 _RANGE = pa.list_(pa.int64(), 2)
 _SCANNED = pa.schema({**_MEMBER, "json": _RANGE, "txt": _RANGE, "cls": pa.string()})
 _MOST_LINKS = 8  # In a chain, which may be a loop.
-_log = logging.getLogger("raydecode")
 
 
 class _Member(NamedTuple):
@@ -248,7 +246,7 @@ def _followed(
             outside.append(name)
             yield _Member(name, link.offset_data, 0, archive)
     if outside:
-        _log.warning(
+        logger.warning(
             "%s holds only a link to %d of its videos, such as %r, so their rows fail; make the "
             "archive with tar --dereference",
             *(file, len(outside), outside[0]),

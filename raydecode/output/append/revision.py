@@ -6,7 +6,6 @@ parts into line. All these plan files have a new tag, and count only once the re
 created. So an append that is killed before that, or that loses it to another, has changed nothing.
 """
 
-import logging
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import RunError, StorageError
+from raydecode.errors import RunError, StorageError, logger
 from raydecode.manifest import Manifest, Shard
 from raydecode.manifest import rows as names
 from raydecode.manifest.fingerprint import Identity
@@ -28,11 +27,10 @@ from raydecode.output.append.matching import Fates, Matcher, by_place
 from raydecode.output.append.row_keys import Keyer, Rows
 from raydecode.output.commit import errors_of
 from raydecode.output.migrations import as_stored_today
-from raydecode.output.plan import save_units, saved_units
+from raydecode.output.plan import redacted, save_units, saved_units, with_secrets
 from raydecode.output.receipts import Receipt
 from raydecode.output.record import RunRecord
 from raydecode.output.retries import LISTED, REMOVAL, removal_in
-from raydecode.output.signed_urls import redacted, with_secrets
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
 from raydecode.reader.spec import JobSpec
 from raydecode.reader.versions import Version
@@ -53,7 +51,6 @@ _FOUND = {
     "pruned": "rows that left the manifest or the store, whose samples will be deleted",
     "unverified": "possibly changed, which nothing recorded can rule out, and will be done again",
 }
-_log = logging.getLogger("raydecode")
 
 
 @dataclass
@@ -124,7 +121,7 @@ def revise(
     else:
         run.update(folder, revised)
     for kind, videos in fates.names.items():
-        _log.warning("%s %s: %s", _have(videos), _FOUND[kind], _some(videos))
+        logger.warning("%s %s: %s", _have(videos), _FOUND[kind], _some(videos))
     return revised, fates.names
 
 
@@ -157,7 +154,7 @@ def refuse_changed_videos(plan: Plan, identity: Identity) -> None:
             try:
                 found = for_each(lambda c: present.compare(*c), cases, (c[1].uri for c in cases))
             except StorageError as error:
-                _log.warning("Can't check whether the videos have changed: %s", error)
+                logger.warning("Can't check whether the videos have changed: %s", error)
                 return
             pairs = zip(cases, found, strict=True)
             changed += (str(case[1]) for case, verdict in pairs if verdict == Verdict.CHANGED)

@@ -16,9 +16,9 @@ from raydecode.manifest import rows as names
 from raydecode.output.append.changes import versions_in
 from raydecode.output.append.column_types import comparable, is_from_text
 from raydecode.output.commit import errors_of
+from raydecode.output.plan import redacted
 from raydecode.output.receipts import Receipt
 from raydecode.output.retries import removal_in
-from raydecode.output.signed_urls import redacted
 from raydecode.reader.requests import WorkUnit
 from raydecode.reader.versions import Version
 from raydecode.storage import VideoRef

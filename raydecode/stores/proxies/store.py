@@ -9,7 +9,6 @@ An entry ends in its own checksum, and holds that of each packet. Those of versi
 
 import hashlib
 import io
-import logging
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import RunError, VideoError
+from raydecode.errors import RunError, VideoError, logger
 from raydecode.stats import Once, Stats
 from raydecode.storage import ByteSource, Storage, VideoRef, versioned
 from raydecode.storage.folder import Draft, Folder
@@ -49,7 +48,6 @@ ERRORS = "_errors.parquet"
 SEGMENT_FRAMES = 320
 SHARD_BYTES = 256 << 20
 
-_log = logging.getLogger("raydecode")
 
 _PIECE = pa.struct(
     {
@@ -172,7 +170,7 @@ class ProxyStore:
 
     def _note_damage(self, shard: str) -> None:
         if self._once(shard):
-            _log.warning(
+            logger.warning(
                 "the proxies in %s/%s are damaged, so their sources are read; to mend them, "
                 "delete that file and build again",
                 self.folder,

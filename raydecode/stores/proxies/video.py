@@ -1,6 +1,5 @@
 """`ProxyVideo`: gives a video's frames from its proxy, and from its source where that has none."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from raydecode.errors import VideoError
+from raydecode.errors import VideoError, logger
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoRef
 from raydecode.stores.proxies import quality
@@ -31,7 +30,6 @@ from raydecode.video.pixels.images import Image, upright_shape
 from raydecode.video.pixels.spec import PixelSpec
 
 _SEGMENTS_AHEAD = 8
-_log = logging.getLogger("raydecode")
 _warned: set[str] = set()
 
 _Decoding = list[tuple[Piece, Ints, Iterator[Decoded]]]
@@ -49,7 +47,7 @@ def note_miss(video: VideoRef, reason: str, stats: Stats) -> None:
 def warn_once(message: str, topic: str | None = None) -> None:
     if (topic or message) not in _warned:
         _warned.add(topic or message)
-        _log.warning("%s", message)
+        logger.warning("%s", message)
 
 
 class ProxyVideo(FrameSource):

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from raydecode import watchdog
 from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource
-from raydecode.video.audio.lpcm import Lpcm
 from raydecode.video.audio.timing import Stamped, stretches
 from raydecode.video.container import demux
 from raydecode.video.index.model import NO_TIME, VideoIndex
@@ -34,6 +33,39 @@ _RAGGED_END_SECONDS = 0.1
 """A recording may begin or end in the middle of a packet."""
 _CHUNKED = "avi", "mpeg", "mpegts", "ogg"
 """These stamp chunks, not frames. FFmpeg may misplace the frames of the chunk that it seeks to."""
+
+
+class Lpcm:
+    """Repacks the PCM of MPEG-PS and DVDs, whose packets may begin in the middle of a sample.
+
+    It counts the bytes before each of the stream's packets, which alone show where samples lie.
+    """
+
+    def __init__(self, packets: Iterator[Any]) -> None:
+        listed = ((each.pos, each.size - _HEADER_BYTES, each.pts or 0) for each in packets)
+        self._places, sizes, stamps = np.fromiter(listed, np.dtype((np.int64, 3))).T
+        self._before = np.cumsum(sizes) - sizes
+        self._first_stamp = int(stamps[:1].sum())
+
+    def whole_samples(self, packets: Iterator[Any]) -> Iterator[Any]:
+        """Cuts a run of packets between samples, and stamps them to match."""
+        left = b""
+        for packet in packets:
+            data = bytes(packet)
+            if len(data) <= _HEADER_BYTES:
+                continue
+            bits, channels = 16 + 4 * (data[1] >> 6), 1 + (data[1] & 7)
+            block = channels * bits // 2  # Samples of over 16 bits are packed in fours.
+            before = int(self._before[self._places.searchsorted(packet.pos)]) - len(left)
+            body = (left + data[_HEADER_BYTES:])[-before % block :]
+            size = len(body) - len(body) % block
+            whole, left = av.Packet(data[:_HEADER_BYTES] + body[:size]), body[size:]
+            whole.stream, whole.time_base, whole.pts = packet.stream, packet.time_base, packet.pts
+            seconds = 4 * -(-before // block) / _RATES[data[1] >> 4 & 3]
+            counted = self._first_stamp + round(seconds / packet.time_base)
+            if packet.pts and abs(counted - packet.pts) * packet.time_base < _MOST_ROUNDING_SECONDS:
+                whole.pts = counted
+            yield whole
 
 
 class AudioTrack:
@@ -272,3 +304,9 @@ def _averaged(frame: av.AudioFrame) -> av.AudioFrame:
     mixed = av.AudioFrame.from_ndarray(mono, frame.format.name, "mono")
     mixed.sample_rate = frame.sample_rate
     return mixed
+
+
+_HEADER_BYTES = 3
+_RATES = 48_000, 96_000, 44_100, 32_000
+_MOST_ROUNDING_SECONDS = 0.04
+"""A timestamp is that of the first frame to begin in its packet, so it may be a frame late."""

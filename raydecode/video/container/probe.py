@@ -12,7 +12,7 @@ from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource, read_ranges
 from raydecode.video import limits
 from raydecode.video.bitstream import Inspection
-from raydecode.video.container import demux, display, mp4
+from raydecode.video.container import appearance, demux, mp4
 from raydecode.video.container.demux import HeaderOnlyFile, SourceFile
 from raydecode.video.container.fetch import fetcher_for
 from raydecode.video.container.mp4 import packets_from_header
@@ -206,7 +206,7 @@ def _as_displayed(
     survey: Survey, container: InputContainer, video: VideoStream, source: ByteSource
 ) -> Survey:
     """Add the crop, HDR and the orientation. A keyframe is decoded for what no header tells."""
-    crop, has_matrix, dolby_only = display.requested(container, video)
+    crop, has_matrix, dolby_only = appearance.requested(container, video)
     tagged_hdr = video.codec_context.color_trc in TRANSFERS or bool(dolby_only)
     stream, size = replace(survey.stream, crop=crop, tagged_hdr=tagged_hdr), survey.picture_size
     if has_matrix or not (all(size) or survey.sequential_reason):
@@ -217,9 +217,9 @@ def _as_displayed(
                 survey.setup + next(fetcher.read(starts[at : at + 1]))
                 for at in range(min(len(starts), _KEYFRAMES_TO_TRY))
             )
-            frame = display.first_picture(video, keyframes)
+            frame = appearance.first_picture(video, keyframes)
         if frame is not None:
-            turns, mirrored = display.orientation(frame)
+            turns, mirrored = appearance.orientation(frame)
             stream = replace(stream, quarter_turns=turns, mirrored=mirrored)
             size = size if all(size) else (frame.height, frame.width)
             limits.check_pixels(*size)

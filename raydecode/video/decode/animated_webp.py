@@ -13,9 +13,9 @@ from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource
 from raydecode.video.container.appearance import Appearance, StreamInfo
+from raydecode.video.decode.sequential import times_as_counted
 from raydecode.video.decode.source import Decoded, FrameSource
 from raydecode.video.index.model import Ints, Survey, VideoIndex, duration
-from raydecode.video.index.timing import times_as_counted
 from raydecode.video.picture import PyavPicture
 
 _MOST_BYTES = 256 << 20

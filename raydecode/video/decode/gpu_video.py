@@ -1,6 +1,5 @@
 """`GpuVideo`: decodes on NVDEC what it can verify, and the rest on the CPU."""
 
-import logging
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from itertools import islice, pairwise
 import numpy as np
 import torch
 
-from raydecode.errors import VideoError
+from raydecode.errors import VideoError, logger
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource, VideoRef
 from raydecode.video.container.demux import SourceFile
@@ -35,8 +34,6 @@ HELD_PIXELS = 256 << 20
 _CLEARLY_NEARER = 0.8
 _MOST_KINDS = 4096
 _MOST_WARNINGS = 100
-
-_log = logging.getLogger("raydecode")
 
 
 @dataclass
@@ -123,7 +120,7 @@ class GpuVideo(OpenVideo):
         self._is_counted = True
         if problem not in _warned and len(_warned) < _MOST_WARNINGS:
             _warned.add(problem)
-            _log.warning("The CPU decodes %s and any like it, because %s", self._name, problem)
+            logger.warning("The CPU decodes %s and any like it, because %s", self._name, problem)
         return super().decode(frames)
 
     def _verified(

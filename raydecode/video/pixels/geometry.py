@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import NamedTuple
 
 from raydecode.errors import OptionError
-from raydecode.sampling import is_whole
 from raydecode.video import limits
+from raydecode.video.limits import is_whole
 
 _ROOM = 1.05
 """Qwen-VL never lowers its upper bound further than this, times its lower one."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-import logging
 import platform
 import time
 from types import ModuleType
 from typing import Literal, Protocol
 
 from raydecode import watchdog
-from raydecode.errors import BackendError
+from raydecode.errors import BackendError, logger
 from raydecode.stats import Stats
 from raydecode.video import limits
 from raydecode.video.decode.backends.errors import DecodeError
@@ -19,8 +18,6 @@ from raydecode.video.index.model import KEY, NO_CROP, SideData, Stream, Survey
 from raydecode.video.picture import CroppedPicture, Picture
 
 BackendName = Literal["torchcodec", "pyav"]
-
-_log = logging.getLogger("raydecode")
 
 
 def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
@@ -74,7 +71,7 @@ def torchcodec_problem() -> str | None:
 
 @functools.cache
 def announce_fallback(problem: str) -> None:
-    _log.warning("Decoding with PyAV, because TorchCodec can't be loaded: %s", problem)
+    logger.warning("Decoding with PyAV, because TorchCodec can't be loaded: %s", problem)
 
 
 class Decoder(Protocol):

@@ -24,14 +24,14 @@ from raydecode.errors import ManifestError, OptionError, RunError
 from raydecode.manifest import rows as names
 from raydecode.manifest.discover import classify
 from raydecode.manifest.formats import Piece, Rank
-from raydecode.manifest.formats.lerobot_meta import (
+from raydecode.manifest.inputs import InputFile, is_http
+from raydecode.manifest.lerobot_meta import (
     INFO,
     Episode,
     Metadata,
     read_metadata,
     read_table,
 )
-from raydecode.manifest.inputs import InputFile, is_http
 from raydecode.manifest.manifest import Manifest, Shard
 from raydecode.manifest.rows import ROW_ID, RowLayout, user_columns
 from raydecode.manifest.schema import conform, is_list, plain
