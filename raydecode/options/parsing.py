@@ -15,6 +15,7 @@ import numpy as np
 
 from raydecode import sampling
 from raydecode.storage.urls import absolute
+from raydecode.video import limits
 from raydecode.video.limits import MAX_PACKETS, MAX_PIXELS
 from raydecode.video.pixels.geometry import PixelBudget, Size
 
@@ -49,7 +50,7 @@ def _sides(value: object) -> int | tuple[int, int] | None:
         sides = np.asarray(value).tolist()
     if isinstance(value, str) and (typed := re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", value)):
         sides = [int(side) for side in reversed(typed.groups()) if side]
-    whole = all(map(sampling.is_whole, sides))
+    whole = all(map(limits.is_whole, sides))
     if not whole or len(sides) not in (1, 2) or min(sides) < 1:
         raise ValueError(
             f"{value!r} is no size; give the shorter side (224), WIDTHxHEIGHT (320x240) or a "
