@@ -72,6 +72,7 @@ def _in_order(spec: JobSpec, columns: Sequence[str]) -> JobSpec:
 
 
 def extraction_spec(options: ExtractOptions, manifest: Manifest) -> JobSpec:
+    """An extraction's `JobSpec`. Raises first if its columns, index or proxies can't be used."""
     check_columns(manifest.schema)
     check_folders(options)
     return make_spec(options, manifest, reserved=commit.ERROR_FILE_COLUMNS)
@@ -85,6 +86,7 @@ class Extraction(Job):
     def __init__(
         self, source: object, folder: Folder, options: ExtractOptions, watch: Watch, quiet: bool
     ) -> None:
+        """Opens the manifest, and works out the spec and the record that this call asks for."""
         is_read = not (options.overwrite or protocol_of(folder.location) in WEB)
         stored = RunRecord.load(folder) if is_read else None
         stored = None if stored and stored.deleting else stored
@@ -100,6 +102,7 @@ class Extraction(Job):
             self._requested.manifest["fingerprint"] = stored.manifest["fingerprint"]
 
     def work(self) -> None:
+        """Starts or takes up the folder's run, runs the units that are left, and reports."""
         folder, options = self.folder, self.options
         if options.overwrite and layout.RECORD in folder.sizes():
             self.executor.start()  # A job that can't start must not cost the run that it replaces.
@@ -125,6 +128,8 @@ class Extraction(Job):
             raise RunError(f"nothing was extracted: {_why_empty(report, self.manifest)}")
 
     def _append(self, described: dict[str, Any]) -> None:
+        """Fits the stored plan to the manifest, whose entry in the record is ``described``."""
+
         def plan_rows(manifest: Manifest, tag: str, first: int) -> dict[str, int]:
             self._settle_backend()
             buckets = buckets_of(manifest, self.executor)
@@ -199,11 +204,13 @@ class Extraction(Job):
         return record.plan
 
     def _settle_backend(self) -> None:
+        """Starts the executor, and fixes the run's back end. Raises if the run had another."""
         record, backend = self.record, self.executor.start()
         run.refuse_changes(self.folder, record, replace(record, backend=backend))
         record.backend, self.spec = backend, self.spec.with_backend(backend)
 
     def _save_plan(self, tag: str, buckets: list[Bucket]) -> dict[str, int]:
+        """Cuts the buckets into units, and stores those in ``_plan/``. Gives the plan's totals."""
         unit_bytes = UNIT_BYTES * _COMPRESSION[self.options.chosen_encoding]
         planner = Planner(self.spec, self.executor, unit_bytes)
         plan = save_plan(self.folder, tag, planner, buckets, self.report.stats)
@@ -217,7 +224,7 @@ class Extraction(Job):
         retries: set[str],
         lost: _LostSamples,
     ) -> None:
-        """Runs the ``retries`` and the units that aren't ``done``, to which their receipts go."""
+        """Runs the units that aren't ``done``, and the ``retries``. Adds receipts to ``done``."""
         folder, record, options = self.folder, self.record, self.options
         so_far = receipts.totals(receipt for unit, receipt in done.items() if unit not in retries)
         _check_errors(so_far["errors"], options, so_far["first_error"], folder)
@@ -247,7 +254,11 @@ class Extraction(Job):
 
 
 def _as_made(options: ExtractOptions, stored: RunRecord) -> ExtractOptions:
-    """The options, with the folder's own where they were left to a default."""
+    """The options with which to carry on a run, so that new samples match those that it has.
+
+    A run of version 0.1 keeps that version's defaults. Under fast precision, ``backend`` becomes
+    what the run was given, unless this call names TorchCodec.
+    """
     if options.is_fast and options.backend != "torchcodec":
         # Fast precision has PyAV's own colours only if that back end was named.
         named = (stored.invocation or {}).get("values", {}).get("backend", "auto")
@@ -290,14 +301,17 @@ def _why_empty(report: Report, manifest: Manifest) -> str:
 def _units_left(
     folder: Folder, tag: str, bucket: int, attempts: Mapping[str, int | None]
 ) -> Iterator[WorkUnit]:
-    """A bucket's units to run. ``attempts`` has each finished one's next attempt, or None."""
+    """Reads from the stored plan those of a bucket's units that are still to run.
+
+    ``attempts`` has each finished unit's next attempt, or None if it needs no retry.
+    """
     for unit in saved_units(folder, tag, bucket):
         if (attempt := attempts.get(unit.name, 0)) is not None:
             yield replace(unit, attempt=attempt)
 
 
 def _pixel_types(done: dict[str, Receipt]) -> str | None:
-    """Raises unless the units' parts are all of one schema."""
+    """The pixel and result types that the receipts share. Raises if they differ."""
     return reduce(same_types, (receipt.pixel_types for receipt in done.values()), None)
 
 
@@ -324,6 +338,7 @@ class _ExtractWorker(DecodeWorker):
         yield Done(receipt, stats, receipt.videos, sum(receipt.errors.values()))
 
     def _committed(self, unit: WorkUnit, protection: Protection) -> tuple[Receipt, Stats]:
+        """Reads and commits one attempt at a unit. A retry reads only what needs redoing."""
         folder, record, run, stats = self._folder, self._record, self._record.run, self.stats
         earlier = Receipt(unit.name, attempt=-1, videos=unit.videos)
         lost = self._lost.get(unit.name, {})
@@ -365,6 +380,6 @@ class _ExtractWorker(DecodeWorker):
 
 
 def for_manifest(options: ExtractOptions, manifest: Manifest) -> ExtractOptions:
-    """Takes back the sampler that ``encoding="mp4"`` implies, if the rows name their frames."""
+    """Unsets the sampler that ``encoding="mp4"`` implies, if the rows name their frames."""
     is_implied = options.sample is WHOLE_SPAN and manifest.wants_frames
     return options.model_copy(update={"sample": None}) if is_implied else options

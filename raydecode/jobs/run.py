@@ -17,7 +17,7 @@ from raydecode.storage.urls import Location
 
 
 class Done(NamedTuple):
-    """What a worker yields for a unit."""
+    """What a worker yields for a finished unit: the job's own result, and counts for progress."""
 
     result: Any
     stats: Stats
@@ -26,7 +26,10 @@ class Done(NamedTuple):
 
 
 class Job(ABC):
-    """One call's work on a folder. Making it checks all that can be checked without writing."""
+    """One call's work on a folder. A subclass implements `work`, which calls `run_units`.
+
+    Making one opens the manifest, and checks all that can be checked without writing.
+    """
 
     def __init__(
         self, source: object, folder: Folder, options: ClusterOptions, watch: Watch, quiet: bool
@@ -44,7 +47,10 @@ class Job(ABC):
     def run_units(
         self, make_worker: Callable[[], Worker], sources: Sequence[UnitSource], start: Progress
     ) -> Generator[Any]:
-        """Each unit's result as it comes, counted in the report and the progress from ``start``."""
+        """Runs the units of ``sources`` on the executor, and yields each one's result as it comes.
+
+        Each is added to the report, and to the progress, which begins at ``start``.
+        """
         report, left = self.report, start.units - start.units_done
         self._show(start)
         with closing(self.executor.run_units(make_worker, sources, left)) as results:
@@ -71,9 +77,10 @@ def run_job(
     watch: Watch = None,
     quiet: bool = False,
 ) -> Report:
-    """Runs a job over the manifest ``source``, while no other on this machine may use its folder.
+    """Makes a job of this ``kind`` over the manifest ``source``, runs it, and gives its report.
 
-    ``watch`` is called with the progress after each unit. ``quiet`` hides Ray's logs.
+    Meanwhile no other job on this machine may use the folder at ``place``. ``watch`` is called with
+    the progress after each unit. ``quiet`` hides Ray's logs.
     """
     began, folder = time.perf_counter(), Folder(place, options.storage_options)
     job = kind(source, folder, options, watch, quiet)

@@ -77,7 +77,7 @@ class Shard:
     base: str = field(repr=False)  # The absolute folder of relative URIs.
 
     def read(self) -> Iterator[pa.Table]:
-        """The row tables, in order: the manifest's schema, ``row_id`` and ``REQUEST_SCHEMA``."""
+        """Reads its rows as row tables: the manifest's columns, ``row_id`` and the requests."""
         schema, done = self.layout.schema, 0
         # Columns that a table lacks become nulls, which take room too.
         fitting = TABLE_BYTES // max(1, sum(map(null_bytes, schema.types)))

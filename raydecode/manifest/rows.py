@@ -112,7 +112,10 @@ class _Problems:
 
 
 def request_columns(table: pa.Table, layout: RowLayout, base: str) -> list[pa.Array]:
-    """The columns of ``REQUEST_SCHEMA``, in order. A row with a problem keeps only its URI."""
+    """Works out what each row asks to decode, as the columns of ``REQUEST_SCHEMA``, in order.
+
+    Relative paths start from ``base``. An invalid row keeps only its URI, and gets a ``PROBLEM``.
+    """
     count, roles, problems = len(table), layout.roles, _Problems()
     numbers = role_numbers(table, roles)
     if "descriptor" in roles:

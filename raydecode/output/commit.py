@@ -70,9 +70,10 @@ def errors_of(folder: Folder, receipt: Receipt) -> pa.Table:
 
 @dataclass
 class UnitWriter:
-    """Call `add` for each outcome, then `commit`, and `close` in any case.
+    """Writes one attempt at a unit: its parts, its error file, and last its receipt.
 
-    ``earlier`` is the receipt that this attempt follows. Before the first, its attempt is -1.
+    Call `add` for each outcome, then `commit`, and `close` in any case. ``earlier`` is the receipt
+    of the attempt before. For the first, it is an empty one whose attempt is -1.
     """
 
     folder: Folder
@@ -97,6 +98,7 @@ class UnitWriter:
         )
 
     def add(self, outcome: Outcome) -> None:
+        """Counts an outcome, and sends it to a part or to the error file, unless it is dropped."""
         if isinstance(outcome, Batch) and outcome.dropped:
             row_ids = self.unit.rows[names.ROW_ID].take(outcome.samples.row).to_pylist()
             self._dropped[outcome.dropped].update(map(str, row_ids))
@@ -162,7 +164,10 @@ class UnitWriter:
             series.flush()
 
     def commit(self, versions: Sequence[dict[str, str]] = ()) -> Receipt:
-        """Publishes every file and then the receipt. Gives another writer's if that came first."""
+        """Publishes every file and then the receipt, which it gives.
+
+        If another writer committed this attempt first, it gives that one's receipt.
+        """
         self.flush()
         run.confirm(self.folder, self.run, self.revision)
         for series in (self._good, self._nulls):

@@ -29,7 +29,10 @@ PART_BYTES = 256 << 20
 
 @dataclass
 class PartSeries:
-    """Parts that are written one after the other: of good samples, or of failed ones as nulls."""
+    """Writes a unit's outcomes to parts, and begins another part whenever one is full.
+
+    One series holds the good samples. Another may hold the failed ones, as nulls.
+    """
 
     folder: Folder
     run: str
@@ -51,6 +54,7 @@ class PartSeries:
         self._destination = replace(destination_of(self.folder, self.spec), announce=announce)
 
     def add(self, outcome: Outcome) -> None:
+        """Buffers an outcome. Writes each row group that fills, and publishes a full part."""
         for group in self._buffer.add(outcome):
             self._write(group)
             if self._part and self._part.nbytes >= PART_BYTES:
@@ -64,6 +68,7 @@ class PartSeries:
             self._write(group)
 
     def _write(self, group: list[Outcome]) -> None:
+        """Makes a table of the outcomes, checks its types against earlier ones, and writes it."""
         began, columns = time.perf_counter(), self.spec.pixel_columns
         table = to_table(self.spec, self.unit, group)
         fields, pixels = list(table.schema), {column.name for column in columns}
@@ -84,7 +89,7 @@ class PartSeries:
         self._part.write(table)
 
     def publish(self) -> None:
-        """Completes the open part, if there is one."""
+        """Completes the open part, if there is one, and makes it visible under its name."""
         if part := self._part:
             unit, content = self.unit, f"{self.holds_nulls} {part.content.hexdigest()}"
             content += f" {self.revision}" if self.revision else ""
@@ -128,7 +133,7 @@ class _OpenPart:
             self._writer.write(table)
 
     def publish(self, name: str) -> tuple[int, int]:
-        """Gives the part's size and its CRC-32."""
+        """Closes the part, lists it in the ledger and publishes it. Gives its size and CRC-32."""
         with self._drafting:
             with self._folder.writing():
                 self._writing.close()
@@ -163,6 +168,7 @@ def _tensor_type(kind: pa.DataType) -> str:
 
 
 def same_types(known: str | None, found: str | None) -> str | None:
+    """Whichever description of types is set. Raises `OptionError` if both are, and differ."""
     if known and found and known != found:
         raise OptionError(
             f"a folder needs the transform's results to have one shape and type, but it "

@@ -43,7 +43,10 @@ def decide(
     has_samples: Callable[[RunRecord], bool],
     folder: object,
 ) -> Action:
-    """What a call must do, given the folder's record. It reads and changes nothing.
+    """Whether a call starts, replaces, resumes or appends to a run. It changes nothing.
+
+    ``stored`` is the folder's record, and ``requested`` is the one that this call would write. A
+    different run that has no samples is replaced, as nothing is lost. ``folder`` is for messages.
 
     Raises:
         RunError: The folder holds samples of a different run, or of other code.
@@ -69,7 +72,7 @@ def decide(
 def start(
     folder: Folder, requested: RunRecord, options: ExtractOptions
 ) -> tuple[RunRecord, Action]:
-    """Acts on `decide`. Gives the record to carry on with: the folder's, or else the new one."""
+    """Does what `decide` says. Gives the record to carry on with, old or new, and the action."""
     stored = _record_to_replace(folder) if options.overwrite else RunRecord.load(folder)
     stored = stored and upgraded(stored, requested)
     action = decide(stored, requested, options, partial(has_samples, folder), folder)
@@ -128,6 +131,7 @@ def _lacks_card(folder: Folder, record: RunRecord) -> bool:
 
 
 def _code_changes(old_record: RunRecord, new_record: RunRecord) -> list[str]:
+    """How the sampler's or the transform's code differs between the records, in words."""
     changes = []
     for name, new in new_record.functions.items():
         old, shown = old_record.functions.get(name, {}), new_record.options[name]
@@ -142,7 +146,7 @@ def _code_changes(old_record: RunRecord, new_record: RunRecord) -> list[str]:
 
 
 def has_samples(folder: Folder, record: RunRecord) -> bool:
-    """Whether a run has any sample to lose."""
+    """Whether the folder holds any part, or a receipt of this run that counts a sample."""
     if any(map(layout.PART.fullmatch, folder.sizes())):
         return True
     return any(receipt.samples for receipt in receipts.latest(folder, record.run).values())
@@ -156,6 +160,7 @@ def existing(folder: Folder) -> RunRecord:
 
 
 def refuse_changes(folder: object, old_record: RunRecord, new_record: RunRecord) -> None:
+    """Raises `RunError` if the records are of different runs, and says how they differ."""
     if changes := old_record.changes_in(new_record):
         if old_record.manifest["fingerprint"] != new_record.manifest["fingerprint"]:
             logger.warning("To do just the manifest's new rows, and whatever is left, add --append")
@@ -178,7 +183,7 @@ def confirm(folder: Folder, run: str, revision: int = 0) -> None:
 
 
 def update(folder: Folder, record: RunRecord) -> None:
-    """Saves the record. A run calls this before it writes any part."""
+    """Saves the record, or raises if another run took the folder. It precedes any part."""
     confirm(folder, record.run, record.revision)
     adopt(folder, record)
     record.save(folder)
@@ -187,7 +192,11 @@ def update(folder: Folder, record: RunRecord) -> None:
 def finish(
     folder: Folder, record: RunRecord, done: Mapping[str, Receipt], no_errors: pa.Table
 ) -> None:
-    """Deletes our files that no receipt needs, and marks the run complete. Every unit is done."""
+    """Ends a run whose units are all done, and marks its record complete.
+
+    It writes the dataset card and the format's own files, and deletes those of our files that no
+    receipt needs. ``no_errors`` is the empty table that is stored if nothing failed.
+    """
     adopt(folder, record)
     written = Ledger(folder)
     confirm(folder, record.run, record.revision)  # After reading: it has no later append's file.
@@ -272,8 +281,8 @@ def finished_units(folder: Folder, record: RunRecord) -> dict[str, Receipt]:
 
 
 def outdated(record: RunRecord, done: Mapping[str, Receipt]) -> set[str]:
-    """The units that still hold samples of a file that other units are to read anew, or rows
-    that an append has changed."""
+    """The finished units that must run again, as an append changed their rows or a retry found
+    one of their videos replaced."""
     revised = {unit for unit, each in done.items() if each.revision < record.revised.get(unit, 0)}
     return revised | {
         each["unit"]

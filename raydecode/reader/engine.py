@@ -59,16 +59,16 @@ class Engine:
     def read(
         self, spec: JobSpec, unit: WorkUnit, videos: Sequence[Requests] | None = None
     ) -> Iterator[Outcome]:
-        """As `read_unit`, with no crash guard."""
+        """Gives the outcome of each of a unit's samples, by `read_unit`, with no crash guard."""
         transform = self._transform() if spec.options.transform else None
         return read_unit(partial(self.decode, spec), transform, spec, unit, self.stats, videos)
 
     def decode(
         self, spec: JobSpec, videos: Sequence[Requests], unit: WorkUnit, column: PixelColumn
     ) -> Iterator[Events]:
-        """Runs the stages ``of_video``, and gives an iterator of each video's events.
+        """Runs the `Stages.of_video` on each video, and gives an iterator of events for each.
 
-        Those are its selection and then its outcomes, unless a `VideoError` ends them.
+        A video's events are its `Selection` and then its outcomes, unless a `VideoError` ends them.
         Remote videos start being fetched now, not at the first `next`.
         """
         transforms = spec.options.transform and not spec.options.samples_per_transform
@@ -111,7 +111,7 @@ class Engine:
     def _events(
         self, requests: Requests, start: Callable[[], _Started], prefetched: Future[_Started] | None
     ) -> Events:
-        """One video's events. It starts over if the file or its index changes before the first."""
+        """Yields one video's events. Until the first, a changed file or index starts it over."""
         if requests.problem:
             raise VideoError("invalid_row", requests.problem)
         attempt = partial(self._wait, prefetched) if prefetched else start
@@ -136,6 +136,7 @@ class Engine:
             self.stats.storage_seconds += time.perf_counter() - began
 
     def _start(self, reading: Reading, tables: TableReader | None, requests: Requests) -> _Started:
+        """Opens a video and chains its stages, which chooses its samples and starts fetching."""
         spec, unit, key = reading.spec, reading.unit, requests.video
         version = spec.content_versions.get(key.uri, requests.content_version)
         entry = index_store.unpack(
@@ -182,10 +183,11 @@ def read_unit(
     stats: Stats,
     videos: Sequence[Requests] | None = None,
 ) -> Iterator[Outcome]:
-    """Every sample's outcome, in an order that depends only on the rows and the videos.
+    """Reads a unit, and gives every sample's outcome. Fetching starts now.
 
-    ``decode`` runs the stages ``of_video``, and this runs those ``of_unit``. Fetching starts now.
-    ``videos`` are the unit's requests, if the caller has them already.
+    ``decode`` runs the `Stages.of_video`, and this runs the `Stages.of_unit` on what they give.
+    ``videos`` are the unit's requests, if the caller has them already. The outcomes' order depends
+    only on the rows and the videos.
     """
 
     def of_video(events: Events, requests: Requests) -> Iterator[Outcome]:

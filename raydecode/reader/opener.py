@@ -65,7 +65,10 @@ def frame_source(
     stats: Stats,
     known: VideoIndex | None = None,
 ) -> FrameSource:
-    """The `FrameSource` that reads these bytes, and then owns them. ``known`` is their index."""
+    """Opens a video's bytes as the kind of `FrameSource` that suits them, which then owns them.
+
+    ``known`` is their index, if one is stored. Otherwise they are indexed now.
+    """
     stream = getattr(options, "stream_index", None)
     # Cuts are found in the CPU's pictures, so that they are the same on any device.
     finds_cuts = isinstance(getattr(options, "sample", None), Scenes)
@@ -113,12 +116,15 @@ class Opener:
         hint: Entry | None = None,
         tables: TableReader | None = None,
     ) -> FrameSource:
-        """Opens a video, or takes it from the cache. ``size`` is its length in bytes, if known.
+        """Lends a video: from the cache, or else opened by its proxy or from its own bytes.
 
-        Given a ``content_version``, any other version of the file is a ``changed`` error.
-        A ``required`` index entry is used, and sets the content version. A ``hint`` is used if it
-        still describes the file, as an entry of the stored index would be. ``tables`` has the
-        videos that lie in a manifest's rows.
+        Args:
+            key: The video.
+            size: Its length in bytes, if known.
+            content_version: The version that the file must have. Another is a ``changed`` error.
+            required: The index entry by which the plan split it. It sets ``content_version``.
+            hint: An index entry to use if it still describes the file.
+            tables: Reads the videos whose bytes lie in a manifest's rows.
         """
         content_version = required["file_version"] if required else content_version
         if (video := self._cache.take(key)) is not None:
@@ -156,6 +162,7 @@ class Opener:
     def _by_proxy(
         self, store: ProxyStore, key: VideoRef, size: int | None, content_version: str | None
     ) -> ProxyVideo | None:
+        """Opens a video by its proxy. None, with a warning, if it has none that suits the job."""
         if option := what_rules_out(self._options):
             note_miss(key, f"is wanted with {option}, which a proxy would change", self.stats)
             return None
@@ -189,6 +196,7 @@ class Opener:
         required: Entry | None,
         hint: Entry | None,
     ) -> FrameSource:
+        """Opens a video from its own bytes, with a given or stored index if one still holds."""
         search = self._stored.search(key) if self._stored and not (required or hint) else None
         source = self._open(key, size, content_version)
         try:
@@ -201,6 +209,7 @@ class Opener:
         return frame_source(key, source, self._options, self._backend, self.stats, known)
 
     def put(self, key: VideoRef, video: FrameSource) -> None:
+        """Takes back a video that `take` lent, and keeps it open if the cache has room."""
         if key.is_in_file:
             self._cache.put(key, video)
         else:
@@ -212,6 +221,7 @@ class Opener:
     def _open(
         self, key: VideoRef, size: int | None, version: str | None, head_bytes: int | None = None
     ) -> ByteSource:
+        """Opens a video's bytes. Raises a ``changed`` error if they aren't of this ``version``."""
         try:
             source = self.storage.open(key, self.stats, size, head_bytes, version)
         except VideoError as error:

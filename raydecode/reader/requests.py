@@ -119,7 +119,7 @@ def rows_by_video(rows: pa.Table) -> Iterator[tuple[VideoRef, Ints]]:
 
 
 def requests_of(rows: pa.Table, camera: int = 0) -> list[Requests]:
-    """A row table, grouped by video."""
+    """Groups a row table by video, and gives what the rows ask of each."""
     order, bounds = by_video(rows, camera)
     frame_index = _lists(rows[names.FRAME_INDEX], 0)
     timestamp = _lists(rows[names.of_camera(names.TIMESTAMP, camera)], np.nan)

@@ -153,7 +153,11 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
 
 
 def storage_for(manifest: Manifest, options: SourceOptions) -> Storage:
-    """The `Storage` of a job over this manifest. On the web, some of its URLs are witnesses."""
+    """The `Storage` of a job over this manifest.
+
+    On the web it gets *witnesses*: a URL on each of the manifest's commonest hosts, by which it
+    tells one dead host from an outage.
+    """
     urls = manifest.sample_urls
     is_on_the_web = any(protocol_of(url) in WEB for url in urls)
     return Storage(options.storage_options, tuple(urls) if is_on_the_web else ())

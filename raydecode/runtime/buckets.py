@@ -163,7 +163,7 @@ class Bucket:
     sources: Sequence[Source]
 
     def batches(self) -> Iterator[tuple[pa.Table, bool]]:
-        """Its rows in the manifest's order, each table with whether it is the only one."""
+        """Yields its rows as tables, in the manifest's order, each with whether it is the only."""
         tables = (table for source in self.sources for table in source())
         is_first = True
         for rows, is_last in row_sizes.batches(tables, BATCH_BYTES):
@@ -183,10 +183,10 @@ def buckets_by_rows(manifest: Manifest) -> int:
 def buckets_of(
     manifest: Manifest, executor: Executor, count: int | None = None, *, mixes: bool = False
 ) -> list[Bucket]:
-    """A large manifest is regrouped now. ``count`` is that of a plan that has been begun.
+    """Divides a manifest into buckets. If there are several, its rows are regrouped now.
 
-    With ``mixes``, the rows of long videos are spread over all the buckets, as an epoch goes
-    through one bucket after another.
+    ``count`` is the number of buckets of a plan that has been begun. With ``mixes``, the rows of
+    long videos are spread over all the buckets, as an epoch goes through one bucket after another.
     """
     if count is None:
         by_bytes = math.ceil(sum(manifest.column_bytes().values()) / BUCKET_BYTES)

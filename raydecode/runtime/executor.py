@@ -54,20 +54,23 @@ class Executor:
     uses_ray = False
 
     def start(self) -> BackendName:
-        """Raises unless workers can start. Gives the back end that they will all use."""
+        """Checks that workers can start, and gives the back end that they will all use."""
         return choose_backend(self.options)
 
     def cpus(self) -> int:
         return 1
 
     def run_tasks(self, function: Callable[..., T], calls: Iterable[Sequence[Any]]) -> Iterator[T]:
-        """Each call's result, in order."""
+        """Calls ``function`` with each list of arguments, and gives the results in order."""
         return (function(*arguments) for arguments in calls)
 
     def run_units(
         self, make_worker: Callable[[], Worker], sources: Sequence[UnitSource], count: int
     ) -> Generator[tuple[str, Any]]:
-        """What the workers yield for ``count`` units, in any order, each with its node's name."""
+        """Runs a worker on each of the ``count`` units that the ``sources`` give.
+
+        Yields what the workers yield, in any order, each after the name of its node.
+        """
         with closing(make_worker()) as worker:
             for unit in (unit for source in sources for unit in source()):
                 yield from ((socket.gethostname(), each) for each in worker(unit, Protection.NONE))
@@ -84,6 +87,8 @@ class Executor:
 
 @dataclass
 class RayExecutor(Executor):
+    """Runs units on a pool of Ray actors, and planning as Ray tasks."""
+
     paths: Sequence[str]
     """Local paths that every worker must be able to see."""
     quiet: bool = False

@@ -69,6 +69,8 @@ class _Draft(NamedTuple):
 
 @dataclass(frozen=True)
 class Planner:
+    """Cuts buckets into work units: it packs small videos together, and splits large ones."""
+
     spec: JobSpec
     executor: Executor
     unit_bytes: int = UNIT_BYTES
@@ -83,7 +85,7 @@ class Planner:
     def units(
         self, bucket: Bucket, epoch: int = 0, stats: Stats | None = None
     ) -> Iterator[WorkUnit]:
-        """``stats`` counts the work of indexing large videos."""
+        """Yields a bucket's work units. ``stats`` counts the work of indexing large videos."""
         names_left = (layout.unit_name(bucket.number, number) for number in itertools.count())
         stats, versions, seen = stats or Stats(), dict[str, str](), set[VideoRef]()
         for rows, is_whole in bucket.batches():
@@ -108,13 +110,14 @@ class Planner:
             del rows, batch  # Before the next are read.
 
     def _drafts(self, batch: _Batch, bucket: Bucket, epoch: int, stats: Stats) -> Iterator[_Draft]:
+        """Yields the drafts of a batch's units, a few thousand videos at a time."""
         videos = self._videos(batch.rows, epoch)
         for first in range(0, len(videos), _VIDEOS_AT_ONCE):
             some = videos[first : first + _VIDEOS_AT_ONCE]
             yield from self._cut(batch, some, bucket.count * len(videos) / len(some), epoch, stats)
 
     def _videos(self, rows: pa.Table, epoch: int) -> list[Ints]:
-        """Each video's rows: in the order of their frames, or all at random."""
+        """The positions of each video's rows: in the order of their frames, or shuffled."""
         order, bounds = by_video(rows)
         video = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
         seed, row_ids = self.spec.options.seed, rows[names.ROW_ID].to_numpy()
@@ -135,7 +138,10 @@ class Planner:
     def _cut(
         self, batch: _Batch, videos: Sequence[Ints], scale: float, epoch: int, stats: Stats
     ) -> Iterator[_Draft]:
-        """``scale`` is about how many times larger the whole job is than these videos."""
+        """Yields drafts of units: segments of the large videos, and packs of the others.
+
+        ``scale`` is about how many times larger the whole job is than these videos.
+        """
         # The user's columns stay behind, as a row is repeated in each of its segments.
         rows = batch.rows.select(_REQUESTS)
         sizes, is_large = self._sizes(rows, videos, scale)
@@ -220,7 +226,7 @@ class Planner:
         return sizes, is_dense & (sizes > large)
 
     def _find_content_versions(self, batch: _Batch, videos: Sequence[Ints]) -> None:
-        """Those of the files that several units may read, which must all see one version."""
+        """Notes the version of each file that several units may read, so that all see the same."""
         if batch.is_whole:
             batch.versions.clear()
         if self.shuffle:
@@ -256,7 +262,8 @@ class Planner:
     def _pack(
         self, videos: Sequence[Ints], sizes: Floats, nbytes: Ints, job_videos: float, tapers: bool
     ) -> Iterator[tuple[Ints, int]]:
-        """Each unit's rows, and how many videos begin in it."""
+        """Packs videos into units of about equal cost. Yields each unit's rows, and how many
+        videos begin in it. With ``tapers``, the last units are smaller."""
         if not videos:
             return
         # Enough videos to hide a store's latency and fill a part, and enough units to share out.
@@ -315,7 +322,7 @@ def _segments(batch: _Batch, video: Ints, split: Split | None) -> Iterator[_Draf
 
 
 def _count_new_videos(rows: pa.Table, seen: set[VideoRef]) -> int:
-    """Adds them to ``seen``."""
+    """How many of the rows' videos aren't in ``seen``. They are added to it."""
     before, (order, bounds) = len(seen), by_video(rows)
     seen.update(video for video, *_ in videos_at(rows, order[bounds[:-1]]))
     return len(seen) - before
@@ -358,6 +365,7 @@ def save_plan(
 def _save_bucket(
     folder: Folder, run: str, planner: Planner, bucket: Bucket
 ) -> tuple[int, int, Stats]:
+    """Plans and stores a bucket, unless that is done. Gives its counts of units and videos."""
     name, stats = layout.plan_name(run, bucket.number), Stats()
     try:
         with folder.open(name):

@@ -41,7 +41,7 @@ class Worker(Protocol):
 
 
 class DecodeWorker:
-    """The base of the workers of `extract` and `read_frames`."""
+    """Decodes units behind the crash guard. `extract` and `read_frames` subclass it."""
 
     def __init__(self, spec: JobSpec) -> None:
         assert isinstance(spec.options, JobOptions)
@@ -54,6 +54,7 @@ class DecodeWorker:
     def read(
         self, unit: WorkUnit, protection: Protection, log: VersionLog | None = None
     ) -> Iterator[Outcome]:
+        """Runs `read_unit` with guarded decoding. ``log`` notes each video's version."""
         decode: Decode = partial(self._guard.run, protection)
         decode = log.watching(decode) if log else decode
         return read_unit(decode, self._transform, self.spec, unit, self.stats)
@@ -63,6 +64,8 @@ class DecodeWorker:
 
 
 class _Decoder(Engine):
+    """An `Engine` for one job, as the handler that the crash guard calls."""
+
     def __init__(self, spec: JobSpec) -> None:
         super().__init__(spec.options, spec.backend)
         self._spec = spec

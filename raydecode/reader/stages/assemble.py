@@ -23,7 +23,10 @@ _SHARED = -1
 
 
 def assemble(events: Events, reading: VideoReading) -> Events:
-    """Follows the selection with each sample's outcome, in its order. Fetching starts at once."""
+    """Takes a video's `Selection`, and gives it again, followed by each sample's outcome.
+
+    Fetching starts at once. Frames are decoded as the outcomes are asked for.
+    """
     (selection,) = events
     assert isinstance(selection, Selection)
     first, *others = framings = _by_size(reading, selection.samples)
@@ -33,7 +36,10 @@ def assemble(events: Events, reading: VideoReading) -> Events:
 
 
 def _by_size(reading: VideoReading, samples: Samples) -> list[Framing]:
-    """The samples in groups of one frame size, which ``max_clip_pixels`` makes go by length."""
+    """Groups the samples by their frames' size, and gives a `Framing` for each group.
+
+    There is one group, unless ``max_clip_pixels`` gives longer clips smaller frames.
+    """
     pixels = reading.column.pixels
     lengths: dict[PixelSpec, list[int]] = {}
     for length in np.unique(samples.length).tolist():
@@ -51,10 +57,11 @@ def _outcomes(framing: Framing) -> Iterator[Outcome]:
 
 
 class _Assembler:
-    """Holds each frame, resized and cropped, until the last sample that needs it is done.
+    """Decodes the samples' frames, and gathers their images into batches.
 
-    One pass over the video normally serves all the samples. If the frames that wait outgrow the
-    budget, the samples that are left are served in the same order, a few in each further pass.
+    Each frame is held, resized and cropped, until the last sample that needs it is done. One pass
+    over the video normally serves all the samples. If the frames that wait outgrow the budget, the
+    samples that are left are served in the same order, a few in each further pass.
     """
 
     def __init__(self, framing: Framing) -> None:

@@ -58,7 +58,10 @@ class Framing:
         return self.reading.video.cost(indices, self.pixels, self._cuts)
 
     def convert(self, frame: Frame, count: int) -> None:
-        """Converts a frame, or raises `VideoError` if ``count`` such are too many for one row."""
+        """Converts a frame to its whole image, and counts that in the stats.
+
+        It first raises `VideoError` if ``count`` such frames are too large for one output row.
+        """
         reading, options, began = self.reading, self._options, time.perf_counter()
         pixel_bytes, held = self.pixels.layout.nbytes, options.crop or frame.shape
         budget.check_frames(options, count, held, pixel_bytes, reading.reserved_bytes)
@@ -84,7 +87,7 @@ class Framing:
             raise VideoError("too_small", f"{cause}; give a size that it fits in")
 
     def geometry(self, at: int, whole: Shape) -> Geometry:
-        """What a sample shows of a frame of this shape."""
+        """The crop and flip of the sample at ``at``, in a resized frame of shape ``whole``."""
         crop, flip = self._options.crop, self._options.random_flip and bool(self._flip[at] < 0.5)
         if not (crop and self._fits(crop, whole)):
             return Geometry(whole, flip=flip)
@@ -135,6 +138,7 @@ class Framing:
         return slice(top, top + height), slice(left, left + width)
 
     def _random_box(self, at: int, whole: Shape) -> tuple[slice, slice]:
+        """The rows and columns of a random resized crop. If no draw fits, a central one."""
         options, (rows, columns) = self._options, whole
         (least, most), (narrowest, widest) = options.crop_scale, options.crop_ratio
         for area_draw, ratio_draw in zip(self._area[at], self._ratio[at], strict=True):

@@ -117,7 +117,10 @@ class Tally:
 
 
 class Filter:
-    """Says whether to drop a sample. One instance sees one row's samples of one view, in order."""
+    """Says whether to drop a sample. One instance sees one row's samples of one view, in order.
+
+    A subclass names the ``measure`` that it goes by, and the threshold to use if none is given.
+    """
 
     measure: ClassVar[str]
     usual_threshold: ClassVar[float]
@@ -126,5 +129,5 @@ class Filter:
         self.threshold = self.usual_threshold if threshold is None else threshold
 
     def drops(self, tally: Tally) -> bool:
-        """By default, a sample goes if its measure is under the threshold."""
+        """Whether to drop the sample with this tally. Default: if it is under the threshold."""
         return bool(tally[self.measure] < self.threshold)

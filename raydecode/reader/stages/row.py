@@ -1,4 +1,4 @@
-"""The row of stages that takes a video's requests to finished samples."""
+"""Lists a job's stages, which take a video's requests to finished samples, and chains them."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -18,6 +18,8 @@ from raydecode.sampling import Scenes
 
 
 class Stages(NamedTuple):
+    """A job's stages, in two lists that run one after the other."""
+
     of_video: list[Stage]
     """These run on one open video at a time, behind the crash guard and its hang timeout."""
     of_unit: list[Stage]
@@ -25,7 +27,7 @@ class Stages(NamedTuple):
 
 
 def stages_for(spec: JobSpec) -> Stages:
-    """A job's stages, in order. Frames are decoded as the stage that assembles asks for them."""
+    """Lists a job's stages in order. Frames are decoded only as `assemble` asks for them."""
     options = spec.options
     exports = spec.pixel_columns[0].is_mp4
     on_host: list[Stage] = [] if spec.leave_on_device else [to_host]
@@ -52,6 +54,7 @@ def stages_for(spec: JobSpec) -> Stages:
 
 
 def through(stages: Iterable[Stage], events: Iterator[Any], reading: Reading) -> Iterator[Any]:
+    """Chains the stages, so that each reads the events of the one before. Gives the last's."""
     for stage in stages:
         events = stage(events, reading)
     return events

@@ -27,12 +27,15 @@ from raydecode.video.index.timeline import Timeline, between
 
 
 def select(events: Events, reading: VideoReading) -> Events:
-    """Gives one event, the video's `Selection`. Being first, it is given none."""
+    """Runs the sampler, and gives the video's `Selection`. Being first, it gets no events."""
     return iter([*events, selection_of(reading)])
 
 
 def selection_of(reading: VideoReading) -> Selection:
-    """The video's samples, in the order of their last frames. `Scenes` leaves its rows open."""
+    """Chooses the video's samples, and sorts them by their last frames.
+
+    `Scenes` chooses only while decoding, so its selection has no samples, only ``open_rows``.
+    """
     options, requests, video = reading.options, reading.requests, reading.video
     selector = _Selector(options, reading.column, requests, video.timeline, video.index.survey.loss)
     if isinstance(options.sample, Scenes):
@@ -139,6 +142,7 @@ class _Selector:
         return parts
 
     def _samples(self, at: int, span: Timeline, frames: Ints) -> Samples:
+        """One row's samples, from the ``frames`` that its sampler chose within ``span``."""
         requests = self.requests
         if self.options.tolerance:
             frames = _snapped(frames, span, self.options.tolerance)
@@ -167,7 +171,7 @@ class _Selector:
         return samples[~samples.is_pad[:, 0]]
 
     def _checked(self, chosen: object) -> Ints:
-        """A sampler's answer as ``[samples, frames]``."""
+        """A sampler's answer as ``[samples, frames]``. Raises `OptionError` if it can't be that."""
         length = self.column.clip_length
         try:
             if self.column.is_variable:

@@ -1,4 +1,7 @@
-"""What a stage is: a function from one iterator of events to another, and what it is given."""
+"""What a stage is: a function from one iterator of events to another, and what it is given.
+
+A video's *events* are its `Selection`, and then a `Batch` or a `Failure` for every sample.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,10 @@ Stage = Callable[[Any, Any], Iterator[Any]]
 
 @dataclass
 class Reading:
-    """One pass over a unit's videos. Rows that have several cameras take a pass for each."""
+    """What a stage is given beside its events: the job, the unit and the column being read.
+
+    Rows that have several cameras are read once for each.
+    """
 
     spec: JobSpec
     unit: WorkUnit
@@ -44,7 +50,7 @@ class Reading:
 
 @dataclass(kw_only=True)
 class VideoReading(Reading):
-    """The part of a pass that reads one video."""
+    """A `Reading` for the stages of one video, with that open video and its requests."""
 
     requests: Requests
     video: FrameSource
@@ -68,7 +74,7 @@ def map_batches(function: Callable[[Batch], Iterable[Outcome]], events: Events) 
 
 
 def led_by(selection: Selection, events: Events) -> Events:
-    """The selection and then the events. Nothing comes until the first event is ready.
+    """Yields the selection and then the events, but nothing until the first event is ready.
 
     So a video whose index proves wrong at its first frames can still start over.
     """

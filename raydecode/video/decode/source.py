@@ -1,4 +1,4 @@
-"""`FrameSource`: the interface of all that gives a video's frames.
+"""`FrameSource`: the base class of everything that gives a video's frames.
 
 `OpenVideo` decodes on the CPU, `GpuVideo` on NVDEC, `AnimatedWebp` with Pillow, and `ProxyVideo`
 from a proxy. `raydecode.reader.opener.frame_source` chooses among those that read the video itself.
@@ -35,7 +35,8 @@ class Renumbered(VideoError):
 class FrameSource(ABC):
     """One open video. It is not thread-safe, and it owns the bytes in ``source``.
 
-    A subclass sets ``source``, calls `use_index`, and implements `decode`.
+    A subclass sets ``source``, calls `use_index`, and implements `decode`. If FFmpeg can't open its
+    format, it sets ``appearance`` too.
     """
 
     source: ByteSource
@@ -44,7 +45,10 @@ class FrameSource(ABC):
 
     @abstractmethod
     def decode(self, indices: Ints) -> Iterator[Decoded]:
-        """The picture of each distinct frame, in rising order. Fetching starts at once."""
+        """Decodes these frames, once each and in rising order. Fetching starts at once.
+
+        Each comes as its index and its picture, or a `VideoError` in place of a lost picture.
+        """
 
     def frames(self, indices: Ints, spec: PixelSpec, cuts: Cuts | None = None) -> Iterator[Framed]:
         """As `decode`, but each picture comes as a `Frame`, which gives the pixels of ``spec``.
@@ -69,6 +73,7 @@ class FrameSource(ABC):
         """Marks the keyframes that can be started from, in an index that will be stored."""
 
     def use_index(self, index: VideoIndex) -> None:
+        """Sets the video's ``index``, and the ``timeline`` that samplers see."""
         for array in (index.times, index.keyframes):
             array.flags.writeable = False  # Users' samplers see them.
         self.index = index
@@ -83,6 +88,7 @@ class FrameSource(ABC):
 
     @cached_property
     def appearance(self) -> Appearance:
+        """How a player would show the video, as FFmpeg reads it from the file's headers."""
         return appearance_of(self.source, self.index.survey)
 
     @property

@@ -1,4 +1,4 @@
-"""`Frame`: a decoded picture on its way to pixels. Every picture is converted and cut here."""
+"""`Frame`: converts a decoded picture to an image, and cuts each sample's part out of that."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ class Frame:
         return color.lost_in_rgb(self._picture, self._video.stream)
 
     def settled(self) -> Frame:
-        """Converts now and frees the picture, for a frame that will wait."""
+        """Converts now, frees the picture and gives the frame itself. For one that will wait."""
         _ = self.image, self.loses
         vars(self).pop("_picture", None)
         return self
 
     def cut(self, geometry: Geometry | None = None) -> Image:
-        """What a sample shows of the frame, on the spec's device. Default: all of it."""
+        """The image, cropped and flipped by ``geometry`` if given, on the spec's device."""
         image = self.image
         if geometry and not geometry.is_all_of(image.shape):
             image = self._part(geometry)
@@ -62,6 +62,7 @@ class Frame:
         return image
 
     def _part(self, geometry: Geometry) -> Image:
+        """A copy of the geometry's rectangle, resized if the geometry's shape is another."""
         part = self.image[geometry.box(self.shape)]
         if part.shape[:2] != geometry.shape:
             return images.pooled(self._spec.resized(part, geometry.shape))

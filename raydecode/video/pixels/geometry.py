@@ -77,6 +77,7 @@ Size = int | tuple[int, int] | PixelBudget
 
 
 def resized_shape(shape: tuple[int, int], size: Size | None) -> tuple[int, int]:
+    """The height and width to which ``size`` resizes a frame of this shape."""
     if isinstance(size, PixelBudget):
         return size.shape_for(shape)
     if not isinstance(size, int):

@@ -54,7 +54,7 @@ class PixelSpec:
         return LAYOUTS[self.pixel_format]
 
     def for_clip(self, length: int) -> PixelSpec:
-        """The spec for a clip of this many frames. Only ``max_clip_pixels`` makes it another."""
+        """The spec for a clip of this many frames, which ``max_clip_pixels`` may make smaller."""
         size = self.size
         return replace(self, size=size.for_clip(length)) if isinstance(size, PixelBudget) else self
 
@@ -66,7 +66,10 @@ class PixelSpec:
         return resized_shape(images.upright_shape(shape, video.stream), self.size)
 
     def steps(self, picture: Picture, video: Described) -> list[Step]:
-        """The steps from one of the video's pictures to its upright, resized image."""
+        """Lists the steps from one of the video's pictures to its upright, resized image.
+
+        `applied` runs them. A proxy's pictures are converted without them.
+        """
         stream, shape = video.stream, self.shape_for(picture.shape, video)
         before_turning = images.upright_shape(shape, stream)
         resizes, look = before_turning != picture.shape, self._hdr_appearance(picture, video)
@@ -122,6 +125,7 @@ class PixelSpec:
 
 
 def applied(steps: Sequence[Step], value: Any) -> Any:
+    """Passes a value through the steps in order."""
     for step in steps:
         value = step(value)
     return value
