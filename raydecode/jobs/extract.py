@@ -90,16 +90,16 @@ class Extraction(Job):
         is_read = not (options.overwrite or protocol_of(folder.location) in WEB)
         stored = RunRecord.load(folder) if is_read else None
         stored = None if stored and stored.deleting else stored
-        if stored and run.has_samples(folder, stored):
-            options = _as_made(options, stored)
+        kept = stored if stored and run.has_samples(folder, stored) else None
+        options = _as_made(options, kept) if kept else options
         super().__init__(source, folder, options, watch, quiet)
         self.options = options = for_manifest(options, self.manifest)
         self.spec = extraction_spec(options, self.manifest)
         self.given = run_manifest.for_run(self.manifest, self.spec, stored)
         self._requested = _record_of(source, options, self.spec, self.given)
-        differs = stored and stored.manifest["fingerprint"] != self.given.identity.fingerprint
-        if stored and differs and migrations.has_planned(folder, stored, self.given.manifest):
-            self._requested.manifest["fingerprint"] = stored.manifest["fingerprint"]
+        differs = kept and kept.manifest["fingerprint"] != self.given.identity.fingerprint
+        if kept and differs and migrations.has_planned(folder, kept, self.given.manifest):
+            self._requested.manifest["fingerprint"] = kept.manifest["fingerprint"]
 
     def work(self) -> None:
         """Starts or takes up the folder's run, runs the units that are left, and reports."""
@@ -262,7 +262,7 @@ def _as_made(options: ExtractOptions, stored: RunRecord) -> ExtractOptions:
     if options.is_fast and options.backend != "torchcodec":
         # Fast precision has PyAV's own colours only if that back end was named.
         named = (stored.invocation or {}).get("values", {}).get("backend", "auto")
-        if named != options.backend:
+        if named != options.backend and "auto" in (named, options.backend):
             options = options.model_copy(update={"backend": named})
     return migrations.as_made(options, stored)
 

@@ -293,3 +293,21 @@ def test_a_retry_that_was_committed_is_not_made_again(copies, tmp_path):
     worker = extract._ExtractWorker(make_spec(checked, open_manifest(uris)), folder, record, {})
     ((receipt, stats, *_),) = worker(replace(unit, attempt=1), Protection.NONE)
     assert (receipt.attempt, receipt.errors, stats.videos) == (1, {"not_found": 1}, 0)
+
+
+def test_a_released_run_in_which_all_failed_is_replaced_by_one_that_resumes(plain, tmp_path):
+    video, out = tmp_path / "late.mp4", tmp_path / "out"
+    with pytest.raises(rd.RunError, match="nothing was extracted"):
+        rd.extract([video], out, **QUICK)
+    record = RunRecord.load(folder := Folder(out, None))
+    record.manifest["fingerprint"] = "0" * 64
+    replace(record, raydecode="0.1.0").save(folder)
+    video.symlink_to(plain)
+    assert [rd.extract([video], out, **QUICK).units_run for _ in range(2)] == [1, 0]
+
+
+def test_a_fast_folder_of_one_named_back_end_refuses_the_other(plain, tmp_path):
+    options = QUICK | {"precision": "fast"}
+    rd.extract([plain], tmp_path, **options | {"backend": "torchcodec"})
+    with pytest.raises(rd.RunError, match="backend was torchcodec"):
+        rd.extract([plain], tmp_path, **options | {"backend": "pyav"})

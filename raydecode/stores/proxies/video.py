@@ -30,6 +30,11 @@ from raydecode.video.pixels.images import Image, upright_shape
 from raydecode.video.pixels.spec import PixelSpec
 
 _SEGMENTS_AHEAD = 8
+_KNOWN_STEPS = (
+    *("pixel_format", "tone_map", "square_pixels", "size", "interpolation"),
+    *("device", "is_fast", "has_torchcodec_colors"),
+)
+"""The fields of a `PixelSpec` that a proxy can honour. A job that sets another reads the source."""
 _warned: set[str] = set()
 
 _Decoding = list[tuple[Piece, Ints, Iterator[Decoded]]]
@@ -177,6 +182,8 @@ class ProxyVideo(FrameSource):
 
     def _suits(self, piece: Piece, spec: PixelSpec) -> bool:
         """Whether the piece holds the kind of pixels that are wanted."""
+        if spec != PixelSpec(**{name: getattr(spec, name) for name in _KNOWN_STEPS}):
+            return False
         if not (spec.pixel_format == "rgb24" or (spec.pixel_format == "gray" and piece.quality)):
             return False
         if piece.is_tone_mapped is None:
