@@ -55,6 +55,7 @@ def decide(
         return Action.REPLACE
     if stored is None:
         return Action.START
+    stored = upgraded(stored, requested)
     with_its_manifest = replace(requested, manifest=stored.manifest)
     appends = options.append and stored.plan and not stored.changes_in(with_its_manifest)
     requested, edits = with_its_manifest if appends else requested, _code_changes(stored, requested)
@@ -74,7 +75,6 @@ def start(
 ) -> tuple[RunRecord, Action]:
     """Does what `decide` says. Gives the record to carry on with, old or new, and the action."""
     stored = _record_to_replace(folder) if options.overwrite else RunRecord.load(folder)
-    stored = stored and upgraded(stored, requested)
     action = decide(stored, requested, options, partial(has_samples, folder), folder)
     if stored is None or action is Action.REPLACE:
         if _begin(folder, stored, requested, action):

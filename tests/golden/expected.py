@@ -136,7 +136,7 @@ def receipts_of(folder):
     """Without the sizes of files or the tags in their names, which vary from run to run."""
     receipts = [json.loads(path.read_bytes()) for path in sorted(folder.glob("_done/*"))]
     for receipt in receipts:
-        for newer in ("versions", "longest_clip"):
+        for newer in ("versions", "longest_clip", "crcs"):
             receipt.pop(newer, None)
         for field in ("parts", "null_parts"):
             receipt[field] = [name.rpartition("-")[0] for name in receipt[field]]

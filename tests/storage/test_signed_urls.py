@@ -13,9 +13,9 @@ import pytest
 import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.manifest.fingerprint import identify
-from raydecode.output import plan, run_manifest
+from raydecode.output import run_manifest
 from raydecode.output.migrations import released_fingerprints
-from raydecode.runtime import buckets
+from raydecode.runtime import buckets, planner
 from raydecode.storage.urls import without_secrets
 from tests.support.stored import as_of_first_version, everything_in
 
@@ -154,7 +154,7 @@ def identify_with_secrets(manifest):
 def test_a_folder_that_stored_its_signatures_resumes(site, tmp_path, monkeypatch, signature):
     old, out = site.sign("first"), tmp_path / "out"
     with monkeypatch.context() as as_released:
-        as_released.setattr(plan, "redacted", lambda unit: unit)
+        as_released.setattr(planner, "redacted", lambda unit: unit)
         as_released.setattr(run_manifest, "identify", identify_with_secrets)
         interrupted(site, old, out)
     as_of_first_version(out)

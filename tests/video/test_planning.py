@@ -11,6 +11,7 @@ from raydecode.stats import Stats, take_counts
 from raydecode.video.bitstream import av1
 from raydecode.video.decode.backends import StreamDecoder
 from raydecode.video.index.plan import plan
+from raydecode.video.pixels.spec import PixelSpec
 from tests.support.awkward import H264, YUV, encode, ffmpeg
 from tests.support.oracle import decode_all
 from tests.video.engine import BACKENDS, assert_right, make, opened, read
@@ -162,7 +163,7 @@ def test_a_large_mp4_is_indexed_from_its_header_and_fetched_as_its_cost_says(lon
     frames = np.array([29_000, 40, 15_010, 40])
     with opened(path, large=True, stats=stats) as video:
         assert video.index.num_frames == 30_000
-        cost = video.cost(frames)
+        cost = video.cost(frames, PixelSpec())
         indexing = take_counts(stats)
         read(video, frames.tolist())
     assert indexing.bytes_read < 0.2 * path.stat().st_size
@@ -179,7 +180,7 @@ def test_a_long_recording_is_not_decoded_from_its_start_for_every_batch(long_vid
         for first in (5900, 3010, 4420, 1470):
             take_counts(stats)
             frames = range(first, first + 8)
-            cost = video.cost(np.array(frames))
+            cost = video.cost(np.array(frames), PixelSpec())
             assert_right(video, frames, truth)
             assert stats.packets < 40
             assert abs(stats.packets - cost.packets) < 8
