@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import raydecode as rd
+from raydecode.video.bitstream import inspector_for
 from raydecode.video.decode import open_video, sequential
-from raydecode.video.index.model import KEY, PROVEN
-from tests.support import oracle
+from raydecode.video.index.model import KEY, PROVEN, CodecParameters
+from tests.support import awkward, oracle
 from tests.video.engine import BACKENDS, assert_right, opened
 
 
@@ -49,3 +50,25 @@ def test_a_stored_index_leaves_out_false_keyframes(awkward_videos, tmp_path, mon
     truth = oracle.decode_all(path := awkward_videos / "h264_raw.h264", "pyav")
     rd.build_index([path], tmp_path, backend="pyav", num_actors=0)
     assert packets(index=tmp_path) < 16 < packets()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("codec", ["msmpeg4v2", "msmpeg4", "wmv1"])
+@pytest.mark.parametrize("suffix", [".avi", ".asf"])
+def test_ms_mpeg4_is_not_counted_before_its_first_frame(tmp_path, backend, codec, suffix):
+    source = "-f lavfi -i testsrc2=s=320x240:d=2 -vf select='not(between(n\\,20\\,22))' -vsync vfr"
+    awkward.ffmpeg(f"{source} -c:v {codec} -g 7", path := tmp_path / f"a{suffix}")
+    reader, truth = rd.FrameReader(backend=backend), oracle.decode_all(path, backend)
+    np.testing.assert_equal(reader.get_frames_at(path, [30])[0].numpy(), truth[30])
+    assert reader.stats.packets <= 7
+    info = reader.probe(path)
+    assert (info.num_frames, info.frame_times[20]) == (len(truth), pytest.approx(23 / 25))
+    for frame in range(len(truth) - 1, -1, -1):
+        np.testing.assert_equal(reader.get_frames_at(path, [frame])[0].numpy(), truth[frame])
+
+
+def test_a_padded_ms_mpeg4_keyframe_is_not_started_from():
+    codec = CodecParameters("msmpeg4v3", "msmpeg4", b"", 0, 64, 64, 24, None, 0, 2)
+    for tail, is_trusted in ((b"\x80", True), (bytes(3), False)):
+        (inspector := inspector_for(codec)).inspect(b"\x08" * 40 + tail, is_key=True)
+        assert (inspector.sequential_reason is None) == is_trusted

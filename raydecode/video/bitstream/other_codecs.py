@@ -1,4 +1,4 @@
-"""Parses MPEG-1, MPEG-2, MPEG-4 part 2, VP8 and VP9 packets, with fallbacks for other codecs."""
+"""Parses MPEG-1, MPEG-2, MPEG-4 part 2, MS-MPEG4, VP8 and VP9, with fallbacks for other codecs."""
 
 import re
 from contextlib import suppress
@@ -108,6 +108,22 @@ class Mpeg4Inspector(_AnchoredInspector):
         if len(data) - at <= _PLACEHOLDER_BYTES:
             return self._count(0)
         return self._count(data.count(_VOP)) | (START | OPEN if coding_type == 0 else 0)
+
+
+class MsMpeg4Inspector(Inspector):
+    """For MS-MPEG4 v2, v3 (DivX 3) and WMV 7, which have only I- and P-frames."""
+
+    def _inspect(self, data: bytes, is_key: bool) -> int:
+        self.order += 1
+        if len(data) <= _PLACEHOLDER_BYTES:
+            return self._count(0)
+        coding_type, quantiser = data[0] >> 6, data[0] >> 1 & 31
+        if coding_type > 1 or not quantiser:
+            raise Malformed
+        if coding_type == 0 and data.endswith(b"\0\0\0"):
+            # FFmpeg then misses the rounding mode at its end, and keeps an earlier keyframe's.
+            self._rule_out_seeking("a keyframe is padded")
+        return self._count(1) | (START if coding_type == 0 else 0)
 
 
 class IntraInspector(Inspector):

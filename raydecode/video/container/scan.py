@@ -103,7 +103,8 @@ def _locate(file: SourceFile, data: bytes, position: int) -> int:
     """Where the packet's bytes lie in one piece, or -1."""
     if position < 0:
         return -1
-    found = file.peek(position, position + len(data) + _LONGEST_BLOCK_HEADER).find(data)
+    window = file.peek(position, position + len(data) + _LONGEST_BLOCK_HEADER)
+    found = 0 if window.startswith(data) else window.find(data)  # `find` first studies the packet.
     return found if found < 0 else position + found
 
 
