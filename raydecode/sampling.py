@@ -21,6 +21,9 @@ from raydecode.video.index.model import Floats, Ints
 from raydecode.video.index.timeline import Timeline
 from raydecode.video.limits import is_whole
 
+ALIGNMENT = 4
+"""A proxy's reference frames lie this far apart. Aligned clips depend on it, so it can't change."""
+
 Sampler = Callable[[Timeline, np.random.Generator], ArrayLike]
 
 Rule = Literal["round", "floor", "middle"]
@@ -188,7 +191,8 @@ class Clips:
     >>> Clips(16, stride=4, count=2, random=True)
 
     Clips are evenly spread, or with ``random=True`` start anywhere that leaves them whole.
-    ``count=None`` gives them back to back, the last one padded.
+    ``count=None`` gives them back to back, the last one padded. ``align=True`` starts them only at
+    every fourth frame of the video, where a proxy is cheapest to decode.
     """
 
     length: int
@@ -197,16 +201,20 @@ class Clips:
     random: bool = False
     _: KW_ONLY
     fps: float | None = None
+    align: bool = False
 
     def __post_init__(self) -> None:
         _set_counts(self, "length", "stride", *(() if self.count is None else ("count",)))
         _set_switch(self, "random")
+        _set_switch(self, "align")
         if self.fps is not None:
             _set_rate(self, "fps")
             if self.stride != 1:
                 raise OptionError("Clips takes a stride or fps, not both")
         if self.random and self.count is None:
             raise OptionError("random Clips need a count")
+        if self.align and self.count is None:
+            raise OptionError("aligned Clips need a count")
 
     @property
     def clip_length(self) -> int:
@@ -216,14 +224,14 @@ class Clips:
         steps = np.arange(self.length)
         if self.fps is None:
             possible_starts = timeline.num_frames - (self.length - 1) * self.stride
-            starts = self._starts(possible_starts, rng)
+            starts = self._starts(possible_starts, timeline.first_frame, rng)
             if starts is None:
                 starts = np.arange(0, timeline.num_frames, self.length * self.stride)
             return starts[:, None] + steps * self.stride
         possible_starts = int(
             timeline.covers(_not_before(timeline) + (self.length - 1) / self.fps).sum()
         )
-        starts = self._starts(possible_starts, rng)
+        starts = self._starts(possible_starts, timeline.first_frame, rng)
         if starts is None:
             first, seconds = _not_before(timeline)[0], self.length / self.fps
             limits.check_count((timeline.end - first) * self.fps, "frames")
@@ -234,14 +242,19 @@ class Clips:
         times = begins[:, None] + steps / self.fps
         return np.where(timeline.covers(times), timeline.frames_at(times), timeline.num_frames)
 
-    def _starts(self, possible_starts: int, rng: np.random.Generator) -> Ints | None:
+    def _starts(self, possible: int, first_frame: int, rng: np.random.Generator) -> Ints | None:
+        """The clips' first frames, among the span's first so many. None if there is no count."""
         if self.count is None:
             return None
         limits.check_count(self.count * self.length, "frames")
+        aligned = range(-first_frame % ALIGNMENT, possible if self.align else 0, ALIGNMENT)
+        starts = aligned or range(max(possible, 1))
+        # NumPy keeps `random` the same from version to version, but not `integers`.
         if self.random:
-            # NumPy keeps `random` the same from version to version, but not `integers`.
-            return np.sort((rng.random(self.count) * max(possible_starts, 1)).astype(np.int64))
-        return _middles(max(possible_starts, 1), self.count)
+            places = np.sort((rng.random(self.count) * len(starts)).astype(np.int64))
+        else:
+            places = _middles(len(starts), self.count)
+        return starts.start + starts.step * places
 
 
 @dataclass(frozen=True, init=False)

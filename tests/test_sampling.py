@@ -141,3 +141,22 @@ def test_the_numbers_at_the_limits_work(plain):
     huge = {"seed": 2**64 - 1, "max_open_videos": 2**70, "max_cache_bytes": "9" * 400 + "GB"}
     reader = rd.FrameReader(sample="clips:2,random", random_flip=True, **huge)
     assert len(reader.read([plain], epoch=2**64 - 1, row_ids=[2**63 - 1])) == 1
+
+
+@pytest.mark.parametrize("options", [{"stride": 4, "random": True}, {"stride": 3}, {"fps": 5}])
+@pytest.mark.parametrize("start", [0, 0.1])
+def test_aligned_clips_start_at_every_fourth_frame_of_the_video(plain, options, start):
+    sampler = rd.Clips(4, count=200, align=True, **options)
+    table = rd.FrameReader(sample=sampler, size=8, backend="pyav", precision="fast").read(
+        [{"uri": plain, "start": start}]
+    )
+    starts = {frames[0] for frames in table["clip_frame_index"].to_pylist()}
+    assert starts == set(range(4 if start else 0, max(starts) + 1, 4))
+    assert max(starts) >= 80
+    assert not np.any(table["clip_is_pad"].to_pylist())
+
+
+def test_a_span_too_short_for_an_aligned_clip_gives_an_unaligned_one(plain):
+    reader = rd.FrameReader(sample="clips:4,align", backend="pyav")
+    table = reader.read([{"uri": plain, "start": 0.04, "end": 0.2}])
+    assert table["clip_frame_index"].to_pylist() == [[1, 2, 3, 4]]
