@@ -1,7 +1,7 @@
 """A folder of videos to Parquet on every core: the whole command, start-up included."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,6 +24,17 @@ def cases(settings: Settings) -> Iterator[Case]:
     for video in settings.videos:
         suffix = f"-{video.codec}" if video.codec in DECORD_LACKS else ""
         groups.setdefault(suffix, []).append(video)
+    smallest = tuple(sorted(settings.videos, key=lambda video: video.path.stat().st_size)[:4])
+    yield Case(
+        "small-job",
+        "8 frames of each of four small videos, the whole command",
+        partial(nullcontext, Workload(smallest, 8, 1)),
+        (
+            Contender("raydecode", partial(_whole, raydecode_extract, "tensor")),
+            Contender("raydecode_in_process", partial(_whole, _with_actors(0), "tensor")),
+            Contender("raydecode_on_ray", partial(_whole, _with_actors(2), "tensor")),
+        ),
+    )
     for suffix, group in groups.items():
         if group:
             set_up = partial(_set_up, settings, tuple(group))
@@ -73,6 +84,10 @@ def _on_ray(encoding: str, has_decord: bool) -> Iterator[Contender]:
         # It decodes and scales every frame, however few are kept.
         run = partial(_whole, script("read_videos"), encoding, decord=True)
         yield Contender("read_videos", run, needs="decord")
+
+
+def _with_actors(count: int) -> Command:
+    return lambda job: [*raydecode_extract(job), "--num-actors", str(count)]
 
 
 def _plain(name: str, encoding: str) -> Contender:

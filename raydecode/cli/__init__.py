@@ -359,7 +359,7 @@ def doctor_command(
 @click.argument("folder", default="raydecode-demo")
 @output_flags
 def demo(folder: str, as_json: bool, verbose: bool) -> None:
-    """Make a few videos, extract frames from them on Ray, and draw a contact sheet."""
+    """Make a few videos, extract frames from them, and draw a contact sheet."""
     from raydecode.cli.preview import run_demo
 
     report, sheet = run_demo(folder, quiet=not verbose)

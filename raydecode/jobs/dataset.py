@@ -28,7 +28,7 @@ from raydecode.reader.samples import Outcome, Samples, apply_on_error
 from raydecode.reader.spec import JobSpec, make_spec
 from raydecode.reader.table import OutcomeBuffer, in_row_order, to_table
 from raydecode.runtime.buckets import Bucket, buckets_of
-from raydecode.runtime.executor import RayExecutor, executor_for
+from raydecode.runtime.executor import ray_executor
 from raydecode.runtime.guard import Protection
 from raydecode.runtime.planner import Planner
 from raydecode.runtime.replay import block_check
@@ -52,8 +52,7 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
         "torchcodec" if options.gpu and options.decoder == "auto" else options.decoder
     )
     spec = spec.with_backend(backend)
-    executor = executor_for(options, manifest)
-    assert isinstance(executor, RayExecutor)
+    executor = ray_executor(options, manifest)
     reservation = executor.reserve(shares_cluster=True)
     from raydecode.runtime import ray_data
     from raydecode.training import epoch_dataset

@@ -7,9 +7,11 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from raydecode.manifest import Manifest
 from raydecode.options.models import ClusterOptions
 from raydecode.reader.spec import manifest_of
-from raydecode.runtime.executor import executor_for
+from raydecode.runtime.executor import Executor, ray_executor
+from raydecode.runtime.processes import ProcessExecutor, processes_for
 from raydecode.runtime.worker import UnitSource, Worker
 from raydecode.stats import Once, Progress, Report, Stats, Watch, add_counts, advise
 from raydecode.storage.folder import Folder
@@ -36,7 +38,7 @@ class Job(ABC):
     ) -> None:
         self.folder, self._watch, self._once = folder, watch, Once()
         self.manifest = manifest_of(source, options)
-        self.executor = executor_for(options, self.manifest, folder.location, quiet=quiet)
+        self.executor = _executor_for(options, self.manifest, folder, quiet)
         self.report = Report(str(folder))
         self.progress = Progress(0, 0, 0, 0, 0, 0)
 
@@ -84,7 +86,18 @@ def run_job(
     """
     began, folder = time.perf_counter(), Folder(place, options.storage_options)
     job = kind(source, folder, options, watch, quiet)
-    with folder.claimed():
+    with folder.claimed(), closing(job.executor):
         job.work()
     job.report.seconds = time.perf_counter() - began
     return job.report
+
+
+def _executor_for(
+    options: ClusterOptions, manifest: Manifest, folder: Folder, quiet: bool
+) -> Executor:
+    """This process if ``num_actors`` is 0, a few local ones for a small job, and otherwise Ray."""
+    if options.num_actors == 0:
+        return Executor(options)
+    if count := processes_for(options, manifest):
+        return ProcessExecutor(options, count)
+    return ray_executor(options, manifest, folder.location, quiet=quiet)

@@ -32,30 +32,21 @@ _WARN_AFTER_SECONDS = 30
 _LOADING_SECONDS = 600
 
 
-def executor_for(
-    options: ClusterOptions, manifest: Manifest, *folders: str | None, quiet: bool = False
-) -> Executor:
-    """The executor that the options ask for. Ray starts only when it is first needed.
-
-    ``folders`` are those that the workers will use, besides those that the options name.
-    """
-    if options.num_actors == 0:
-        return Executor(options)
-    folders += (options.index, options.proxies) if isinstance(options, FrameOptions) else ()
-    local = (folder for folder in folders if folder and "://" not in folder)
-    return RayExecutor(options, (*manifest.local_paths, *local), quiet)
-
-
 @dataclass
 class Executor:
     """Runs everything in the caller's process: a debugger can see it, and a crash ends it."""
 
     options: ClusterOptions
     uses_ray = False
+    is_guarded = False
+    """Whether a video that crashes or hangs its decoder fails alone."""
 
     def start(self) -> BackendName:
         """Checks that workers can start, and gives the back end that they will all use."""
         return choose_backend(self.options)
+
+    def close(self) -> None:
+        """Ends the processes that it has kept."""
 
     def cpus(self) -> int:
         return 1
@@ -92,7 +83,7 @@ class RayExecutor(Executor):
     paths: Sequence[str]
     """Local paths that every worker must be able to see."""
     quiet: bool = False
-    uses_ray = True
+    uses_ray = is_guarded = True
 
     def reserve(self, *, shares_cluster: bool) -> Reservation:
         """Connects to Ray, and raises if the job can't run on this cluster."""
@@ -174,7 +165,9 @@ class RayExecutor(Executor):
         return cluster.exchange_with_cache(keys, new)
 
 
-def _try(options: ClusterOptions, paths: Sequence[str] = ()) -> tuple[BackendName, str | None]:
+def try_backend(
+    options: ClusterOptions, paths: Sequence[str] = ()
+) -> tuple[BackendName, str | None]:
     """The back end that works in this process, and why it is only the second best."""
     backend = prepare_process(options, paths)
     return backend, backends.torchcodec_problem() if options.decoder == "auto" else None
@@ -186,11 +179,20 @@ def _try_in_task(
     from raydecode.runtime import cluster
 
     with cluster.retried_start(name):
-        return _try(options, paths)
+        return try_backend(options, paths)
 
 
 def _try_in_child(options: ClusterOptions) -> tuple[BackendName, str | None]:
     """So that the driver doesn't hold torch."""
-    with closing(Isolated(lambda: lambda: map(_try, [options]), _LOADING_SECONDS)) as child:
+    with closing(Isolated(lambda: lambda: map(try_backend, [options]), _LOADING_SECONDS)) as child:
         found: tuple[BackendName, str | None] = next(child())
     return found
+
+
+def ray_executor(
+    options: ClusterOptions, manifest: Manifest, *folders: str | None, quiet: bool = False
+) -> RayExecutor:
+    """``folders`` are those that the workers will use, besides those that the options name."""
+    folders += (options.index, options.proxies) if isinstance(options, FrameOptions) else ()
+    local = (folder for folder in folders if folder and "://" not in folder)
+    return RayExecutor(options, (*manifest.local_paths, *local), quiet)

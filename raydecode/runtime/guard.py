@@ -141,19 +141,19 @@ class Isolated:
     ) -> None:
         self._setup = cloudpickle.dumps((make, hang_timeout))
         self._hang_timeout = hang_timeout
-        self._child: _Child | None = None
+        self._child: Child | None = None
 
     def __call__(self, *arguments: Any) -> Iterator[Any]:
         done = 0
         for attempt in range(1, CRASH_ATTEMPTS + 1):
-            child = self._child = self._child or _Child(self._setup)
+            child = self._child = self._child or Child(self._setup)
             try:
                 for number, item in enumerate(child.call(arguments)):
                     if number == done:
                         done += 1
                         yield item
                 return
-            except _Died as death:
+            except Died as death:
                 if death.hung:
                     cause = f"decoding made no progress for {self._hang_timeout:g} s"
                     raise VideoError("timed_out", cause) from None
@@ -169,14 +169,18 @@ class Isolated:
             self._child = None
 
 
-class _Died(Exception):
+class Died(Exception):
+    """A `Child` has ended. ``how`` completes a sentence, as in "decoding it ..."."""
+
     def __init__(self, how: str, hung: bool = False) -> None:
         self.how = how
         self.hung = hung
 
 
-class _Child:
-    def __init__(self, setup: bytes) -> None:
+class Child:
+    """A new Python process that runs `serve`. It starts now, and gets its setup at first use."""
+
+    def __init__(self, setup: bytes, stdout: int | None = None) -> None:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         handles = theirs.fileno(), self._log.fileno()
@@ -184,23 +188,28 @@ class _Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _CHILD, *map(str, handles), *sys.path],
                 stdin=subprocess.DEVNULL,
+                stdout=stdout,
                 pass_fds=handles,
             )
-        self._pipe = Connection(ours.detach())
+        self._pipe, self._setup = Connection(ours.detach()), setup
         self.is_busy = False
-        try:
-            list(self._exchange(setup))
-        except BaseException as error:
-            self.close()
-            if isinstance(error, _Died):
-                raise RunError(f"starting a decoder {error.how}, before any video") from None
-            raise
+        self.kill = self._process.kill
 
     def call(self, arguments: tuple[Any, ...]) -> Iterator[Any]:
+        """What its handler yields for these arguments. Raises `Died` if it ends meanwhile."""
+        if self._setup:
+            try:
+                list(self._exchange(self._setup))
+            except Died as death:
+                raise RunError(f"starting a decoder {death.how}, before any video") from None
+            except Exception:
+                self.is_busy = True  # It has ended.
+                raise
+            self._setup = b""
         return self._exchange(cloudpickle.dumps(arguments))
 
     def close(self) -> None:
-        self._process.kill()
+        self.kill()
         self._process.wait()
         self._pipe.close()
         self._log.close()
@@ -214,7 +223,7 @@ class _Child:
             try:
                 while not self._pipe.poll(_POLL_SECONDS):
                     if monitor.is_exhausting_memory():
-                        raise _Died("ran out of memory")
+                        raise Died("ran out of memory")
                 kind, value = pickle.loads(self._pipe.recv_bytes())
             except (EOFError, OSError):
                 raise self._death() from None
@@ -226,19 +235,22 @@ class _Child:
                 raise pickle.loads(value)
             return
 
-    def _death(self) -> _Died:
+    def _death(self) -> Died:
         status = self._process.wait()
         if os.pread(self._log.fileno(), 7, 0) == b"Timeout":
-            return _Died("hung", hung=True)
+            return Died("hung", hung=True)
         if status >= 0:
-            return _Died(f"ended the process with status {status}")
+            return Died(f"ended the process with status {status}")
         name = signal.strsignal(-status) or "an unknown signal"
         hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-        return _Died(f"ended the process with signal {-status} ({name}{hint})")
+        return Died(f"ended the process with signal {-status} ({name}{hint})")
 
 
 def serve(pipe_handle: int, log_handle: int) -> None:
-    """The child. It ends when its parent closes the pipe, or dies."""
+    """A `Child`'s own side. It ends when its parent closes the pipe, or dies.
+
+    Its setup is a pickle of a function that makes its handler, and of a hang timeout or None.
+    """
     with suppress(OSError):  # If memory runs out, the kernel should kill this, not the actor.
         Path("/proc/self/oom_score_adj").write_text("1000")
     pipe = Connection(pipe_handle)
@@ -253,7 +265,8 @@ def serve(pipe_handle: int, log_handle: int) -> None:
         while True:
             arguments = pickle.loads(pipe.recv_bytes())
             try:
-                for item in watchdog.watched(handler(*arguments), hang_timeout, log):
+                items = handler(*arguments)
+                for item in watchdog.watched(items, hang_timeout, log) if hang_timeout else items:
                     pipe.send_bytes(cloudpickle.dumps((_ITEM, item)))
             except MemoryError:
                 failure = VideoError("crashed", "decoding it ran out of memory")

@@ -77,7 +77,7 @@ def split_videos(
     most *= _SMALL_SEGMENTS if segment_bytes else 1
     # A task starts a process, so it takes several videos if there are more of them than CPUs.
     step = min(math.ceil(len(videos) / executor.cpus()), _VIDEOS_PER_TASK)
-    protection = Protection.ISOLATED if executor.uses_ray else Protection.NONE
+    protection = Protection.ISOLATED if executor.is_guarded else Protection.NONE
     make = partial(_Splitter, spec, epoch, most, segment_bytes)
     task = partial(_split_each, make, executor.options.hang_timeout, protection)
     calls = ([given[at : at + step]] for at in range(0, len(given), step))
