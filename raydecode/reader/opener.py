@@ -83,7 +83,8 @@ def frame_source(
 
             video = GpuVideo(name, device, source, backend, stats, known, options.threads, stream)
         else:
-            video = OpenVideo(source, backend, stats, known, options.threads, stream)
+            video = opened = OpenVideo(source, backend, stats, known, options.threads, stream)
+            opened.takes_quickest = options.backend == "auto"
         undo.pop_all()
     return video
 

@@ -56,6 +56,7 @@ class JobSpec:
     storage: Storage = field(default_factory=Storage)
     table_videos: TableVideos | None = field(default=None, repr=False)
     leave_on_device: bool = False
+    settled_backend: BackendName | None = None
 
     @cached_property
     def pixel_columns(self) -> list[PixelColumn]:
@@ -103,12 +104,12 @@ class JobSpec:
 
     @property
     def backend(self) -> BackendName:
-        assert self.options.backend != "auto", "call with_backend first"
-        return self.options.backend
+        assert self.settled_backend, "call with_backend first"
+        return self.settled_backend
 
     def with_backend(self, backend: BackendName) -> JobSpec:
         """The job with its back end settled. All workers use one, as pixels can differ by it."""
-        return replace(self, options=self.options.model_copy(update={"backend": backend}))
+        return replace(self, settled_backend=backend)
 
     @property
     def input_columns(self) -> set[str] | None:

@@ -15,7 +15,7 @@ from raydecode.video.bitstream import Inspection
 from raydecode.video.container.fetch import Fetcher, fetcher_for
 from raydecode.video.container.probe import probe
 from raydecode.video.decode import threads
-from raydecode.video.decode.backends import BackendName, StreamDecoder, build_of
+from raydecode.video.decode.backends import BackendName, StreamDecoder, build_of, open_decoder
 from raydecode.video.decode.seek import IndexMismatch, LikelyCause, decode_run
 from raydecode.video.decode.sequential import SequentialReader, index_by_counting
 from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource, Renumbered
@@ -44,6 +44,8 @@ class OpenVideo(FrameSource):
     its checksums, or if it is of another stream than ``stream``.
     """
 
+    takes_quickest = False
+    """Whether another decoder than the back end's may be used, where its pixels are the same."""
     _decoder: StreamDecoder | None
     _sequential: SequentialReader | None
     _inspection: Inspection | None
@@ -264,4 +266,6 @@ class OpenVideo(FrameSource):
         return inspection
 
     def _new_seeker(self, stats: Stats) -> tuple[StreamDecoder, Inspection | None]:
-        return StreamDecoder(self._backend, self.index.survey, stats), self._new_inspection()
+        survey = self.index.survey
+        decoder = open_decoder(self._backend, survey.stream, quickest=self.takes_quickest)
+        return StreamDecoder(self._backend, survey, stats, decoder), self._new_inspection()

@@ -18,6 +18,7 @@ from raydecode.video.index.model import KEY, NO_CROP, SideData, Stream, Survey
 from raydecode.video.picture import CroppedPicture, Picture
 
 BackendName = Literal["torchcodec", "pyav"]
+_most_threads = 0
 
 
 def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
@@ -32,25 +33,40 @@ def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
     return "pyav"
 
 
-def open_decoder(backend: BackendName, stream: Stream) -> Decoder:
-    decoder: Decoder = _module(backend).open_decoder(stream)
+def open_decoder(backend: BackendName, stream: Stream, *, quickest: bool = False) -> Decoder:
+    """The back end's decoder or, with ``quickest``, a faster one that gives the same pixels."""
+    module = load(backend)
+    if quickest and backend == "torchcodec" and (newer := _module("newer")).suits(stream.codec):
+        module = newer
+    decoder: Decoder = module.open_decoder(stream)
     return decoder
 
 
 def build_of(backend: BackendName) -> str:
     """Identifies everything that a back end's exact pixels depend on. Indexes store it."""
-    return f"{backend}, FFmpeg {_module(backend).ffmpeg_version()}, {platform.machine()}"
+    return f"{backend}, FFmpeg {load(backend).ffmpeg_version()}, {platform.machine()}"
 
 
-def limit_threads(backend: BackendName, count: int) -> None:
-    """Limit FFmpeg's threads in this process. The PyAV back end already uses only one."""
-    if backend != "pyav":
+def limit_threads(count: int) -> None:
+    """Limits the threads of a back end that is yet to `load`. PyAV's already uses only one."""
+    global _most_threads
+    _most_threads = count
+    load.cache_clear()
+
+
+@functools.cache
+def load(backend: BackendName) -> ModuleType:
+    """Loads a back end. That takes seconds, which are no video's hang."""
+    with watchdog.excused():
+        module = _module(backend)
+    if backend != "pyav" and _most_threads:
         from raydecode.video.decode.backends import _torchcodec_compat
 
-        _torchcodec_compat.limit_threads(count)
+        _torchcodec_compat.limit_threads(_most_threads)
+    return module
 
 
-def _module(backend: BackendName) -> ModuleType:
+def _module(backend: str) -> ModuleType:
     return importlib.import_module(f"raydecode.video.decode.backends.{backend}_decoder")
 
 

@@ -18,8 +18,8 @@ def ffmpeg_version() -> str:
 
 
 class _Decoder:
-    def __init__(self, context: VideoCodecContext) -> None:
-        self._context = context
+    def __init__(self, context: VideoCodecContext, kind: type[PyavPicture]) -> None:
+        self._context, self._kind = context, kind
 
     def decode(self, data: bytes, number: int, side_data: SideData, is_key: bool) -> list[Picture]:
         # Unlike `av.Packet(data)`, this has the padding that decoders read into.
@@ -38,19 +38,23 @@ class _Decoder:
         except av.FFmpegError as error:
             raise DecodeError(str(error.strerror)) from None
         return raise_if_damaged(
-            [PyavPicture(frame) for frame in frames], (text for _, _, text in log)
+            [self._kind(frame) for frame in frames], (text for _, _, text in log)
         )
 
     def finish(self) -> list[Picture]:
         try:
-            return [PyavPicture(frame) for frame in self._context.decode(None)]
+            return [self._kind(frame) for frame in self._context.decode(None)]
         except av.FFmpegError:
             return []  # The engine notices the pictures that are missing.
         finally:
             self._context.flush_buffers()
 
 
-def open_decoder(stream: Stream) -> _Decoder:
+def open_decoder(stream: Stream, kind: type[PyavPicture] = PyavPicture) -> _Decoder:
+    return _Decoder(open_context(stream), kind)
+
+
+def open_context(stream: Stream) -> VideoCodecContext:
     codec = stream.codec
     try:
         context = cast(VideoCodecContext, av.CodecContext.create(codec.decoder, "r"))
@@ -68,4 +72,4 @@ def open_decoder(stream: Stream) -> _Decoder:
         raise VideoError(
             "unsupported_codec", f"PyAV's FFmpeg can't open this {codec.name} stream: {error}"
         ) from None
-    return _Decoder(context)
+    return context

@@ -28,6 +28,7 @@ from raydecode.video.picture import (
     Colors,
     Picture,
     Pixels,
+    PyavPicture,
     RawPicture,
     planes_of,
 )
@@ -144,16 +145,31 @@ def _with_a_matrix(frame: RawFrame) -> RawFrame:
     """
     if frame.color_space != "gbr" or not frame.pixel_format.startswith("yuv"):
         return frame
+    planes = [plane.numpy() for plane in frame.planes]
+    return _raw_frame(planes, frame.pixel_format, frame.color_range, None)
+
+
+def converted(picture: PyavPicture) -> Pixels:
+    """One of PyAV's planar pictures in RGB, by TorchCodec's converter."""
+    _, matrix, levels, _ = picture.colors
+    frame, tags = picture.frame, (_RANGES.get(levels), _SPACES.get(matrix))
+    return _Picture(_raw_frame(planes_of(frame), frame.format.name, *tags)).to_rgb()
+
+
+def _raw_frame(
+    planes: list[Any], pixel_format: str, color_range: str | None, color_space: str | None
+) -> RawFrame:
     parameters = VideoCodecParameters(
         "rawvideo",
         time_base=Fraction(1),
-        width=frame.width,
-        height=frame.height,
-        pixel_format=frame.pixel_format,
-        color_range=frame.color_range if frame.color_range in _RANGES.values() else None,
+        width=planes[0].shape[1],
+        height=planes[0].shape[0],
+        pixel_format=pixel_format,
+        color_range=color_range if color_range in _RANGES.values() else None,
+        color_space=color_space,
     )
-    planes = b"".join(plane.numpy().tobytes() for plane in frame.planes)
-    return VideoPacketDecoder(parameters, "cpu").decode(Packet.from_bytes(planes, pts=0))[0]
+    packet = Packet.from_bytes(b"".join(plane.tobytes() for plane in planes), pts=0)
+    return VideoPacketDecoder(parameters, "cpu").decode(packet)[0]
 
 
 class _Decoder:
