@@ -7,12 +7,12 @@ from functools import partial
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.table_videos import TableReader
-from raydecode.options.models import FrameOptions, SourceOptions
+from raydecode.options.models import FrameOptions, JobOptions, SourceOptions
 from raydecode.sampling import Scenes
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.folder import Folder
-from raydecode.storage.source import same_version
+from raydecode.storage.source import DeferredSource, same_version
 from raydecode.storage.urls import is_local
 from raydecode.stores import index_store
 from raydecode.stores.index_store import Entry, StoredIndexes
@@ -25,6 +25,9 @@ from raydecode.video.decode.backends import BackendName
 from raydecode.video.decode.open_video import OpenVideo
 from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.model import VideoIndex
+
+_MOST_CHECKED = 200_000
+"""About 50 MB of remembered versions. Later videos are looked at each time."""
 
 
 def stored_indexes(options: FrameOptions) -> StoredIndexes | None:
@@ -102,6 +105,8 @@ class Opener:
         self._proxies = stored_proxies(options)
         self._cache = VideoCache(options.max_open_videos, options.max_cache_bytes)
         self._stored = stored_indexes(options)
+        self._checked: dict[bytes, tuple[int, str]] = {}
+        """In a job: by its key, the size and version that a remote video with a proxy has had."""
 
     def is_remote(self, key: VideoRef) -> bool:
         is_here = is_local(key.uri) and is_local(self._options.proxies or key.uri)
@@ -153,7 +158,7 @@ class Opener:
         """
         if content_version is not None:
             return same_version(content_version, held.content_version)
-        if is_local(key.uri):
+        if is_local(key.uri) or index_store.key_of(key) in self._checked:
             return True
         if not held.version.partition("-")[2]:  # The server gives no ETag and no date.
             return False
@@ -170,7 +175,7 @@ class Opener:
         fetch = partial(store.head_of, key, self.stats, whole=True)
         wait = fetch if store.folder.is_local else store.threads.submit(fetch).result
         with ExitStack() as undo:
-            source = undo.enter_context(closing(self._open(key, size, content_version, 1)))
+            source = undo.enter_context(closing(self._looked_at(key, size, content_version)))
             if not ((head := wait()) and (entry := head.source)):
                 note_miss(key, "has no proxy", self.stats)
                 return None
@@ -188,6 +193,18 @@ class Opener:
             return self._open_video(key, size, source.content_version, None, entry)
 
         return ProxyVideo(key, source, index, head, store, fall_back, self.stats)
+
+    def _looked_at(self, key: VideoRef, size: int | None, version: str | None) -> ByteSource:
+        """Opens a video only to learn its version. A job asks a store for that just once."""
+        if is_local(key.uri) or not isinstance(self._options, JobOptions):
+            return self._open(key, size, version, head_bytes=1)
+        known = self._checked.get(name := index_store.key_of(key))
+        if known and same_version(version or known[1], known[1]):
+            return DeferredSource(*known, partial(self._open, key, size, known[1], head_bytes=1))
+        source = self._open(key, size, version, head_bytes=1)
+        if len(self._checked) < _MOST_CHECKED:
+            self._checked[name] = source.size, source.version
+        return source
 
     def _open_video(
         self,
@@ -235,6 +252,7 @@ class Opener:
             if version is None or same_version(version, source.content_version):
                 return source
             source.close()
+        self._checked.pop(index_store.key_of(key), None)
         raise VideoError("changed", "the file was replaced after the job was planned")
 
     def _was_replaced(self, key: VideoRef, version: str) -> bool:

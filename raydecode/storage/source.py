@@ -6,8 +6,9 @@ import os
 import stat
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import IO, cast
 
 from raydecode.errors import OptionError, RaydecodeError, StorageError, VideoError
@@ -104,6 +105,25 @@ class MemorySource(ByteSource):
 
     def close(self) -> None:
         pass
+
+
+class DeferredSource(ByteSource):
+    """A video whose size and version are known, and that is opened only if it is read."""
+
+    is_small = False
+
+    def __init__(self, size: int, version: str, open_it: Callable[[], ByteSource]) -> None:
+        self.size, self.version, self._opened = size, version, cache(open_it)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self._opened().read(start, stop)
+
+    def read_ahead(self, ranges: Sequence[Range]) -> Iterator[bytes]:
+        return self._opened().read_ahead(ranges)
+
+    def close(self) -> None:
+        if self._opened.cache_info().currsize:
+            self._opened().close()
 
 
 class FileSource(ByteSource):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.options.models import FrameOptions, JobOptions
+from raydecode.reader.opener import Opener
+from raydecode.storage import VideoRef
 from raydecode.stores.proxies import encode, store, video
 from raydecode.video import synthetic
 from tests.support import awkward
@@ -214,3 +218,45 @@ def test_a_lerobot_dataset_is_read_by_proxy(tmp_path):
     camera = "observation.images.top"
     assert min(psnrs(found, right, camera)) >= 35
     assert not np.array_equal(pixels(found, camera), pixels(right, camera))
+
+
+def test_a_job_asks_for_a_remote_sources_version_once(web, plain, tmp_path):
+    url = web.put("a.mp4", plain)
+    options = {"size": SIZE, "sample": "uniform:1", "proxies": build([url], tmp_path)}
+
+    def requests(group):
+        opener, counts = Opener(group(**options), "pyav"), []
+        for is_cached in (False, False, True):
+            video = opener.take(VideoRef(url))
+            opener.put(VideoRef(url), video) if counts and not is_cached else video.close()
+            counts.append(opener.stats.requests)
+        return counts
+
+    assert requests(JobOptions) == [1, 1, 1]
+    assert requests(FrameOptions) == [1, 2, 3]
+
+
+def test_a_source_that_is_replaced_during_a_job_is_never_mixed_with_its_proxy(web, plain, tmp_path):
+    key = VideoRef(web.put("a.mp4", plain))
+    opener = Opener(JobOptions(size=SIZE, proxies=build([key.uri], tmp_path)), "pyav")
+    opener.take(key).close()
+    web.put("a.mp4", synthetic.encoded("libx264", 5, (64, 64)))
+    with closing(opener.take(key)) as stale, pytest.raises(rd.VideoError, match="replaced"):
+        stale.source.read(0, 1)
+    with closing(opener.take(key)) as fresh:
+        assert fresh.index.num_frames == 5
+
+
+def says_if_torch_is_loaded(timeline, rng):
+    return [int("torch" in sys.modules)]
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_an_actor_loads_torch_only_for_a_video_that_has_no_proxy(copies, tmp_path):
+    uris = copies(3)
+    namespace = {"sys": sys}  # Importing this module in the actor would load torch.
+    exec(inspect.getsource(says_if_torch_is_loaded), namespace)
+    options = {"size": 64, "crop": 56, "random_resized_crop": True, "num_actors": 1}
+    options |= {"proxies": build(uris[:2], tmp_path / "proxies")}
+    frames = rd.read_frames(uris, sample=namespace["says_if_torch_is_loaded"], **options)
+    assert in_order(collected(frames))["frame_index"].to_pylist() == [0, 0, 1]
