@@ -61,7 +61,7 @@ class Actor:
             ):
                 os.environ.update(setup.environment)
                 cluster.choose_gpu(setup.options)
-                prepare_process(setup.options, setup.paths)
+                prepare_process(setup.options, setup.paths, is_tried=True)
                 self._worker = setup.make_worker()
         except Exception as error:
             self._worker = error  # Raised here, it would reach the user only as an actor's death.

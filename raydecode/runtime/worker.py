@@ -22,6 +22,7 @@ from raydecode.reader.samples import Event, Outcome
 from raydecode.reader.spec import JobSpec
 from raydecode.reader.stages.transform import Transform
 from raydecode.runtime.guard import CrashGuard, Protection
+from raydecode.stores.proxies.forecast import what_rules_out
 from raydecode.video.decode import backends
 from raydecode.video.decode.backends import BackendName
 
@@ -76,24 +77,38 @@ class _Decoder(Engine):
         return self.decode(self._spec, videos, unit, column)
 
 
-def prepare_process(options: ClusterOptions, paths: Sequence[str] = ()) -> BackendName:
+def prepare_process(
+    options: ClusterOptions, paths: Sequence[str] = (), *, is_tried: bool = False
+) -> BackendName:
     """Loads what decoding needs, before the watchdog runs. Gives the back end that works here.
 
     It changes settings of the whole process, so it is never called in a user's own.
+    ``is_tried`` says that the options name a back end that is known to work. With proxies, that
+    and torch are then loaded only if a source must be read.
     """
     check_paths(paths)
     keep_freed_memory()
     threads = max(1, int(options.cpus_per_actor or 1))
     os.environ["OMP_NUM_THREADS"] = str(threads)
+    backends.limit_threads(threads)
     with _frozen_gc():
-        backend = choose_backend(options)
-        if options.needs_torch or backend != "pyav":
-            import torch
+        if is_tried and options.decoder != "auto" and _reads_only_proxies(options):
+            backend = options.decoder
+        else:
+            backend = choose_backend(options)
+            if options.needs_torch or backend != "pyav":
+                import torch
 
-            torch.set_num_threads(threads)
-        backends.limit_threads(backend, threads)
+                torch.set_num_threads(threads)
+            backends.load(backend)
         pa.array([0])  # Arrow's first array imports pandas, if that is installed.
     return backend
+
+
+def _reads_only_proxies(options: ClusterOptions) -> bool:
+    if not isinstance(options, JobOptions) or options.transform or options.gpu:
+        return False
+    return bool(options.proxies) and not what_rules_out(options)
 
 
 def check_paths(paths: Sequence[str]) -> None:
