@@ -20,7 +20,7 @@ def build_proxies(manifest: str | Sequence[str], folder: str, **options: Any) ->
     """Every copy still gets a proxy of its own. `proxy-build` times the real thing."""
 
     def once(video: Any, frames: range, *more: Any, encode: Any = proxy.encode) -> Any:
-        key = video.source.size, frames
+        key = video.source.size, frames, more[0]
         return _encoded.get(key) or _encoded.setdefault(key, encode(video, frames, *more))
 
     with mock.patch.object(proxy, "encode", once):

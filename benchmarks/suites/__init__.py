@@ -3,6 +3,7 @@
 from benchmarks.suites import (
     budget,
     clips,
+    cropped_clips,
     dataset_making,
     decode_less,
     lerobot,
@@ -21,6 +22,7 @@ SUITES = tuple(
     for suite in (
         one_core,
         decode_less,
+        cropped_clips,
         whole_job,
         scattered,
         short_videos,

@@ -1,8 +1,10 @@
 """With proxies, only pixels differ."""
 
+import inspect
 import json
 import os
 import shutil
+import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -156,8 +158,8 @@ def test_a_folder_that_holds_no_proxies_or_newer_ones_is_refused(plain, tmp_path
     with pytest.raises(rd.RunError, match="holds no proxies; build them with `raydecode proxy`"):
         rd.FrameReader(proxies=tmp_path, size=SIZE)
     record = build([plain], tmp_path) / "_proxies.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
-    with pytest.raises(rd.RunError, match="format version 2"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
+    with pytest.raises(rd.RunError, match="format version 3"):
         rd.FrameReader(proxies=tmp_path, size=SIZE)
 
 

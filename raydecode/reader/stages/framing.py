@@ -35,6 +35,7 @@ class Framing:
         self.reading, self.samples, self.pixels = reading, samples, pixels
         self._options = options = reading.options
         self._cuts = self._geometries if options.crop else None
+        self._latest: tuple[object, Geometry | None] = None, None
         is_random = options.random_crop or options.random_resized_crop or options.random_flip
         self.differs_by_sample = is_random or options.views > 1
         if is_random:
@@ -76,8 +77,10 @@ class Framing:
     def cut(self, at: int, frame: Frame) -> Image:
         """A sample's image of a frame. Raises `VideoError` if the crop doesn't fit in it."""
         began = time.perf_counter()
-        self.check_crop(frame.shape)
-        image = frame.cut(self.geometry(at, frame.shape))
+        if self._latest[0] != (at, frame.shape):  # All of a clip's frames share one.
+            self.check_crop(frame.shape)
+            self._latest = (at, frame.shape), self.geometry(at, frame.shape)
+        image = frame.cut(self._latest[1])
         self.reading.stats.convert_seconds += time.perf_counter() - began
         return image
 

@@ -16,6 +16,7 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 
 from raydecode import watchdog
 from raydecode.errors import VideoError
+from raydecode.sampling import ALIGNMENT
 from raydecode.stats import Stats
 from raydecode.storage.source import MemorySource
 from raydecode.stores.proxies import quality
@@ -28,6 +29,7 @@ from raydecode.video.picture import (
     Picture,
     Pixels,
     in_torchcodec_colors,
+    rgb_of,
 )
 from raydecode.video.pixels import hdr
 from raydecode.video.pixels.geometry import Geometry, resized_shape
@@ -39,7 +41,7 @@ LEAST_PSNR = quality.LEAST_PSNR + 0.2
 _SHARE_LEFT_OUT = 0.02
 _TRIAL_STRIDE = 3
 """Settings are tried on every so many frames. Those that are kept are measured on all."""
-GOP, B_FRAMES = 16, 3
+GOP, B_FRAMES = 16, ALIGNMENT - 1
 """No picture refers to a B-frame, so a frame costs about four packets."""
 _PIECE_BYTES = 384 << 20
 """For the exact frames at every probe, which are held until the piece is encoded."""
@@ -52,7 +54,7 @@ _SHARE_OF_BYTES = 0.45
 _REDUCTION = 6
 _ENTRY_BYTES = 20_000
 """About what describes a piece in its shard."""
-_TO_YUV = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
+_TO_YUV = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
 _SMPTE170M = 6
 
 
@@ -63,6 +65,8 @@ class Piece:
     first: int
     source_shape: tuple[int, int]
     """The source's `Picture.shape` in these frames."""
+    shape: tuple[int, int]
+    """Its own frames' shape. The file's pictures have one more line where a side is odd."""
     index: VideoIndex
     quality: Quality | None
     is_tone_mapped: bool | None
@@ -72,10 +76,6 @@ class Piece:
     @property
     def stop(self) -> int:
         return self.first + self.index.num_frames
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.index.survey.picture_size
 
     @property
     def is_reduced(self) -> bool:
@@ -115,11 +115,8 @@ class Encoded(NamedTuple):
 
 
 def proxy_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
-    """The shape of a frame's proxy: never larger than the frame, and even, as 4:2:0 needs."""
-    if min(shape) <= size:
-        return shape
-    height, width = resized_shape(shape, size)
-    return min(height + height % 2, shape[0]), min(width + width % 2, shape[1])
+    """The shape of a frame's proxy: what a job's ``size`` makes of it, unless that is larger."""
+    return shape if min(shape) <= size else resized_shape(shape, size)
 
 
 def _shape_to_store(
@@ -240,7 +237,7 @@ class _Draft:
         index, (height, width, _) = self._video.index, self._exact[0][0][0].shape
         # A source that was made for random access gets a proxy that is too.
         gop = int(np.clip(2 * index.num_frames // max(1, len(index.keyframes)), 4, GOP))
-        settings = _Settings("yuv444p" if height % 2 or width % 2 else "yuv420p", _QP, gop)
+        settings = _Settings("yuv420p", _QP, gop - gop % ALIGNMENT)
         piece, spare_db = self._tried(settings)
         while spare_db < 0:
             if not (better := settings.better(-spare_db)):
@@ -258,19 +255,13 @@ class _Draft:
         """Encodes the frames with these settings. Also gives the dB that are over the bound."""
         data = _mp4([each[0][0] for each in self._exact], self._video.timeline.fps, *settings)
         with closing(OpenVideo(MemorySource(data), "pyav", Stats())) as proxy:
-            piece = Piece(
-                self._first,
-                self._source_shape,
-                proxy.index,
-                None,
-                bool(self._look),
-                data,
-            )
+            shapes = self._source_shape, self._exact[0][0][0].shape[:2]
+            piece = Piece(self._first, *shapes, proxy.index, None, bool(self._look), data)
         if piece.index.num_frames != len(self._exact):
             raise VideoError("damaged", "the encoder lost frames")
         found = self._measured(piece, _TRIAL_STRIDE)
         frames = np.arange(math.ceil(len(self._exact) / _TRIAL_STRIDE))
-        psnrs = [found.psnr(frames, view, piece.shape, PixelSpec()) for view in self._views]
+        psnrs = [found.psnr(frames, view, piece.shape, self._specs[0]) for view in self._views]
         score = np.quantile(np.min(psnrs, axis=0), _SHARE_LEFT_OUT, method="lower")
         return piece, float(score) - LEAST_PSNR
 
@@ -312,22 +303,29 @@ def _mp4(images: Sequence[Pixels], fps: float, chroma: str, qp: int, gop: int) -
     options = {"preset": "veryfast", "tune": "psnr,fastdecode", "qp": str(qp)}
     rate = Fraction(min(max(fps, 0.01), 1000)).limit_denominator(1001)
     file, reformatter = io.BytesIO(), VideoReformatter()
+
+    def in_yuv(image: Pixels) -> av.VideoFrame:
+        padding = [(0, side % 2) for side in image.shape[:2]]  # 4:2:0 needs even sides.
+        frame = av.VideoFrame.from_ndarray(np.pad(image, [*padding, (0, 0)], "edge"))
+        tags: dict[str, Any] = {
+            "dst_colorspace": Colorspace.ITU601,
+            "dst_color_range": ColorRange.MPEG,
+        }
+        return reformatter.reformat(frame, format=chroma, interpolation=_TO_YUV, threads=1, **tags)
+
+    # swscale's vector code rounds down on the way back to RGB, by about a level.
+    first = images[0]
+    bias = (first.mean((0, 1)) - rgb_of(in_yuv(first)).mean((0, 1))).round().clip(0, 2)
     with av.open(file, "w", format="mp4") as container:
         stream: Any = container.add_stream("libx264", rate, options | {"x264-params": structure})
-        (stream.height, stream.width), stream.pix_fmt = images[0].shape[:2], chroma
+        stream.height, stream.width = (side + side % 2 for side in images[0].shape[:2])
+        stream.pix_fmt = chroma
         context = stream.codec_context
         context.thread_count, context.color_range = 1, ColorRange.MPEG
         context.colorspace = _SMPTE170M
         for image in images:
             watchdog.beat()
-            frame = reformatter.reformat(
-                av.VideoFrame.from_ndarray(np.ascontiguousarray(image)),
-                format=chroma,
-                dst_colorspace=Colorspace.ITU601,
-                dst_color_range=ColorRange.MPEG,
-                interpolation=_TO_YUV,
-                threads=1,
-            )
-            container.mux(stream.encode(frame))
+            brightened = (image + np.array(bias, np.int16)).clip(0, 255).astype(np.uint8)
+            container.mux(stream.encode(in_yuv(brightened)))
         container.mux(stream.encode())
     return file.getvalue()

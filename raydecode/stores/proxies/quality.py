@@ -6,19 +6,21 @@ from the source any frame that falls short of the bound.
 """
 
 import itertools
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import av
 import numpy as np
 from av.video.reformatter import Interpolation
-from PIL import Image
 
 from raydecode.video.index.model import Floats, Ints
-from raydecode.video.picture import Picture, Pixels, PyavPicture, Shape, reformatted
+from raydecode.video.picture import Picture, Pixels, PyavPicture, Shape, planes_of, reformatted
 from raydecode.video.pixels import swscale
 from raydecode.video.pixels.color import gray_of
 from raydecode.video.pixels.geometry import Geometry
+from raydecode.video.pixels.resample import resampled
 from raydecode.video.pixels.spec import PixelSpec
 
 LEAST_PSNR = 35.3
@@ -28,10 +30,10 @@ LEAST_PSNR = 35.3
 PROBES = (*(("bilinear", size) for size in (1, 0.96, 0.875, 0.8, 0.5)), ("bicubic", 0.96))
 """An interpolation, and the output's size over the proxy's. Errors only shrink below the last.
 
-At exactly 1 nothing is resampled, so it says little of the sizes just below.
+At exactly 1 nothing is resampled, and each chroma sample fills four pixels.
 """
-_GRAY = len(PROBES)
-"""One more probe: the grey of the proxy at its own size, against the source's own grey."""
+_GRAY, _PART = len(PROBES), len(PROBES) + 1
+"""Two more probes: the proxy's grey at its own size, and `resized_part` at the second probe's."""
 _GRID = 8
 _STEPS_A_DB, _MOST_DB = 2, 48
 _NEAR = 0.01
@@ -49,13 +51,14 @@ class Quality:
     def of(cls, errors: Floats) -> "Quality":
         """From what `measured` gave for each frame."""
         steps = (_STEPS_A_DB * _decibels(errors).clip(0, _MOST_DB)).round().astype(np.uint8)
-        return cls([zlib.compress(steps[:, probe].tobytes()) for probe in range(_GRAY + 1)])
+        return cls([zlib.compress(steps[:, probe].tobytes()) for probe in range(_PART + 1)])
 
     def psnr(self, frames: Ints, view: Geometry, proxy: Shape, spec: PixelSpec) -> Floats:
         """The least PSNR that this view of each frame is expected to have."""
         weights = np.outer(_weights(*view.rows), _weights(*view.columns)).ravel()
         scales = view.scales(proxy)
         probes = {at for each in scales for at in _probes_around(spec.interpolation, each)}
+        probes |= set() if spec.size else {0, _PART}  # Parts come from the unresized image.
         probes |= {_GRAY} if spec.pixel_format == "gray" else set()
         worst = np.max([_ERRORS[self._steps(at)[frames]] @ weights for at in probes], axis=0)
         return _decibels(worst)
@@ -98,11 +101,14 @@ def measured(
     picture: Picture, exact: Sequence[Pixels], is_reduced: bool, is_tone_mapped: bool
 ) -> list[Floats]:
     """The errors of a proxy's picture by probe and tile, given the exact frame at each probe."""
+    own = exact[0].shape[:2]
     images = [
-        resized(picture, right.shape[:2], interpolation, is_reduced)
+        resized(picture, own, right.shape[:2], interpolation, is_reduced)
         for right, (interpolation, _) in zip(exact[:_GRAY], PROBES, strict=True)
     ]
-    return [*map(_tile_errors, [*images, gray_of(images[0], is_tone_mapped)], exact)]
+    part = resized_part(images[0], Geometry(exact[1].shape[:2]), "bilinear", is_reduced)
+    images += [gray_of(images[0], is_tone_mapped), part]
+    return [*map(_tile_errors, images, [*exact, exact[1]])]
 
 
 def _tile_errors(image: Pixels, exact: Pixels) -> Floats:
@@ -116,36 +122,49 @@ def _tile_errors(image: Pixels, exact: Pixels) -> Floats:
     return np.ravel(sums / np.maximum(np.diff(columns), 1))
 
 
-def _kernels(scales: Sequence[float], interpolation: str) -> list[str]:
+def _kernels(scales: Sequence[float], interpolation: str) -> tuple[str, str]:
     """The kernel for each axis. A reduced proxy is blurred already, so a slight resize is sharp."""
-    return ["bicubic" if each > 0.8 else interpolation for each in scales]
+    down, across = ("bicubic" if each > 0.8 else interpolation for each in scales)
+    return down, across
 
 
-def resized(picture: Picture, shape: Shape, interpolation: str, is_reduced: bool) -> Pixels:
-    """A proxy's picture in RGB, as near as it gets to the source's at this size."""
+def resized(
+    picture: Picture, own: Shape, shape: Shape, interpolation: str, is_reduced: bool
+) -> Pixels:
+    """A proxy's picture in RGB, as near as it gets to the source's at this size.
+
+    ``own`` is its shape without the line that pads an odd side.
+    """
+    if shape == own:  # swscale has vector code for this alone.
+        return picture.to_rgb()[: own[0], : own[1]]
+    assert isinstance(picture, PyavPicture)
+    picture = picture if own == picture.shape else _without_padding(picture.frame, own)
     if not is_reduced:
         return swscale.resized_in_yuv(picture, shape, interpolation)
-    down, across = _kernels(Geometry(shape).scales(picture.shape), interpolation)
+    down, across = _kernels(Geometry(shape).scales(own), interpolation)
     if down != across:
-        assert isinstance(picture, PyavPicture)
-        (height, width), frame = picture.shape, picture.frame
-        partly = (height, shape[1]) if down == "bicubic" else (shape[0], width)
-        picture = PyavPicture(reformatted(frame, partly, "yuv444p", Interpolation.BILINEAR))
+        partly = (own[0], shape[1]) if down == "bicubic" else (shape[0], own[1])
+        picture = PyavPicture(reformatted(picture.frame, partly, "yuv444p", Interpolation.BILINEAR))
     return swscale.resized_in_yuv(picture, shape, down if down == across else "bicubic")
 
 
-def resized_part(image: Pixels, view: Geometry, interpolation: str) -> Pixels:
-    """A view of a reduced proxy's image. Its edges lie between pixels, and rounding would show."""
-    height, width, _ = image.shape
-    (top, bottom), (left, right) = np.multiply(view.rows, height), np.multiply(view.columns, width)
-    row, column = int(top), int(left)
-    pixels = image[row : int(np.ceil(bottom)), column : int(np.ceil(right))]
-    part = Image.fromarray(pixels[..., 0] if image.shape[2] == 1 else pixels)
-    down, across = (
-        Image.Resampling[kernel.upper()]
-        for kernel in _kernels(view.scales((height, width)), interpolation)
-    )
-    box = left - column, 0, right - column, part.height
-    part = part.resize((view.shape[1], part.height), across, box)
-    part = part.resize(view.shape[::-1], down, (0, top - row, part.width, bottom - row))
-    return np.atleast_3d(np.array(part))
+def _without_padding(frame: av.VideoFrame, own: Shape) -> PyavPicture:
+    copy = av.VideoFrame(own[1], own[0], frame.format.name)
+    copy.colorspace, copy.color_range = frame.colorspace, frame.color_range
+    for target, plane in zip(planes_of(copy), planes_of(frame), strict=True):
+        target[...] = plane[: target.shape[0], : target.shape[1]]
+    return PyavPicture(copy)
+
+
+def resized_part(image: Pixels, view: Geometry, interpolation: str, is_reduced: bool) -> Pixels:
+    """A view of a proxy's image, resized from the pixels that it touches and no others.
+
+    In a reduced image its edges lie between pixels, and rounding them would show.
+    """
+    box, spans = [], []
+    for (start, stop), side in zip((view.rows, view.columns), image.shape, strict=False):
+        low, high = math.floor(start * side + 1e-6), math.ceil(stop * side - 1e-6)
+        box.append(slice(low, high))
+        spans.append(((start * side - low) / (high - low), (stop * side - low) / (high - low)))
+    kernels = _kernels(view.scales(image.shape[:2]) if is_reduced else (0, 0), interpolation)
+    return resampled(image[tuple(box)], Geometry(view.shape, spans[0], spans[1]), kernels)

@@ -57,7 +57,8 @@ _PIECE = pa.struct(
         "index": pa.struct(stored.INDEX_FIELDS),
         # Version 0.1's lack these.
         "checksums": pa.binary(),  # Each packet's CRC-32, little-endian.
-        "quality": pa.list_(pa.binary()),
+        "shape": pa.list_(pa.int64()),
+        "probes": pa.list_(pa.binary()),  # Its `Quality`.
         "is_tone_mapped": pa.bool_(),
     }
 )
@@ -241,9 +242,10 @@ def _piece(found: dict[str, Any], start: int) -> Piece:
     index = stored.from_record(found["index"])
     packets = replace(index.packets, offset=index.packets.offset + start + found["position"])
     index = replace(index, survey=replace(index.survey, packets=packets))
-    quality = Quality(found["quality"]) if found.get("quality") else None
-    shape, is_tone_mapped = tuple(found["source_shape"]), found.get("is_tone_mapped")
-    return Piece(found["first"], shape, index, quality, is_tone_mapped)
+    quality = Quality(found["probes"]) if found.get("probes") else None
+    source_shape, is_tone_mapped = tuple(found["source_shape"]), found.get("is_tone_mapped")
+    height, width = found.get("shape") or index.survey.picture_size
+    return Piece(found["first"], source_shape, (height, width), index, quality, is_tone_mapped)
 
 
 def _described(piece: Piece, position: int) -> dict[str, Any]:
@@ -254,7 +256,7 @@ def _described(piece: Piece, position: int) -> dict[str, Any]:
         "position": position,
         "index": stored.to_record(piece.index),
         "checksums": checksums.tobytes(),
-        "quality": piece.quality and piece.quality.probes,
+        "probes": piece.quality and piece.quality.probes,
     }
 
 

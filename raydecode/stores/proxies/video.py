@@ -15,6 +15,7 @@ from raydecode.errors import VideoError, logger
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, VideoRef
 from raydecode.stores.proxies import quality
+from raydecode.stores.proxies.decode import pictures
 from raydecode.stores.proxies.encode import Piece
 from raydecode.stores.proxies.store import ProxyStore, Record, segment_key, stamp_of
 from raydecode.video.decode.open_video import OpenVideo
@@ -22,7 +23,7 @@ from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource, Re
 from raydecode.video.index.model import Ints, VideoIndex
 from raydecode.video.index.plan import Cost, cost
 from raydecode.video.picture import Picture
-from raydecode.video.pixels import hdr
+from raydecode.video.pixels import hdr, images, swscale
 from raydecode.video.pixels.color import gray_of
 from raydecode.video.pixels.frame import Frame
 from raydecode.video.pixels.geometry import Geometry
@@ -151,6 +152,8 @@ class ProxyVideo(FrameSource):
 
     def _by_segment(self, frames: Ints) -> list[Ints]:
         frames = np.unique(frames)
+        if self._is_short and len(frames):
+            return [frames]
         cuts = np.flatnonzero(np.diff(frames // self._store.segment_frames)) + 1
         return np.split(frames, cuts) if len(frames) else []
 
@@ -177,8 +180,10 @@ class ProxyVideo(FrameSource):
             if spec.size is not None:  # A part is cut from the resized frame, whose error it has.
                 views = [(view.unscaled(shape), some) for view, some in views]
             unfit = [some[~self._keeps_bound(piece, spec, view, some)] for view, some in views]
-            if len(served := np.setdiff1d(own, np.concatenate([own[:0], *unfit]))):
-                yield piece, served
+            if any(map(len, unfit)):
+                own = np.setdiff1d(own, np.concatenate(unfit))
+            if len(own):
+                yield piece, own
 
     def _suits(self, piece: Piece, spec: PixelSpec) -> bool:
         """Whether the piece holds the kind of pixels that are wanted."""
@@ -218,21 +223,26 @@ class ProxyVideo(FrameSource):
         record, decoding = self._record_of(frames), []
         for piece, served in self._shares(record, frames, spec, cuts):
             assert record
-            video = OpenVideo(record.data, "pyav", self._stats, piece.index)
-            decoding.append((piece, served, video.decode(served - piece.first)))
+            own = served - piece.first
+            if piece.quality:
+                decoded = pictures(piece.index, record.data, own, self._stats)
+            else:  # Version 0.1's packets have no checksums.
+                decoded = OpenVideo(record.data, "pyav", self._stats, piece.index).decode(own)
+            decoding.append((piece, served, decoded))
         return record, frames, decoding
 
     def _merged(self, frames: Ints, decoding: _Decoding, spec: PixelSpec) -> Iterator[Framed]:
         """A segment's frames in order, with one pass over the proxy and one over the source."""
-        is_served = np.isin(frames, np.concatenate([frames[:0], *(each[1] for each in decoding)]))
+        served = {frame for _, some, _ in decoding for frame in some.tolist()}
+        is_served = [frame in served for frame in frames.tolist()]
         by_proxy = self._from_proxy(decoding, spec)
-        by_source = self._from_source(frames[~is_served], spec)
+        by_source = self._from_source(frames[~np.array(is_served)], spec)
         for at, is_by_proxy in enumerate(is_served):
             if (framed := next(by_proxy if is_by_proxy else by_source, None)) is None:
                 yield from self._from_source(frames[at:], spec)
                 return
             yield framed
-        if not is_served.all():
+        if not all(is_served):
             next(by_source, None)  # Lets its last run end.
 
     def _from_proxy(self, decoding: _Decoding, spec: PixelSpec) -> Iterator[Framed]:
@@ -275,11 +285,16 @@ class _ProxyFrame(Frame):
         piece, spec = self._piece, self._spec
         # With no size, only parts are wanted, and they are cut from the picture as it is.
         shape = piece.shape if spec.size is None and piece.is_reduced else self.shape
-        sharpens = piece.is_reduced and piece.quality is not None
-        image = quality.resized(self._picture, shape, spec.interpolation, sharpens)
+        kernel = spec.interpolation
+        if piece.quality is None:
+            image = swscale.resized_in_yuv(self._picture, shape, kernel)
+        else:
+            image = quality.resized(self._picture, piece.shape, shape, kernel, piece.is_reduced)
         return gray_of(image, bool(piece.is_tone_mapped)) if spec.pixel_format == "gray" else image
 
     def _part(self, geometry: Geometry) -> Image:
-        if self.image.shape[:2] == self.shape:
-            return super()._part(geometry)
-        return quality.resized_part(np.asarray(self.image), geometry, self._spec.interpolation)
+        image = np.asarray(self.image)
+        is_reduced = image.shape[:2] != self.shape
+        if not is_reduced and (part := image[geometry.box(self.shape)]).shape[:2] == geometry.shape:
+            return images.pooled(part)
+        return quality.resized_part(image, geometry, self._spec.interpolation, is_reduced)

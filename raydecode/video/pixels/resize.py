@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from raydecode.video.pixels.resample import cubic
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -96,9 +98,7 @@ def _bands(old: int, new: int) -> list[tuple[int, slice, Tensor]]:
         low = max(int(centres[0] - 2 * width + 0.5), 0)
         high = min(int(centres[-1] + 2 * width + 0.5), old)
         x = abs(np.arange(low, high)[:, None] + 0.5 - centres) / width
-        # Keys' cubic kernel with a = -0.5.
-        weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
-        weights[x >= 2] = 0
+        weights = cubic(x)
         weights = (weights / weights.sum(axis=0)).astype(np.float32)
         bands.append((start, slice(low, high), torch.from_numpy(weights)))
     return bands
