@@ -151,7 +151,7 @@ class _Assembler:
         framing.convert(frame, self._length)
         users = self._pass.users(index) if framing.differs_by_sample else [_SHARED]
         each = self._crop_bytes or whole
-        if len(users) > 1 and len(users) * each > self._cost(frame.image.shape):
+        if len(users) > 1 and len(users) * each > frame.nbytes + budget.OBJECT_BYTES:
             self._pass.hold(index, _SHARED, frame.settled())
             return
         try:
@@ -177,7 +177,7 @@ class _Assembler:
 def _bytes_of(held: Any) -> int:
     if held is None or isinstance(held, VideoError):
         return 0
-    return int((held.image if isinstance(held, Frame) else held).nbytes) + budget.OBJECT_BYTES
+    return int(held.nbytes) + budget.OBJECT_BYTES
 
 
 class _Pass:

@@ -70,7 +70,7 @@ class Framing:
             reading.has_counted_losses = True
             reading.stats.hdr_videos += frame.loses == "hdr"
             reading.stats.deep_videos += frame.loses == "deep"
-        if frame.image.shape[:2] != frame.decoded_shape or options.crop:
+        if not frame.crops_first and (frame.image.shape[:2] != frame.decoded_shape or options.crop):
             heap.frame_freed(pixel_bytes * math.prod(frame.decoded_shape))
         reading.stats.convert_seconds += time.perf_counter() - began
 

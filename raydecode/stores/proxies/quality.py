@@ -6,17 +6,15 @@ from the source any frame that falls short of the bound.
 """
 
 import itertools
-import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import av
 import numpy as np
 from av.video.reformatter import Interpolation
 
 from raydecode.video.index.model import Floats, Ints
-from raydecode.video.picture import Picture, Pixels, PyavPicture, Shape, planes_of, reformatted
+from raydecode.video.picture import Picture, Pixels, PyavPicture, Shape, reformatted
 from raydecode.video.pixels import swscale
 from raydecode.video.pixels.color import gray_of
 from raydecode.video.pixels.geometry import Geometry
@@ -106,7 +104,7 @@ def measured(
         resized(picture, own, right.shape[:2], interpolation, is_reduced)
         for right, (interpolation, _) in zip(exact[:_GRAY], PROBES, strict=True)
     ]
-    part = resized_part(images[0], Geometry(exact[1].shape[:2]), "bilinear", is_reduced)
+    part = resized_part(picture, own, Geometry(exact[1].shape[:2]), "bilinear", is_reduced)
     images += [gray_of(images[0], is_tone_mapped), part]
     return [*map(_tile_errors, images, [*exact, exact[1]])]
 
@@ -137,8 +135,7 @@ def resized(
     """
     if shape == own:  # swscale has vector code for this alone.
         return picture.to_rgb()[: own[0], : own[1]]
-    assert isinstance(picture, PyavPicture)
-    picture = picture if own == picture.shape else _without_padding(picture.frame, own)
+    picture = swscale.part_of(picture, slice(0, own[0]), slice(0, own[1]))
     if not is_reduced:
         return swscale.resized_in_yuv(picture, shape, interpolation)
     down, across = _kernels(Geometry(shape).scales(own), interpolation)
@@ -148,23 +145,13 @@ def resized(
     return swscale.resized_in_yuv(picture, shape, down if down == across else "bicubic")
 
 
-def _without_padding(frame: av.VideoFrame, own: Shape) -> PyavPicture:
-    copy = av.VideoFrame(own[1], own[0], frame.format.name)
-    copy.colorspace, copy.color_range = frame.colorspace, frame.color_range
-    for target, plane in zip(planes_of(copy), planes_of(frame), strict=True):
-        target[...] = plane[: target.shape[0], : target.shape[1]]
-    return PyavPicture(copy)
+def resized_part(
+    picture: Picture, own: Shape, view: Geometry, interpolation: str, is_reduced: bool
+) -> Pixels:
+    """A view of a proxy's picture, converted and resized from the pixels that it touches.
 
-
-def resized_part(image: Pixels, view: Geometry, interpolation: str, is_reduced: bool) -> Pixels:
-    """A view of a proxy's image, resized from the pixels that it touches and no others.
-
-    In a reduced image its edges lie between pixels, and rounding them would show.
+    In a reduced picture its edges lie between pixels, and rounding them would show.
     """
-    box, spans = [], []
-    for (start, stop), side in zip((view.rows, view.columns), image.shape, strict=False):
-        low, high = math.floor(start * side + 1e-6), math.ceil(stop * side - 1e-6)
-        box.append(slice(low, high))
-        spans.append(((start * side - low) / (high - low), (stop * side - low) / (high - low)))
-    kernels = _kernels(view.scales(image.shape[:2]) if is_reduced else (0, 0), interpolation)
-    return resampled(image[tuple(box)], Geometry(view.shape, spans[0], spans[1]), kernels)
+    box, inner = view.touched(own)
+    kernels = _kernels(view.scales(own) if is_reduced else (0, 0), interpolation)
+    return resampled(swscale.rgb_part(picture, *box), inner, kernels)

@@ -1,5 +1,6 @@
 """`ProxyVideo`: gives a video's frames from its proxy, and from its source where that has none."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,12 +23,13 @@ from raydecode.video.decode.open_video import OpenVideo
 from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource, Renumbered
 from raydecode.video.index.model import Ints, VideoIndex
 from raydecode.video.index.plan import Cost, cost
-from raydecode.video.picture import Picture
+from raydecode.video.picture import Picture, Pixels
 from raydecode.video.pixels import hdr, images, swscale
 from raydecode.video.pixels.color import gray_of
 from raydecode.video.pixels.frame import Frame
 from raydecode.video.pixels.geometry import Geometry
 from raydecode.video.pixels.images import Image, upright_shape
+from raydecode.video.pixels.resample import resampled
 from raydecode.video.pixels.spec import PixelSpec
 
 _SEGMENTS_AHEAD = 8
@@ -276,25 +278,45 @@ class _ProxyFrame(Frame):
     """A proxy's picture, which stands for the source's. It is upright and tone-mapped already."""
 
     loses = None
+    crops_first = True
 
     def __init__(self, picture: Picture, spec: PixelSpec, video: ProxyVideo, piece: Piece) -> None:
         super().__init__(picture, spec, video, piece.source_shape)
         self._piece = piece
 
+    @property
+    def nbytes(self) -> int:
+        """Its picture, and the resized image that a `size` may make it keep."""
+        return 3 * math.prod(self._picture.shape) + (super().nbytes if self._spec.size else 0)
+
+    def settled(self) -> Frame:
+        return self
+
     def _converted(self) -> Image:
-        piece, spec = self._piece, self._spec
-        # With no size, only parts are wanted, and they are cut from the picture as it is.
-        shape = piece.shape if spec.size is None and piece.is_reduced else self.shape
-        kernel = spec.interpolation
+        piece, kernel = self._piece, self._spec.interpolation
         if piece.quality is None:
-            image = swscale.resized_in_yuv(self._picture, shape, kernel)
-        else:
-            image = quality.resized(self._picture, piece.shape, shape, kernel, piece.is_reduced)
-        return gray_of(image, bool(piece.is_tone_mapped)) if spec.pixel_format == "gray" else image
+            return self._in_format(swscale.resized_in_yuv(self._picture, self.shape, kernel))
+        image = quality.resized(self._picture, piece.shape, self.shape, kernel, piece.is_reduced)
+        return self._in_format(image)
 
     def _part(self, geometry: Geometry) -> Image:
-        image = np.asarray(self.image)
-        is_reduced = image.shape[:2] != self.shape
-        if not is_reduced and (part := image[geometry.box(self.shape)]).shape[:2] == geometry.shape:
-            return images.pooled(part)
-        return quality.resized_part(image, geometry, self._spec.interpolation, is_reduced)
+        piece, picture, kernel = self._piece, self._picture, self._spec.interpolation
+        is_as_stored = piece.shape == self.shape
+        is_resized_first = not is_as_stored and (self._spec.size or not piece.is_reduced)
+        if geometry.is_all_of(self.shape) and (is_as_stored or is_resized_first):
+            return self.image
+        box, inner = geometry.touched(self.shape)
+        is_cut = tuple(each.stop - each.start for each in box) == geometry.shape
+        if is_as_stored and is_cut:
+            return self._in_format(swscale.rgb_part(picture, *box))
+        if not is_resized_first:
+            part = quality.resized_part(picture, piece.shape, geometry, kernel, not is_as_stored)
+            return self._in_format(part)
+        whole = np.asarray(self.image)  # As the exact one is, it is cut from the resized frame.
+        return (
+            images.pooled(whole[box]) if is_cut else resampled(whole[box], inner, (kernel, kernel))
+        )
+
+    def _in_format(self, rgb: Pixels) -> Pixels:
+        is_gray = self._spec.pixel_format == "gray"
+        return gray_of(rgb, bool(self._piece.is_tone_mapped)) if is_gray else rgb

@@ -21,6 +21,9 @@ class Frame:
     is too large can be refused, without touching a pixel.
     """
 
+    crops_first = False
+    """Whether `cut` converts only its own part, so that `image` is best left alone."""
+
     def __init__(
         self, picture: Picture, spec: PixelSpec, video: Described, stands_for: Shape | None = None
     ) -> None:
@@ -37,6 +40,11 @@ class Frame:
             self._image = self._converted()
         return self._image
 
+    @property
+    def nbytes(self) -> int:
+        """About what it holds once it has `settled`."""
+        return self._spec.layout.nbytes * self.shape[0] * self.shape[1]
+
     @cached_property
     def loses(self) -> str | None:
         """``"hdr"`` or ``"deep"`` if plain 8-bit RGB would misrepresent the picture."""
@@ -50,11 +58,9 @@ class Frame:
 
     def cut(self, geometry: Geometry | None = None) -> Image:
         """The image, cropped and flipped by ``geometry`` if given, on the spec's device."""
-        image = self.image
-        if geometry and not geometry.is_all_of(image.shape):
-            image = self._part(geometry)
-        if geometry and geometry.flip:
-            image = images.mirrored(image)
+        geometry = geometry or Geometry(self.shape)
+        image = self._part(geometry)
+        image = images.mirrored(image) if geometry.flip else image
         return images.on_device(image, self._spec.device)
 
     def _converted(self) -> Image:
@@ -63,6 +69,8 @@ class Frame:
 
     def _part(self, geometry: Geometry) -> Image:
         """A copy of the geometry's rectangle, resized if the geometry's shape is another."""
+        if geometry.is_all_of(self.shape):
+            return self.image
         part = self.image[geometry.box(self.shape)]
         if part.shape[:2] != geometry.shape:
             return images.pooled(self._spec.resized(part, geometry.shape))

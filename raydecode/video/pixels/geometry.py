@@ -107,6 +107,15 @@ class Geometry(NamedTuple):
         spans = zip((self.rows, self.columns), frame, strict=True)
         return tuple(slice(round(low * side), round(high * side)) for (low, high), side in spans)
 
+    def touched(self, frame: tuple[int, int]) -> tuple[tuple[slice, ...], "Geometry"]:
+        """The rows and columns that the rectangle touches in a frame, and its place in those."""
+        box, spans = [], []
+        for (start, stop), side in zip((self.rows, self.columns), frame, strict=True):
+            low, high = math.floor(start * side + 1e-6), math.ceil(stop * side - 1e-6)
+            box.append(slice(low, high))
+            spans.append(((start * side - low) / (high - low), (stop * side - low) / (high - low)))
+        return tuple(box), self._replace(rows=spans[0], columns=spans[1])
+
     def unscaled(self, frame: tuple[int, int]) -> "Geometry":
         """The same rectangle, at the size that it has in a frame of this shape."""
         rows, columns = self.box(frame)

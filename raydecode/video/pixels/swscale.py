@@ -34,6 +34,33 @@ def resized_in_yuv(
     return cast(Pixels, reformatted(small, shape, "rgb24", Interpolation.BILINEAR).to_ndarray())
 
 
+def part_of(picture: Picture, rows: slice, columns: slice) -> PyavPicture:
+    """Some of a planar 8-bit picture, from even places on. It is a view unless a side is odd."""
+    assert isinstance(picture, PyavPicture)
+    frame, name = picture.frame, picture.frame.format.name
+    luma, *chroma = planes_of(frame)
+    half = (slice(each.start // 2, (each.stop + 1) // 2) for each in (rows, columns))
+    box = (rows, columns) if chroma[0].shape == luma.shape else tuple(half)
+    planes = luma[rows, columns], chroma[0][box], chroma[1][box]
+    height, width = planes[0].shape
+    if height % 2 or width % 2:  # PyAV makes no view of these.
+        part = av.VideoFrame(width, height, name)
+        for target, plane in zip(planes_of(part), planes, strict=True):
+            target[...] = plane
+    else:
+        part = av.VideoFrame.from_dlpack(planes, name)
+    part.colorspace, part.color_range = frame.colorspace, frame.color_range
+    return PyavPicture(part)
+
+
+def rgb_part(picture: Picture, rows: slice, columns: slice) -> Pixels:
+    """``picture.to_rgb()[rows, columns]`` of a picture with even sides, converting little else."""
+    top, left = rows.start % 2, columns.start % 2
+    even = (slice(each.start & ~1, each.stop + each.stop % 2) for each in (rows, columns))
+    pixels = part_of(picture, *even).to_rgb()
+    return pixels[top : top + rows.stop - rows.start, left : left + columns.stop - columns.start]
+
+
 def channels_of(picture: Picture, layout: Layout) -> list[Any]:
     """A new array for each channel of what `pixels_of` gives."""
     height, width = picture.shape
