@@ -180,7 +180,8 @@ class Died(Exception):
 class Child:
     """A new Python process that runs `serve`. It starts now, and gets its setup at first use."""
 
-    def __init__(self, setup: bytes, stdout: int | None = None) -> None:
+    def __init__(self, setup: bytes, *, is_worker: bool = False) -> None:
+        """A worker runs users' code. It prints to standard error, and leads a process group."""
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         handles = theirs.fileno(), self._log.fileno()
@@ -188,12 +189,12 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _CHILD, *map(str, handles), *sys.path],
                 stdin=subprocess.DEVNULL,
-                stdout=stdout,
+                stdout=2 if is_worker else None,
+                process_group=0 if is_worker else None,
                 pass_fds=handles,
             )
         self._pipe, self._setup = Connection(ours.detach()), setup
-        self.is_busy = False
-        self.kill = self._process.kill
+        self.is_busy, self._is_worker = False, is_worker
 
     def call(self, arguments: tuple[Any, ...]) -> Iterator[Any]:
         """What its handler yields for these arguments. Raises `Died` if it ends meanwhile."""
@@ -207,6 +208,13 @@ class Child:
                 raise
             self._setup = b""
         return self._exchange(cloudpickle.dumps(arguments))
+
+    def kill(self) -> None:
+        """Ends it, and whatever a worker has started."""
+        with suppress(ProcessLookupError, PermissionError):
+            if self._is_worker:
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
 
     def close(self) -> None:
         self.kill()
@@ -222,6 +230,8 @@ class Child:
         while True:
             try:
                 while not self._pipe.poll(_POLL_SECONDS):
+                    if self._process.poll() is not None and not self._pipe.poll():
+                        raise EOFError  # A process that it forked still has the pipe open.
                     if monitor.is_exhausting_memory():
                         raise Died("ran out of memory")
                 kind, value = pickle.loads(self._pipe.recv_bytes())

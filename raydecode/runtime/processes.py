@@ -1,6 +1,7 @@
 """Runs a small job on a few local processes, where it would end before Ray had started."""
 
 import os
+import signal
 import socket
 import sys
 import threading
@@ -191,15 +192,14 @@ class _Process:
         self._child.close()
 
     def _new_child(self) -> Child:
-        # What a transform prints must not join a command's results.
-        return Child(cloudpickle.dumps((_InChild, None)), stdout=2)
+        return Child(cloudpickle.dumps((_InChild, None)), is_worker=True)
 
 
 class _InChild:
     """A process's own side, which keeps its worker from unit to unit."""
 
     def __init__(self) -> None:
-        self._setup = b""
+        self._setup, sys.stdout = b"", sys.stderr  # That has no buffer for a kill to lose.
         threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
 
     def __call__(self, method: str, *arguments: Any) -> Iterator[Any]:
@@ -216,7 +216,7 @@ class _InChild:
 
 
 def _end_with(parent: int) -> None:
-    """Ends this process soon after a driver that was killed, which could not end it."""
+    """Ends this process's group soon after a driver that was killed, which could not end it."""
     while os.getppid() == parent:
         time.sleep(0.1)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)

@@ -129,9 +129,42 @@ def test_the_workers_end_with_a_driver_that_is_killed(awkward_videos, tmp_path):
         wait_until((tmp_path / "mark").exists)
         (worker,) = psutil.Process(driver.pid).children()
         driver.kill()
-    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 30)
+    wait_until(lambda: has_ended(worker.pid), 30)
 
 
 def waiting(timeline, rng):
     open(os.environ["MARK"], "w").close()
     wait_until(lambda: False)
+
+
+class ForksAndDies:
+    """Once, it leaves a process behind that holds all of its files open."""
+
+    def __init__(self, mark):
+        self.mark = mark
+
+    def __call__(self, frames, rows):
+        if not self.mark.exists():
+            if not (forked := os.fork()):
+                signal.pause()
+            self.mark.write_text(str(forked))
+            os.kill(os.getpid(), signal.SIGKILL)
+        print("transformed")
+        return frames
+
+
+def test_what_a_transform_forks_ends_with_it_and_what_it_prints_is_shown(
+    no_cluster, plain, tmp_path, capfd, monkeypatch
+):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    options = {"transform": ForksAndDies, "transform_kwargs": {"mark": tmp_path / "mark"}}
+    assert rd.extract([plain], tmp_path / "out", **options, **QUICK).samples == 2
+    assert "transformed" in capfd.readouterr().err
+    wait_until(lambda: has_ended(int((tmp_path / "mark").read_text())), 30)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
