@@ -262,3 +262,8 @@ def test_an_actor_loads_torch_only_for_a_video_that_has_no_proxy(copies, tmp_pat
     options |= {"proxies": build(uris[:2], tmp_path / "proxies")}
     frames = rd.read_frames(uris, sample=namespace["says_if_torch_is_loaded"], **options)
     assert in_order(collected(frames))["frame_index"].to_pylist() == [0, 0, 1]
+
+
+def test_a_frame_of_a_few_pixels_comes_from_the_source(plain, tmp_path):
+    found, right, stats = both([plain], build([plain], tmp_path), size=(1, 3))
+    assert (found, stats.proxy_misses) == (right, 1)

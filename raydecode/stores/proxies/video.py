@@ -33,6 +33,8 @@ from raydecode.video.pixels.resample import resampled
 from raydecode.video.pixels.spec import PixelSpec
 
 _SEGMENTS_AHEAD = 8
+_LEAST_SIDE = 8
+"""Below this, swscale cuts its kernel short, and no probe says how far off that is."""
 _KNOWN_STEPS = (
     *("pixel_format", "tone_map", "square_pixels", "size", "interpolation"),
     *("device", "is_fast", "has_torchcodec_colors"),
@@ -193,9 +195,11 @@ class ProxyVideo(FrameSource):
             return False
         if not (spec.pixel_format == "rgb24" or (spec.pixel_format == "gray" and piece.quality)):
             return False
-        if piece.is_tone_mapped is None:
+        if piece.is_tone_mapped is None:  # It is of version 0.1.
             seems_hdr = spec.tone_map and hdr.seems_hdr(self.index.survey)
             return not (seems_hdr and self.appearance.is_hdr)
+        if not piece.quality:
+            return False
         if spec.size is None and piece.is_reduced:
             # A random resized crop is tone-mapped and stretched first. No probe measured that.
             return not (piece.is_tone_mapped or (spec.square_pixels and self.pixel_aspect != 1))
@@ -207,7 +211,7 @@ class ProxyVideo(FrameSource):
         """For each of the frames, whether this view of its proxy is close enough to the exact."""
         whole = upright_shape(piece.source_shape, self.stream)
         is_enlarged = np.greater(view.scales(piece.shape), 1.001) & np.less(piece.shape, whole)
-        if is_enlarged.any():
+        if is_enlarged.any() or min(view.shape) < _LEAST_SIDE:
             return np.zeros(len(frames), bool)
         if not piece.quality:
             is_resized = spec.size is not None and spec.interpolation == "bilinear"
