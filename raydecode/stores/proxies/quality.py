@@ -30,8 +30,10 @@ PROBES = (*(("bilinear", size) for size in (1, 0.96, 0.875, 0.8, 0.5)), ("bicubi
 
 At exactly 1 nothing is resampled, and each chroma sample fills four pixels.
 """
-_GRAY, _PART = len(PROBES), len(PROBES) + 1
-"""Two more probes: the proxy's grey at its own size, and `resized_part` at the second probe's."""
+_GRAY = len(PROBES)
+"""One more probe: the grey of the proxy at its own size, against the source's own grey."""
+_OF_PARTS = (1, 3, 4)
+"""The last probes repeat these with `resized_part`, whose chroma is coarser."""
 _GRID = 8
 _STEPS_A_DB, _MOST_DB = 2, 48
 _NEAR = 0.01
@@ -49,14 +51,15 @@ class Quality:
     def of(cls, errors: Floats) -> "Quality":
         """From what `measured` gave for each frame."""
         steps = (_STEPS_A_DB * _decibels(errors).clip(0, _MOST_DB)).round().astype(np.uint8)
-        return cls([zlib.compress(steps[:, probe].tobytes()) for probe in range(_PART + 1)])
+        return cls([zlib.compress(steps[:, probe].tobytes()) for probe in range(steps.shape[1])])
 
     def psnr(self, frames: Ints, view: Geometry, proxy: Shape, spec: PixelSpec) -> Floats:
         """The least PSNR that this view of each frame is expected to have."""
         weights = np.outer(_weights(*view.rows), _weights(*view.columns)).ravel()
         scales = view.scales(proxy)
         probes = {at for each in scales for at in _probes_around(spec.interpolation, each)}
-        probes |= set() if spec.size else {0, _PART}  # Parts come from the unresized image.
+        if not spec.size:
+            probes = {at for each in probes for at in (each, _GRAY + 1 + _part_probe(each))}
         probes |= {_GRAY} if spec.pixel_format == "gray" else set()
         worst = np.max([_ERRORS[self._steps(at)[frames]] @ weights for at in probes], axis=0)
         return _decibels(worst)
@@ -91,6 +94,11 @@ def _probes_around(interpolation: str, wanted: float) -> list[int]:
     return above[-1:] + below[:1]
 
 
+def _part_probe(probe: int) -> int:
+    """Which of `_OF_PARTS` is of this probe's size, or else of the largest."""
+    return _OF_PARTS.index(probe) if probe in _OF_PARTS else 0
+
+
 def probe_shapes(proxy: Shape) -> list[Shape]:
     return [(max(1, int(proxy[0] * size)), max(1, int(proxy[1] * size))) for _, size in PROBES]
 
@@ -104,9 +112,11 @@ def measured(
         resized(picture, own, right.shape[:2], interpolation, is_reduced)
         for right, (interpolation, _) in zip(exact[:_GRAY], PROBES, strict=True)
     ]
-    part = resized_part(picture, own, Geometry(exact[1].shape[:2]), "bilinear", is_reduced)
-    images += [gray_of(images[0], is_tone_mapped), part]
-    return [*map(_tile_errors, images, [*exact, exact[1]])]
+    again = [exact[at] for at in _OF_PARTS]
+    views = (Geometry(each.shape[:2]) for each in again)
+    images.append(gray_of(images[0], is_tone_mapped))
+    images += [resized_part(picture, own, view, "bilinear", is_reduced) for view in views]
+    return [*map(_tile_errors, images, [*exact, *again])]
 
 
 def _tile_errors(image: Pixels, exact: Pixels) -> Floats:
