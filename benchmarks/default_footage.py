@@ -77,6 +77,11 @@ def packed_avis() -> list[Video]:
     return [replace(video, num_frames=_count_frames(video.path)) for video in map(probe, paths)]
 
 
+def ms_mpeg4_avi() -> Path:
+    """The street as it was recorded: 795 frames of 576p in DivX 3."""
+    return _from_debian(*_IN_DEBIAN["street-576p"])
+
+
 def _count_frames(path: Path) -> int:
     with av.open(path) as container:
         return sum(1 for _ in container.decode(video=0))

@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 Size = tuple[int, int]
 SIZE: Size = (224, 224)
@@ -52,3 +53,14 @@ def wanted_indices(num_frames: int, samples: int | None) -> list[int]:
     if samples is None:
         return list(range(num_frames))
     return [(2 * k + 1) * num_frames // (2 * samples) for k in range(samples)]
+
+
+CROPPED: dict[str, Any] = {"size": 256, "crop": 224}
+"""The usual recipe for training, as raydecode's options."""
+
+
+def before_crop(height: int, width: int) -> tuple[Size, tuple[slice, ...]]:
+    """The shape that `CROPPED` resizes a frame to, and the rows and columns that it keeps."""
+    down, across = (int(CROPPED["size"] * side / min(height, width)) for side in (height, width))
+    starts = (round((side - CROPPED["crop"]) / 2) for side in (down, across))
+    return (down, across), tuple(slice(start, start + CROPPED["crop"]) for start in starts)

@@ -7,10 +7,10 @@ from unittest import mock
 
 import raydecode as rd
 from benchmarks.footage import Video
-from benchmarks.job import SIZE
+from benchmarks.job import CROPPED, SIZE, before_crop
 from benchmarks.launch import scratch_folder
 from benchmarks.reference import expected
-from benchmarks.same_frames import check_near_frames, checksum
+from benchmarks.same_frames import Expected, Pixels, check_near_frames, checksum
 from raydecode.jobs import proxy
 
 _encoded: dict[object, Any] = {}
@@ -29,11 +29,24 @@ def build_proxies(manifest: str | Sequence[str], folder: str, **options: Any) ->
 
 
 @cache
-def proxy_checksums(video: Video) -> list[int]:
+def proxy_checksums(video: Video, is_cropped: bool = False) -> list[int]:
     """Of each frame of a video's proxy at ``SIZE``, once those are found near the exact ones."""
     path, every = str(video.path), range(video.num_frames)
+    options = CROPPED if is_cropped else {"size": SIZE}
     with scratch_folder() as folder:
-        reader = rd.FrameReader(proxies=build_proxies([path], str(folder)), size=SIZE)
+        reader = rd.FrameReader(proxies=build_proxies([path], str(folder)), **options)
         frames = reader.get_frames_at(path, every).numpy()
-    check_near_frames(((path, at, frames[at]) for at in every), {path: expected(video, every)})
+    right = Expected([*every], _cropped(video)) if is_cropped else expected(video, every)
+    check_near_frames(((path, at, frames[at]) for at in every), {path: right})
     return [checksum(frame) for frame in frames]
+
+
+@cache
+def cropped_checksums(video: Video) -> list[int]:
+    """Of each exact frame, as `CROPPED` has it."""
+    return [checksum(frame) for frame in _cropped(video)]
+
+
+def _cropped(video: Video) -> Pixels:
+    shape, box = before_crop(video.height, video.width)
+    return expected(video, [], shape).frames[:, *box]

@@ -7,11 +7,12 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.contenders.training import CLIP_LENGTH
+from benchmarks.job import CROPPED
 from benchmarks.same_frames import Pixels
 
 Clips = tuple[dict[str, float], Pixels]
 """The figures, and each video's clip."""
-SIDE, CROP = 256, 224
+SIDE, CROP = CROPPED["size"], CROPPED["crop"]
 _BATCH = 16
 
 
@@ -56,29 +57,21 @@ class _Timed:
 
 def torchcodec(wanted: dict[str, list[int]], seek_mode: str) -> Clips:
     """The shorter side to ``SIDE``, and the centre cut out."""
-    import torch
     from torchcodec.decoders import VideoDecoder
 
+    from benchmarks.contenders.video_decoder import frames_at
     from raydecode.runtime.worker import keep_freed_memory
 
-    def read(path: str, result: Pixels) -> None:
+    def read(path: str) -> Pixels:
         decoder = VideoDecoder(path, seek_mode=seek_mode, num_ffmpeg_threads=1)
-        sides = decoder.metadata.height, decoder.metadata.width
-        shape = [int(SIDE * side / min(sides)) for side in sides]
-        top, left = (round((side - CROP) / 2) for side in shape)
-        for at in range(0, len(result), 2):  # A few at a time stay in the cache.
-            frames = decoder.get_frames_at(wanted[path][at : at + 2]).data
-            frames = torch.nn.functional.interpolate(frames, shape, mode="bilinear", antialias=True)
-            part = frames[..., top : top + CROP, left : left + CROP]
-            result[at : at + 2] = part.permute(0, 2, 3, 1).numpy()
+        return frames_at(decoder, wanted[path], is_cropped=True).numpy()
 
     keep_freed_memory()
-    torch.set_num_threads(1)
     clips = _room_for(len(wanted))
-    read(next(iter(wanted)), clips[0])
+    read(next(iter(wanted)))
     began = time.perf_counter()
     for path, clip in zip(wanted, clips, strict=True):
-        read(path, clip)
+        clip[...] = read(path)
     return {"seconds": time.perf_counter() - began}, clips
 
 

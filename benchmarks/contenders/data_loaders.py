@@ -38,7 +38,7 @@ class Clips(Dataset[Batch]):
         starts = torch.randint(max(1, len(decoder) - int(steps[-1])), (self._together, 1))
         indices = (starts + steps).clamp(max=len(decoder) - 1)
         distinct, places = indices.unique(return_inverse=True)
-        frames = frames_at(decoder, distinct.tolist())
+        frames = frames_at(decoder, distinct.tolist(), self._training.is_cropped)
         clips = frames[None] if indices.shape == (1, len(distinct)) else frames[places]
         return torch.full((self._together,), video), indices, clips
 

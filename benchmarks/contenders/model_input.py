@@ -55,6 +55,19 @@ def decord_script(paths: list[str], module: str) -> Figures:
     return {"seconds": time.perf_counter() - began}
 
 
+def middle_clip(paths: list[str], module: str) -> Figures:
+    """Opens each video anew, and takes 16 frames at stride 4 from its middle."""
+    decord = importlib.import_module(module)
+    decord.VideoReader(paths[0])[0]
+    began = time.perf_counter()
+    for path in paths:
+        video = decord.VideoReader(path, num_threads=1)
+        frames = video.get_batch(len(video) // 2 + 4 * np.arange(16)).asnumpy()
+        if len(frames) != 16:
+            raise FramesDiffer(f"{path} gave the shape {frames.shape}")
+    return {"seconds": time.perf_counter() - began}
+
+
 def one_pass(paths: list[str], ordered: bool) -> Figures:
     _start_ray(len(usable_cores()))
     began = time.perf_counter()

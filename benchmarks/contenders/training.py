@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from benchmarks.job import SIZE
+from benchmarks.job import CROPPED, SIZE
 from benchmarks.same_frames import checksum
 
 CLIP_LENGTH, CLIP_STRIDE = 16, 4
@@ -47,6 +47,7 @@ class Training:
         clips: How many a video, or 0 for LeRobot's rows.
         file_frames, file_bytes: Of each video of a LeRobot dataset.
         block_size: For s3fs.
+        is_cropped: Frames are resized by their shorter side and cropped, not stretched.
     """
 
     loader: Literal["raydecode", "dataloader", "dataloader_grouped", "read_lerobot"]
@@ -58,6 +59,7 @@ class Training:
     file_bytes: int = 0
     block_size: int = 0
     proxies: str | None = None
+    is_cropped: bool = False
 
     def save(self, path: Path) -> Path:
         path.write_text(json.dumps(asdict(self)))
@@ -78,7 +80,7 @@ def _raydecode(training: Training, work: Pass) -> Iterable[Batch]:
         clips = rd.read_frames(
             pa.table({"uri": work.videos, "video": np.arange(len(work.videos))}),
             sample=rd.Clips(CLIP_LENGTH, stride=CLIP_STRIDE, count=training.clips, random=True),
-            size=SIZE,
+            **(CROPPED if training.is_cropped else {"size": SIZE}),
             keep_columns=["video"],
             shuffle=True,
             proxies=training.proxies,

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torchcodec.decoders import VideoDecoder
 
 from benchmarks.contenders.tables import frame_table
-from benchmarks.job import SIZE, wanted_indices
+from benchmarks.job import SIZE, before_crop, wanted_indices
 
 # Full-size frames are resized a few at a time, while they are in the cache. Larger batches also
 # get fresh pages from the kernel at every call.
@@ -25,15 +25,17 @@ def read_frames(
     return indices, frames_at(decoder, indices).numpy()
 
 
-def frames_at(decoder: VideoDecoder, indices: list[int]) -> torch.Tensor:
-    """The frames at ``SIZE``, as ``[N, H, W, 3]``. Rising indices are the quickest."""
+def frames_at(decoder: VideoDecoder, indices: list[int], is_cropped: bool = False) -> torch.Tensor:
+    """The frames stretched or cropped to ``SIZE``, as ``[N, H, W, 3]``. Rising ones are quickest."""
     step = max(1, _BYTES_PER_CALL // (decoder.metadata.height * decoder.metadata.width * 3))
+    sides = decoder.metadata.height, decoder.metadata.width
+    shape, box = before_crop(*sides) if is_cropped else (SIZE, ())
     resized = torch.empty((len(indices), *SIZE, 3), dtype=torch.uint8)
     for start in range(0, len(indices), step):
         # These are uint8 and channels-last in memory, which is torch's vectorised path.
         frames = decoder.get_frames_at(indices[start : start + step]).data
-        frames = torch.nn.functional.interpolate(frames, SIZE, mode="bilinear", antialias=True)
-        resized[start : start + step] = frames.permute(0, 2, 3, 1)
+        frames = torch.nn.functional.interpolate(frames, shape, mode="bilinear", antialias=True)
+        resized[start : start + step] = frames[..., *box].permute(0, 2, 3, 1)
     return resized
 
 

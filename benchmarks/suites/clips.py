@@ -13,7 +13,8 @@ from benchmarks.contenders.training import Pass, Training
 from benchmarks.default_footage import shrunk
 from benchmarks.footage import Video, lay_out
 from benchmarks.launch import scratch_folder, usable_cores
-from benchmarks.proxy_folder import build_proxies, proxy_checksums
+from benchmarks.proxy_folder import build_proxies, cropped_checksums, proxy_checksums
+from benchmarks.reference import checksums
 from benchmarks.results import Figures
 from benchmarks.seek_mode import fastest_seek_mode
 from benchmarks.settings import Settings
@@ -61,13 +62,13 @@ def cases(settings: Settings) -> Iterator[Case]:
     )
     yield Case(
         "proxy-train",
-        f"One a video, by proxy: {title}. The second DataLoader reads copies made by "
-        "`ffmpeg -vf scale=-2:256`; on S3, a request takes 30 ms",
+        f"One a video, by proxy, cropped from 256: {title}. The second DataLoader reads "
+        "copies made by `ffmpeg -vf scale=-2:256`; on S3, a request takes 30 ms",
         partial(_set_up_proxies, settings),
         (
             Contender("raydecode", partial(_by_proxy, "local")),
-            Contender("dataloader", lambda work: _run("dataloader", work.sources)),
-            Contender("dataloader_256p", lambda work: _run("dataloader", work.shrunk)),
+            Contender("dataloader", lambda work: _run("dataloader", work.sources, True)),
+            Contender("dataloader_256p", lambda work: _run("dataloader", work.shrunk, True)),
             Contender("raydecode_s3", partial(_by_proxy, "s3")),
         ),
     )
@@ -83,12 +84,15 @@ def _set_up(settings: Settings, clips: int) -> Iterator[_Work]:
         yield _Work(footage, [str(scratch / "videos" / name) for name in names], clips)
 
 
-def _run(loader: Any, work: _Work) -> Figures:
+def _run(loader: Any, work: _Work, is_cropped: bool = False) -> Figures:
     passes = [Pass(work.paths), Pass(work.paths[: len(work.footage)])]
     seek_mode = fastest_seek_mode(work.footage)
-    training = Training(loader, passes, len(usable_cores()), work.clips, seek_mode)
+    training = Training(
+        loader, passes, len(usable_cores()), work.clips, seek_mode, is_cropped=is_cropped
+    )
     videos = work.footage * (len(work.paths) // len(work.footage))
-    return {"ms a clip": milliseconds_an_item(training, videos)}
+    reference = cropped_checksums if is_cropped else checksums
+    return {"ms a clip": milliseconds_an_item(training, videos, None, reference)}
 
 
 @contextmanager
@@ -116,6 +120,9 @@ def _set_up_proxies(settings: Settings) -> Iterator[_ProxyWork]:
 def _by_proxy(place: str, work: _ProxyWork) -> Figures:
     (paths, proxies), footage = work.places[place], work.sources.footage
     passes = [Pass(paths), Pass(paths[: len(footage)])]
-    training = Training("raydecode", passes, len(usable_cores()), 1, proxies=proxies)
+    training = Training(
+        "raydecode", passes, len(usable_cores()), 1, proxies=proxies, is_cropped=True
+    )
     videos, environment = footage * (len(paths) // len(footage)), work.store.environment
-    return {"ms a clip": milliseconds_an_item(training, videos, environment, proxy_checksums)}
+    reference = partial(proxy_checksums, is_cropped=True)
+    return {"ms a clip": milliseconds_an_item(training, videos, environment, reference)}

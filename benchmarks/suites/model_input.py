@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.case import Case, Contender
+from benchmarks.default_footage import ms_mpeg4_avi
 from benchmarks.footage import lay_out
 from benchmarks.launch import scratch_folder
 from benchmarks.resident import Residents, residents
@@ -21,7 +22,7 @@ class _Work:
     processes: Residents
 
     def __str__(self) -> str:
-        return f"{len(self.paths)} H.264 videos"
+        return f"{len(self.paths)} videos"
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -49,6 +50,15 @@ def cases(settings: Settings) -> Iterator[Case]:
         ),
     )
     yield Case(
+        "decord-avi",
+        "Opening an MS-MPEG4 AVI and a clip from its middle, by a decord script with either import",
+        partial(_set_up_avi, settings),
+        (
+            contender("raydecode", "middle_clip", "raydecode.decord"),
+            contender("decord", "middle_clip", "decord", "decord"),
+        ),
+    )
+    yield Case(
         "ordered",
         "A pass over shuffled clips, in a fixed order and as they come",
         partial(_set_up, settings, 30, one_core=False),
@@ -70,6 +80,12 @@ def _set_up(settings: Settings, copies: int, one_core: bool) -> Iterator[_Work]:
     with scratch_folder() as scratch, residents(one_core=one_core) as processes:
         names = lay_out(settings.of_codec("h264") * settings.scaled(copies), scratch / "videos")
         yield _Work([str(scratch / "videos" / name) for name in names], scratch, processes)
+
+
+@contextmanager
+def _set_up_avi(settings: Settings) -> Iterator[_Work]:
+    with scratch_folder() as scratch, residents(one_core=True) as processes:
+        yield _Work([str(ms_mpeg4_avi())] * settings.scaled(20), scratch, processes)
 
 
 def _run(who: str, function: str, argument: object, work: _Work) -> Figures:

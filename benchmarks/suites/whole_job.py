@@ -10,6 +10,7 @@ from benchmarks.case import Case, Contender
 from benchmarks.contenders.commands import DECORD_LACKS, raydecode_extract, raydecode_fast, script
 from benchmarks.footage import Video
 from benchmarks.job import Job
+from benchmarks.launch import usable_cores
 from benchmarks.results import Figures
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload, steady_seconds
@@ -32,7 +33,15 @@ def cases(settings: Settings) -> Iterator[Case]:
         (
             Contender("raydecode", partial(_whole, raydecode_extract, "tensor")),
             Contender("raydecode_in_process", partial(_whole, _with_actors(0), "tensor")),
-            Contender("raydecode_on_ray", partial(_whole, _with_actors(2), "tensor")),
+        ),
+    )
+    yield Case(
+        "ray-start",
+        "The same on Ray, where nearly all the time is start-up",
+        partial(nullcontext, Workload(smallest, 8, 1)),
+        (
+            Contender("raydecode", partial(_whole, _with_actors(len(usable_cores())), "tensor")),
+            _plain("actor_pool", "tensor"),
         ),
     )
     for suffix, group in groups.items():
