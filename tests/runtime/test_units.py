@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -130,3 +131,14 @@ def test_a_large_video_is_indexed_once_for_all_epochs_unless_it_changes(
     with open(video, "ab") as file:
         file.write(b"\0\0\0\x08free")
     assert planned(2)[1] >= first
+
+
+@pytest.mark.parametrize(("streams", "most"), [(False, 128), (True, 16)])
+def test_an_extraction_of_very_many_videos_has_larger_units(monkeypatch, streams, most):
+    monkeypatch.setattr(planner, "_MANY_VIDEOS", 100)
+    options = validated(DatasetOptions, {"sample": "uniform:8", "size": 224})
+    manifest = open_manifest([f"{n}.mp4" for n in range(2000)])
+    plan = planner.Planner(make_spec(options, manifest), Executor(options), streams=streams)
+    (bucket,) = buckets.buckets_of(manifest, plan.executor)
+    counts = [unit.videos for unit in plan.units(bucket)]
+    assert (max(counts), sum(counts)) == (most, 2000)
