@@ -26,7 +26,7 @@ def read_frames(
 
 
 def frames_at(decoder: VideoDecoder, indices: list[int], is_cropped: bool = False) -> torch.Tensor:
-    """The frames stretched or cropped to ``SIZE``, as ``[N, H, W, 3]``. Rising ones are quickest."""
+    """The frames stretched or cropped to ``SIZE``, as ``[N, H, W, 3]``. Rising ones are faster."""
     step = max(1, _BYTES_PER_CALL // (decoder.metadata.height * decoder.metadata.width * 3))
     sides = decoder.metadata.height, decoder.metadata.width
     shape, box = before_crop(*sides) if is_cropped else (SIZE, ())

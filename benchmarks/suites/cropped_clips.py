@@ -1,10 +1,15 @@
 """The usual crops for training, by proxy, on one core."""
 
+import itertools
+import json
 import math
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -15,8 +20,8 @@ from benchmarks.case import Case, Contender
 from benchmarks.contenders.cropped_clips import CROP, SIDE
 from benchmarks.contenders.training import CLIP_LENGTH, CLIP_STRIDE
 from benchmarks.errors import BenchmarkError, FramesDiffer
-from benchmarks.footage import lay_out
-from benchmarks.launch import scratch_folder
+from benchmarks.footage import Video, lay_out
+from benchmarks.launch import launch, scratch_folder
 from benchmarks.proxy_folder import build_proxies
 from benchmarks.resident import Residents, residents
 from benchmarks.results import Figures
@@ -24,11 +29,14 @@ from benchmarks.same_frames import Pixels
 from benchmarks.seek_mode import fastest_seek_mode
 from benchmarks.settings import Settings
 
+KOHAKUCLIP = "RAYDECODE_BENCHMARK_KOHAKUCLIP"
+"""Names a Python 3.13 that has `kohakuclip`."""
 _CLIPS = rd.Clips(CLIP_LENGTH, stride=CLIP_STRIDE, random=True)
 
 
 @dataclass(frozen=True)
 class _Work:
+    footage: tuple[Video, ...]
     paths: list[str]
     options: dict[str, Any]
     proxies: str
@@ -45,11 +53,12 @@ def cases(settings: Settings) -> Iterator[Case]:
     title = f"A random clip of {CLIP_LENGTH} at stride {CLIP_STRIDE} by proxy, on one core"
     ours = Contender("raydecode", partial(_ours, _CLIPS))
     aligned = Contender("raydecode_aligned", partial(_ours, replace(_CLIPS, align=True)))
+    kohakuclip = [Contender("kohakuclip", _kohakuclip)] if KOHAKUCLIP in os.environ else []
     yield Case(
         "proxy-crop",
         f"{title}, at size {SIDE} and cropped to {CROP}",
         partial(_set_up, settings, SIDE, size=SIDE),
-        (ours, aligned, Contender("torchcodec", _torchcodec)),
+        (ours, aligned, Contender("torchcodec", _torchcodec), *kohakuclip),
     )
     yield Case(
         "proxy-random-crop",
@@ -69,7 +78,13 @@ def _set_up(settings: Settings, side: int, **options: Any) -> Iterator[_Work]:
         paths = [str(scratch / "videos" / name) for name in names]
         proxies = build_proxies(paths, str(scratch / "proxies"), size=side)
         yield _Work(
-            paths, options | {"crop": CROP}, proxies, fastest_seek_mode(videos), processes, {}
+            videos,
+            paths,
+            options | {"crop": CROP},
+            proxies,
+            fastest_seek_mode(videos),
+            processes,
+            {},
         )
 
 
@@ -99,3 +114,18 @@ def _torchcodec(work: _Work) -> Figures:
     if not all(map(np.array_equal, clips, right)):
         raise FramesDiffer("its clips are not raydecode's exact ones")
     return figures
+
+
+def _kohakuclip(work: _Work) -> Figures:
+    scratch = Path(work.proxies).parent
+    if not (folder := scratch / "distinct").exists():
+        folder.mkdir()
+        for video in work.footage:
+            shutil.copy(video.path, folder)
+    names = itertools.cycle(video.path.stem for video in work.footage)
+    wanted = list(zip(names, _exact(_CLIPS, work)[0], strict=False))
+    places = {"videos": str(folder), "copies": str(scratch / "copies")}
+    asked = places | {"wanted": wanted, "dB": _ours(_CLIPS, work)["mean dB"]}
+    (file := scratch / "kohakuclip.json").write_text(json.dumps(asked))
+    ended = launch(["benchmarks.contenders.kohaku_clips", str(file)], python=os.environ[KOHAKUCLIP])
+    return json.loads(ended.output.splitlines()[-1])
