@@ -5,6 +5,8 @@ from functools import cache
 from typing import Any
 from unittest import mock
 
+import av
+
 import raydecode as rd
 from benchmarks.footage import Video
 from benchmarks.job import CROPPED, SIZE, before_crop
@@ -48,5 +50,6 @@ def cropped_checksums(video: Video) -> list[int]:
 
 
 def _cropped(video: Video) -> Pixels:
-    shape, box = before_crop(video.height, video.width)
+    with av.open(video.path) as container:
+        shape, box = before_crop(video.height, container.streams.video[0].width)
     return expected(video, [], shape).frames[:, *box]
