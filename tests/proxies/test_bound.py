@@ -69,6 +69,11 @@ def test_no_frame_is_under_the_bound(folder, name, recipe):
         assert np.isfinite(found).mean() >= 0.5
 
 
+def test_no_random_crop_of_sharp_colours_is_under_the_bound(folder):
+    for seed in range(12):
+        assert psnrs(folder / "sharp.mp4", folder / "proxies", seed=seed, **CROPS).min() >= 35
+
+
 def test_a_crop_comes_by_proxy_only_if_that_has_the_pixels_for_it(folder, caplog):
     def by_proxy(*crop_scale):
         found = psnrs(folder / "soft.mp4", folder / "proxies", crop_scale=crop_scale, **CROPS)

@@ -32,8 +32,10 @@ At exactly 1 nothing is resampled, and each chroma sample fills four pixels.
 """
 _GRAY = len(PROBES)
 """One more probe: the grey of the proxy at its own size, against the source's own grey."""
-_OF_PARTS = (1, 3, 4)
+_OF_PARTS = (1, 3)
 """The last probes repeat these with `resized_part`, whose chroma is coarser."""
+_PARTS_EXCESS = 1.15
+"""How much larger a part's mean square may be, as its edges fall elsewhere than a probe's."""
 _GRID = 8
 _STEPS_A_DB, _MOST_DB = 2, 48
 _NEAR = 0.01
@@ -58,11 +60,11 @@ class Quality:
         weights = np.outer(_weights(*view.rows), _weights(*view.columns)).ravel()
         scales = view.scales(proxy)
         probes = {at for each in scales for at in _probes_around(spec.interpolation, each)}
-        if not spec.size:
-            probes = {at for each in probes for at in (each, _GRAY + 1 + _part_probe(each))}
+        if not spec.size:  # A probe of half the size would hide coarse chroma, so the next serves.
+            probes |= {_GRAY + 1 + (PROBES[at][1] < PROBES[_OF_PARTS[1]][1]) for at in probes}
         probes |= {_GRAY} if spec.pixel_format == "gray" else set()
         worst = np.max([_ERRORS[self._steps(at)[frames]] @ weights for at in probes], axis=0)
-        return _decibels(worst)
+        return _decibels(worst if spec.size else _PARTS_EXCESS * worst)
 
     def _steps(self, probe: int) -> Any:
         if probe not in self._inflated:
@@ -92,11 +94,6 @@ def _probes_around(interpolation: str, wanted: float) -> list[int]:
     above = [at for at, size in own.items() if size >= wanted - _NEAR]
     below = [at for at, size in own.items() if size <= wanted + _NEAR and at]
     return above[-1:] + below[:1]
-
-
-def _part_probe(probe: int) -> int:
-    """Which of `_OF_PARTS` is of this probe's size, or else of the largest."""
-    return _OF_PARTS.index(probe) if probe in _OF_PARTS else 0
 
 
 def probe_shapes(proxy: Shape) -> list[Shape]:
