@@ -19,7 +19,8 @@ DATA = Path(__file__).parent / "data" / "stored"
 NAMES = ["plain.mp4", "counted.avi", "large.mp4", "missing.mp4"]
 ROWS = {"uri": [f"s3://stored/{name}" for name in NAMES], "label": [7, 8, 9, 10]}
 OPTIONS = {"sample": rd.Every(60), "size": (48, 80), "backend": "pyav"}
-every_version = pytest.mark.parametrize("version", range(1, max(versioned.VERSIONS.values()) + 1))
+NEWEST = max(versioned.VERSIONS[name] for name in (versioned.RUN_FORMAT, versioned.INDEX_FORMAT))
+every_version = pytest.mark.parametrize("version", range(1, NEWEST + 1))
 
 
 @pytest.fixture(scope="module")

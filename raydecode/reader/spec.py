@@ -104,8 +104,9 @@ class JobSpec:
 
     @property
     def backend(self) -> BackendName:
-        assert self.settled_backend, "call with_backend first"
-        return self.settled_backend
+        backend = self.settled_backend or self.options.backend
+        assert backend != "auto", "call with_backend first"
+        return backend
 
     def with_backend(self, backend: BackendName) -> JobSpec:
         """The job with its back end settled. All workers use one, as pixels can differ by it."""

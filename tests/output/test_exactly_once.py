@@ -33,7 +33,7 @@ def kill(processes):
 
 def is_actor(process):
     with contextlib.suppress(psutil.Error):
-        return process.cmdline()[0].startswith("ray::MapWorker")
+        return "".join(process.cmdline()).startswith("ray::MapWorker")
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
@@ -43,7 +43,8 @@ def test_a_run_killed_at_any_point_ends_with_every_row_once(copies, tmp_path, ra
     arguments = ["extract", tmp_path / "videos", out, *SLOW, "--json"]
     # A driver dies on a cluster that lives on. The others start their own, to own its processes.
     environment = {**os.environ, **(ray_cluster if victim == "driver" else {})}
-    job = psutil.Popen(command(*arguments), env=environment, stderr=subprocess.DEVNULL)
+    on_ray = command(*arguments, "--num-actors", 2)
+    job = psutil.Popen(on_ray, env=environment, stderr=subprocess.DEVNULL)
     try:
         files = rng.randint(2 if victim == "worker" else 1, 17)
         wait_until(lambda: sum(len(names) for *_, names in os.walk(out)) >= files)

@@ -255,13 +255,13 @@ def says_if_torch_is_loaded(timeline, rng):
 
 @pytest.mark.usefixtures("ray_cluster")
 def test_an_actor_loads_torch_only_for_a_video_that_has_no_proxy(copies, tmp_path):
-    uris = copies(3)
+    uris = copies(4)
     namespace = {"sys": sys}  # Importing this module in the actor would load torch.
     exec(inspect.getsource(says_if_torch_is_loaded), namespace)
     options = {"size": 64, "crop": 56, "random_resized_crop": True, "num_actors": 1}
-    options |= {"proxies": build(uris[:2], tmp_path / "proxies")}
+    options |= {"proxies": build([*uris[:2], uris[3]], tmp_path / "proxies")}
     frames = rd.read_frames(uris, sample=namespace["says_if_torch_is_loaded"], **options)
-    assert in_order(collected(frames))["frame_index"].to_pylist() == [0, 0, 1]
+    assert in_order(collected(frames))["frame_index"].to_pylist() == [0, 0, 0, 1]
 
 
 def test_a_frame_of_a_few_pixels_comes_from_the_source(plain, tmp_path):
