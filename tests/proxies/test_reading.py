@@ -15,6 +15,7 @@ import pytest
 
 import raydecode as rd
 from raydecode.options.models import FrameOptions, JobOptions
+from raydecode.reader import budget
 from raydecode.reader.opener import Opener
 from raydecode.storage import VideoRef
 from raydecode.stores.proxies import encode, store, video
@@ -267,3 +268,13 @@ def test_an_actor_loads_torch_only_for_a_video_that_has_no_proxy(copies, tmp_pat
 def test_a_frame_of_a_few_pixels_comes_from_the_source(plain, tmp_path):
     found, right, stats = both([plain], build([plain], tmp_path), size=(1, 3))
     assert (found, stats.proxy_misses) == (right, 1)
+
+
+def test_many_long_clips_end_where_a_proxys_pictures_outweigh_the_frames(
+    plain, tmp_path, monkeypatch
+):
+    options = {"size": 16, "crop": 14, "random_crop": True, "proxies": build([plain], tmp_path)}
+    reader = rd.FrameReader(sample="clips:4,stride=20,count=300,random", **options)
+    expected = reader.read([plain])
+    monkeypatch.setattr(budget, "WAITING_BYTES", 200_000)
+    assert reader.read([plain]) == expected

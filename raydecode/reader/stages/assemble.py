@@ -72,7 +72,7 @@ class _Assembler:
         crop = framing.reading.options.crop
         self._crop_bytes = self._cost(crop) if crop else 0
         self._frame_bytes = 0
-        """Of the largest frame so far, before its crop."""
+        """Of the largest frame so far, before its crop, or of its picture if it keeps that."""
         self._pass = _Pass(framing, 0, len(samples))
 
     def outcomes(self) -> Iterator[Outcome]:
@@ -147,7 +147,7 @@ class _Assembler:
     def _hold(self, index: int, frame: Frame) -> None:
         """Holds each sample's image of a frame, or the whole frame if that takes less room."""
         framing, whole = self._framing, self._cost(frame.shape)
-        self._frame_bytes = max(self._frame_bytes, whole)
+        self._frame_bytes = max(self._frame_bytes, whole, _bytes_of(frame))
         framing.convert(frame, self._length)
         users = self._pass.users(index) if framing.differs_by_sample else [_SHARED]
         each = self._crop_bytes or whole
