@@ -337,6 +337,11 @@ class FrameOptions(SourceOptions):
         return self.precision == "fast" and can_be_close and not self.drop
 
     @property
+    def crops_first(self) -> bool:
+        """Whether fast precision converts only what a crop keeps. Views together keep it all."""
+        return self.is_fast and bool(self.crop) and self.views == 1
+
+    @property
     def decoder(self) -> Backend:
         # PyAV loads no torch, and TorchCodec converts only to RGB.
         needs_pyav = self.is_fast or self.pixel_format != "rgb24"

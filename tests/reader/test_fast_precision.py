@@ -81,6 +81,40 @@ def test_vivid_noise_keeps_the_bound_under_every_interpolation(tmp_path, width, 
     assert_near_exact(path, crop=64, random_resized_crop=True, interpolation=interpolation)
 
 
+@pytest.mark.parametrize("width", [640, 602])
+def test_a_crop_is_cut_before_it_is_converted_and_keeps_the_bound(tmp_path, width, monkeypatch):
+    bars = f"-f lavfi -i color=gray:{width}x360,geq=128+999*sin(X+Y/9):255*random(1):128"
+    awkward.ffmpeg(f"{bars} -frames:v 6 -pix_fmt yuv420p -c:v ffv1", path := tmp_path / "a.mkv")
+    converted, convert = [], swscale.part_of
+
+    def noting(picture, rows, columns):
+        converted.append(columns.stop - columns.start)
+        return convert(picture, rows, columns)
+
+    monkeypatch.setattr(swscale, "part_of", noting)
+    assert_near_exact(path, size=200, crop=100)
+    assert len(converted) == 6
+    assert max(converted) < 0.8 * width
+    for size in (None, 360, 255, 100, (90, 211)):
+        assert_near_exact(path, size=size, crop=(64, 77), random_crop=True, random_flip=True)
+        assert_near_exact(path, size=size, crop=48, random_resized_crop=True)
+
+
+def test_a_crop_has_the_same_pixels_on_threads_and_in_any_number_of_clips(tmp_path):
+    path = scene(tmp_path / "a.mp4", "-g 8")
+    options = {"precision": "fast", "size": 128, "crop": 112, "random_crop": True}
+    first = None
+    for count, threads in ((1, 1), (1, 2), (60, 1)):
+
+        def sample(timeline, rng, count=count):
+            return [[3, 20, 37]] * count
+
+        sample.clip_length = 3
+        table = rd.FrameReader(sample=sample, num_threads=threads, **options).read([path])
+        first = pixels(table, "clip")[0] if first is None else first
+        np.testing.assert_equal(pixels(table, "clip")[0], first)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 def test_borders_and_stripes_keep_the_bound_at_any_shape(dtype):
     random, white = np.random.default_rng(0), np.iinfo(dtype).max

@@ -59,7 +59,7 @@ class Framing:
         return self.reading.video.cost(indices, self.pixels, self._cuts)
 
     def convert(self, frame: Frame, count: int) -> None:
-        """Converts a frame to its whole image, and counts that in the stats.
+        """Converts a frame to its whole image, unless it crops first, and times that.
 
         It first raises `VideoError` if ``count`` such frames are too large for one output row.
         """
@@ -70,7 +70,8 @@ class Framing:
             reading.has_counted_losses = True
             reading.stats.hdr_videos += frame.loses == "hdr"
             reading.stats.deep_videos += frame.loses == "deep"
-        if not frame.crops_first and (frame.image.shape[:2] != frame.decoded_shape or options.crop):
+        shape = frame.shape if frame.crops_first else frame.image.shape[:2]
+        if shape != frame.decoded_shape or options.crop:
             heap.frame_freed(pixel_bytes * math.prod(frame.decoded_shape))
         reading.stats.convert_seconds += time.perf_counter() - began
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -37,10 +37,11 @@ _LEAST_SIDE = 8
 """Below this, swscale cuts its kernel short, and no probe says how far off that is."""
 _KNOWN_STEPS = (
     *("pixel_format", "tone_map", "square_pixels", "size", "interpolation"),
-    *("device", "is_fast", "has_torchcodec_colors"),
+    *("device", "is_fast", "crops_first", "has_torchcodec_colors"),
 )
 """The fields of a `PixelSpec` that a proxy can honour. A job that sets another reads the source."""
 _warned: set[str] = set()
+_touched = lru_cache(16)(Geometry.touched)  # It is the same for all of a clip's frames.
 
 _Decoding = list[tuple[Piece, Ints, Iterator[Decoded]]]
 """Pieces, each with the frames that it gives, and its decoding of them."""
@@ -293,9 +294,6 @@ class _ProxyFrame(Frame):
         """Its picture, and the resized image that a `size` may make it keep."""
         return 3 * math.prod(self._picture.shape) + (super().nbytes if self._spec.size else 0)
 
-    def settled(self) -> Frame:
-        return self
-
     def _converted(self) -> Image:
         piece, kernel = self._piece, self._spec.interpolation
         if piece.quality is None:
@@ -309,7 +307,7 @@ class _ProxyFrame(Frame):
         is_resized_first = not is_as_stored and (self._spec.size or not piece.is_reduced)
         if geometry.is_all_of(self.shape) and (is_as_stored or is_resized_first):
             return self.image
-        box, inner = geometry.touched(self.shape)
+        box, inner = _touched(geometry, self.shape)
         is_cut = tuple(each.stop - each.start for each in box) == geometry.shape
         if is_as_stored and is_cut:
             return self._in_format(swscale.rgb_part(picture, *box))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -21,9 +22,6 @@ class Frame:
     is too large can be refused, without touching a pixel.
     """
 
-    crops_first = False
-    """Whether `cut` converts only its own part, so that `image` is best left alone."""
-
     def __init__(
         self, picture: Picture, spec: PixelSpec, video: Described, stands_for: Shape | None = None
     ) -> None:
@@ -32,6 +30,11 @@ class Frame:
         self._image: Image | None = None
         self.decoded_shape = picture.shape
         self.shape: Shape = spec.shape_for(stands_for or picture.shape, video)
+
+    @cached_property
+    def crops_first(self) -> bool:
+        """Whether `cut` converts only its own part, so that `image` is best left alone."""
+        return self._spec.can_crop_first(self._picture, self._video)
 
     @property
     def image(self) -> Image:
@@ -43,7 +46,9 @@ class Frame:
     @property
     def nbytes(self) -> int:
         """About what it holds once it has `settled`."""
-        return self._spec.layout.nbytes * self.shape[0] * self.shape[1]
+        return self._spec.layout.nbytes * math.prod(
+            self.decoded_shape if self.crops_first else self.shape
+        )
 
     @cached_property
     def loses(self) -> str | None:
@@ -51,9 +56,10 @@ class Frame:
         return color.lost_in_rgb(self._picture, self._video.stream)
 
     def settled(self) -> Frame:
-        """Converts now, frees the picture and gives the frame itself. For one that will wait."""
-        _ = self.image, self.loses
-        vars(self).pop("_picture", None)
+        """Readies it to wait: converts it, and frees the picture, unless it `crops_first`."""
+        if not self.crops_first:
+            _ = self.image, self.loses
+            vars(self).pop("_picture", None)
         return self
 
     def cut(self, geometry: Geometry | None = None) -> Image:
@@ -71,7 +77,11 @@ class Frame:
         """A copy of the geometry's rectangle, resized if the geometry's shape is another."""
         if geometry.is_all_of(self.shape):
             return self.image
-        part = self.image[geometry.box(self.shape)]
+        box = geometry.box(self.shape)
+        if self.crops_first:
+            part = applied(self._spec.steps(self._picture, self._video, box), self._picture)
+        else:
+            part = self.image[box]
         if part.shape[:2] != geometry.shape:
             return images.pooled(self._spec.resized(part, geometry.shape))
         # A view would keep the whole frame alive.

@@ -88,6 +88,10 @@ def resized_shape(shape: tuple[int, int], size: Size | None) -> tuple[int, int]:
     return (longer, size) if width <= height else (size, longer)
 
 
+Box = tuple[slice, ...]
+"""Some rows, and some columns."""
+
+
 class Geometry(NamedTuple):
     """What a sample shows of a frame: one rectangle, at one size, mirrored or not."""
 
@@ -102,12 +106,12 @@ class Geometry(NamedTuple):
         """Whether an image of this shape needs neither a crop nor a resize."""
         return self.shape == image[:2] and self.rows == self.columns == (0, 1)
 
-    def box(self, frame: tuple[int, int]) -> tuple[slice, ...]:
+    def box(self, frame: tuple[int, int]) -> Box:
         """The rectangle's rows and columns in a frame of this shape."""
         spans = zip((self.rows, self.columns), frame, strict=True)
         return tuple(slice(round(low * side), round(high * side)) for (low, high), side in spans)
 
-    def touched(self, frame: tuple[int, int]) -> tuple[tuple[slice, ...], "Geometry"]:
+    def touched(self, frame: tuple[int, int]) -> tuple[Box, "Geometry"]:
         """The rows and columns that the rectangle touches in a frame, and its place in those."""
         box, spans = [], []
         for (start, stop), side in zip((self.rows, self.columns), frame, strict=True):

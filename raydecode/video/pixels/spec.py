@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -15,7 +16,7 @@ from raydecode.video.container.appearance import Appearance
 from raydecode.video.picture import Picture, Shape, in_torchcodec_colors
 from raydecode.video.pixels import color, hdr, images, resize, swscale
 from raydecode.video.pixels.color import LAYOUTS, Layout
-from raydecode.video.pixels.geometry import PixelBudget, Size, resized_shape
+from raydecode.video.pixels.geometry import Box, PixelBudget, Size, resized_shape
 from raydecode.video.pixels.hdr import Described
 from raydecode.video.pixels.images import Image
 
@@ -39,6 +40,8 @@ class PixelSpec:
     device: str = "cpu"
     is_fast: bool = False
     """Whether swscale may do a bilinear resize. It rounds differently, and needs no torch."""
+    crops_first: bool = False
+    """Whether swscale may convert and resize only the part that a crop keeps."""
     has_torchcodec_colors: bool = False
     """Whether PyAV's pictures get the colours that the default back end would give them."""
     depth_levels: tuple[float, ...] | None = None
@@ -65,10 +68,20 @@ class PixelSpec:
             limits.check_pixels(*shape)
         return resized_shape(images.upright_shape(shape, video.stream), self.size)
 
-    def steps(self, picture: Picture, video: Described) -> list[Step]:
+    def can_crop_first(self, picture: Picture, video: Described) -> bool:
+        """Whether `steps` takes a box for this picture."""
+        if not (self.crops_first and self._uses_swscale and self.layout is color.RGB):
+            return False
+        is_upright = not (video.stream.quarter_turns or video.stream.mirrored)
+        shrinks = all(map(operator.le, self.shape_for(picture.shape, video), picture.shape))
+        is_plain = is_upright and shrinks and swscale.is_plain(picture)
+        return is_plain and not self._hdr_appearance(picture, video)
+
+    def steps(self, picture: Picture, video: Described, box: Box | None = None) -> list[Step]:
         """Lists the steps from one of the video's pictures to its upright, resized image.
 
-        `applied` runs them. A proxy's pictures are converted without them.
+        With a ``box``, they give only that part of the image. `applied` runs them. A proxy's
+        pictures are converted without them.
         """
         stream, shape = video.stream, self.shape_for(picture.shape, video)
         before_turning = images.upright_shape(shape, stream)
@@ -79,7 +92,9 @@ class PixelSpec:
         steps: list[Step] = []
         if self.has_torchcodec_colors:
             steps.append(partial(in_torchcodec_colors, stream=stream))
-        if resizes and self._uses_swscale:
+        if box:
+            steps.append(partial(swscale.cropped_first, shape=shape, box=box))
+        elif resizes and self._uses_swscale:
             steps.append(partial(swscale.channels_of, layout=layout))
             steps += [partial(swscale.bilinear, shape=before_turning), upright]
         else:
