@@ -37,8 +37,8 @@ _MIXED_VIDEOS = 16
 """A shuffled unit draws on about this many videos."""
 _FEW_VIDEOS = 1024
 """A shuffled job of no more videos than this splits them, to mix their samples."""
-_MANY_VIDEOS, _MOST_GROWTH = 1 << 18, 8
-"""An extraction of more videos has larger units, so that one driver can feed more cores."""
+_MANY_UNITS, _MOST_GROWTH = 8192, 8
+"""An extraction that would have more units has larger ones, so that a driver feeds more cores."""
 _VIDEOS_AT_ONCE = 4096
 _FEW_FRAMES = 64
 """A video that gives no more than this is never worth splitting."""
@@ -274,7 +274,9 @@ class Planner:
             per_unit = max(per_unit, min(NEIGHBOURS, job_videos / 16))
         full_rows, run_rows, run_bytes = self._full_rows, self._run_rows, UNIT_ROW_BYTES
         if not self.streams:  # A part is cut by its own size, so a unit may give several.
-            growth = min(max(job_videos / _MANY_VIDEOS, 1), _MOST_GROWTH)
+            rows_a_video = sum(map(len, videos)) / len(videos)
+            units = job_videos * max(1 / per_unit, rows_a_video / full_rows)
+            growth = min(max(units / _MANY_UNITS, 1), _MOST_GROWTH)
             per_unit, full_rows = per_unit * growth, int(full_rows * growth)
         if self.shuffle:
             per_unit = max(per_unit, min(_MIXED_VIDEOS, job_videos))

@@ -135,7 +135,7 @@ def test_a_large_video_is_indexed_once_for_all_epochs_unless_it_changes(
 
 @pytest.mark.parametrize(("streams", "most"), [(False, 128), (True, 16)])
 def test_an_extraction_of_very_many_videos_has_larger_units(monkeypatch, streams, most):
-    monkeypatch.setattr(planner, "_MANY_VIDEOS", 100)
+    monkeypatch.setattr(planner, "_MANY_UNITS", 10)
     options = validated(DatasetOptions, {"sample": "uniform:8", "size": 224})
     manifest = open_manifest([f"{n}.mp4" for n in range(2000)])
     plan = planner.Planner(make_spec(options, manifest), Executor(options), streams=streams)
