@@ -57,6 +57,8 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     from raydecode.runtime import ray_data
     from raydecode.training import epoch_dataset
 
+    if options.proxies and manifest.sample_urls:
+        executor.exchange_with_cache([], {})  # It ends with whoever starts it, and actors do end.
     planner = Planner(spec, executor, streams=True)
     buckets = buckets_of(
         manifest.select(spec.input_columns), executor, mixes=options.shuffle and spec.wants_frames
@@ -174,10 +176,11 @@ class _StreamWorker(DecodeWorker):
 
         buffer = OutcomeBuffer(self.spec, unit, budget.BLOCK_BYTES)
         check = block_check(unit, self.spec.storage.witnesses)
-        for outcome in apply_on_error(self.read(unit, protection), self.spec.options.on_error):
-            for group in buffer.add(outcome):
-                check(group)
-                yield self._block(unit, group)
+        with self.sharing_versions(unit, self._job):
+            for outcome in apply_on_error(self.read(unit, protection), self.spec.options.on_error):
+                for group in buffer.add(outcome):
+                    check(group)
+                    yield self._block(unit, group)
         check(group := buffer.take())
         if group:
             yield self._block(unit, group)

@@ -105,7 +105,7 @@ class Opener:
         self._proxies = stored_proxies(options)
         self._cache = VideoCache(options.max_open_videos, options.max_cache_bytes)
         self._stored = stored_indexes(options)
-        self._checked: dict[bytes, tuple[int, str]] = {}
+        self.checked: dict[bytes, tuple[int, str]] = {}
         """In a job: by its key, the size and version that a remote video with a proxy has had."""
 
     def is_remote(self, key: VideoRef) -> bool:
@@ -158,7 +158,7 @@ class Opener:
         """
         if content_version is not None:
             return same_version(content_version, held.content_version)
-        if is_local(key.uri) or index_store.key_of(key) in self._checked:
+        if is_local(key.uri) or index_store.key_of(key) in self.checked:
             return True
         if not held.version.partition("-")[2]:  # The server gives no ETag and no date.
             return False
@@ -198,12 +198,12 @@ class Opener:
         """Opens a video only to learn its version. A job asks a store for that just once."""
         if is_local(key.uri) or not isinstance(self._options, JobOptions):
             return self._open(key, size, version, head_bytes=1)
-        known = self._checked.get(name := index_store.key_of(key))
+        known = self.checked.get(name := index_store.key_of(key))
         if known and same_version(version or known[1], known[1]):
             return DeferredSource(*known, partial(self._open, key, size, known[1], head_bytes=1))
         source = self._open(key, size, version, head_bytes=1)
-        if len(self._checked) < _MOST_CHECKED:
-            self._checked[name] = source.size, source.version
+        if len(self.checked) < _MOST_CHECKED:
+            self.checked[name] = source.size, source.version
         return source
 
     def _open_video(
@@ -252,7 +252,7 @@ class Opener:
             if version is None or same_version(version, source.content_version):
                 return source
             source.close()
-        self._checked.pop(index_store.key_of(key), None)
+        self.checked.pop(index_store.key_of(key), None)
         raise VideoError("changed", "the file was replaced after the job was planned")
 
     def _was_replaced(self, key: VideoRef, version: str) -> bool:

@@ -111,10 +111,10 @@ def videos_at(
         yield VideoRef(path or "", offset, length), size, cause
 
 
-def rows_by_video(rows: pa.Table) -> Iterator[tuple[VideoRef, Ints]]:
+def rows_by_video(rows: pa.Table, camera: int = 0) -> Iterator[tuple[VideoRef, Ints]]:
     """Each video, and the positions of its rows in rising order."""
-    order, bounds = by_video(rows)
-    videos = (video for video, _, _ in videos_at(rows, order[bounds[:-1]]))
+    order, bounds = by_video(rows, camera)
+    videos = (video for video, _, _ in videos_at(rows, order[bounds[:-1]], camera))
     return zip(videos, np.split(order, bounds[1:-1]), strict=False)
 
 

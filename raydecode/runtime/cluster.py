@@ -30,6 +30,8 @@ START_ATTEMPTS = 3
 _GPU_MODEL = "accelerator_type:"
 _LARGE_CLUSTER_CPUS = 8
 _CACHE_BYTES = 256 << 20
+_ENTRY_BYTES = 200
+"""What a key and its place in the cache take."""
 
 _actor_handles: dict[str, Any] = {}
 """A named actor lives as long as the handle that made it does."""
@@ -338,9 +340,10 @@ class _Cache:
 
     def exchange(self, keys: Sequence[bytes], new: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
         for key, value in new.items():
-            self._nbytes -= len(self._values.pop(key, b""))
-            if self._nbytes + len(value) <= _CACHE_BYTES:
-                self._values[key], self._nbytes = value, self._nbytes + len(value)
+            if key in self._values:
+                self._nbytes -= len(self._values.pop(key)) + _ENTRY_BYTES
+            if (nbytes := self._nbytes + len(value) + _ENTRY_BYTES) <= _CACHE_BYTES:
+                self._values[key], self._nbytes = value, nbytes
         return {key: self._values[key] for key in keys if key in self._values}
 
 

@@ -73,10 +73,10 @@ class CrashGuard:
         hang_timeout: float,
         prepare: Callable[[], object] | None = None,
     ) -> None:
-        self._handler = make()
+        self.handler = make()
         self._hang_timeout = hang_timeout
         self._isolated = Isolated(partial(_in_child, make, prepare), hang_timeout)
-        self.stats = self._handler.stats
+        self.stats = self.handler.stats
 
     def run(
         self, protection: Protection, videos: Sequence[Any], *context: Any
@@ -84,7 +84,7 @@ class CrashGuard:
         """Each video's items. One thread at a time may consume them."""
         if protection is Protection.ISOLATED:
             return (self._from_child(video, context) for video in videos)
-        started = self._handler(videos, *context)
+        started = self.handler(videos, *context)
         return started if protection is Protection.NONE else map(self._watched, started)
 
     def one_result_each(self, protection: Protection, videos: Sequence[Any]) -> Iterator[Any]:
@@ -98,7 +98,7 @@ class CrashGuard:
 
     def close(self) -> None:
         self._isolated.close()
-        self._handler.close()
+        self.handler.close()
 
     def _watched(self, items: Iterator[Any]) -> Iterator[Any]:
         self._isolated.close()

@@ -3,11 +3,12 @@
 import ctypes
 import gc
 import os
+import pickle
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import pyarrow as pa
 
@@ -17,11 +18,13 @@ from raydecode.output.append.changes import VersionLog
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.engine import Decode, Engine, read_unit
 from raydecode.reader.opener import choose_backend
-from raydecode.reader.requests import Requests, WorkUnit
+from raydecode.reader.requests import Requests, WorkUnit, rows_by_video
 from raydecode.reader.samples import Event, Outcome
 from raydecode.reader.spec import JobSpec
 from raydecode.reader.stages.transform import Transform
 from raydecode.runtime.guard import CrashGuard, Protection
+from raydecode.storage.urls import is_local
+from raydecode.stores.index_store import key_of
 from raydecode.stores.proxies.forecast import what_rules_out
 from raydecode.video.decode import backends
 from raydecode.video.decode.backends import BackendName
@@ -59,6 +62,30 @@ class DecodeWorker:
         decode: Decode = partial(self._guard.run, protection)
         decode = log.watching(decode) if log else decode
         return read_unit(decode, self._transform, self.spec, unit, self.stats)
+
+    @contextmanager
+    def sharing_versions(self, unit: WorkUnit, job: str) -> Iterator[None]:
+        """While a unit is read by proxy on Ray, spares it the looks at sources that others took."""
+        keys = list(self._remote_sources(unit)) if self.spec.options.proxies else []
+        if not keys:
+            yield
+            return
+        from raydecode.runtime.cluster import exchange_with_cache
+
+        checked, prefix = cast(Engine, self._guard.handler).opener.checked, job.encode()
+        known = exchange_with_cache([prefix + key for key in keys], {})
+        checked.clear()
+        checked.update({key[len(prefix) :]: pickle.loads(each) for key, each in known.items()})
+        before = dict(checked)
+        yield
+        if new := checked.items() - before.items():
+            exchange_with_cache([], {prefix + key: pickle.dumps(each) for key, each in new})
+
+    def _remote_sources(self, unit: WorkUnit) -> Iterator[bytes]:
+        for camera in range(len(self.spec.pixel_columns)):
+            for video, _ in rows_by_video(unit.rows, camera):
+                if not is_local(video.uri):
+                    yield key_of(video)
 
     def close(self) -> None:
         self._guard.close()

@@ -239,6 +239,17 @@ def test_a_job_asks_for_a_remote_sources_version_once(web, plain, tmp_path):
     assert requests(FrameOptions) == [1, 2, 3]
 
 
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_later_epochs_actors_look_at_no_source_again(web, plain, tmp_path):
+    urls = [web.put(f"{n}.mp4", plain) for n in range(3)]
+    options = {"size": SIZE, "sample": "uniform:1", "proxies": build(urls, tmp_path)}
+    frames = rd.read_frames(urls, num_actors=1, **options)
+    for looks in (3, 0):
+        web.proxy.clear()
+        assert sum(len(batch["row_id"]) for batch in frames.iter_batches()) == 3
+        assert len(web.proxy.traffic().log) == looks
+
+
 def test_a_source_that_is_replaced_during_a_job_is_never_mixed_with_its_proxy(web, plain, tmp_path):
     key = VideoRef(web.put("a.mp4", plain))
     opener = Opener(JobOptions(size=SIZE, proxies=build([key.uri], tmp_path)), "pyav")
