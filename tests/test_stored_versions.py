@@ -1,7 +1,8 @@
 """What earlier releases stored still opens.
 
 ``tests/data/stored/vN`` holds an index and an extraction of `ROWS` with `OPTIONS`, as format
-version N wrote them. They are never written again: a new version adds a folder.
+version N wrote them. They are never written again: a new version adds a folder. ``v2`` holds
+proxies of 64, whose first version is in ``tests/golden``.
 """
 
 import shutil
@@ -13,7 +14,7 @@ import pytest
 import raydecode as rd
 from raydecode.storage import versioned
 from tests.support.s3 import Bucket
-from tests.support.tables import collected, in_order, keys_of, numbers
+from tests.support.tables import collected, in_order, keys_of, numbers, psnrs
 
 DATA = Path(__file__).parent / "data" / "stored"
 NAMES = ["plain.mp4", "counted.avi", "large.mp4", "missing.mp4"]
@@ -67,3 +68,11 @@ def test_an_index_is_used(version, bucket):
     reader = rd.FrameReader(index=index, storage_options=bucket.options, on_error="skip", **OPTIONS)
     assert_whole(reader.read(ROWS))
     assert (reader.stats.index_hits, reader.stats.stale_indexes) == (3, 0)
+
+
+def test_proxies_of_version_2_serve_a_crop(bucket):
+    options = {"size": 64, "crop": 56, "sample": rd.Every(9), "storage_options": bucket.options}
+    reader, uris = rd.FrameReader(proxies=DATA / "v2/proxies", **options), ROWS["uri"][:2]
+    scores = psnrs(reader.read(uris), rd.FrameReader(**options).read(uris))
+    assert (reader.stats.proxy_hits, reader.stats.proxy_misses) == (2, 0)
+    assert min(scores) > 35
