@@ -28,10 +28,10 @@ def milliseconds_an_item(
     videos: Sequence[Video],
     environment: Mapping[str, str] | None = None,
     reference: Checksums = checksums,
-) -> float:
-    """``training`` has a large pass and a small one. ``videos[k]`` is the ``k``-th of each."""
+) -> list[float]:
+    """A figure for each pair of a large pass and a small one. ``videos[k]`` is the ``k``-th of each."""
     # A process's first pass also pays for imports, so it is one more, and isn't timed.
-    training = replace(training, passes=[training.passes[-1], *training.passes])
+    training = replace(training, passes=[training.passes[1], *training.passes])
     with scratch_folder() as scratch:
         path = training.save(scratch / "training.json")
         python = os.environ[LEROBOT_PYTHON] if training.loader == "read_lerobot" else sys.executable
@@ -44,8 +44,8 @@ def milliseconds_an_item(
             check_clips(result["frames"], chosen, training.clips)
         else:
             check_rows(result["frames"], work.items or sum(video.num_frames for video in chosen))
-    _, large, small = ((result["seconds"], result["items"]) for result in results)
-    return 1000 * steady_seconds(large, small)
+    _, *timed = ((result["seconds"], result["items"]) for result in results)
+    return [1000 * each for each in map(steady_seconds, timed[::2], timed[1::2])]
 
 
 def check_checksums(

@@ -1,6 +1,7 @@
 """Chosen frames of one video at ``SIZE``, by each library, from a path to pixels in memory."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -88,6 +89,15 @@ def _video_reader_rs(path: str, indices: list[int], threads: int, *, scans: bool
     return PyVideoReader(path, threads=threads, **size).get_batch(indices, with_fallback=scans)
 
 
+def _deepcodec(path: str, indices: list[int], threads: int) -> Pixels:
+    """It decodes in processes, which run its own command and must find its folder."""
+    from deepcodec import VideoReader
+
+    if os.environ.get("PYTHONPATH") != (home := sys.path[0]):
+        os.environ.update(PYTHONPATH=home, PATH=f"{home}/bin{os.pathsep}{os.environ['PATH']}")
+    return VideoReader(path, *SIZE, num_threads=threads).get_batch(indices).transpose(0, 2, 3, 1)
+
+
 def _spdl(path: str, indices: list[int], threads: int) -> Pixels:
     from spdl import io
 
@@ -107,5 +117,7 @@ _WAYS: dict[str, list[Read]] = {
     "decord2": [_decord],
     "video_reader_rs": [partial(_video_reader_rs, scans=scans) for scans in (None, False)],
     "spdl": [_spdl],
+    "deepcodec": [_deepcodec],
 }
+_WAYS["video_reader_rs_next"] = _WAYS["video_reader_rs"]
 _quickest: dict[str, int] = {}

@@ -33,11 +33,13 @@ class Pass:
         videos: Their paths or URLs.
         root: The LeRobot dataset that they belong to, if they do.
         items: How many rows a DataLoader draws. raydecode always reads them all.
+        is_again: It is the next epoch of the dataset of clips that an earlier pass read.
     """
 
     videos: list[str]
     root: str | None = None
     items: int = 0
+    is_again: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,21 +73,26 @@ class Training:
         return cls(**saved | {"passes": [Pass(**each) for each in saved["passes"]]})
 
 
+_datasets: dict[int, Any] = {}
+"""By their number of videos."""
+
+
 def _raydecode(training: Training, work: Pass) -> Iterable[Batch]:
     import pyarrow as pa
 
     import raydecode as rd
 
     if training.clips:
-        clips = rd.read_frames(
-            pa.table({"uri": work.videos, "video": np.arange(len(work.videos))}),
-            sample=rd.Clips(CLIP_LENGTH, stride=CLIP_STRIDE, count=training.clips, random=True),
-            **(CROPPED if training.is_cropped else {"size": SIZE}),
-            keep_columns=["video"],
-            shuffle=True,
-            proxies=training.proxies,
-        )
-        for batch in clips.iter_torch_batches(batch_size=CLIP_BATCH):
+        if not work.is_again:
+            _datasets[len(work.videos)] = rd.read_frames(
+                pa.table({"uri": work.videos, "video": np.arange(len(work.videos))}),
+                sample=rd.Clips(CLIP_LENGTH, stride=CLIP_STRIDE, count=training.clips, random=True),
+                **(CROPPED if training.is_cropped else {"size": SIZE}),
+                keep_columns=["video"],
+                shuffle=True,
+                proxies=training.proxies,
+            )
+        for batch in _datasets[len(work.videos)].iter_torch_batches(batch_size=CLIP_BATCH):
             yield batch["video"], batch["clip_frame_index"], batch["clip"]
         return
     rows = rd.read_lerobot(

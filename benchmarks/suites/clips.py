@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -92,7 +92,7 @@ def _run(loader: Any, work: _Work, is_cropped: bool = False) -> Figures:
     )
     videos = work.footage * (len(work.paths) // len(work.footage))
     reference = cropped_checksums if is_cropped else checksums
-    return {"ms a clip": milliseconds_an_item(training, videos, None, reference)}
+    return {"ms a clip": milliseconds_an_item(training, videos, None, reference)[0]}
 
 
 @contextmanager
@@ -120,9 +120,11 @@ def _set_up_proxies(settings: Settings) -> Iterator[_ProxyWork]:
 def _by_proxy(place: str, work: _ProxyWork) -> Figures:
     (paths, proxies), footage = work.places[place], work.sources.footage
     passes = [Pass(paths), Pass(paths[: len(footage)])]
+    passes += [replace(each, is_again=True) for each in passes if place == "s3"]
     training = Training(
         "raydecode", passes, len(usable_cores()), 1, proxies=proxies, is_cropped=True
     )
     videos, environment = footage * (len(paths) // len(footage)), work.store.environment
     reference = partial(proxy_checksums, is_cropped=True)
-    return {"ms a clip": milliseconds_an_item(training, videos, environment, reference)}
+    figures = milliseconds_an_item(training, videos, environment, reference)
+    return dict(zip(("ms a clip", "ms a clip in the next epoch"), figures, strict=False))

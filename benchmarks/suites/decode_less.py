@@ -25,7 +25,13 @@ from benchmarks.results import Figures
 from benchmarks.same_frames import Expected, Row, check_near_frames, check_same_frames
 from benchmarks.settings import Settings
 
-_PACKAGES = {"decord2": "decord2", "video_reader_rs": "video-reader-rs", "spdl": "spdl-io"}
+_PACKAGES = {
+    "decord2": "decord2",
+    "video_reader_rs": "video-reader-rs",
+    "video_reader_rs_next": "video-reader-rs-next",
+    "spdl": "spdl-io",
+    "deepcodec": "deepcodec",
+}
 _OTHERS = ("torchcodec", "torchcodec_resize", "decord", *_PACKAGES)
 
 Choose = Callable[[Video, np.random.Generator], list[int]]

@@ -55,7 +55,7 @@ class _Work:
         )
         reference = proxy_checksums if self.proxies and loader == "raydecode" else checksums
         videos = [self.video] * _FILES
-        return milliseconds_an_item(training, videos, self.store.environment, reference)
+        return milliseconds_an_item(training, videos, self.store.environment, reference)[0]
 
 
 def cases(settings: Settings) -> Iterator[Case]:

@@ -57,17 +57,26 @@ def cases(settings: Settings) -> Iterator[Case]:
                 f"dense{suffix}",
                 "Every frame at 224x224 to Parquet as `raw` unless named, the whole command",
                 partial(set_up, None),
-                (*_common(settings, "raw", not suffix), _encoded("tensor"), _encoded("jpeg")),
-            )
-            yield Case(
-                f"fast-dense{suffix}",
-                "Every frame at 224x224 to Parquet as `raw`, fast, the whole command",
-                partial(set_up, None),
                 (
-                    Contender("raydecode", partial(_whole, raydecode_fast, "raw", exact=False)),
-                    *_on_ray("raw", not suffix),
+                    *_common(settings, "raw", not suffix),
+                    Contender(
+                        "raydecode_fast", partial(_whole, raydecode_fast, "raw", exact=False)
+                    ),
+                    *map(_encoded, ("tensor", "jpeg")),
                 ),
             )
+    if groups[""]:
+        yield Case(
+            "sparse-long",
+            "The work of sparse, ten times over",
+            partial(
+                _set_up, replace(settings, seconds=10 * settings.seconds), tuple(groups[""]), 8
+            ),
+            (
+                Contender("raydecode", partial(_whole, raydecode_extract, "tensor")),
+                _plain("process_pool", "tensor"),
+            ),
+        )
 
 
 @contextmanager
