@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import ray
@@ -29,7 +29,7 @@ GPUS_PER_ACTOR = 0.25
 START_ATTEMPTS = 3
 _GPU_MODEL = "accelerator_type:"
 _LARGE_CLUSTER_CPUS = 8
-_CACHE_BYTES = 256 << 20
+_CACHE_BYTES, _SHELVES = 256 << 20, 4
 _ENTRY_BYTES = 200
 """What a key and its place in the cache take."""
 
@@ -330,8 +330,7 @@ def _check_if_worker(paths: Sequence[str]) -> None:
         check_paths(paths)
 
 
-@ray.remote(num_cpus=0)
-class _Cache:
+class _Shelf:
     """Bytes by key. Once full it takes no more: every epoch asks for every key in turn."""
 
     def __init__(self) -> None:
@@ -347,10 +346,26 @@ class _Cache:
         return {key: self._values[key] for key in keys if key in self._values}
 
 
-def exchange_with_cache(keys: Sequence[bytes], new: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """Stores ``new`` in a cache that the Ray job shares, and gives what it has of ``keys``."""
+@ray.remote(num_cpus=0)
+class _Cache:
+    def __init__(self) -> None:
+        self._shelf = lru_cache(_SHELVES)(lambda name: _Shelf())
+
+    def exchange(
+        self, keys: Sequence[bytes], new: Mapping[bytes, bytes], shelf: str
+    ) -> dict[bytes, bytes]:
+        return self._shelf(shelf).exchange(keys, new)
+
+
+def exchange_with_cache(
+    keys: Sequence[bytes], new: Mapping[bytes, bytes], shelf: str = ""
+) -> dict[bytes, bytes]:
+    """Stores ``new`` in a cache that the Ray job shares, and gives what it has of ``keys``.
+
+    Each ``shelf`` has keys and room of its own. Only the few that were used last are kept.
+    """
     try:
-        found: dict[bytes, bytes] = _call_shared(_Cache, "exchange", keys, new)
+        found: dict[bytes, bytes] = _call_shared(_Cache, "exchange", keys, new, shelf)
     except RayError:  # It went down with its node. The next call starts another.
         return {}
     return found

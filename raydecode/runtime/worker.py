@@ -72,14 +72,14 @@ class DecodeWorker:
             return
         from raydecode.runtime.cluster import exchange_with_cache
 
-        checked, prefix = cast(Engine, self._guard.handler).opener.checked, job.encode()
-        known = exchange_with_cache([prefix + key for key in keys], {})
+        checked = cast(Engine, self._guard.handler).opener.checked
+        known = {key: pickle.loads(v) for key, v in exchange_with_cache(keys, {}, job).items()}
         checked.clear()
-        checked.update({key[len(prefix) :]: pickle.loads(each) for key, each in known.items()})
-        before = dict(checked)
+        checked.update({key: each for key, each in known.items() if each})
         yield
-        if new := checked.items() - before.items():
-            exchange_with_cache([], {prefix + key: pickle.dumps(each) for key, each in new})
+        # None takes back the version of a source that has been replaced.
+        if new := {k: pickle.dumps(checked.get(k)) for k in keys if checked.get(k) != known.get(k)}:
+            exchange_with_cache([], new, job)
 
     def _remote_sources(self, unit: WorkUnit) -> Iterator[bytes]:
         for camera in range(len(self.spec.pixel_columns)):

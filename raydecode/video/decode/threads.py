@@ -33,8 +33,7 @@ def can_share(video: FrameSource, runs: Sequence[Run], spec: PixelSpec) -> bool:
 
 
 def _bytes_held(video: FrameSource, runs: Sequence[Run], spec: PixelSpec) -> list[int]:
-    decoded = video.index.survey.picture_size
-    height, width = max(spec.shape_for(decoded, video), decoded if spec.crops_first else (0, 0))
+    height, width = spec.shape_for(video.index.survey.picture_size, video)
     frame_bytes, sizes = spec.layout.nbytes * height * width, video.index.packets.size
     return [frame_bytes * len(run.frames) + int(sizes[run.packets].sum()) for run in runs]
 
