@@ -24,7 +24,7 @@ RECIPES: list[dict[str, Any]] = [
     {"size": 448},
     {"size": 224, "interpolation": "bicubic"},
     {"size": 224, "interpolation": "nearest"},
-    {"size": 128, "crop": 112, "random_crop": True},
+    {"size": 128, "crop": 112},
     {"crop": 224, "random_resized_crop": True},
 ]
 

@@ -337,9 +337,10 @@ class FrameOptions(SourceOptions):
         return self.precision == "fast" and can_be_close and not self.drop
 
     @property
-    def crops_first(self) -> bool:
-        """Whether fast precision converts only what a crop keeps. Views together keep it all."""
-        return self.is_fast and bool(self.crop) and self.views == 1
+    def central_crop(self) -> tuple[int, int] | None:
+        """The crop, if every sample has it at the centre."""
+        is_placed = self.random_crop or self.random_resized_crop or self.views > 1
+        return None if is_placed else self.crop
 
     @property
     def decoder(self) -> Backend:

@@ -97,12 +97,14 @@ def test_a_crop_is_cut_before_it_is_converted_and_keeps_the_bound(tmp_path, widt
     assert max(converted) < 0.8 * width
     for size in (None, 360, 255, 100, (90, 211)):
         assert_near_exact(path, size=size, crop=(64, 77), random_crop=True, random_flip=True)
+        assert_near_exact(path, size=size, crop=(64, 77))
         assert_near_exact(path, size=size, crop=48, random_resized_crop=True)
 
 
-def test_a_crop_has_the_same_pixels_on_threads_and_in_any_number_of_clips(tmp_path):
+@pytest.mark.parametrize("options", [{"size": 128, "random_flip": True}, {"random_crop": True}])
+def test_a_crop_has_the_same_pixels_on_threads_and_in_any_number_of_clips(tmp_path, options):
     path = scene(tmp_path / "a.mp4", "-g 8")
-    options = {"precision": "fast", "size": 128, "crop": 112, "random_crop": True}
+    options = options | {"precision": "fast", "crop": 112}
     first = None
     for count, threads in ((1, 1), (1, 2), (60, 1)):
 

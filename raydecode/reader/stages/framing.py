@@ -16,7 +16,7 @@ from raydecode.video.index.model import Ints
 from raydecode.video.index.plan import Cost
 from raydecode.video.picture import Shape
 from raydecode.video.pixels.frame import Frame
-from raydecode.video.pixels.geometry import Geometry
+from raydecode.video.pixels.geometry import Geometry, centred
 from raydecode.video.pixels.images import Image
 from raydecode.video.pixels.spec import PixelSpec
 
@@ -129,7 +129,7 @@ class Framing:
             return self._random_box(at, whole)
         height, width = options.crop
         spare_rows, spare_columns = whole[0] - height, whole[1] - width
-        top, left = round(spare_rows / 2), round(spare_columns / 2)
+        top, left = (span.start for span in centred(whole, options.crop))
         if options.random_crop:
             top = int(self._top[at] * (spare_rows + 1))
             left = int(self._left[at] * (spare_columns + 1))

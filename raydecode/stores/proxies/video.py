@@ -37,7 +37,7 @@ _LEAST_SIDE = 8
 """Below this, swscale cuts its kernel short, and no probe says how far off that is."""
 _KNOWN_STEPS = (
     *("pixel_format", "tone_map", "square_pixels", "size", "interpolation"),
-    *("device", "is_fast", "crops_first", "has_torchcodec_colors"),
+    *("device", "is_fast", "central_crop", "has_torchcodec_colors"),
 )
 """The fields of a `PixelSpec` that a proxy can honour. A job that sets another reads the source."""
 _warned: set[str] = set()
@@ -293,6 +293,9 @@ class _ProxyFrame(Frame):
     def nbytes(self) -> int:
         """Its picture, and the resized image that a `size` may make it keep."""
         return 3 * math.prod(self._picture.shape) + (super().nbytes if self._spec.size else 0)
+
+    def settled(self) -> Frame:
+        return self
 
     def _converted(self) -> Image:
         piece, kernel = self._piece, self._spec.interpolation

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
+import operator
 from functools import cached_property
 
 import numpy as np
 
 from raydecode.video.picture import Picture, Shape
 from raydecode.video.pixels import color, images
-from raydecode.video.pixels.geometry import Geometry
+from raydecode.video.pixels.geometry import Box, Geometry, centred
 from raydecode.video.pixels.hdr import Described
 from raydecode.video.pixels.images import Image
 from raydecode.video.pixels.spec import PixelSpec, applied
@@ -28,6 +28,7 @@ class Frame:
         """``stands_for`` is the shape of the video's own picture, if this is a smaller copy."""
         self._picture, self._spec, self._video = picture, spec, video
         self._image: Image | None = None
+        self._latest: tuple[Box, Image] | None = None
         self.decoded_shape = picture.shape
         self.shape: Shape = spec.shape_for(stands_for or picture.shape, video)
 
@@ -46,9 +47,7 @@ class Frame:
     @property
     def nbytes(self) -> int:
         """About what it holds once it has `settled`."""
-        return self._spec.layout.nbytes * math.prod(
-            self.decoded_shape if self.crops_first else self.shape
-        )
+        return self._spec.layout.nbytes * self.shape[0] * self.shape[1]
 
     @cached_property
     def loses(self) -> str | None:
@@ -56,10 +55,13 @@ class Frame:
         return color.lost_in_rgb(self._picture, self._video.stream)
 
     def settled(self) -> Frame:
-        """Readies it to wait: converts it, and frees the picture, unless it `crops_first`."""
-        if not self.crops_first:
-            _ = self.image, self.loses
-            vars(self).pop("_picture", None)
+        """Converts now, frees the picture and gives the frame itself. For one that will wait."""
+        crop, _ = self._spec.central_crop, self.loses
+        if self.crops_first and crop and all(map(operator.le, crop, self.shape)):
+            self._inside(centred(self.shape, crop))
+        else:
+            _ = self.image
+        vars(self).pop("_picture", None)
         return self
 
     def cut(self, geometry: Geometry | None = None) -> Image:
@@ -77,12 +79,17 @@ class Frame:
         """A copy of the geometry's rectangle, resized if the geometry's shape is another."""
         if geometry.is_all_of(self.shape):
             return self.image
-        box = geometry.box(self.shape)
-        if self.crops_first:
-            part = applied(self._spec.steps(self._picture, self._video, box), self._picture)
-        else:
-            part = self.image[box]
+        part = self._inside(geometry.box(self.shape))
         if part.shape[:2] != geometry.shape:
             return images.pooled(self._spec.resized(part, geometry.shape))
         # A view would keep the whole frame alive.
         return images.pooled(part) if isinstance(part, np.ndarray) else part.clone()
+
+    def _inside(self, box: Box) -> Image:
+        """Some of the image. If it `crops_first`, and has no image yet, only that is converted."""
+        if self._image is not None or not self.crops_first:
+            return self.image[box]
+        if not (self._latest and self._latest[0] == box):
+            steps = self._spec.steps(self._picture, self._video, box)
+            self._latest = box, applied(steps, self._picture)
+        return self._latest[1]

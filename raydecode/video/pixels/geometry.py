@@ -92,6 +92,12 @@ Box = tuple[slice, ...]
 """Some rows, and some columns."""
 
 
+def centred(whole: tuple[int, int], crop: tuple[int, int]) -> Box:
+    """A crop at the centre of a frame that it fits in, as torchvision places it."""
+    starts = (round((side - kept) / 2) for side, kept in zip(whole, crop, strict=True))
+    return tuple(slice(start, start + kept) for start, kept in zip(starts, crop, strict=True))
+
+
 class Geometry(NamedTuple):
     """What a sample shows of a frame: one rectangle, at one size, mirrored or not."""
 

@@ -40,8 +40,8 @@ class PixelSpec:
     device: str = "cpu"
     is_fast: bool = False
     """Whether swscale may do a bilinear resize. It rounds differently, and needs no torch."""
-    crops_first: bool = False
-    """Whether swscale may convert and resize only the part that a crop keeps."""
+    central_crop: Shape | None = None
+    """All that any sample keeps of a frame. swscale need not convert or resize the rest."""
     has_torchcodec_colors: bool = False
     """Whether PyAV's pictures get the colours that the default back end would give them."""
     depth_levels: tuple[float, ...] | None = None
@@ -69,13 +69,18 @@ class PixelSpec:
         return resized_shape(images.upright_shape(shape, video.stream), self.size)
 
     def can_crop_first(self, picture: Picture, video: Described) -> bool:
-        """Whether `steps` takes a box for this picture."""
-        if not (self.crops_first and self._uses_swscale and self.layout is color.RGB):
+        """Whether `steps` takes a box for this picture.
+
+        A part that is resized alone rounds differently. So that is done only for the one box that
+        all samples share, and their pixels don't depend on how many there are.
+        """
+        if not (self._uses_swscale and self.layout is color.RGB):
             return False
+        shape, crop = self.shape_for(picture.shape, video), self.central_crop
+        shrinks = crop and all(map(operator.le, (*crop, *shape), (*shape, *picture.shape)))
         is_upright = not (video.stream.quarter_turns or video.stream.mirrored)
-        shrinks = all(map(operator.le, self.shape_for(picture.shape, video), picture.shape))
-        is_plain = is_upright and shrinks and swscale.is_plain(picture)
-        return is_plain and not self._hdr_appearance(picture, video)
+        is_plain = (shrinks or shape == picture.shape) and is_upright and swscale.is_plain(picture)
+        return bool(is_plain) and not self._hdr_appearance(picture, video)
 
     def steps(self, picture: Picture, video: Described, box: Box | None = None) -> list[Step]:
         """Lists the steps from one of the video's pictures to its upright, resized image.
