@@ -29,7 +29,7 @@ def milliseconds_an_item(
     environment: Mapping[str, str] | None = None,
     reference: Checksums = checksums,
 ) -> list[float]:
-    """A figure for each pair of a large pass and a small one. ``videos[k]`` is the ``k``-th of each."""
+    """One for each pair of a large pass and a small one. ``videos[k]`` is the ``k``-th of each."""
     # A process's first pass also pays for imports, so it is one more, and isn't timed.
     training = replace(training, passes=[training.passes[1], *training.passes])
     with scratch_folder() as scratch:

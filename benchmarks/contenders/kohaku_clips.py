@@ -14,7 +14,7 @@ from kohakuclip import Reader, writer
 
 from benchmarks.job import CROPPED
 
-_CRFS = (42, 39, 36, 33, 30, 24, 18)
+_CRFS = (48, 45, 42, 39, 36, 33, 30, 24, 18)
 _BATCH = 16
 
 

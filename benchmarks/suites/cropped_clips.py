@@ -31,6 +31,8 @@ from benchmarks.settings import Settings
 
 KOHAKUCLIP = "RAYDECODE_BENCHMARK_KOHAKUCLIP"
 """Names a Python 3.13 that has `kohakuclip`."""
+_KEEPS_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+"""What `keep_freed_memory` sets for the others."""
 _CLIPS = rd.Clips(CLIP_LENGTH, stride=CLIP_STRIDE, random=True)
 
 
@@ -127,5 +129,9 @@ def _kohakuclip(work: _Work) -> Figures:
     places = {"videos": str(folder), "copies": str(scratch / "copies")}
     asked = places | {"wanted": wanted, "dB": _ours(_CLIPS, work)["mean dB"]}
     (file := scratch / "kohakuclip.json").write_text(json.dumps(asked))
-    ended = launch(["benchmarks.contenders.kohaku_clips", str(file)], python=os.environ[KOHAKUCLIP])
+    ended = launch(
+        ["benchmarks.contenders.kohaku_clips", str(file)],
+        _KEEPS_MEMORY,
+        python=os.environ[KOHAKUCLIP],
+    )
     return json.loads(ended.output.splitlines()[-1])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class _Work:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    settings = replace(settings, seconds=settings.seconds / 2)  # There is no start-up to dwarf.
     turns = math.ceil(settings.seconds / _TURN_SECONDS)
     tolerant = partial(_run, "raydecode", tolerance=TOLERANCE)
     for codec in sorted({video.codec for video in settings.videos}):

@@ -68,9 +68,9 @@ def cases(settings: Settings) -> Iterator[Case]:
     if groups[""]:
         yield Case(
             "sparse-long",
-            "The work of sparse, ten times over",
+            "The work of sparse, twelve times over",
             partial(
-                _set_up, replace(settings, seconds=10 * settings.seconds), tuple(groups[""]), 8
+                _set_up, replace(settings, seconds=12 * settings.seconds), tuple(groups[""]), 8
             ),
             (
                 Contender("raydecode", partial(_whole, raydecode_extract, "tensor")),
