@@ -39,10 +39,11 @@ if TYPE_CHECKING:
     from raydecode.training.torch_dataset import FrameDataset
     from raydecode.video.container.appearance import StreamInfo
     from raydecode.video.index.timeline import Timeline
-    from raydecode.video.pixels.geometry import PixelBudget
+    from raydecode.video.pixels.geometry import Buckets, PixelBudget
 
 __all__ = [
     "BackendError",
+    "Buckets",
     "Clips",
     "Estimate",
     "Every",
@@ -95,7 +96,7 @@ _MODULES = {
     "reader.video_info": ["VideoInfo"],
     "training.metadata": ["video_metadata"],
     "training.resume_state": ["ResumeState"],
-    "video.pixels.geometry": ["PixelBudget"],
+    "video.pixels.geometry": ["Buckets", "PixelBudget"],
     "training.torch_dataset": ["FrameDataset"],
     "video.container.appearance": ["StreamInfo"],
     "sampling": ["Clips", "Every", "Fps", "Keyframes", "Linspace", "Scenes", "Uniform", "Window"],

@@ -7,10 +7,10 @@ length of its own.
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -193,18 +193,29 @@ class Clips:
     Clips are evenly spread, or with ``random=True`` start anywhere that leaves them whole.
     ``count=None`` gives them back to back, the last one padded. ``align=True`` starts them only at
     every fourth frame of the video, where a proxy is cheapest to decode.
+
+    Of a list of lengths, the longest that fits the span is taken, or else the shortest.
+    ``pad=False`` leaves out a clip that doesn't fit.
     """
 
-    length: int
+    length: int | Sequence[int]
     stride: int = 1
     count: int | None = 1
     random: bool = False
     _: KW_ONLY
     fps: float | None = None
     align: bool = False
+    pad: bool = True
 
     def __post_init__(self) -> None:
-        _set_counts(self, "length", "stride", *(() if self.count is None else ("count",)))
+        is_list = isinstance(self.length, list | tuple | range | np.ndarray) and len(self.length)
+        if is_list:
+            lengths = sorted({Clips(each).lengths[0] for each in cast(Sequence[int], self.length)})
+            object.__setattr__(self, "length", tuple(lengths) if lengths[1:] else lengths[0])
+        else:
+            _set_counts(self, "length")
+        _set_counts(self, "stride", *(() if self.count is None else ("count",)))
+        _set_switch(self, "pad")
         _set_switch(self, "random")
         _set_switch(self, "align")
         if self.fps is not None:
@@ -217,23 +228,37 @@ class Clips:
             raise OptionError("aligned Clips need a count")
 
     @property
-    def clip_length(self) -> int:
-        return self.length
+    def lengths(self) -> tuple[int, ...]:
+        """In rising order."""
+        return (self.length,) if isinstance(self.length, int) else tuple(self.length)
+
+    @property
+    def clip_length(self) -> int | str:
+        return self.length if isinstance(self.length, int) else VARIABLE
 
     def __call__(self, timeline: Timeline, rng: np.random.Generator) -> Ints:
-        steps = np.arange(self.length)
+        for length in reversed(self.lengths):
+            if (possible_starts := self._possible_starts(timeline, length)) > 0:
+                break
+        starts = self._starts(possible_starts, length, timeline.first_frame, rng)
+        clips = self._from(starts, timeline, length)
+        return clips if self.pad else clips[clips[:, -1] < timeline.num_frames]
+
+    def _possible_starts(self, timeline: Timeline, length: int) -> int:
+        """How many of the span's first frames can start a whole clip."""
         if self.fps is None:
-            possible_starts = timeline.num_frames - (self.length - 1) * self.stride
-            starts = self._starts(possible_starts, timeline.first_frame, rng)
+            return timeline.num_frames - (length - 1) * self.stride
+        return int(timeline.covers(_not_before(timeline) + (length - 1) / self.fps).sum())
+
+    def _from(self, starts: Ints | None, timeline: Timeline, length: int) -> Ints:
+        """The clips that begin at these frames, or else those that lie back to back."""
+        steps = np.arange(length)
+        if self.fps is None:
             if starts is None:
-                starts = np.arange(0, timeline.num_frames, self.length * self.stride)
+                starts = np.arange(0, timeline.num_frames, length * self.stride)
             return starts[:, None] + steps * self.stride
-        possible_starts = int(
-            timeline.covers(_not_before(timeline) + (self.length - 1) / self.fps).sum()
-        )
-        starts = self._starts(possible_starts, timeline.first_frame, rng)
         if starts is None:
-            first, seconds = _not_before(timeline)[0], self.length / self.fps
+            first, seconds = _not_before(timeline)[0], length / self.fps
             limits.check_count((timeline.end - first) * self.fps, "frames")
             begins = np.arange(first, timeline.end, seconds)
             begins = begins[: max(1, int(timeline.covers(begins).sum()))]
@@ -242,11 +267,13 @@ class Clips:
         times = begins[:, None] + steps / self.fps
         return np.where(timeline.covers(times), timeline.frames_at(times), timeline.num_frames)
 
-    def _starts(self, possible: int, first_frame: int, rng: np.random.Generator) -> Ints | None:
+    def _starts(
+        self, possible: int, length: int, first_frame: int, rng: np.random.Generator
+    ) -> Ints | None:
         """The clips' first frames, among the span's first so many. None if there is no count."""
         if self.count is None:
             return None
-        limits.check_count(self.count * self.length, "frames")
+        limits.check_count(self.count * length, "frames")
         aligned = range(-first_frame % ALIGNMENT, possible if self.align else 0, ALIGNMENT)
         starts = aligned or range(max(possible, 1))
         # NumPy keeps `random` the same from version to version, but not `integers`.
@@ -344,13 +371,17 @@ def clip_length_of(sampler: Sampler | None) -> int | None:
 
 
 def samples_per_row(sampler: Sampler | None) -> int | None:
-    """How many samples a row gives, or None if that depends on its video."""
+    """How many samples a row gives, unless it is too short. None if that depends on its video."""
     if isinstance(sampler, Uniform | Linspace):
         return 1 if sampler.stack else sampler.n
     if isinstance(sampler, Clips):
         return sampler.count
     is_one = isinstance(sampler, Window) or (isinstance(sampler, Fps) and sampler.stack)
     return 1 if is_one else None
+
+
+def leaves_out_short(sampler: Sampler | None) -> bool:
+    return isinstance(sampler, Clips) and not sampler.pad
 
 
 def rate_of(sampler: Sampler | None) -> float | None:

@@ -32,7 +32,7 @@ def flipped(frames, rows, axis=-3):
 CASES = {
     "backend": ["pyav", "torchcodec"],
     "columns": [{"end": "until"}],
-    "column_names": [["uri", "until"]],
+    "column_names": [["uri", "until", "boxes"]],
     "delimiter": ["^"],
     "uri_template": ["{stem}.mkv"],
     "root": ["folder"],
@@ -41,6 +41,8 @@ CASES = {
     "sample": ["uniform:4", "clips:3,stride=2,count=2", "scenes:2", "scenes"],
     "tolerance": [0.11],
     "size": [40, (36, 44), rd.PixelBudget(2400, multiple_of=4, max_clip_pixels=9600)],
+    "fit": ["cover", "contain"],
+    "fill": [114],
     "interpolation": ["bicubic", "nearest"],
     "antialias": [False],
     "crop": [24],
@@ -50,6 +52,8 @@ CASES = {
     "crop_ratio": [(1, 2)],
     "views": [2],
     "random_flip": [True],
+    "annotations": [{"boxes": "xyxy"}],
+    "geometry": [True],
     "seed": [7],
     "pixel_format": ["gray", "gray16", "rgba", "rgb48"],
     "stream_index": [1],
@@ -89,6 +93,8 @@ NOT_PAIRED = {
     "it places actors": ["num_actors", "cpus_per_actor", "gpus_per_actor", "hang_timeout"],
 }
 NEEDS = {
+    "fit": {"size": (36, 44)},
+    "fill": {"size": (36, 44), "fit": "contain"},
     "random_crop": {"crop": 24},
     "random_resized_crop": {"crop": 24},
     "crop_scale": {"crop": 24, "random_resized_crop": True},
@@ -210,6 +216,9 @@ def whole_frame(path, index, options, length):
     elif isinstance(size, rd.PixelBudget):
         shrink = math.sqrt(height * width / min(2400, 9600 / length))
         shape = tuple(int(side / shrink / 4) * 4 for side in (height, width))
+    elif fit := options.get("fit"):
+        scale = (max if fit == "cover" else min)(size[0] / height, size[1] / width)
+        shape = round(height * scale), round(width * scale)
     image = resized(image, shape, options)
     if not maps:
         return image
@@ -217,6 +226,19 @@ def whole_frame(path, index, options, length):
     if pixel_format == "gray":
         return (rgb @ [0.2126, 0.7152, 0.0722]).round().astype(np.uint8)[..., None]
     return np.dstack([rgb, np.full(shape, 255, np.uint8)]) if pixel_format == "rgba" else rgb
+
+
+def fitted(image, options):
+    if "fit" not in options or not isinstance(size := options["size"], tuple):
+        return image
+    top, left = (abs(old - new) // 2 for old, new in zip(image.shape, size, strict=False))
+    if options["fit"] == "cover":
+        return image[top : top + size[0], left : left + size[1]]
+    level = options.get("fill", 0) * np.iinfo(image.dtype).max // 255
+    ground = np.full((*size, image.shape[2]), level, image.dtype)
+    ground[..., 3:] = 255
+    ground[top : top + len(image), left : left + image.shape[1]] = image
+    return ground
 
 
 def cut_out(image, options, row_id, number):
@@ -271,7 +293,9 @@ def reference(paths, options):
     for (row_id, path), (number, chosen) in itertools.product(enumerate(paths), enumerate(samples)):
         indices = np.atleast_1d(chosen)
         frames = (whole_frame(path, index, options, len(indices)) for index in indices)
-        clip = np.array([cut_out(frame, options, row_id, number) for frame in frames])
+        clip = np.array(
+            [cut_out(fitted(frame, options), options, row_id, number) for frame in frames]
+        )
         if (level := brightness(clip)) >= options.get("drop", {}).get("black", 0):
             axis = options.get("transform_kwargs", {}).get("axis", -3)
             yield (
@@ -317,10 +341,12 @@ def place(tmp_path_factory):
 def run(options, place, output):
     """The job's rows: from a `FrameReader` if that takes the options, else from `extract`."""
     folder, videos = place
-    lines = [f"{'stem' if 'uri_template' in options else 'uri'},until"]
+    lines = [f"{'stem' if 'uri_template' in options else 'uri'},until,boxes"]
     for uri in videos:
         uri = uri.removeprefix(f"{folder}/") if "root" in options else uri
-        lines.append(f"{uri.removesuffix('.mkv') if 'uri_template' in options else uri},99")
+        lines.append(
+            f"{uri.removesuffix('.mkv') if 'uri_template' in options else uri},99,[0 0 999 999]"
+        )
     given = options | {n: folder / options[n] for n in options.keys() & {"index", "proxies"}}
     given |= {"root": folder} if "root" in options else {}
     given |= {"column_names": lines.pop(0).split(",")} if "column_names" in options else {}
@@ -345,6 +371,10 @@ def check(rows, expected, options):
         assert -10 * np.log10(error + 1e-12) >= least_psnr(options)
         if "measure" in options:
             assert row["brightness"] == pytest.approx(level, abs=2)
+        if "annotations" in options and options.get("fit") != "contain":  # It covers the frame.
+            assert row["boxes"] == pytest.approx([0, 0, *clip.shape[2:0:-1]], abs=0.01)
+        if "geometry" in options:
+            assert np.shape(row["affine"]) == (2, 3)
         if "audio" in options:
             assert len(row["audio"]) == options.get("audio_channels", 1)
             assert np.std(row["audio"]) > 0.02

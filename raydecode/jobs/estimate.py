@@ -234,10 +234,8 @@ class _Examiner:
 def _stored_bytes(framing: Framing, frames: Ints) -> float:
     """The bytes of the samples as they would be stored, with their sound."""
     reading, samples, pixel_bytes = framing.reading, framing.samples, framing.pixels.layout.nbytes
-    options, column, video = reading.options, reading.column, reading.video
-    shape = framing.pixels.shape_for(video.index.survey.picture_size, video)
-    framing.check_crop(shape)
-    shape = options.crop or shape
+    options, column = reading.options, reading.column
+    shape = framing.placement(0).shape
     has_unknown_length = column.is_variable and isinstance(options.sample, Scenes)
     if not (encodes_at_once(reading) or has_unknown_length):
         budget.check_frames(options, int(samples.length.min()), shape, pixel_bytes)

@@ -29,6 +29,7 @@ ROLES = (
     "end",
     "descriptor",
     "data",
+    "box",
 )
 INTEGER_ROLES = ("offset", "length", "frame_index")
 TIME_ROLES = ("timestamp", "start", "end")
@@ -100,7 +101,7 @@ class ColumnRoles:
         if len(taken) < len(self.named):
             raise ManifestError(f"columns= gives one column two roles: {self.named}")
         # A column that merely happens to be called `descriptor` is not taken for Paimon's.
-        unwanted = {"descriptor", "data", *given, *taken}
+        unwanted = {"descriptor", "data", "box", *given, *taken}
         if whole := next((role for role in ("descriptor", "data") if role in self.named), None):
             unwanted.update(_IN_A_DESCRIPTOR)
             if clash := [r for r in (*_IN_A_DESCRIPTOR, "data") if r in self.named and r != whole]:

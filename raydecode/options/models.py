@@ -26,7 +26,7 @@ from raydecode.options.presets import PRESETS, Preset
 from raydecode.sampling import Sampler, Scenes, has_variable_length
 from raydecode.storage.credentials import for_job
 from raydecode.video.limits import MAX_ROW_BYTES
-from raydecode.video.pixels.geometry import PixelBudget, Size
+from raydecode.video.pixels.geometry import Buckets, Fit, PixelBudget, Size
 
 if TYPE_CHECKING:
     import torch
@@ -39,6 +39,7 @@ Format = Literal["parquet", "images", "webdataset", "huggingface"]
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 PixelFormat = Literal["rgb24", "gray", "gray16", "rgba", "rgb48"]
 Measure = Literal["brightness", "sharpness", "motion", "phash"]
+Annotation = Literal["xyxy", "xywh", "xy"]
 Filter = Literal["black", "blurred", "duplicate"]
 Location = Annotated[str | None, PlainValidator(parsing.location)]
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(parsing.names)]
@@ -181,9 +182,19 @@ class FrameOptions(SourceOptions):
     )
     size: Annotated[Size | None, PlainValidator(parsing.size)] = option(
         None,
-        "Resize to WIDTHxHEIGHT, the shorter side to a number, or to pixelbudget:MAX_PIXELS.",
+        "Resize to WIDTHxHEIGHT, the shorter side to a number, to pixelbudget:MAX_PIXELS, or to "
+        "the nearest of buckets:832x480,480x832.",
         recorded=True,
         metavar="SIZE",
+    )
+    fit: Fit | None = option(
+        None,
+        "How a frame of other proportions comes to the size. Default: stretch; cover for buckets.",
+        recorded=True,
+        needs="size",
+    )
+    fill: int = option(
+        0, "The grey with which contain pads, to 255.", recorded=True, needs="fit", ge=0, le=255
     )
     interpolation: Interpolation = option("bilinear", "How frames are resized.", recorded=True)
     antialias: bool = option(
@@ -227,6 +238,15 @@ class FrameOptions(SourceOptions):
         le=64,
     )
     random_flip: bool = option(False, "Mirror half of the samples, left to right.", recorded=True)
+    annotations: Annotated[dict[str, Annotation] | None, BeforeValidator(parsing.mapping)] = option(
+        None,
+        "Columns of boxes or points that move with the pixels, as in boxes=xyxy,joints=xy.",
+        recorded=True,
+        metavar="PAIRS",
+    )
+    geometry: bool = option(
+        False, "Add source_size, and the affine from source to output.", recorded=True
+    )
     pixel_format: PixelFormat = option("rgb24", "The frames' channels and depth.", recorded=True)
     stream_index: int | None = option(
         None, "The file's stream to read, as probe lists them.", recorded=True, ge=0
@@ -324,7 +344,27 @@ class FrameOptions(SourceOptions):
         size = self.size or (self.crop if self.random_resized_crop else None)
         if isinstance(size, PixelBudget):
             return math.isqrt(size.max_pixels * 9 // 16)
-        return min(size) if isinstance(size, tuple) else size
+        if isinstance(size, Buckets | tuple):
+            pairs = size.sizes if isinstance(size, Buckets) else [size]
+            side = max(map(min, pairs))
+            is_padded = self.fit == "contain"
+            return min(side, max(max(map(max, pairs)) * 9 // 16, 1)) if is_padded else side
+        return size
+
+    @property
+    def fitting(self) -> Fit | None:
+        """The `Fit`, if a resized frame is then cropped or padded to the size."""
+        fit = self.fit or ("cover" if isinstance(self.size, Buckets) else None)
+        return fit if fit != "stretch" and isinstance(self.size, Buckets | tuple) else None
+
+    @property
+    def box_column(self) -> str | None:
+        return (self.columns or {}).get("box")
+
+    @property
+    def geometry_columns(self) -> list[str]:
+        """The manifest's columns of boxes and points."""
+        return [*filter(None, [self.box_column]), *(self.annotations or ())]
 
     @property
     def is_fast(self) -> bool:
@@ -340,7 +380,7 @@ class FrameOptions(SourceOptions):
     def central_crop(self) -> tuple[int, int] | None:
         """The crop, if every sample has it at the centre."""
         is_placed = self.random_crop or self.random_resized_crop or self.views > 1
-        return None if is_placed else self.crop
+        return None if is_placed or self.fitting or self.box_column else self.crop
 
     @property
     def decoder(self) -> Backend:
@@ -404,7 +444,9 @@ class FrameKeywords(SourceKeywords, total=False):
     preset: Preset | None
     sample: Sampler | str | None
     tolerance: float
-    size: int | Sequence[int] | PixelBudget | str | None
+    size: int | Sequence[int] | PixelBudget | Buckets | str | None
+    fit: Fit | None
+    fill: int
     interpolation: Interpolation
     antialias: bool
     crop: int | Sequence[int] | str | None
@@ -414,6 +456,8 @@ class FrameKeywords(SourceKeywords, total=False):
     crop_ratio: Sequence[float] | str
     views: int
     random_flip: bool
+    annotations: Mapping[str, Annotation] | str | None
+    geometry: bool
     pixel_format: PixelFormat
     stream_index: int | None
     tone_map: bool

@@ -17,7 +17,7 @@ from raydecode import sampling
 from raydecode.storage.urls import absolute
 from raydecode.video import limits
 from raydecode.video.limits import MAX_PACKETS, MAX_PIXELS
-from raydecode.video.pixels.geometry import PixelBudget, Size
+from raydecode.video.pixels.geometry import Buckets, PixelBudget, Size
 
 _SAMPLERS = {kind.__name__.lower(): kind for kind in sampling.BUILT_IN}
 _SAMPLER_FORMS = (
@@ -38,7 +38,16 @@ def size(value: object) -> Size | None:
                 f"{value!r} has wrong arguments; the form is pixelbudget:MAX_PIXELS,min_pixels=N,"
                 "multiple_of=N,max_clip_pixels=N"
             ) from None
-    return value if isinstance(value, PixelBudget) else _sides(value)
+    if isinstance(value, str) and value.lower().startswith("buckets:"):
+        if "=" not in (rest := value.partition(":")[2]):
+            return Buckets(rest.split(","))
+        try:
+            plain, named = _arguments(rest)
+            return Buckets.by_area(*plain, **named)
+        except (TypeError, ZeroDivisionError):
+            form = "buckets:pixels=N,ratios=N,multiple_of=N"
+            raise ValueError(f"{value!r} has wrong arguments; the form is {form}") from None
+    return value if isinstance(value, PixelBudget | Buckets) else _sides(value)
 
 
 def _sides(value: object) -> int | tuple[int, int] | None:
@@ -137,6 +146,8 @@ def _literal(text: str) -> object:
     try:
         if re.fullmatch(r"[+-]?\d+", text):
             return int(text)
+        if re.fullmatch(r"\d+(\+\d+)+", text):
+            return [*map(int, text.split("+"))]
         return float(Fraction(text) if "/" in text else text)
     except (ValueError, OverflowError):
         raise TypeError(text) from None

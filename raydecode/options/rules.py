@@ -3,6 +3,8 @@
 Each rule raises `OptionError`, before the job starts.
 """
 
+from typing import cast
+
 from raydecode.errors import OptionError
 from raydecode.options.models import (
     USUAL_QUALITY,
@@ -12,6 +14,7 @@ from raydecode.options.models import (
     Options,
 )
 from raydecode.sampling import Scenes, Uniform, clip_length_of, has_variable_length
+from raydecode.video.pixels.geometry import Buckets
 
 _MOST_EPOCHS = 1_000_000
 _IMAGE_FORMATS = {
@@ -67,8 +70,9 @@ def _check_cropping(options: FrameOptions) -> None:
         raise OptionError("crop_scale is a share of the frame's area, so it is at most 1")
     if options.crop and not options.random_resized_crop:
         (height, width), size = options.crop, options.size
-        if (isinstance(size, int) and min(height, width) > size) or (
-            isinstance(size, tuple) and (height > size[0] or width > size[1])
+        pairs = size.sizes if isinstance(size, Buckets) else [size] * isinstance(size, tuple)
+        if (isinstance(size, int) and min(height, width) > size) or any(
+            height > pair[0] or width > pair[1] for pair in cast(list[tuple[int, int]], pairs)
         ):
             raise OptionError(f"a crop of {width}x{height} doesn't fit in the resized frame")
 

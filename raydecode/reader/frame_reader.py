@@ -217,7 +217,7 @@ class FrameReader:
     def _by_index(self) -> JobSpec:
         """The spec of rows that name a video and a frame's index."""
         of_manifests = "columns", "keep_columns", "column_names", "delimiter", "uri_template"
-        unused = *of_manifests, "sample", "audio", "measure", "drop"
+        unused = *of_manifests, "sample", "audio", "measure", "drop", "annotations"
         plain = {**dict.fromkeys(unused), "tolerance": 0}
         empty = {"uri": pa.array([], pa.string()), "frame_index": pa.array([], pa.int64())}
         spec, _ = opened(pa.table(empty), self._options.model_copy(update=plain))
@@ -234,7 +234,8 @@ class FrameReader:
         if not indices.size:
             pixels = spec.pixel_columns[0].pixels
             with self._open(video) as held:
-                shape = options.crop or pixels.shape_for(held.index.survey.picture_size, held)
+                fitted = replace(pixels, fitting=None)
+                shape = options.crop or fitted.shape_for(held.index.survey.picture_size, held)
             dtype, channels, _ = pixels.layout
             return torch.from_numpy(np.empty((0, *shape, channels), dtype)).to(options.device)
         # A manifest would cost several times the decoding of a small frame, so skip it.

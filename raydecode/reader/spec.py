@@ -14,10 +14,10 @@ from raydecode.manifest.manifest import sample_urls
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.manifest.table_videos import TableVideos
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
-from raydecode.reader.columns import base, optional
+from raydecode.reader.columns import base, geometry, optional
 from raydecode.reader.columns.base import ManifestColumns, OutputColumn, PixelColumn
 from raydecode.reader.samples import Samples
-from raydecode.sampling import samples_per_row
+from raydecode.sampling import Clips, samples_per_row
 from raydecode.storage import Storage
 from raydecode.storage.credentials import claim_hosts, has_unscoped_web_credentials
 from raydecode.storage.urls import WEB, host_of, protocol_of
@@ -30,6 +30,8 @@ OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
     base.ClipPosition,
     optional.View,
     optional.Value,
+    geometry.Affine,
+    geometry.Annotations,
     optional.FileName,
     base.PixelColumn,
     optional.Audio,
@@ -91,6 +93,8 @@ class JobSpec:
     def row_bytes(self) -> int:
         """About how many bytes of pixels a manifest row gives."""
         most = getattr(self.options.sample, "max_frames", None) or _TYPICAL_FRAMES
+        if isinstance(self.options.sample, Clips) and self.samples_per_row:
+            most = self.samples_per_row * self.options.sample.lengths[-1]
         usual = max(self.frames_per_sample, min(most, _TYPICAL_FRAMES))
         return self.frame_bytes * (self.frames_per_row or usual)
 
@@ -115,7 +119,8 @@ class JobSpec:
     @property
     def input_columns(self) -> set[str] | None:
         """The manifest's columns that workers need. None is all, which a transform is given."""
-        return None if self.options.transform else set(self.columns[0].names)
+        needed = {*self.columns[0].names, *self.options.geometry_columns}
+        return None if self.options.transform else needed
 
     def without_unused_columns(self, rows: pa.Table) -> pa.Table:
         if (kept := self.input_columns) is None:
@@ -144,7 +149,7 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
                 f"the manifest has a column named {name!r}, which raydecode adds; rename it, or "
                 "leave it out with keep_columns"
             )
-    wanted = set(names)
+    wanted = set(names).difference(options.annotations or ())
     if isinstance(manifest, LeRobotManifest):
         wanted |= {f"{name}_is_pad" for name in (*names, *manifest.cameras)}
     kept = ManifestColumns(tuple(name for name in manifest.schema.names if name in wanted))

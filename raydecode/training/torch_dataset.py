@@ -12,6 +12,7 @@ from raydecode.errors import OptionError, logger
 from raydecode.manifest.rows import ROW_ID, with_samples
 from raydecode.options.models import ReaderKeywords
 from raydecode.reader.frame_reader import FrameReader, checked_epoch, is_random, opened
+from raydecode.sampling import leaves_out_short
 
 
 class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
@@ -37,10 +38,12 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._reader = FrameReader(**options)
         self._spec, rows = opened(manifest, self._reader._options)
         self._rows = rows.combine_chunks()
-        if not self._spec.samples_per_row or self._spec.options.drop:
+        own = self._spec.options
+        if not self._spec.samples_per_row or own.drop or leaves_out_short(own.sample):
             raise OptionError(
                 "a FrameDataset needs each row to give a known number of samples; use no drop, and "
-                "Uniform, Linspace, Clips with a count, or Fps with stack=True; or use read_frames"
+                "Uniform, Linspace, padded Clips with a count, or Fps with stack=True; or use "
+                "Loader or read_frames"
             )
         self._per_row = self._spec.samples_per_row
         self._epoch = torch.zeros(1, dtype=torch.int64)

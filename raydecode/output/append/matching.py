@@ -124,6 +124,7 @@ class Matcher:
         # A row that was gone may lack samples, and a transform is given the row's columns.
         is_redone |= is_paired & ~is_missing & (old.removal == GONE) & old.has_work
         is_redone |= differs & ~is_missing & bool(self._spec.options.transform)
+        is_redone |= has_new_values & ~is_missing & bool(self._spec.options.geometry_columns)
 
         removal = self._removals(~is_paired & ~is_absorbed)
         is_empty = ~old.has_samples & (old.is_begun | (removal == GONE))

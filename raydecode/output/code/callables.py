@@ -15,14 +15,14 @@ from typing import Any
 from raydecode.output.code.code_digest import code_digest
 from raydecode.output.code.fingerprint import Fingerprint, closure_of, short_digest
 from raydecode.sampling import BUILT_IN, Window
-from raydecode.video.pixels.geometry import PixelBudget
+from raydecode.video.pixels.geometry import Buckets, PixelBudget
 
 _LONGEST_SHOWN = 80
 
 
 def name_of(function: Any) -> str:
     """Its qualified name, and what tells it from others of that name."""
-    if type(function) in (*BUILT_IN, PixelBudget):
+    if type(function) in (*BUILT_IN, PixelBudget, Buckets):
         return _as_typed(function)
     if isinstance(function, functools.partial):
         given = dict(enumerate(function.args)) | function.keywords
@@ -60,11 +60,14 @@ def _as_typed(sampler: Any) -> str:
     """The command line's text. Defaults are left out, so a new argument renames nothing."""
     if isinstance(sampler, Window):
         return f"window:{','.join(map(str, sampler.offsets))}"
+    if isinstance(sampler, Buckets):
+        return sampler.text
     given = []
     for place, field in enumerate(dataclasses.fields(sampler)):
         value = getattr(sampler, field.name)
         if not place:
-            given += [] if value is None else [str(value)]
+            text = "+".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            given += [] if value is None else [text]
         elif value is None and field.default is not None:
             given.append(f"{field.name}={'all' if field.name == 'count' else 'none'}")
         elif value != field.default:

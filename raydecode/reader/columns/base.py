@@ -319,7 +319,7 @@ def _check_sampler(options: FrameOptions, manifest: Manifest) -> None:
             "use delta_timestamps for clips"
         )
     if isinstance(manifest, LeRobotManifest):
-        for name in ("audio", "measure", "drop", "views"):
+        for name in ("audio", "measure", "drop", "views", "annotations", "geometry"):
             if getattr(options, name) != FrameOptions.model_fields[name].default:
                 raise OptionError(f"{name} is for one video a row, and a LeRobot step has cameras")
     if manifest.wants_frames and (

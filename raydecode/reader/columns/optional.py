@@ -1,6 +1,7 @@
 """The columns that an option adds: views, scenes, measures, sound, file names and results."""
 
 import hashlib
+import math
 import posixpath
 import re
 from collections.abc import Sequence
@@ -17,8 +18,9 @@ from raydecode.manifest import rows as names
 from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader.columns.arrow import SUFFIXES, tensor_column
 from raydecode.reader.columns.base import OutputColumn, OutputRows, PixelColumn
-from raydecode.sampling import Scenes
+from raydecode.sampling import Clips, Scenes
 from raydecode.storage.urls import redact
+from raydecode.video.pixels.geometry import Buckets
 
 STORED_AUDIO = pa.list_(pa.list_(pa.float32()))
 _STEM_BYTES = 80
@@ -182,18 +184,24 @@ class Results(OutputColumn):
     """A transform's named results. Only running it tells their names."""
 
     is_stored: bool
+    has_buckets: bool
+    """Samples have several shapes, so results of three axes or more, such as latents, do too."""
     names = ()
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
         has_results = options.transform and not isinstance(manifest, LeRobotManifest)
-        return [cls(isinstance(options, ExtractOptions))] if has_results else []
+        has_lengths = isinstance(options.sample, Clips) and len(options.sample.lengths) > 1
+        has_buckets = has_lengths or isinstance(options.size, Buckets)
+        return [cls(isinstance(options, ExtractOptions), has_buckets)] if has_results else []
 
     def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
         return {name: self._array(name, items) for name, items in rows.results.items()}
 
     def _array(self, name: str, items: Sequence[Any]) -> pa.Array:
         if any(isinstance(item, np.ndarray) for item in items):
+            if self.is_stored and self.has_buckets and min(map(np.ndim, items)) >= 3:
+                return pa.concat_arrays([*map(_as_lists, items)])
             if self.is_stored and len({np.shape(item) for item in items}) > 1:
                 raise OptionError(
                     f"the transform's {name!r} varies in shape; return it as a list of arrays"
@@ -209,3 +217,12 @@ class Results(OutputColumn):
         return pa.array(
             [item if item is not None and item.is_valid else None for item in items], kind
         )
+
+
+def _as_lists(array: Any) -> pa.Array:
+    """One row of nested lists, whose type is the same for any shape."""
+    values = pa.array(array.ravel())
+    for axis in reversed(range(array.ndim)):
+        offsets = np.arange(math.prod(array.shape[:axis]) + 1) * array.shape[axis]
+        values = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+    return values

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -150,15 +151,24 @@ class _Assembler:
         self._frame_bytes = max(self._frame_bytes, whole, _bytes_of(frame))
         framing.convert(frame, self._length)
         users = self._pass.users(index) if framing.differs_by_sample else [_SHARED]
+        if framing.reshapes and not framing.reading.options.crop:
+            self._note_shapes(users, frame)
         each = self._crop_bytes or whole
         if len(users) > 1 and len(users) * each > frame.nbytes + budget.OBJECT_BYTES:
             self._pass.hold(index, _SHARED, frame.settled())
             return
-        try:
-            for at in users:
+        for at in users:
+            try:
                 self._pass.hold(index, at, framing.cut(at, frame))
-        except VideoError as error:
-            self._pass.hold(index, _SHARED, error.with_traceback(None))
+            except VideoError as error:
+                self._pass.hold(index, at, error.with_traceback(None))
+
+    def _note_shapes(self, users: list[int], frame: Frame) -> None:
+        """A fit or a row's box gives a sample a shape that no option names."""
+        for at in users:
+            with suppress(VideoError):
+                shape = self._framing.placement(at, frame.shape).shape
+                self._crop_bytes = max(self._crop_bytes, self._cost(shape))
 
     def _sample(self, at: int, frames: list[int]) -> list[Any]:
         """A sample's images. Raises `VideoError` if one is lost, or they differ in size."""

@@ -29,7 +29,8 @@ def must_stream(framing: Framing) -> bool:
     options, video, frames = framing.reading.options, framing.reading.video, framing.samples.frames
     if not (encodes_at_once(framing.reading) and len(frames)):
         return False
-    height, width = options.crop or framing.pixels.shape_for(video.index.survey.picture_size, video)
+    whole = framing.pixels.shape_for(video.index.survey.picture_size, video)
+    height, width = options.fixed_shape or whole
     nbytes = frames.shape[1] * height * width * framing.pixels.layout.nbytes
     is_large = nbytes > min(budget.WAITING_BYTES, budget.row_limit(options))
     return is_large and bool((np.diff(frames) >= 0).all())

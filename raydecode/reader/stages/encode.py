@@ -16,6 +16,7 @@ from raydecode.video import mp4_clip
 from raydecode.video.index.model import Floats
 from raydecode.video.index.timeline import Timeline
 from raydecode.video.mp4_clip import ClipEncoder, Mp4Clip, Playback
+from raydecode.video.pixels.geometry import Buckets, resized_shape
 from raydecode.video.pixels.images import upright_shape
 
 _SAME_RATIO = 0.02
@@ -123,9 +124,10 @@ def pixel_aspect(reading: VideoReading) -> float:
     options, video = reading.options, reading.video
     if options.square_pixels or options.random_resized_crop:
         return 1.0
-    if isinstance(options.size, tuple):
-        height, width = upright_shape(video.index.survey.picture_size, video.stream)
-        if abs(options.size[1] * height / (options.size[0] * width) - 1) > _SAME_RATIO:
+    if isinstance(options.size, tuple | Buckets) and not options.fitting:
+        height, width = shape = upright_shape(video.index.survey.picture_size, video.stream)
+        size = resized_shape(shape, options.size)
+        if options.box_column or abs(size[1] * height / (size[0] * width) - 1) > _SAME_RATIO:
             return 1.0
     return 1 / video.pixel_aspect if video.stream.quarter_turns % 2 else video.pixel_aspect
 

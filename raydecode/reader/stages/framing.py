@@ -1,14 +1,17 @@
 """`Framing`: decides each sample's geometry, and cuts its images out of decoded frames."""
 
 import math
+import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from raydecode.errors import VideoError
-from raydecode.reader import budget, heap, rng
+from raydecode.reader import boxes, budget, heap, rng
 from raydecode.reader.samples import Samples
 from raydecode.reader.stages.stage import VideoReading
 from raydecode.video.decode.source import Framed
@@ -16,10 +19,12 @@ from raydecode.video.index.model import Ints
 from raydecode.video.index.plan import Cost
 from raydecode.video.picture import Shape
 from raydecode.video.pixels.frame import Frame
-from raydecode.video.pixels.geometry import Geometry, centred
-from raydecode.video.pixels.images import Image
+from raydecode.video.pixels.geometry import Box, Geometry, PixelBudget, centred, resized_shape
+from raydecode.video.pixels.images import Image, upright_shape
+from raydecode.video.pixels.placement import Placement, shape_of
 from raydecode.video.pixels.spec import PixelSpec
 
+_REMEMBERED = 256
 _ATTEMPTS = 10
 """To place a random resized crop, as in torchvision's RandomResizedCrop."""
 
@@ -34,10 +39,12 @@ class Framing:
     def __init__(self, reading: VideoReading, samples: Samples, pixels: PixelSpec) -> None:
         self.reading, self.samples, self.pixels = reading, samples, pixels
         self._options = options = reading.options
-        self._cuts = self._geometries if options.crop else None
-        self._latest: tuple[object, Geometry | None] = None, None
+        self.reshapes = bool(options.crop or options.fitting or options.box_column)
+        """Whether a sample's image may have another shape than its frame."""
+        self._cuts = self._geometries if self.reshapes else None
+        self._known: dict[tuple[int, Shape], tuple[Placement, Geometry | None]] = {}
         is_random = options.random_crop or options.random_resized_crop or options.random_flip
-        self.differs_by_sample = is_random or options.views > 1
+        self.differs_by_sample = is_random or options.views > 1 or bool(options.box_column)
         if is_random:
             row_id = reading.requests.row_id[np.searchsorted(reading.requests.row, samples.row)]
             keys = options.seed, reading.unit.epoch, row_id, samples.index
@@ -65,54 +72,108 @@ class Framing:
         """
         reading, options, began = self.reading, self._options, time.perf_counter()
         pixel_bytes, held = self.pixels.layout.nbytes, options.crop or frame.shape
-        budget.check_frames(options, count, held, pixel_bytes, reading.reserved_bytes)
+        if options.crop or not self.reshapes:  # Otherwise each sample's own shape is checked.
+            budget.check_frames(options, count, held, pixel_bytes, reading.reserved_bytes)
         if not reading.has_counted_losses and self.pixels.pixel_format == "rgb24":
             reading.has_counted_losses = True
             reading.stats.hdr_videos += frame.loses == "hdr"
             reading.stats.deep_videos += frame.loses == "deep"
         shape = frame.shape if frame.crops_first else frame.image.shape[:2]
-        if shape != frame.decoded_shape or options.crop:
+        if shape != frame.decoded_shape or self.reshapes:
             heap.frame_freed(pixel_bytes * math.prod(frame.decoded_shape))
         reading.stats.convert_seconds += time.perf_counter() - began
 
     def cut(self, at: int, frame: Frame) -> Image:
-        """A sample's image of a frame. Raises `VideoError` if the crop doesn't fit in it."""
+        """A sample's image of a frame. Raises `VideoError` if its box or its crop doesn't fit."""
         began = time.perf_counter()
-        if self._latest[0] != (at, frame.shape):  # All of a clip's frames share one.
-            self.check_crop(frame.shape)
-            self._latest = (at, frame.shape), self.geometry(at, frame.shape)
-        image = frame.cut(self._latest[1])
+        placement, one_cut = self._placed(at, frame.shape)
+        if one_cut:
+            image = frame.cut(one_cut)
+        else:
+            image = placement.cut(frame, self.pixels, self._options.fill)
         self.reading.stats.convert_seconds += time.perf_counter() - began
         return image
 
-    def check_crop(self, whole: Shape) -> None:
-        if (crop := self._options.crop) and not self._fits(crop, whole):
-            cause = f"a frame of {whole[1]}x{whole[0]} has no crop of {crop[1]}x{crop[0]}"
-            raise VideoError("too_small", f"{cause}; give a size that it fits in")
+    def placement(self, at: int, whole: Shape | None = None) -> Placement:
+        """How a sample's image is made of a frame of shape ``whole``. Default: the video's first.
 
-    def geometry(self, at: int, whole: Shape) -> Geometry:
-        """The crop and flip of the sample at ``at``, in a resized frame of shape ``whole``."""
-        crop, flip = self._options.crop, self._options.random_flip and bool(self._flip[at] < 0.5)
-        if not (crop and self._fits(crop, whole)):
-            return Geometry(whole, flip=flip)
-        rows, columns = (
-            (span.start / side, span.stop / side)
-            for span, side in zip(self._box(at, whole), whole, strict=True)
+        Raises:
+            VideoError: Its box or its crop doesn't fit, or it is too large.
+        """
+        return self._placed(at, whole or self._usual_shape)[0]
+
+    @cached_property
+    def source_shape(self) -> Shape:
+        """The video's first picture's, upright. Boxes and points count in its pixels."""
+        video = self.reading.video
+        return upright_shape(video.index.survey.picture_size, video.stream)
+
+    @cached_property
+    def _usual_shape(self) -> Shape:
+        return self.pixels.shape_for(
+            self.reading.video.index.survey.picture_size, self.reading.video
         )
-        return Geometry(crop, rows, columns, flip)
 
-    def _fits(self, crop: Shape, whole: Shape) -> bool:
-        return self._options.random_resized_crop or (crop[0] <= whole[0] and crop[1] <= whole[1])
+    def _placed(self, at: int, whole: Shape) -> tuple[Placement, Geometry | None]:
+        if (at, whole) not in self._known:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            self._known[at, whole] = self._place(at, whole)
+        return self._known[at, whole]
+
+    def _place(self, at: int, whole: Shape) -> tuple[Placement, Geometry | None]:
+        """A sample's placement, and its view if one cut makes the image."""
+        options, size = self._options, self._options.size
+        if (options.geometry or options.annotations) and whole != self._usual_shape:
+            cause = "its size changes, so its boxes can't be moved; give size as WIDTHxHEIGHT"
+            raise VideoError("mixed_sizes", cause)
+        region: Box = slice(0, whole[0]), slice(0, whole[1])
+        resized = fitted = whole
+        if options.box_column:
+            region = self._region(at, whole)
+            size = size.for_clip(self._length(at)) if isinstance(size, PixelBudget) else size
+            resized = resized_shape(shape_of(region), size, options.fitting)
+            fitted = resized_shape(shape_of(region), size)
+        elif options.fitting:
+            video = self.reading.video
+            fitted = replace(self.pixels, fitting=None).shape_for(
+                video.index.survey.picture_size, video
+            )
+        crop = options.crop
+        if crop and not options.random_resized_crop and any(map(operator.gt, crop, fitted)):
+            cause = f"a frame of {fitted[1]}x{fitted[0]} has no crop of {crop[1]}x{crop[0]}"
+            raise VideoError("too_small", f"{cause}; give a size that it fits in")
+        if self.reshapes and not crop:
+            reserved, pixel_bytes = self.reading.reserved_bytes, self.pixels.layout.nbytes
+            budget.check_frames(options, self._length(at), fitted, pixel_bytes, reserved)
+        window: Box = self._box(at, fitted) if crop else tuple(slice(0, side) for side in fitted)
+        # The fitted frame lies at the centre of the resized one, or the other way round.
+        shifts = (int((old - new) / 2) for old, new in zip(resized, fitted, strict=True))
+        window = tuple(slice(s.start + n, s.stop + n) for s, n in zip(window, shifts, strict=True))
+        flip = options.random_flip and bool(self._flip[at] < 0.5)
+        placement = Placement(whole, region, resized, window, crop or fitted, flip)
+        return placement, placement.view if placement.is_one_cut else None
+
+    def _length(self, at: int) -> int:
+        return int(self.samples.length[at])
+
+    def _region(self, at: int, whole: Shape) -> Box:
+        """The row's box, in a frame that is not resized, though it may be stretched."""
+        name, source = self._options.box_column or "", self.source_shape
+        cell = self.reading.unit.rows[name][int(self.samples.row[at])].as_py()
+        return boxes.scaled(boxes.region(cell, name, source), source, whole)
 
     def _geometries(self, frames: Ints, whole: Shape) -> Iterator[tuple[Geometry, Ints]]:
         """The geometry of each sample that has some of these frames, and which of them it has."""
-        if not self.differs_by_sample:
-            yield self.geometry(0, whole), frames
-            return
-        wanted, users = self._users
-        near = users[slice(*np.searchsorted(wanted, [frames[0], frames[-1] + 1]))]
-        for at in np.unique(near).tolist():
-            yield self.geometry(at, whole), np.intersect1d(self.samples.frames[at], frames)
+        uses: Iterable[tuple[int, Ints]] = [(0, frames)]
+        if self.differs_by_sample:
+            wanted, users = self._users
+            near = np.unique(users[slice(*np.searchsorted(wanted, [frames[0], frames[-1] + 1]))])
+            uses = ((at, np.intersect1d(self.samples.frames[at], frames)) for at in near.tolist())
+        for at, some in uses:
+            with suppress(VideoError):  # That sample will fail.
+                if view := self.placement(at, whole).view:
+                    yield view, some
 
     @cached_property
     def _users(self) -> tuple[Ints, Ints]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from raydecode.reader.spec import JobSpec
+from raydecode.reader.stages.annotate import annotate
 from raydecode.reader.stages.assemble import assemble
 from raydecode.reader.stages.audio import add_sound
 from raydecode.reader.stages.encode import add_playback, encode
@@ -35,6 +36,8 @@ def stages_for(spec: JobSpec) -> Stages:
     of_unit: list[Stage] = []
 
     of_video.append(assemble_scenes if isinstance(options.sample, Scenes) else assemble)
+    if options.geometry or options.annotations:
+        of_video.append(annotate)
     if options.measure or options.drop:
         of_video.append(partial(measure, names=measures_of(options)))
     if options.drop:

@@ -36,7 +36,7 @@ _SEGMENTS_AHEAD = 8
 _LEAST_SIDE = 8
 """Below this, swscale cuts its kernel short, and no probe says how far off that is."""
 _KNOWN_STEPS = (
-    *("pixel_format", "tone_map", "square_pixels", "size", "interpolation"),
+    *("pixel_format", "tone_map", "square_pixels", "size", "fitting", "interpolation"),
     *("device", "is_fast", "central_crop", "has_torchcodec_colors"),
 )
 """The fields of a `PixelSpec` that a proxy can honour. A job that sets another reads the source."""

@@ -1,13 +1,17 @@
 """The shape to which a ``size`` resizes a frame, and `Geometry`, the part that a sample shows."""
 
+import itertools
 import math
-from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Literal, NamedTuple
 
 from raydecode.errors import OptionError
 from raydecode.video import limits
 from raydecode.video.limits import is_whole
 
+_MOST_RATIOS = 256
 _ROOM = 1.05
 """Qwen-VL never lowers its upper bound further than this, times its lower one."""
 
@@ -29,17 +33,17 @@ class PixelBudget:
     max_clip_pixels: int | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            most = limits.MAX_PIXELS if field.name != "max_clip_pixels" else 1 << 62
-            if value is None and field.default is None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            most = limits.MAX_PIXELS if each.name != "max_clip_pixels" else 1 << 62
+            if value is None and each.default is None:
                 continue
-            if not is_whole(value) or not (field.name != "min_pixels") <= value <= most:
+            if not is_whole(value) or not (each.name != "min_pixels") <= value <= most:
                 raise OptionError(
-                    f"PixelBudget's {field.name} must be a whole number above 0 and at most "
+                    f"PixelBudget's {each.name} must be a whole number above 0 and at most "
                     f"{most:,}, not {value!r:.80}"
                 )
-            object.__setattr__(self, field.name, int(value))
+            object.__setattr__(self, each.name, int(value))
         if self.max_pixels < (least := max(self.min_pixels, self.multiple_of**2)):
             raise OptionError(
                 f"PixelBudget's max_pixels is {self.max_pixels:,}, but min_pixels and multiple_of "
@@ -72,14 +76,93 @@ class PixelBudget:
         return steps[0] * step, steps[1] * step
 
 
-Size = int | tuple[int, int] | PixelBudget
-"""The shorter side, the height and width, or a budget."""
+@dataclass(frozen=True, init=False)
+class Buckets:
+    """A ``size`` that gives each video the one of these sizes that is nearest to its proportions.
+
+    >>> Buckets(["832x480", "624x624", "480x832"])
+
+    Each is ``"WIDTHxHEIGHT"``, or a pair (height, width). Ratios are compared in log space.
+    """
+
+    sizes: tuple[tuple[int, int], ...]
+    text: str = field(repr=False)
+    """As it is typed on the command line."""
+    _ratios: tuple[float, ...] = field(repr=False)
+    """Width over height. Those of `by_area` are from before the sides were rounded."""
+
+    def __init__(self, sizes: Iterable[str | Sequence[int]]) -> None:
+        given = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
+        if not given:
+            raise OptionError(f'Buckets needs a list of sizes like "832x480", not {sizes!r:.80}')
+        pairs = tuple(dict.fromkeys(map(_pair, given)))
+        for one, other in itertools.combinations(pairs, 2):
+            if one[0] * other[1] == one[1] * other[0]:
+                names = " and ".join(f"{width}x{height}" for height, width in (one, other))
+                raise OptionError(f"the buckets {names} have the same proportions; keep one")
+        text = f"buckets:{','.join(f'{width}x{height}' for height, width in pairs)}"
+        vars(self).update(sizes=pairs, text=text, _ratios=tuple(w / h for h, w in pairs))
+
+    @classmethod
+    def by_area(cls, pixels: int, ratios: int = 7, multiple_of: int = 16) -> "Buckets":
+        """Sizes of about this many pixels, in so many proportions from 1:2 to 2:1."""
+        bounds = (pixels, limits.MAX_PIXELS), (ratios, _MOST_RATIOS), (multiple_of, 1 << 12)
+        for name, (value, most) in zip(("pixels", "ratios", "multiple_of"), bounds, strict=True):
+            if not (is_whole(value) and 1 <= value <= most):
+                raise OptionError(f"{name} must be from 1 to {most:,}, not {value!r:.80}")
+        powers = [2 * step / (ratios - 1) - 1 for step in range(ratios)] if ratios > 1 else [0]
+        widths = (math.sqrt(pixels * 2**power) for power in powers)
+        sides = ((pixels / width, width) for width in widths)
+        sizes = [
+            [max(round(side / multiple_of), 1) * multiple_of for side in pair] for pair in sides
+        ]
+        buckets = cls(sizes[:1])
+        vars(buckets).update(
+            sizes=tuple(map(_pair, sizes)),
+            text=f"buckets:pixels={pixels},ratios={ratios},multiple_of={multiple_of}",
+            _ratios=tuple(2**power for power in powers),
+        )
+        return buckets
+
+    def nearest(self, shape: tuple[int, int]) -> tuple[int, int]:
+        gaps = [abs(math.log(ratio * shape[0] / shape[1])) for ratio in self._ratios]
+        return self.sizes[gaps.index(min(gaps))]
 
 
-def resized_shape(shape: tuple[int, int], size: Size | None) -> tuple[int, int]:
-    """The height and width to which ``size`` resizes a frame of this shape."""
+def _pair(size: object) -> tuple[int, int]:
+    typed = isinstance(size, str) and re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", size)
+    sides = (int(typed[2]), int(typed[1])) if typed else size
+    if isinstance(sides, list | tuple) and len(sides) == 2 and all(map(is_whole, sides)):
+        height, width = map(int, sides)
+        if min(height, width) > 0 and height * width <= limits.MAX_PIXELS:
+            return height, width
+    raise OptionError(
+        f"{size!r:.80} is no bucket; give WIDTHxHEIGHT or a pair (height, width), above 0 and of "
+        f"at most {limits.MAX_PIXELS:,} pixels"
+    )
+
+
+Size = int | tuple[int, int] | PixelBudget | Buckets
+"""The shorter side, the height and width, a budget, or a choice of sizes."""
+Fit = Literal["stretch", "cover", "contain"]
+"""How a frame comes to a size of other proportions: stretched, cropped, or padded."""
+
+
+def resized_shape(
+    shape: tuple[int, int], size: Size | None, fit: Fit | None = None
+) -> tuple[int, int]:
+    """The height and width to which ``size`` resizes a frame of this shape.
+
+    Under ``cover`` or ``contain``, that is before it is cropped or padded to the size itself.
+    """
     if isinstance(size, PixelBudget):
         return size.shape_for(shape)
+    size = size.nearest(shape) if isinstance(size, Buckets) else size
+    if isinstance(size, tuple) and fit in ("cover", "contain"):
+        scale = (max if fit == "cover" else min)(size[0] / shape[0], size[1] / shape[1])
+        height, width = (max(round(side * scale), 1) for side in shape)
+        limits.check_pixels(height, width)
+        return height, width
     if not isinstance(size, int):
         return size or shape
     height, width = shape

@@ -1,8 +1,8 @@
-"""Turns, mirrors, copies and moves images, which are arrays on the host or tensors on a GPU."""
+"""Turns, mirrors, pads, copies and moves images: arrays on the host or tensors on a GPU."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -69,3 +69,15 @@ def copy_into(target: Any, source: Any) -> None:
         # NumPy would copy a mirrored or planar image three bytes at a time, which is much slower.
         for channel in range(source.shape[2]):
             target[..., channel] = source[..., channel]
+
+
+def padded(image: Image, shape: Shape, top: int, left: int, fill: int) -> Image:
+    """The image at this place on a ground of the grey ``fill``, which counts from 0 to 255."""
+    if isinstance(image, np.ndarray):
+        level = {"uint8": fill, "uint16": 257 * fill}.get(image.dtype.name, 0)  # No depth is 0.
+        ground: Any = np.full((*shape, image.shape[2]), level, image.dtype)
+        ground[..., 3:] = 255  # Any alpha.
+    else:
+        ground = image.new_full((*shape, image.shape[2]), fill)
+    ground[top : top + image.shape[0], left : left + image.shape[1]] = image
+    return cast(Image, ground)

@@ -16,7 +16,7 @@ from raydecode.video.container.appearance import Appearance
 from raydecode.video.picture import Picture, Shape, in_torchcodec_colors
 from raydecode.video.pixels import color, hdr, images, resize, swscale
 from raydecode.video.pixels.color import LAYOUTS, Layout
-from raydecode.video.pixels.geometry import Box, PixelBudget, Size, resized_shape
+from raydecode.video.pixels.geometry import Box, Fit, PixelBudget, Size, resized_shape
 from raydecode.video.pixels.hdr import Described
 from raydecode.video.pixels.images import Image
 
@@ -35,6 +35,7 @@ class PixelSpec:
     tone_map: bool = False
     square_pixels: bool = False
     size: Size | None = None
+    fitting: Fit | None = None
     interpolation: str = "bilinear"
     antialias: bool = True
     device: str = "cpu"
@@ -50,7 +51,9 @@ class PixelSpec:
     @classmethod
     def of(cls, options: object) -> PixelSpec:
         names = (field.name for field in fields(cls) if hasattr(options, field.name))
-        return cls(**{name: getattr(options, name) for name in names})
+        spec = cls(**{name: getattr(options, name) for name in names})
+        # A row's box is cut out first, so each sample resizes its own.
+        return replace(spec, size=None) if getattr(options, "box_column", None) else spec
 
     @property
     def layout(self) -> Layout:
@@ -66,7 +69,7 @@ class PixelSpec:
         if self.square_pixels and video.pixel_aspect != 1:
             shape = shape[0], max(1, round(shape[1] * video.pixel_aspect))
             limits.check_pixels(*shape)
-        return resized_shape(images.upright_shape(shape, video.stream), self.size)
+        return resized_shape(images.upright_shape(shape, video.stream), self.size, self.fitting)
 
     def can_crop_first(self, picture: Picture, video: Described) -> bool:
         """Whether `steps` takes a box for this picture.
