@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from raydecode.api import (
         build_index,
         build_proxies,
+        catalog,
         extract,
         plan,
         read_extracted,
@@ -70,6 +71,7 @@ __all__ = [
     "Window",
     "build_index",
     "build_proxies",
+    "catalog",
     "collate",
     "extract",
     "plan",
@@ -84,6 +86,7 @@ _MODULES = {
     "api": [
         "build_index",
         "build_proxies",
+        "catalog",
         "extract",
         "plan",
         "read_extracted",

@@ -10,6 +10,7 @@ import os
 from typing import TYPE_CHECKING, Unpack
 
 from raydecode.errors import OptionError
+from raydecode.jobs.catalog import catalog_of
 from raydecode.jobs.dataset import extracted_dataset, frames_dataset
 from raydecode.jobs.estimate import Estimate, run_plan
 from raydecode.jobs.extract import Extraction
@@ -18,6 +19,8 @@ from raydecode.jobs.proxy import ProxyJob
 from raydecode.jobs.run import run_job
 from raydecode.options import validated
 from raydecode.options.models import (
+    CatalogKeywords,
+    CatalogOptions,
     ClusterOptions,
     DatasetKeywords,
     DatasetOptions,
@@ -34,6 +37,7 @@ from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions
 
 if TYPE_CHECKING:
+    from pyarrow import Table
     from ray.data import Dataset
 
 
@@ -162,6 +166,27 @@ def plan(
     if not isinstance(max_videos, int) or max_videos < 1:
         raise OptionError(f"max_videos must be 1 or more, not {max_videos!r}")
     return run_plan(manifest, validated(ExtractOptions, options), max_videos)
+
+
+def catalog(manifest: object, **options: Unpack[CatalogKeywords]) -> Table:
+    """A manifest's rows, with each video's size, length, rate and codec. It is a manifest too.
+
+    >>> videos = catalog("s3://bucket/videos/")
+    >>> long = videos.filter(pyarrow.compute.field("video_duration") > 5)
+
+    Args:
+        manifest: The videos, as in `extract`.
+        **options: ``bars`` adds ``video_box``, the picture inside any black bars. The others are
+            ``stream_index``, and those of `build_index`.
+
+    Returns:
+        The rows in order, with absolute paths. A bad video has a ``video_error``, and nulls.
+
+    Raises:
+        RaydecodeError: As in `read_frames`.
+    """
+    checked = validated(CatalogOptions, options)
+    return catalog_of(manifest_of(manifest, checked), checked)
 
 
 def build_index(

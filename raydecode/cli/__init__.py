@@ -19,6 +19,7 @@ from raydecode.cli.flags import Function, flags_for, given_values, settings
 from raydecode.errors import RaydecodeError, VideoError, blame_of
 from raydecode.options import validated
 from raydecode.options.models import (
+    CatalogOptions,
     ClusterOptions,
     ExtractOptions,
     JobOptions,
@@ -204,6 +205,25 @@ def _folder(location: str, storage_options: object) -> "Folder":
 
     options = validated(SourceOptions, {"storage_options": storage_options})
     return Folder(location, options.storage_options)
+
+
+@main.command()
+@click.argument("manifest", required=False)
+@click.argument("catalog", required=False)
+@flags_for(CatalogOptions)
+@output_flags
+def catalog(as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Write the manifest's rows to a Parquet file, with each video's size, length and codec."""
+    options, (manifest, path) = settings(CatalogOptions, flags, ("manifest", "catalog"))
+    from raydecode.jobs.catalog import catalog_of, check_destination, write_catalog
+    from raydecode.reader.spec import manifest_of
+
+    destination = check_destination(path, options.storage_options)
+    table = catalog_of(manifest_of(manifest, options), options, quiet=not verbose)
+    write_catalog(table, *destination)
+    errors = len(table) - table["video_error"].null_count
+    line = f"Wrote {display.counted(len(table), 'row')} to {redact(path)}; {errors:,} are bad."
+    show(as_json, {"catalog": redact(path), "rows": len(table), "errors": errors}, [line])
 
 
 @main.command()

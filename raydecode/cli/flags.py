@@ -10,7 +10,13 @@ import click
 
 from raydecode.errors import OptionError
 from raydecode.options import Group, validated
-from raydecode.options.models import DatasetOptions, ExtractOptions, Options
+from raydecode.options.models import (
+    CatalogOptions,
+    DatasetOptions,
+    ExtractOptions,
+    LoaderOptions,
+    Options,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,6 +59,7 @@ def given_values(
         return given
     # One file may serve several commands, so each takes what concerns it.
     others = {*ExtractOptions.model_fields, *DatasetOptions.model_fields, *_PLACES}
+    others |= {*LoaderOptions.model_fields, *CatalogOptions.model_fields, "catalog"}
     others -= {*group.model_fields, *places}
     return {
         name: value for name, value in read_config(config).items() if name not in others

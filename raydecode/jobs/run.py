@@ -38,7 +38,7 @@ class Job(ABC):
     ) -> None:
         self.folder, self._watch, self._once = folder, watch, Once()
         self.manifest = manifest_of(source, options)
-        self.executor = _executor_for(options, self.manifest, folder, quiet)
+        self.executor = executor_for(options, self.manifest, folder.location, quiet)
         self.report = Report(str(folder))
         self.progress = Progress(0, 0, 0, 0, 0, 0)
 
@@ -92,12 +92,16 @@ def run_job(
     return job.report
 
 
-def _executor_for(
-    options: ClusterOptions, manifest: Manifest, folder: Folder, quiet: bool
+def executor_for(
+    options: ClusterOptions,
+    manifest: Manifest,
+    folder: str | None,
+    quiet: bool,
+    only_probes: bool = False,
 ) -> Executor:
     """This process if ``num_actors`` is 0, a few local ones for a small job, and otherwise Ray."""
     if options.num_actors == 0:
         return Executor(options)
-    if count := processes_for(options, manifest):
+    if count := processes_for(options, manifest, only_probes):
         return ProcessExecutor(options, count)
-    return ray_executor(options, manifest, folder.location, quiet=quiet)
+    return ray_executor(options, manifest, folder, quiet=quiet)

@@ -654,3 +654,57 @@ class ProxyOptions(ClusterOptions):
 class ProxyKeywords(IndexKeywords, total=False):
     size: int
     stream_index: int | None
+
+
+class CatalogOptions(ClusterOptions):
+    """The options of `catalog`."""
+
+    bars: bool = option(False, "Decode a few frames, to find black bars.", recorded=True)
+    stream_index: int | None = option(
+        None, "The file's stream to describe, as probe lists them.", recorded=True, ge=0
+    )
+
+    @property
+    def decoder(self) -> Backend:
+        return "pyav" if self.backend == "auto" else self.backend  # It loads no torch.
+
+
+class CatalogKeywords(IndexKeywords, total=False):
+    bars: bool
+    stream_index: int | None
+
+
+class LoaderOptions(JobOptions):
+    """The options of a `Loader`."""
+
+    on_error: OnError = option("skip", _ON_ERROR, recorded=True)
+    batch_size: int = option(1, "The samples in a rank's batch.", recorded=False, ge=1, le=1 << 20)
+    shuffle: bool = option(False, "Mix the samples, anew in each epoch.", recorded=True)
+    drop_last: bool = option(False, "Leave out the samples that fill no step.", recorded=False)
+    weights: str | None = option(
+        None, "The column of each row's weight.", recorded=True, needs="shuffle"
+    )
+    balance: str | None = option(
+        None, "The column whose values are drawn equally often.", recorded=True, needs="shuffle"
+    )
+    rank: int | None = option(None, "This process's number.", recorded=False, ge=0)
+    world_size: int | None = option(None, "How many ranks there are.", recorded=False, ge=1)
+
+    @property
+    def threads(self) -> int:
+        """In this process, ``num_threads`` read several samples at once, and not one video."""
+        return 1 if self.num_actors == 0 else super().threads
+
+
+class LoaderKeywords(JobKeywords, RootKeyword, total=False):
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    weights: str | None
+    balance: str | None
+    rank: int | None
+    world_size: int | None
+
+
+class PreviewKeywords(JobKeywords, RootKeyword):
+    pass

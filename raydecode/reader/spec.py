@@ -213,5 +213,7 @@ def _opened(source: object, options: SourceOptions, lerobot: bool, allow_empty: 
     )
     reads_files = not isinstance(options, FrameOptions) or options.index or options.proxies
     if manifest.table_videos and reads_files:
-        raise OptionError("indexes and proxies are for files, and these videos lie in a table")
+        raise OptionError(
+            "catalogs, indexes and proxies are for files, and these videos lie in a table"
+        )
     return manifest

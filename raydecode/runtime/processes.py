@@ -33,21 +33,22 @@ SMALL_BYTES, SMALL_VIDEOS, SMALL_ROWS = 256 << 20, 256, 65_536
 MOST_DEATHS = 3
 _UNKNOWN_BYTES = 16 << 20
 """What a video counts as if only a request would tell its size."""
-_PROCESS_BYTES = 1_500_000_000
+PROCESS_BYTES = 1_500_000_000
+_PROBES_A_START = 100
 _SPLIT_BYTES = 2 << 20
 """About the least of a video that is worth a process of its own."""
 
 
-def processes_for(options: ClusterOptions, manifest: Manifest) -> int:
+def processes_for(options: ClusterOptions, manifest: Manifest, only_probes: bool = False) -> int:
     """How many local processes a job should run on. 0 if it is for Ray.
 
     It is if it says how to place actors, if a cluster is running or named, or if it isn't small.
     """
-    if options.num_actors or options.cpus_per_actor is not None or options.gpu or options.gpu_share:
+    cores = usable_cores()
+    if is_for_ray(options) or manifest.num_rows > SMALL_ROWS * cores:
         return 0
-    cores = _cores()
-    if has_cluster() or manifest.num_rows > SMALL_ROWS * cores:
-        return 0
+    if only_probes:  # That takes milliseconds, whatever a video's size.
+        return min(cores, 1 + manifest.num_rows // _PROBES_A_START)
     sizes: dict[VideoRef, int] = {}
     for video, size in _videos(manifest):
         sizes[video] = size
@@ -55,8 +56,13 @@ def processes_for(options: ClusterOptions, manifest: Manifest) -> int:
             return 0
     if (nbytes := sum(sizes.values())) > SMALL_BYTES * cores:
         return 0
-    fitting = psutil.virtual_memory().available // _PROCESS_BYTES
+    fitting = psutil.virtual_memory().available // PROCESS_BYTES
     return max(1, min(cores, fitting, max(len(sizes), nbytes // _SPLIT_BYTES)))
+
+
+def is_for_ray(options: ClusterOptions) -> bool:
+    is_placed = options.num_actors or options.cpus_per_actor is not None
+    return bool(is_placed or options.gpu or options.gpu_share or has_cluster())
 
 
 def has_cluster() -> bool:
@@ -74,7 +80,7 @@ def address_file() -> Path:
     return Path(os.environ.get("RAY_TMPDIR", usual), "ray", "ray_current_cluster")
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     """Those that this process may use, within any container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with suppress(OSError, ValueError):
@@ -103,11 +109,11 @@ class ProcessExecutor(Executor):
 
     count: int
     is_guarded = True
-    _processes: list["_Process"] = field(default_factory=list)
+    _processes: list["WorkerProcess"] = field(default_factory=list)
 
     def start(self) -> BackendName:
         if not self._processes:
-            self._processes = [_Process(self.options) for _ in range(self.count)]
+            self._processes = [WorkerProcess(self.options) for _ in range(self.count)]
             self._threads = ThreadPoolExecutor(self.count, "raydecode-process")
             self._starts = [self._threads.submit(each.start) for each in self._processes]
         backend, problem = self._starts[0].result()
@@ -132,7 +138,9 @@ class ProcessExecutor(Executor):
     ) -> Generator[tuple[str, Any]]:
         self.start()
         units, setup = (unit for each in sources for unit in each()), cloudpickle.dumps(make_worker)
-        busy: dict[Future[Any], _Process] = dict(zip(self._starts, self._processes, strict=True))
+        busy: dict[Future[Any], WorkerProcess] = dict(
+            zip(self._starts, self._processes, strict=True)
+        )
         try:
             while count:
                 for ended in wait(busy, return_when=FIRST_COMPLETED).done:
@@ -148,7 +156,7 @@ class ProcessExecutor(Executor):
             raise
 
 
-class _Process:
+class WorkerProcess:
     """One worker's process, which is started again if it dies."""
 
     def __init__(self, options: ClusterOptions) -> None:

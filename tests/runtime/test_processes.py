@@ -24,7 +24,7 @@ QUICK = {"backend": "pyav", "sample": "uniform:2"}
 @pytest.fixture
 def no_cluster(monkeypatch):
     monkeypatch.setattr(processes, "has_cluster", lambda: False)
-    monkeypatch.setattr(processes, "_cores", lambda: 2)
+    monkeypatch.setattr(processes, "usable_cores", lambda: 2)
     before = set(psutil.Process().children())
     yield
     assert set(psutil.Process().children()) <= before

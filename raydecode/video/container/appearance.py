@@ -130,6 +130,7 @@ def _streams(container: InputContainer) -> tuple[StreamInfo, ...]:
 
 _CROP = re.compile(r"^ +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", re.IGNORECASE | re.MULTILINE)
 _MATRIX = re.compile("display ?matrix", re.IGNORECASE)
+_ROTATION = re.compile(r"(?i)display ?matrix: rotation of (-?[\d.]+) degrees")
 _DOLBY_VISION = re.compile(
     r"^ +DOVI configuration record: .*profile: (\d+),.* compatibility id: (\d+)", re.MULTILINE
 )
@@ -147,8 +148,7 @@ def requested(container: InputContainer, stream: VideoStream) -> Requested:
 
     PyAV shows a stream's side data nowhere but in FFmpeg's description of the file.
     """
-    text: str = container.dumps_format()  # type: ignore[attr-defined]
-    own = re.search(rf"(?ms)^ *Stream #0:{stream.index}\b.*?(?=^ *Stream #|\Z)", text)
+    text, own = _descriptions(container, stream)
     crop = own and _CROP.search(own[0])
     dolby = own and _DOLBY_VISION.search(own[0])
     profile, compatibility = dolby.groups() if dolby else (None, None)
@@ -158,6 +158,23 @@ def requested(container: InputContainer, stream: VideoStream) -> Requested:
         bool(_MATRIX.search(text)),
         profile if is_own else None,
     )
+
+
+def from_header(container: InputContainer, stream: VideoStream) -> tuple[int, Appearance]:
+    """The quarter turns, the pixel aspect and the streams, without decoding. As in `requested`."""
+    _, own = _descriptions(container, stream)
+    rotation = own and _ROTATION.search(own[0])
+    aspect = float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
+    turns = round(float(rotation[1]) / 90) % 4 if rotation else 0
+    return turns, Appearance(pixel_aspect=aspect, streams=_streams(container))
+
+
+def _descriptions(
+    container: InputContainer, stream: VideoStream
+) -> tuple[str, re.Match[str] | None]:
+    """FFmpeg's description of the file, and of the stream within that."""
+    text: str = container.dumps_format()  # type: ignore[attr-defined]
+    return text, re.search(rf"(?ms)^ *Stream #0:{stream.index}\b.*?(?=^ *Stream #|\Z)", text)
 
 
 def first_picture(stream: VideoStream, keyframes: Iterable[bytes]) -> av.VideoFrame | None:

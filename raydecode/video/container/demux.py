@@ -61,8 +61,9 @@ class SourceFile:
     `check` raises it.
     """
 
-    def __init__(self, source: ByteSource) -> None:
-        self.source = source
+    def __init__(self, source: ByteSource, block: int | None = None) -> None:
+        """``block`` is a size for every block, which keeps reads near to what is asked for."""
+        self.source, self.block = source, block
         self._position = 0
         self._blocks: deque[tuple[int, bytes]] = deque(maxlen=3)
         self._failure: RaydecodeError | None = None
@@ -106,11 +107,11 @@ class SourceFile:
     def _from_block(self, start: int, stop: int) -> bytes:
         if start >= min(stop, self.source.size):
             return b""
-        size = _FIRST_BLOCK
+        size = self.block or _FIRST_BLOCK
         for first, block in self._blocks:
             if first <= start < first + len(block):
                 return block[start - first : stop - first]
-            if start == first + len(block):
+            if start == first + len(block) and not self.block:
                 size = min(2 * len(block), _LARGEST_BLOCK)
         block = self.source.read(start, start + max(size, stop - start))
         self._blocks.append((start, block))
@@ -123,8 +124,8 @@ class HeaderOnlyFile(SourceFile):
     The demuxer takes packets' offsets and timestamps from the header, so no media is fetched.
     """
 
-    def __init__(self, source: ByteSource, header: tuple[int, bytes], media: Sequence[Range]):
-        super().__init__(source)
+    def __init__(self, file: SourceFile, header: tuple[int, bytes], media: Sequence[Range]):
+        super().__init__(file.source, file.block)
         self._header = header
         self._media = media
 

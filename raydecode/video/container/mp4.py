@@ -44,7 +44,7 @@ def header_only(file: SourceFile) -> HeaderOnlyFile | None:
         elif kind == b"mdat":
             media.append((body, stop if header is None else _ENDLESS))
         if header and media:
-            return HeaderOnlyFile(file.source, header, media)
+            return HeaderOnlyFile(file, header, media)
     return None
 
 

@@ -13,6 +13,7 @@ from raydecode.storage.source import ByteSource, read_ranges
 from raydecode.video import limits
 from raydecode.video.bitstream import Inspection
 from raydecode.video.container import appearance, demux, mp4
+from raydecode.video.container.appearance import Appearance
 from raydecode.video.container.demux import HeaderOnlyFile, SourceFile
 from raydecode.video.container.fetch import fetcher_for
 from raydecode.video.container.mp4 import packets_from_header
@@ -39,6 +40,7 @@ from raydecode.video.picture import TRANSFERS, visible
 _OPENING_PACKETS = 18
 _KEYFRAMES_TO_TRY = 8
 _STREAMS_TO_TRY = 4
+_HEADER_BLOCK = 4 << 10
 
 
 def probe(source: ByteSource, *, inspect_all: bool = False, stream: int | None = None) -> Survey:
@@ -67,6 +69,36 @@ def probe(source: ByteSource, *, inspect_all: bool = False, stream: int | None =
                 return other
         file.check()
     return survey
+
+
+def probe_header(source: ByteSource, number: int | None) -> tuple[Survey, Appearance] | None:
+    """Counts and measures an ordinary MP4's frames from its header, with no byte of its media.
+
+    None for any other file. The survey lacks what decoding needs, and the appearance its colours.
+    """
+    whole = SourceFile(source, _HEADER_BLOCK)
+    if not (demux.is_mp4(whole.peek(0, 12)) and (file := mp4.header_only(whole))):
+        return None
+    with demux.capture_log():
+        container, video = demux.open_container(file, number)
+        with container:
+            stream = demux.describe(container, video)
+            packets = packets_from_header(container, video, file)
+            survey = _build_survey(stream, packets, Inspection(stream.codec, file.peek), None)
+            is_odd = survey.sequential_reason or has_inner_edits(survey.packets)
+            if (
+                is_odd
+                or len(packets) < 2
+                or packets.having(CUT_OFF).any()
+                or not all(survey.picture_size)
+            ):
+                return None
+            crop, _, dolby_only = appearance.requested(container, video)
+            turns, look = appearance.from_header(container, video)
+            tagged_hdr = video.codec_context.color_trc in TRANSFERS or bool(dolby_only)
+    stream = replace(survey.stream, crop=crop, tagged_hdr=tagged_hdr, quarter_turns=turns)
+    rows, columns = visible(survey.picture_size, stream)
+    return replace(survey, stream=stream, picture_size=(len(rows), len(columns))), look
 
 
 def _probe_stream(

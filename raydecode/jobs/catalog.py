@@ -1,0 +1,149 @@
+"""The `catalog` job, which adds each video's size, length and codec to a manifest's rows."""
+
+import math
+import operator
+import posixpath
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raydecode.errors import OptionError, RunError, VideoError
+from raydecode.jobs.per_video import Task
+from raydecode.jobs.run import executor_for
+from raydecode.manifest import LeRobotManifest, Manifest, Shard
+from raydecode.manifest import rows as names
+from raydecode.manifest.secrets import stored_rows
+from raydecode.options.models import CatalogOptions
+from raydecode.reader.facts import BOX, FACTS, facts_of
+from raydecode.reader.requests import WorkUnit, by_video, videos_at
+from raydecode.reader.spec import storage_for
+from raydecode.runtime.guard import CrashGuard, Protection
+from raydecode.stats import Stats
+from raydecode.storage import Storage, versioned
+from raydecode.storage.folder import Folder
+from raydecode.storage.urls import StorageOptions, absolute, is_local
+from raydecode.video.decode.backends import BackendName
+
+_THREADS = 16
+_MOST_VIDEOS = 1024
+"""Of a unit."""
+
+
+def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False) -> pa.Table:
+    """The manifest's rows with their `FACTS`. Paths are made absolute, so it can lie anywhere."""
+    facts = facts_by_row(manifest, options, quiet)
+    rows = pa.concat_tables(table for shard in manifest.shards for table in shard.read())
+    own = [name for name in manifest.schema.names if name not in facts.schema.names]
+    columns = {name: rows[name] for name in own}
+    if uri := manifest.roles.get("uri"):
+        columns[uri] = rows[names.URI]
+    return pa.table(columns | dict(zip(facts.schema.names, facts.columns, strict=True)))
+
+
+def facts_by_row(manifest: Manifest, options: CatalogOptions, quiet: bool = False) -> pa.Table:
+    """Probes the videos in parallel. A bad one has only a ``video_error``."""
+    if isinstance(manifest, LeRobotManifest) or manifest.table_videos:
+        raise OptionError(
+            "a catalog is of video files, one a row; these lie in a table or a LeRobot dataset"
+        )
+    step = min(max(math.isqrt(manifest.num_rows), 1), _MOST_VIDEOS)
+    sources = [partial(_units, shard, step) for shard in manifest.select(()).shards]
+    count = sum(1 for source in sources for _ in source())
+    with closing(executor_for(options, manifest, None, quiet, not options.bars)) as executor:
+        make = partial(_Prober, options, executor.start(), storage_for(manifest, options))
+        worker = partial(_CatalogWorker, make, options)
+        with closing(executor.run_units(worker, sources, count)) as results:
+            facts = pa.concat_tables(table for _, table in results)
+    return facts.sort_by(names.ROW_ID).drop_columns(names.ROW_ID)
+
+
+def check_destination(path: str, storage_options: StorageOptions | None) -> tuple[Folder, str]:
+    """The folder and the name of a catalog's file. It may replace nothing but a catalog."""
+    place, name = posixpath.split(absolute(path))
+    if not name.lower().endswith(".parquet"):
+        raise OptionError(f"a catalog's name must end in .parquet, and {name} doesn't")
+    folder = Folder(place, storage_options)
+    try:
+        with folder.open(name) as file:
+            found = versioned.key_values(file, path).get(b"raydecode.format")
+    except FileNotFoundError:
+        return folder, name
+    except versioned.Damaged:
+        found = None
+    if found != versioned.CATALOG_FORMAT.encode():
+        raise RunError(f"{folder}/{name} is there already, and is no catalog; give another name")
+    return folder, name
+
+
+def write_catalog(table: pa.Table, folder: Folder, name: str) -> None:
+    """Writes it without its URLs' secrets."""
+    stamp = versioned.stamped(table.schema, versioned.CATALOG_FORMAT).metadata
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        stored_rows(table).replace_schema_metadata(stamp), sink, 1 << 16, compression="zstd"
+    )
+    folder.write_alone(name, sink.getvalue().to_pybytes())
+
+
+def _units(shard: Shard, step: int) -> Iterator[WorkUnit]:
+    """Units of so many videos, each with all the rows of theirs that were read together."""
+    for rows in shard.read():
+        rows = rows.select([names.ROW_ID, *names.REQUEST_SCHEMA.names])
+        order, bounds = by_video(rows)
+        for positions in np.split(order, bounds[step:-1:step]):
+            some = rows.take(positions)
+            yield WorkUnit(some, name=str(some[names.ROW_ID][0]))
+
+
+class _CatalogWorker:
+    """Yields a table of each of a unit's rows' facts, found behind the crash guard."""
+
+    def __init__(self, make: Callable[[], "_Prober"], options: CatalogOptions) -> None:
+        self._guard, self._core = CrashGuard(make, options.hang_timeout), threading.Lock()
+        self._schema = FACTS.append(BOX) if options.bars else FACTS
+        self.close = self._guard.close
+
+    def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[pa.Table]:
+        order, bounds = by_video(unit.rows)
+        tasks = [Task(*each) for each in videos_at(unit.rows, order[bounds[:-1]])]
+        with self._core:
+            found = [
+                {"video_error": f"{each.kind}: {each.cause}"}
+                if isinstance(each, VideoError)
+                else each
+                for each in self._guard.one_result_each(protection, tasks)
+            ]
+        facts = pa.Table.from_pylist(found, self._schema)
+        facts = facts.take(np.repeat(np.arange(len(tasks)), np.diff(bounds)))
+        yield facts.append_column(names.ROW_ID, unit.rows[names.ROW_ID].take(order))
+
+
+class _Prober:
+    """Yields each task's facts. Remote videos are probed several at a time."""
+
+    def __init__(self, options: CatalogOptions, backend: BackendName, storage: Storage) -> None:
+        self._options, self._backend, self._storage = options, backend, storage
+        self.stats = Stats()
+        # Threads that decode would each hold a decoder and its pictures.
+        self._threads = ThreadPoolExecutor(4 if options.bars else _THREADS, "raydecode-catalog")
+
+    def __call__(self, tasks: Sequence[Task]) -> Iterator[Iterator[dict[str, Any]]]:
+        calls: list[Callable[[], dict[str, Any]]] = [partial(self._facts, task) for task in tasks]
+        if not all(is_local(task.video.uri) for task in tasks):
+            calls = [self._threads.submit(call).result for call in calls]
+        return (map(operator.call, [call]) for call in calls)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _facts(self, task: Task) -> dict[str, Any]:
+        if task.problem:
+            raise VideoError("invalid_row", task.problem)
+        return facts_of(task.video, self._storage, self._options, self._backend, Stats())

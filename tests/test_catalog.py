@@ -1,0 +1,80 @@
+import json
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+import raydecode as rd
+from tests.support import awkward
+from tests.support.command import invoke
+
+
+@pytest.mark.slow
+def test_every_awkward_video_is_described_as_a_reader_sees_it(awkward_videos):
+    paths = [str(awkward_videos / entry.name) for entry in awkward.VIDEOS]
+    reader = rd.FrameReader(backend="pyav")
+    for path, row in zip(paths, rd.catalog(paths, num_actors=0).to_pylist(), strict=True):
+        if row["video_error"]:
+            with pytest.raises(rd.VideoError) as raised:
+                reader.probe(path)
+            assert row["video_error"] == f"{raised.value.kind}: {raised.value.cause}"
+            continue
+        info = reader.probe(path)
+        assert row == {
+            "uri": path,
+            "video_width": info.width,
+            "video_height": info.height,
+            "video_frames": info.num_frames,
+            "video_fps": pytest.approx(info.fps),
+            "video_duration": pytest.approx(info.duration),
+            "video_codec": info.codec,
+            "video_has_audio": any(each.type == "audio" for each in info.streams),
+            "video_hdr": bool(info.hdr_transfer),
+            "video_pixel_aspect": info.pixel_aspect,
+            "video_error": None,
+        }
+
+
+@pytest.mark.parametrize("flags", ["", "-movflags faststart"])
+def test_only_the_header_of_an_mp4_on_s3_is_read(s3, long_video, tmp_path, flags):
+    awkward.ffmpeg(f"-i {long_video} -c copy -metadata:s:v rotate=90 {flags}", tmp_path / "a.mp4")
+    data = (tmp_path / "a.mp4").read_bytes()
+    header = int.from_bytes(data[data.index(b"moov") - 4 :][:4])
+    (row,) = rd.catalog(
+        [s3.put("a.mp4", data)], storage_options=s3.options, num_actors=0
+    ).to_pylist()
+    assert (row["video_frames"], row["video_width"], row["video_height"]) == (3000, 96, 160)
+    assert s3.proxy.traffic().bytes < header + (32 << 10) < len(data) / 20
+    assert len(s3.proxy.traffic().log) <= 4
+
+
+def test_black_bars_are_found_and_can_be_cut_off(tmp_path):
+    source = "-f lavfi -i testsrc2=96x40:d=1,fade=in:0:10,pad=128:72:16:16"
+    awkward.ffmpeg(f"{source} -pix_fmt yuv420p", tmp_path / "barred.mp4")
+    awkward.ffmpeg("-f lavfi -i color=s=64x48:d=0.2", tmp_path / "black.mp4")
+    videos = rd.catalog(tmp_path, bars=True, num_actors=0)
+    assert videos["video_box"].to_pylist() == [[16, 16, 112, 56], [0, 0, 64, 48]]
+    table = rd.FrameReader(columns={"box": "video_box"}, sample="uniform:1").read(videos[:1])
+    assert table["frame"].type.shape == [40, 96, 3]
+
+
+@pytest.mark.slow
+def test_the_command_writes_a_manifest_with_bad_videos_as_rows_and_no_secret(
+    web, plain, tmp_path, copies
+):
+    copies(1)
+    url, manifest, out = web.put("a.mp4", plain), tmp_path / "a.csv", tmp_path / "else/all.parquet"
+    rows = ["videos/000.mp4,a", "gone.mp4,b", f"{url}?token=0123456789abcdef,c", "videos/000.mp4,d"]
+    manifest.write_text("\n".join(["uri,label", *rows]))
+    for _ in range(2):
+        assert json.loads(invoke("catalog", manifest, out, "--json"))["errors"] == 1
+    table = pq.read_table(out)
+    assert table["label"].to_pylist() == [*"abcd"]
+    assert table["video_frames"].to_pylist() == [100, None, 100, 100]
+    assert "0123456789abcdef" not in str(table.to_pylist())
+    good = table.filter(pc.field("video_error").is_null())
+    assert len(rd.FrameReader(sample="uniform:1").read(good)) == 3
+
+    pq.write_table(table.replace_schema_metadata(), own := tmp_path / "own.parquet")
+    with pytest.raises(rd.RunError, match="is no catalog"):
+        invoke("catalog", manifest, own)
