@@ -27,7 +27,9 @@ from raydecode.options.models import (
     ExtractKeywords,
     ExtractOptions,
     IndexKeywords,
+    JobOptions,
     LeRobotKeywords,
+    PreviewKeywords,
     ProxyKeywords,
     ProxyOptions,
 )
@@ -37,6 +39,7 @@ from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from pyarrow import Table
     from ray.data import Dataset
 
@@ -187,6 +190,26 @@ def catalog(manifest: object, **options: Unpack[CatalogKeywords]) -> Table:
     """
     checked = validated(CatalogOptions, options)
     return catalog_of(manifest_of(manifest, checked), checked)
+
+
+def preview(source: object, *, count: int = 24, **options: Unpack[PreviewKeywords]) -> Image:
+    """A contact sheet, as a Pillow image, which a notebook shows. It needs no Ray.
+
+    >>> preview("train.csv", size=256, crop=224, annotations={"boxes": "xyxy"}).save("sheet.png")
+
+    Args:
+        source: The folder of an extraction, or any manifest.
+        count: The most pictures.
+        **options: For a manifest, those of `read_frames`. Its ``annotations`` are drawn.
+
+    Raises:
+        RaydecodeError: As in `read_frames`, or if there is nothing to draw.
+    """
+    from raydecode.jobs.preview import sheet_of, tiles_of
+
+    if not isinstance(count, int) or not 1 <= count <= 1024:
+        raise OptionError(f"count must be from 1 to 1,024, not {count!r}")
+    return sheet_of(tiles_of(source, validated(JobOptions, options), count)[0])
 
 
 def build_index(

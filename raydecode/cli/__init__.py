@@ -343,7 +343,7 @@ def preview_command(
 ) -> None:
     """Draw a contact sheet of an output folder, or of what a manifest would give."""
     options, _ = settings(JobOptions, flags, ())
-    from raydecode.cli.preview import draw_preview
+    from raydecode.jobs.preview import draw_preview
 
     drawn, is_all = draw_preview(source, sheet, options, count)
     some = "" if is_all else " They are only some of the frames; --count draws more."
@@ -380,7 +380,7 @@ def doctor_command(
 @output_flags
 def demo(folder: str, as_json: bool, verbose: bool) -> None:
     """Make a few videos, extract frames from them, and draw a contact sheet."""
-    from raydecode.cli.preview import run_demo
+    from raydecode.cli.demo import run_demo
 
     report, sheet = run_demo(folder, quiet=not verbose)
     lines = [*display.extraction_summary(report), f"A contact sheet of them is in {sheet}."]

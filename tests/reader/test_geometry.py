@@ -223,3 +223,16 @@ def test_an_extraction_stores_buckets_and_their_latents_and_counts_what_is_too_s
 def test_bad_buckets_are_refused(sizes):
     with pytest.raises(rd.OptionError, match=r"(?i)bucket"):
         rd.Buckets(sizes)
+
+
+def test_a_preview_draws_moved_boxes_and_points_from_a_manifest_and_from_its_extraction(
+    plain, tmp_path
+):
+    rows = [{"uri": plain, "boxes": [[40, 24, 80, 72]], "joints": [[120, 48]]}]
+    options = {"sample": "uniform:1", "size": (192, 192), "annotations": ANNOTATIONS}
+    rd.extract(rows, tmp_path, num_actors=0, **options)
+    for sheet in (rd.preview(rows, **options), rd.preview(tmp_path)):
+        picture = np.asarray(sheet)[8:200, 8:200]
+        assert picture[48, 70].tolist() == picture[100, 48].tolist() == [0, 255, 0]
+        assert picture[96, 144].tolist() == [255, 0, 255]
+        assert sheet._repr_png_().startswith(b"\x89PNG")

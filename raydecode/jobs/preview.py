@@ -1,68 +1,80 @@
-"""``raydecode preview`` and ``raydecode demo``: contact sheets of extracted frames."""
+"""`preview`: contact sheets of an extraction, or of what a manifest would give."""
 
 from __future__ import annotations
 
 import io
 import math
+import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from raydecode.cli.display import run_shown
 from raydecode.errors import OptionError, RunError
-from raydecode.jobs.extract import Extraction
 from raydecode.manifest import Manifest
 from raydecode.manifest.rows import ROW_ID
-from raydecode.options.models import ExtractOptions, JobOptions
+from raydecode.options.models import JobOptions
 from raydecode.output import layout, run
 from raydecode.output.read import parts_in
+from raydecode.reader import boxes
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Batch, Outcome
 from raydecode.reader.spec import JobSpec, make_spec, manifest_of
 from raydecode.reader.table import to_table
-from raydecode.sampling import Uniform
-from raydecode.stats import Report
 from raydecode.storage.folder import Folder
-from raydecode.storage.urls import StorageOptions, absolute, redact
-from raydecode.video import synthetic
+from raydecode.storage.urls import absolute, redact
 from raydecode.video.picture import Pixels
 from raydecode.video.pixels.color import LAYOUTS
+
+Marked = Mapping[str, str] | None
+"""The ``annotations`` option."""
 
 _CLIP_FRAMES = 6
 _DRAWABLE = {(each.dtype, each.channels) for each in LAYOUTS.values()}
 
 
 def draw_preview(source: str, sheet: str, options: JobOptions, count: int) -> tuple[int, bool]:
-    """Gives the number of pictures, and whether those are surely all the frames."""
-    check_name(sheet)
-    folder = Folder(source, options.storage_options)
-    if layout.RECORD in _names_in(folder):
-        tiles = list(_of_output(folder, count))[:count]
-        frames = (run.existing(folder).totals or {}).get("frames")
+    """Writes a sheet. Gives the number of pictures, and whether those are surely all the frames."""
+    kind, file = check_name(sheet), io.BytesIO()
+    tiles, frames = tiles_of(source, options, count)
+    sheet_of(tiles).save(file, kind)
+    folder, name = posixpath.split(absolute(sheet))
+    Folder(folder, options.storage_options).write_alone(name, file.getvalue())
+    return len(tiles), len(tiles) == frames
+
+
+def tiles_of(source: object, options: JobOptions, count: int) -> tuple[list[Tile], float | None]:
+    """Up to ``count`` pictures, and how many frames there are in all, if that is known."""
+    is_place = isinstance(source, str | os.PathLike)
+    folder = Folder(cast(str, source), options.storage_options) if is_place else None
+    if folder and layout.RECORD in _names_in(folder):
+        record = run.existing(folder)
+        tiles = list(_of_output(folder, count, record.options.get("annotations")))[:count]
+        frames = (record.totals or {}).get("frames")
     else:
         manifest = manifest_of(source, options)
         spec = make_spec(options.model_copy(update={"on_error": "keep"}), manifest)
         tiles = list(_of_manifest(manifest, spec, count))[:count]
         frames = manifest.num_rows * (spec.frames_per_row or math.inf)
     if not tiles:
-        raise RunError(f"{redact(source)} gives no frames to draw")
-    draw_sheet(tiles, sheet, options.storage_options)
-    return len(tiles), len(tiles) == frames
+        raise RunError(
+            f"{redact(str(source)) if is_place else 'the manifest'} gives no frames to draw"
+        )
+    return tiles, frames
 
 
 def _names_in(folder: Folder) -> dict[str, int]:
     return {} if folder.location.startswith(("http:", "https:")) else folder.sizes()
 
 
-def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
+def _of_output(folder: Folder, count: int, marked: Marked) -> Iterator[Tile]:
     """The first rows of parts from all over the folder."""
     parts = parts_in(folder, allow_incomplete=True)
     parts = [parts[at] for at in _spread(len(parts), math.ceil(count / _CLIP_FRAMES))]
@@ -70,7 +82,7 @@ def _of_output(folder: Folder, count: int) -> Iterator[Tile]:
         tiles: list[Tile] = []
         wanted = math.ceil(count / (len(parts) - number))
         for table in part.tables(may_shrink=True):
-            tiles += _tiles(table.slice(0, wanted), part.destination.pixel_columns)
+            tiles += _tiles(table.slice(0, wanted), part.destination.pixel_columns, marked)
             if len(tiles) >= wanted:
                 break
         count -= len(tiles[:wanted])
@@ -103,7 +115,8 @@ def _of_manifest(manifest: Manifest, spec: JobSpec, count: int) -> Iterator[Tile
             if found >= wanted:
                 break
         table = to_table(spec, unit, outcomes).slice(0, wanted)
-        yield from _tiles(table, [column.name for column in spec.pixel_columns], reasons)
+        names = [column.name for column in spec.pixel_columns]
+        yield from _tiles(table, names, spec.options.annotations, reasons)
     engine.close()
 
 
@@ -112,7 +125,10 @@ def _spread(total: int, count: int) -> list[int]:
 
 
 def _tiles(
-    table: pa.Table, pixel_columns: Sequence[str], dropped: Mapping[int, str | None] | None = None
+    table: pa.Table,
+    pixel_columns: Sequence[str],
+    marked: Marked,
+    dropped: Mapping[int, str | None] | None = None,
 ) -> Iterator[Tile]:
     """``dropped`` has reasons by ``sample_index``."""
     if missing := set(pixel_columns).difference(table.schema.names):
@@ -140,7 +156,25 @@ def _tiles(
                     where = f"episode {row['episode_index']}, step {row.get('frame_index')}"
                     yield Tile(picture, column.rpartition(".")[2], where)
                 else:
-                    yield Tile(picture, title, _caption(row, column, step), reason)
+                    marks = [
+                        mark
+                        for name, form in (marked or {}).items()
+                        for mark in _marks(row[name], form, step, len(frames))
+                    ]
+                    yield Tile(picture, title, _caption(row, column, step), reason, marks)
+
+
+def _marks(value: Any, form: str, step: int, length: int) -> Iterator[Sequence[float]]:
+    """A cell's boxes as corners, or its points. Of lists for each of a clip's frames, one's."""
+    if (depth := boxes.depth_of(value)) == 1:
+        x, y, *more = value
+        if form == "xywh":
+            more = [x + more[0], y + more[1]]
+        if math.isfinite(x + y):
+            yield (x, y) if form == "xy" else (x, y, *more)
+    elif depth:
+        for item in [value[step]] if depth > 2 and len(value) == length > 1 else value:
+            yield from _marks(item, form, 0, 1)
 
 
 def _as_rgb(frame: Any) -> Pixels:
@@ -169,6 +203,7 @@ def _caption(row: dict[str, Any], column: str, step: int) -> str:
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _COLUMNS, _WIDTH, _GAP, _LINE = 6, 192, 8, 17
 _PAPER, _FAILED, _DROPPED = (24, 26, 30), (110, 36, 36), (200, 90, 0)
+_BOX, _POINT = (0, 255, 0), (255, 0, 255)
 _INKS = (236, 238, 240), (160, 166, 176)
 
 
@@ -179,6 +214,8 @@ class Tile:
     title: str
     caption: str
     dropped: str | None = None
+    marks: Sequence[Sequence[float]] = ()
+    """Boxes and points, in its pixels."""
 
 
 def check_name(path: str) -> str:
@@ -188,7 +225,7 @@ def check_name(path: str) -> str:
     return _FORMATS[extension]
 
 
-def draw_sheet(tiles: Sequence[Tile], path: str, storage_options: StorageOptions | None) -> None:
+def sheet_of(tiles: Sequence[Tile]) -> Image.Image:
     ratios = [t.pixels.shape[0] / t.pixels.shape[1] for t in tiles if t.pixels is not None]
     height = round(_WIDTH * min(max(median(ratios or [9 / 16]), 0.3), 1.5))
     step_x, step_y = _WIDTH + _GAP, height + 2 * _LINE + _GAP + 4
@@ -201,7 +238,7 @@ def draw_sheet(tiles: Sequence[Tile], path: str, storage_options: StorageOptions
         if tile.pixels is None:
             draw.rectangle((x, y, x + _WIDTH - 1, y + height - 1), _FAILED)
         else:
-            picture = Image.fromarray(np.ascontiguousarray(tile.pixels))
+            picture = _drawn(tile.pixels, tile.marks, (_WIDTH, height))
             sheet.paste(ImageOps.pad(picture, (_WIDTH, height), color=_PAPER), (x, y))
         if tile.dropped:
             draw.rectangle((x, y, x + _WIDTH - 1, y + height - 1), outline=_DROPPED, width=3)
@@ -212,26 +249,17 @@ def draw_sheet(tiles: Sequence[Tile], path: str, storage_options: StorageOptions
             while draw.textlength(text, font) > _WIDTH:
                 text = "..." + text[4:]
             draw.text((x, y + height + 3 + line * _LINE), text, ink, font)
-    file = io.BytesIO()
-    sheet.save(file, check_name(path))
-    folder, name = posixpath.split(absolute(path))
-    Folder(folder, storage_options).write_alone(name, file.getvalue())
+    return sheet
 
 
-_FRAMES_EACH = 6
-
-
-def run_demo(location: str, *, quiet: bool) -> tuple[Report, str]:
-    """Gives the extraction's report and the contact sheet's path."""
-    folder = Folder(location, None)
-    videos = []
-    with folder.claimed():
-        for number, (codec, encoder) in enumerate(synthetic.ENCODERS.items()):
-            video = synthetic.encoded(encoder, 60 + 30 * number, (360, 640), hue=0.6 - number / 5)
-            folder.write(f"videos/{codec}.mp4", video)
-            videos.append(f"{folder.location}/videos/{codec}.mp4")
-    options = ExtractOptions(sample=Uniform(_FRAMES_EACH), size=(180, 320), overwrite=True)
-    report = run_shown(Extraction, videos, f"{folder.location}/frames", options, not quiet)
-    sheet = f"{folder.location}/sheet.png"
-    draw_preview(report.output, sheet, JobOptions(), report.samples)
-    return report, sheet
+def _drawn(pixels: Pixels, marks: Sequence[Sequence[float]], room: tuple[int, int]) -> Image.Image:
+    """A picture that fits the room, with its boxes and points."""
+    picture = ImageOps.contain(Image.fromarray(np.ascontiguousarray(pixels)), room)
+    draw, scale = ImageDraw.Draw(picture), picture.width / pixels.shape[1]
+    for mark in marks:
+        x, y, *more = (each * scale for each in mark)
+        if not more:
+            draw.circle((x, y), 2, _POINT)
+        elif x < more[0] and y < more[1]:
+            draw.rectangle((x, y, *more), outline=_BOX, width=2)
+    return picture
