@@ -25,11 +25,13 @@ if TYPE_CHECKING:
         catalog,
         extract,
         plan,
+        preview,
         read_extracted,
         read_frames,
         read_lerobot,
     )
     from raydecode.jobs.estimate import Estimate
+    from raydecode.jobs.loader import Loader
     from raydecode.reader.frame_reader import FrameReader
     from raydecode.reader.video_info import VideoInfo
     from raydecode.sampling import Clips, Every, Fps, Keyframes, Linspace, Scenes, Uniform, Window
@@ -53,6 +55,7 @@ __all__ = [
     "FrameReader",
     "Keyframes",
     "Linspace",
+    "Loader",
     "ManifestError",
     "OptionError",
     "PixelBudget",
@@ -75,6 +78,7 @@ __all__ = [
     "collate",
     "extract",
     "plan",
+    "preview",
     "read_extracted",
     "read_frames",
     "read_lerobot",
@@ -89,12 +93,14 @@ _MODULES = {
         "catalog",
         "extract",
         "plan",
+        "preview",
         "read_extracted",
         "read_frames",
         "read_lerobot",
     ],
     "training.collating": ["collate"],
     "jobs.estimate": ["Estimate"],
+    "jobs.loader": ["Loader"],
     "reader.frame_reader": ["FrameReader"],
     "reader.video_info": ["VideoInfo"],
     "training.metadata": ["video_metadata"],

@@ -7,6 +7,7 @@ import pytest
 import raydecode as rd
 from tests.support import awkward
 from tests.support.command import invoke
+from tests.support.tables import collected
 
 
 @pytest.mark.slow
@@ -78,3 +79,16 @@ def test_the_command_writes_a_manifest_with_bad_videos_as_rows_and_no_secret(
     pq.write_table(table.replace_schema_metadata(), own := tmp_path / "own.parquet")
     with pytest.raises(rd.RunError, match="is no catalog"):
         invoke("catalog", manifest, own)
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_datasets_schema_and_count_decode_nothing_where_they_are_known(web, plain):
+    videos = rd.catalog([web.put(f"{n}.mp4", plain) for n in range(3)])
+    options = {"size": (16, 24), "backend": "pyav", "num_actors": 1, "geometry": True}
+    web.proxy.clear()
+    clips = rd.read_frames(videos, sample="clips:30,count=all,pad=false", epochs=2, **options)
+    schema, count = clips.schema(), clips.count()
+    assert rd.read_frames(videos.select(["uri"]), sample="uniform:4", views=2, crop=8).count() == 24
+    assert not web.proxy.traffic().log
+    table = collected(clips)
+    assert (schema.base_schema, count) == (table.schema, len(table)) == (table.schema, 18)

@@ -8,7 +8,15 @@ import torch
 
 import raydecode as rd
 from raydecode.options import validated
-from raydecode.options.models import ClusterOptions, DatasetOptions, ExtractOptions, FrameOptions
+from raydecode.options.models import (
+    CatalogOptions,
+    ClusterOptions,
+    DatasetOptions,
+    ExtractOptions,
+    FrameOptions,
+    JobOptions,
+    LoaderOptions,
+)
 
 
 @pytest.mark.parametrize(
@@ -93,11 +101,16 @@ def test_a_dataset_needs_actors():
         (rd.extract, ExtractOptions),
         (rd.plan, ExtractOptions),
         (rd.build_index, ClusterOptions),
+        (rd.catalog, CatalogOptions),
+        (rd.preview, JobOptions),
+        (rd.Loader.__init__, LoaderOptions),
         (rd.FrameReader.__init__, FrameOptions),
     ],
 )
 def test_a_signature_names_the_options_that_are_validated(function, group):
-    hints = typing.get_type_hints(function, localns={"Dataset": object})
+    hints = typing.get_type_hints(
+        function, localns=dict.fromkeys(("Dataset", "Table", "Image"), object)
+    )
     (keywords,) = typing.get_args(hints.pop("options"))
     assert set(keywords.__annotations__) == set(group.model_fields) - set(hints)
     assert not keywords.__required_keys__

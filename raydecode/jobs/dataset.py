@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,16 +13,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from raydecode.errors import RunError
+from raydecode.errors import OptionError, RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.fingerprint import identify
-from raydecode.manifest.rows import ROW_ID
+from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.options.models import DatasetOptions
 from raydecode.output.code.callables import name_of, without_state
 from raydecode.output.code.code_digest import code_digest
 from raydecode.output.migrations import released_fingerprints
 from raydecode.output.read import parts_in
 from raydecode.reader import budget, rng
+from raydecode.reader.census import Census
 from raydecode.reader.opener import check_folders
 from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Outcome, Samples, apply_on_error
@@ -33,6 +35,7 @@ from raydecode.runtime.guard import Protection
 from raydecode.runtime.planner import Planner
 from raydecode.runtime.replay import block_check
 from raydecode.runtime.worker import DecodeWorker, UnitSource
+from raydecode.sampling import leaves_out_short
 from raydecode.stats import Once, advise, take_counts
 from raydecode.storage.folder import Folder
 from raydecode.training.epochs import Consumer, Epochs
@@ -83,7 +86,34 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     if resume and (not epochs.size or options.drop or options.on_error != "raise"):
         blank = epochs.at(Progress())
         epochs.has_samples_left = lambda start: bool(dataset_of(blank.at(start)).take(1))
-    return dataset_of(epochs)
+    dataset = dataset_of(epochs)
+    known = epoch_dataset.Known(
+        partial(_schema, manifest, spec), partial(_count, manifest, spec, count)
+    )
+    return epoch_dataset.with_known(dataset, known)
+
+
+def _schema(manifest: Manifest, spec: JobSpec) -> pa.Schema | None:
+    """The output's columns, unless a frame's shape, its sound or a transform decides one."""
+    if spec.options.audio or not all(column.frame_shape for column in spec.pixel_columns):
+        return None
+    return to_table(spec, WorkUnit(no_rows(manifest.schema)), []).schema
+
+
+def _count(manifest: Manifest, spec: JobSpec, epochs: int) -> int | None:
+    """The rows of a pass, unless a failure or a transform could change their number."""
+    options = spec.options
+    keeps_all = (
+        options.on_error == "keep"
+        and spec.samples_per_row == 1
+        and not leaves_out_short(options.sample)
+    )
+    if options.transform or not (options.on_error == "raise" or keeps_all):
+        return None
+    with suppress(OptionError):
+        total = Census(spec).total(manifest)
+        return total and total * epochs
+    return None
 
 
 def extracted_dataset(folder: Folder, allow_incomplete: bool) -> Dataset:
@@ -172,11 +202,11 @@ class _StreamWorker(DecodeWorker):
         self._job, self._once = job, Once()
 
     def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[pa.Table]:
-        from raydecode.runtime.cluster import publish_metrics
+        from raydecode.runtime.cluster import exchange_with_cache, publish_metrics
 
         buffer = OutcomeBuffer(self.spec, unit, budget.BLOCK_BYTES)
         check = block_check(unit, self.spec.storage.witnesses)
-        with self.sharing_versions(unit, self._job):
+        with self.sharing_versions(unit, partial(exchange_with_cache, shelf=self._job)):
             for outcome in apply_on_error(self.read(unit, protection), self.spec.options.on_error):
                 for group in buffer.add(outcome):
                     check(group)

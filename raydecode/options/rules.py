@@ -11,6 +11,7 @@ from raydecode.options.models import (
     DatasetOptions,
     ExtractOptions,
     FrameOptions,
+    LoaderOptions,
     Options,
 )
 from raydecode.sampling import Scenes, Uniform, clip_length_of, has_variable_length
@@ -33,6 +34,8 @@ def check(options: Options) -> None:
         _check_cropping(options)
     if isinstance(options, DatasetOptions):
         _check_streaming(options)
+    if isinstance(options, LoaderOptions):
+        _check_loading(options)
     if isinstance(options, ExtractOptions):
         _check_encoding(options)
         _check_writing(options)
@@ -89,6 +92,18 @@ def _check_streaming(options: DatasetOptions) -> None:
         )
     if epochs is not None and epochs - first > _MOST_EPOCHS:
         raise OptionError(f"epochs is {epochs}, but a pass runs at most {_MOST_EPOCHS:,}")
+
+
+def _check_loading(options: LoaderOptions) -> None:
+    rank, size = options.rank, options.world_size
+    if (rank is None) != (size is None) and size != 1:
+        raise OptionError("give both rank and world_size, or neither")
+    if rank and size and rank >= size:
+        raise OptionError(f"rank is {rank}, but {size} ranks count from 0 to {size - 1}")
+    if options.on_error == "keep":
+        raise OptionError(
+            "a batch has no room for a null; on_error skip puts a filler in its place"
+        )
 
 
 def _check_encoding(options: ExtractOptions) -> None:

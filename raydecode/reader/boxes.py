@@ -98,6 +98,10 @@ def each_item(value: Any, depth: int, name: str, change: Callable[[Any], Any]) -
     return [each_item(item, depth - 1, name, change) for item in value]
 
 
+def check_items(value: Any, depth: int, form: str, name: str) -> None:
+    each_item(value, depth, name, lambda item: _checked(item, form, name))
+
+
 def moved(value: Any, form: str, name: str, affine: Affine, shape: Shape) -> list[float]:
     """A box or a point in the output's pixels. A box is clipped to its ``shape``."""
     numbers, ((across, _, left), (_, down, top)) = _checked(value, form, name), affine

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,14 @@ from raydecode.manifest import rows as names
 from raydecode.manifest.row_sizes import row_bytes
 from raydecode.storage.source import VideoRef
 from raydecode.video.index.model import Floats, Ints
+
+
+class Form(NamedTuple):
+    """The shape that all of a batch's samples are given. None leaves it to the options."""
+
+    length: int | None = None
+    size: tuple[int, int] | None = None
+    """A frame's, before any crop."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,10 @@ class WorkUnit:
     """Above 0, only the samples that failed in the attempt before are wanted."""
     entries: Mapping[bytes, bytes] = field(default_factory=dict)
     """In place of ``entry``, by video key, where a shuffled unit has segments of several."""
+    form: Form | None = None
+    """In a `Loader`, that of the batch that the rows are for."""
+    stands_in: bool = False
+    """Its samples only fill a batch, so they are padded to the form's length if need be."""
 
     @cached_property
     def user_bytes(self) -> Ints:

@@ -9,6 +9,7 @@ from raydecode.video.index.model import Floats
 CROP_TOP, CROP_LEFT, FLIP = 1, 2, 3
 ROW_ORDER, VIDEO_ORDER, SAMPLE_ORDER, UNIT_ORDER, BUCKET_ORDER = 4, 5, 6, 7, 8
 CROP_AREA, CROP_RATIO, TRANSFORM, SEGMENT_ORDER = 9, 10, 11, 12
+STEP_ORDER, SLOT_ORDER, WEIGHT_OFFSET, STAND_IN = 13, 14, 15, 16
 
 
 def generator(seed: int, epoch: int, row_id: int, *more: int) -> np.random.Generator:

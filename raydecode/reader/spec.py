@@ -16,12 +16,14 @@ from raydecode.manifest.table_videos import TableVideos
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader.columns import base, geometry, optional
 from raydecode.reader.columns.base import ManifestColumns, OutputColumn, PixelColumn
+from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Samples
-from raydecode.sampling import Clips, samples_per_row
+from raydecode.sampling import Clips, clip_length_of, has_variable_length, samples_per_row
 from raydecode.storage import Storage
 from raydecode.storage.credentials import claim_hosts, has_unscoped_web_credentials
 from raydecode.storage.urls import WEB, host_of, protocol_of
 from raydecode.video.decode.backends import BackendName
+from raydecode.video.pixels.spec import PixelSpec
 
 OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
     base.SampleIndex,
@@ -115,6 +117,29 @@ class JobSpec:
     def with_backend(self, backend: BackendName) -> JobSpec:
         """The job with its back end settled. All workers use one, as pixels can differ by it."""
         return replace(self, settled_backend=backend)
+
+    def for_unit(self, unit: WorkUnit) -> JobSpec:
+        """The job, with the length and the size that the unit's ``form`` settles."""
+        if not unit.form or not (any(unit.form) or unit.stands_in):
+            return self
+        (length, size), options = unit.form, self.options
+        changes: dict[str, object] = {"size": size, "fit": options.fitting} if size else {}
+        if isinstance(sampler := options.sample, Clips):
+            pads = sampler.pad or unit.stands_in
+            changes["sample"] = replace(sampler, length=length or sampler.length, pad=pads)
+        options = options.model_copy(update=changes)
+        is_variable = has_variable_length(options.sample)
+
+        def settled(column: OutputColumn) -> OutputColumn:
+            if isinstance(column, base.ClipPosition):
+                return base.ClipPosition(is_variable)
+            if not isinstance(column, PixelColumn) or column.camera is not None:
+                return column
+            clip_length = clip_length_of(options.sample) or column.clip_length
+            pixels = PixelSpec.of(options)
+            return replace(column, clip_length=clip_length, pixels=pixels, is_variable=is_variable)
+
+        return replace(self, options=options, columns=tuple(map(settled, self.columns)))
 
     @property
     def input_columns(self) -> set[str] | None:

@@ -45,7 +45,7 @@ _PACK_BYTES = 256 << 10
 
 def regroup_here(shards: Sequence[Shard], key: Key) -> dict[int, list[Source]]:
     """Each group's rows, in the manifest's order."""
-    spill, groups = _SpillFile(), defaultdict(list)
+    spill, groups = SpillFile(), defaultdict(list)
     for pack in _packs(shards, key):
         for number, streams in pack.items():
             groups[number].append(spill.add(streams))
@@ -118,7 +118,7 @@ def _fetch(pack: Any, number: int) -> Iterator[pa.Table]:
     return map(versioned.from_stream, result_of(pack)[number])
 
 
-class _SpillFile:
+class SpillFile:
     """It has no name, and goes with the last `Source` that reads it."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ import gc
 import os
 import pickle
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, cast
@@ -33,6 +33,8 @@ _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 
 
 UnitSource = Callable[[], Iterator[WorkUnit]]
+Exchange = Callable[[Sequence[bytes], Mapping[bytes, bytes]], dict[bytes, bytes]]
+"""Gives what a shared cache has of some keys, and stores new values in it."""
 DYING_AT_START = "actors keep dying as they start; `raydecode doctor` may say why"
 
 
@@ -61,25 +63,23 @@ class DecodeWorker:
         """Runs `read_unit` with guarded decoding. ``log`` notes each video's version."""
         decode: Decode = partial(self._guard.run, protection)
         decode = log.watching(decode) if log else decode
-        return read_unit(decode, self._transform, self.spec, unit, self.stats)
+        return read_unit(decode, self._transform, self.spec.for_unit(unit), unit, self.stats)
 
     @contextmanager
-    def sharing_versions(self, unit: WorkUnit, job: str) -> Iterator[None]:
-        """While a unit is read by proxy on Ray, spares it the looks at sources that others took."""
+    def sharing_versions(self, unit: WorkUnit, exchange: Exchange) -> Iterator[None]:
+        """While a unit is read by proxy, spares it the looks at sources that other workers took."""
         keys = list(self._remote_sources(unit)) if self.spec.options.proxies else []
         if not keys:
             yield
             return
-        from raydecode.runtime.cluster import exchange_with_cache
-
         checked = cast(Engine, self._guard.handler).opener.checked
-        known = {key: pickle.loads(v) for key, v in exchange_with_cache(keys, {}, job).items()}
+        known = {key: pickle.loads(v) for key, v in exchange(keys, {}).items()}
         checked.clear()
         checked.update({key: each for key, each in known.items() if each})
         yield
         # None takes back the version of a source that has been replaced.
         if new := {k: pickle.dumps(checked.get(k)) for k in keys if checked.get(k) != known.get(k)}:
-            exchange_with_cache([], new, job)
+            exchange([], new)
 
     def _remote_sources(self, unit: WorkUnit) -> Iterator[bytes]:
         for camera in range(len(self.spec.pixel_columns)):
@@ -101,7 +101,7 @@ class _Decoder(Engine):
     def __call__(
         self, videos: Sequence[Requests], unit: WorkUnit, column: PixelColumn
     ) -> Iterator[Iterator[Event]]:
-        return self.decode(self._spec, videos, unit, column)
+        return self.decode(self._spec.for_unit(unit), videos, unit, column)
 
 
 def prepare_process(

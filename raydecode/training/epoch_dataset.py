@@ -12,11 +12,11 @@ import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import ray
 from ray.data import DataContext, DataIterator, Dataset
-from ray.data.dataset import MaterializedDataset
+from ray.data.dataset import MaterializedDataset, Schema
 
 from raydecode.errors import OptionError, logger
 from raydecode.runtime import _ray_compat
@@ -29,8 +29,27 @@ _DRAWS = ("random_sample", "streaming_train_test_split")
 _is_inside_method: ContextVar[bool] = ContextVar("is_inside_method", default=False)
 
 
+class Known(NamedTuple):
+    """Functions that give a dataset's schema and its count, or None where only decoding would."""
+
+    schema: Callable[[], Any] = lambda: None
+    rows: Callable[[], int | None] = lambda: None
+
+
 class EpochDataset(Dataset):
     consumer = Consumer()
+    known = Known()
+    """Only the dataset of `read_frames` itself has one, and not what is made of it."""
+
+    def schema(self, fetch_if_missing: bool = True) -> Schema | None:
+        if (schema := self.known.schema()) is not None:
+            return Schema(schema, data_context=self.context)
+        return cast(Schema | None, _keeping_track(Dataset.schema)(self, fetch_if_missing))
+
+    def count(self) -> int:
+        is_whole = not any(each.resume or each.is_followed for each in self.consumer.sources)
+        count = self.known.rows() if is_whole else None
+        return int(_keeping_track(Dataset.count)(self) if count is None else count)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "consumer": self.consumer}  # type: ignore[no-untyped-call]
@@ -75,6 +94,11 @@ def with_consumer(dataset: Dataset, consumer: Consumer) -> Dataset:
     is_materialized = isinstance(dataset, MaterializedDataset)
     dataset.__class__ = MaterializedEpochDataset if is_materialized else EpochDataset
     vars(dataset)["consumer"] = consumer
+    return dataset
+
+
+def with_known(dataset: Dataset, known: Known) -> Dataset:
+    vars(dataset)["known"] = known
     return dataset
 
 
