@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -15,17 +16,37 @@ import raydecode as rd
 JOB = Path(__file__).parents[2] / "jobs" / "train.py"
 
 
-def test_the_training_job_learns_what_is_only_in_the_pixels(tmp_path, ray_cluster):
-    result = subprocess.run(
-        [sys.executable, JOB, "--results", tmp_path],
-        env={**os.environ, **ray_cluster},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert float(result.stdout.partition("Accuracy ")[2][:4]) >= 0.95
-    (checkpoint,) = tmp_path.rglob("model.pt")
-    assert torch.load(checkpoint)["0.weight"].shape == (16, 3, 3, 3, 3)
+def test_the_training_job_learns_and_ends_with_the_same_weights_if_it_is_killed(
+    tmp_path, ray_cluster
+):
+    def trained(script, name):
+        result = subprocess.run(
+            [sys.executable, script, "--results", tmp_path, "--name", name],
+            env={**os.environ, **ray_cluster},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        assert float(result.stdout.partition("Accuracy ")[2][:4]) >= 0.95
+        return torch.load(
+            Path(result.stdout.partition("The checkpoint is ")[2].split()[0], "model.pt")
+        )
+
+    # An epoch has 16 steps. A worker dies after step 23, and as step 49 opens the fourth epoch.
+    step = "            schedule.step()\n"
+    kills = f"""{step}
+            mark = Path({str(tmp_path)!r}, f"killed-{{schedule.last_epoch}}")
+            is_due = schedule.last_epoch in (23, 49) and ray.train.get_context().get_world_rank()
+            if is_due and not mark.exists():
+                mark.touch()
+                __import__("os")._exit(1)
+"""
+    (script := tmp_path / "jobs/killed.py").parent.mkdir()
+    script.write_text(JOB.read_text().replace(step, kills))
+    shutil.copytree(JOB.parents[1] / "configs", tmp_path / "configs")
+    unbroken, killed = trained(JOB, "unbroken"), trained(script, "killed")
+    assert len(list(tmp_path.glob("killed-*"))) == 2
+    torch.testing.assert_close(killed, unbroken, rtol=0, atol=0)
 
 
 def test_each_pass_gives_each_row_to_one_worker_with_new_clips_despite_looks_and_a_restart(
