@@ -52,7 +52,14 @@ class Training:
         is_cropped: Frames are resized by their shorter side and cropped, not stretched.
     """
 
-    loader: Literal["raydecode", "dataloader", "dataloader_grouped", "read_lerobot"]
+    loader: Literal[
+        "raydecode",
+        "loader",
+        "loader_processes",
+        "dataloader",
+        "dataloader_grouped",
+        "read_lerobot",
+    ]
     passes: list[Pass]
     cores: int
     clips: int = 0
@@ -103,6 +110,19 @@ def _raydecode(training: Training, work: Pass) -> Iterable[Batch]:
         yield batch["episode_index"], batch["frame_index"], batch[CAMERA]
 
 
+def _loader(training: Training, work: Pass) -> Iterable[Batch]:
+    import raydecode as rd
+
+    rows = {"uri": work.videos, "video": list(range(len(work.videos)))}
+    sample = rd.Clips(CLIP_LENGTH, stride=CLIP_STRIDE, count=training.clips, random=True)
+    options = CROPPED if training.is_cropped else {"size": SIZE}
+    options = options | {"keep_columns": ["video"], "shuffle": True, "proxies": training.proxies}
+    with rd.Loader(rows, batch_size=CLIP_BATCH, sample=sample, **options) as loader:
+        for batch in loader:
+            count = int((~batch["is_filler"]).sum())
+            yield batch["video"][:count], batch["clip_frame_index"][:count], batch["clip"][:count]
+
+
 def _read_lerobot(training: Training, work: Pass) -> Iterable[Batch]:
     """Ray's own reader, at its quickest: in order, though a trainer would need them shuffled."""
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -139,11 +159,14 @@ def _consume(batches: Iterable[Batch]) -> dict[str, Any]:
 
 def main(path: Path) -> None:
     training = Training.load(path)
-    if training.loader in ("raydecode", "read_lerobot"):
+    ours = {"raydecode": _raydecode, "loader": _loader, "read_lerobot": _read_lerobot}
+    if training.loader == "loader_processes":
+        batches = _loader
+    elif training.loader in ours:
         from benchmarks.contenders.local_ray import start_ray
 
         start_ray(training.cores)
-        batches = _raydecode if training.loader == "raydecode" else _read_lerobot
+        batches = ours[training.loader]
     else:
         from benchmarks.contenders.data_loaders import batches
     results = [_consume(batches(training, work)) for work in training.passes]

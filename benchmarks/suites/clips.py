@@ -70,6 +70,10 @@ def cases(settings: Settings) -> Iterator[Case]:
             Contender("dataloader", lambda work: _run("dataloader", work.sources, True)),
             Contender("dataloader_256p", lambda work: _run("dataloader", work.shrunk, True)),
             Contender("raydecode_s3", partial(_by_proxy, "s3")),
+            Contender("raydecode_loader", partial(_by_proxy, "local", loader="loader")),
+            Contender(
+                "raydecode_loader_processes", partial(_by_proxy, "local", loader="loader_processes")
+            ),
         ),
     )
 
@@ -117,13 +121,11 @@ def _set_up_proxies(settings: Settings) -> Iterator[_ProxyWork]:
         yield _ProxyWork(sources, small, places, store)
 
 
-def _by_proxy(place: str, work: _ProxyWork) -> Figures:
+def _by_proxy(place: str, work: _ProxyWork, loader: Any = "raydecode") -> Figures:
     (paths, proxies), footage = work.places[place], work.sources.footage
     passes = [Pass(paths), Pass(paths[: len(footage)])]
     passes += [replace(each, is_again=True) for each in passes if place == "s3"]
-    training = Training(
-        "raydecode", passes, len(usable_cores()), 1, proxies=proxies, is_cropped=True
-    )
+    training = Training(loader, passes, len(usable_cores()), 1, proxies=proxies, is_cropped=True)
     videos, environment = footage * (len(paths) // len(footage)), work.store.environment
     reference = partial(proxy_checksums, is_cropped=True)
     figures = milliseconds_an_item(training, videos, environment, reference)
