@@ -92,3 +92,11 @@ def test_a_datasets_schema_and_count_decode_nothing_where_they_are_known(web, pl
     assert not web.proxy.traffic().log
     table = collected(clips)
     assert (schema.base_schema, count) == (table.schema, len(table)) == (table.schema, 18)
+
+
+def test_a_secret_that_a_template_puts_in_the_url_is_stored_nowhere(web, plain, tmp_path):
+    url, manifest, out = web.put("a.mp4", plain), tmp_path / "a.csv", tmp_path / "all.parquet"
+    manifest.write_text("id,sig\na,SECRETSECRET123")
+    invoke("catalog", manifest, out, "--uri-template", url[:-5] + "{id}.mp4?X-Amz-Signature={sig}")
+    [row] = pq.read_table(out).to_pylist()
+    assert (row["uri"], row["sig"], row["video_frames"]) == (url, "", 100)

@@ -219,8 +219,9 @@ def catalog(as_json: bool, verbose: bool, **flags: Any) -> None:
     from raydecode.reader.spec import manifest_of
 
     destination = check_destination(path, options.storage_options)
-    table = catalog_of(manifest_of(manifest, options), options, quiet=not verbose)
-    write_catalog(table, *destination)
+    opened = manifest_of(manifest, options)
+    table = catalog_of(opened, options, quiet=not verbose)
+    write_catalog(table, opened.roles.get("uri"), *destination)
     errors = len(table) - table["video_error"].null_count
     line = f"Wrote {display.counted(len(table), 'row')} to {redact(path)}; {errors:,} are bad."
     show(as_json, {"catalog": redact(path), "rows": len(table), "errors": errors}, [line])

@@ -51,7 +51,9 @@ def facts_by_row(manifest: Manifest, options: CatalogOptions, quiet: bool = Fals
     """Probes the videos in parallel. A bad one has only a ``video_error``."""
     if isinstance(manifest, LeRobotManifest) or manifest.table_videos:
         raise OptionError(
-            "a catalog is of video files, one a row; these lie in a table or a LeRobot dataset"
+            "only video files, one a row, can be probed, and these lie in a table or a LeRobot "
+            "dataset. A Loader needs no probe if size is (height, width), and if the sampler takes "
+            "a fixed number of samples"
         )
     step = min(max(math.isqrt(manifest.num_rows), 1), _MOST_VIDEOS)
     sources = [partial(_units, shard, step) for shard in manifest.select(()).shards]
@@ -82,13 +84,13 @@ def check_destination(path: str, storage_options: StorageOptions | None) -> tupl
     return folder, name
 
 
-def write_catalog(table: pa.Table, folder: Folder, name: str) -> None:
-    """Writes it without its URLs' secrets."""
+def write_catalog(table: pa.Table, uri: str | None, folder: Folder, name: str) -> None:
+    """Writes it without the secrets of the URLs in its column ``uri``, wherever else they are."""
+    rows = stored_rows(table.append_column(names.URI, table[uri]) if uri else table)
     stamp = versioned.stamped(table.schema, versioned.CATALOG_FORMAT).metadata
     sink = pa.BufferOutputStream()
-    pq.write_table(
-        stored_rows(table).replace_schema_metadata(stamp), sink, 1 << 16, compression="zstd"
-    )
+    rows = rows.select(table.schema.names).replace_schema_metadata(stamp)
+    pq.write_table(rows, sink, 1 << 16, compression="zstd")
     folder.write_alone(name, sink.getvalue().to_pybytes())
 
 

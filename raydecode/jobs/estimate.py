@@ -29,7 +29,7 @@ from raydecode.reader.stages.encode import encoded
 from raydecode.reader.stages.framing import Framing
 from raydecode.reader.stages.scenes import frames_in
 from raydecode.reader.stages.select import open_spans, selection_of
-from raydecode.reader.stages.stage import Reading
+from raydecode.reader.stages.stage import Reading, VideoReading
 from raydecode.runtime.buckets import video_hashes
 from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.sampling import Scenes
@@ -99,7 +99,8 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
     count = max(1, min(most, len(wanted) // _VIDEOS_PER_PROCESS))
     with ThreadPoolExecutor(count) as threads:
         groups = (wanted[at::count] for at in range(count))
-        found = list(threads.map(partial(_examine, spec, options), groups))
+        unit = WorkUnit(rows.select(options.geometry_columns))
+        found = list(threads.map(partial(_examine, spec, options, unit), groups))
     sums: Counter[str] = sum((counts for counts, _ in found), Counter())
     if spec.has_cameras:
         sums["samples"] //= len(spec.pixel_columns)
@@ -141,7 +142,11 @@ def _some_videos(manifest: Manifest, spec: JobSpec, count: int) -> tuple[pa.Tabl
     seen: list[Any] = []
     rows, hashes = None, np.empty(0, np.uint64)
     lowest = np.empty(0, np.uint64)
-    for table in (table for shard in manifest.select(()).shards for table in shard.read()):
+    for table in (
+        table
+        for shard in manifest.select(spec.options.geometry_columns).shards
+        for table in shard.read()
+    ):
         seen.append(np.unique(_hashes(table, spec)))
         hashes = np.append(hashes, own := video_hashes(table, in_runs=False))
         lowest = np.union1d(lowest, own)[:count]
@@ -160,12 +165,16 @@ def _hashes(rows: pa.Table, spec: JobSpec) -> Any:
 
 
 def _examine(
-    spec: JobSpec, options: ExtractOptions, videos: Sequence[tuple[PixelColumn, Requests]]
+    spec: JobSpec,
+    options: ExtractOptions,
+    unit: WorkUnit,
+    videos: Sequence[tuple[PixelColumn, Requests]],
 ) -> tuple[Counter[str], str | None]:
     sums: Counter[str] = Counter()
     first_error = None
     protection = Protection.NONE if options.num_actors == 0 else Protection.ISOLATED
-    with closing(CrashGuard(partial(_Examiner, spec, options), options.hang_timeout)) as guard:
+    make = partial(_Examiner, spec, options, unit)
+    with closing(CrashGuard(make, options.hang_timeout)) as guard:
         results = guard.one_result_each(protection, videos)
         for (_, requests), result in zip(videos, results, strict=True):
             if isinstance(result, VideoError):
@@ -176,8 +185,8 @@ def _examine(
 
 
 class _Examiner:
-    def __init__(self, spec: JobSpec, options: ExtractOptions) -> None:
-        self._spec = spec
+    def __init__(self, spec: JobSpec, options: ExtractOptions, unit: WorkUnit) -> None:
+        self._spec, self._unit = spec, unit
         self._options = options
         # The back ends count the same frames, and this one loads at once.
         self._opener = Opener(options.model_copy(update={"device": "cpu"}), "pyav", spec.storage)
@@ -195,7 +204,7 @@ class _Examiner:
             self._opener.take(requests.video, requests.size, tables=self._tables)
         ) as video:
             options, needed = self._options, None
-            reading = Reading(self._spec, WorkUnit(pa.table({})), column, self.stats)
+            reading = Reading(self._spec, self._unit, column, self.stats)
             chosen = selection_of(reading := reading.of(requests, video))
             if isinstance(options.sample, Scenes):
                 spans = open_spans(chosen, reading)
@@ -204,7 +213,8 @@ class _Examiner:
                 chosen = replace(chosen, samples=scenes.in_views(options.views))
             lost = video.lost(chosen.samples.frames)
             is_lost = np.isin(chosen.samples.frames, list(lost)).any(axis=1)
-            samples = chosen.samples[np.flatnonzero(~is_lost)]
+            misfits = _misfits(reading, chosen.samples)
+            samples = chosen.samples[~(is_lost | np.isin(chosen.samples.row, list(misfits)))]
             is_own = np.arange(samples.frames.shape[1]) < samples.length[:, None]
             frames, source = samples.frames[is_own], video.source
             is_read_whole = source.is_small and isinstance(video, OpenVideo)
@@ -227,18 +237,39 @@ class _Examiner:
             }
             if (size := _proxy_size(options)) and not self._tables:
                 counts |= forecast(video.index, frames, size, options.random_resized_crop)._asdict()
-        errors = [*(failure.error for failure in chosen.failures), *lost.values()]
+        errors = [
+            *(failure.error for failure in chosen.failures),
+            *lost.values(),
+            *misfits.values(),
+        ]
         yield counts, str(errors[0].of(requests.video)) if errors else None
+
+
+def _one_of_each_box(reading: VideoReading, samples: Samples) -> list[int]:
+    """The position of each row's first sample, if rows have boxes."""
+    firsts = np.unique(samples.row, return_index=True)[1]
+    return firsts.tolist() if reading.options.box_column else []
+
+
+def _misfits(reading: VideoReading, samples: Samples) -> dict[int, VideoError]:
+    """By row, why its box can't be cut out."""
+    framing, errors = Framing(reading, samples, reading.column.pixels), {}
+    for at in _one_of_each_box(reading, samples):
+        try:
+            framing.placement(at)
+        except VideoError as error:
+            errors[int(samples.row[at])] = error
+    return errors
 
 
 def _stored_bytes(framing: Framing, frames: Ints) -> float:
     """The bytes of the samples as they would be stored, with their sound."""
     reading, samples, pixel_bytes = framing.reading, framing.samples, framing.pixels.layout.nbytes
     options, column = reading.options, reading.column
-    shape = framing.placement(0).shape
+    shapes = [framing.placement(at).shape for at in _one_of_each_box(reading, samples) or [0]]
     has_unknown_length = column.is_variable and isinstance(options.sample, Scenes)
     if not (encodes_at_once(reading) or has_unknown_length):
-        budget.check_frames(options, int(samples.length.min()), shape, pixel_bytes)
+        budget.check_frames(options, int(samples.length.min()), shapes[0], pixel_bytes)
     sound = 0.0
     if options.audio:
         spans = samples.span if np.isfinite(samples.span).all() else samples.times[:, [0, -1]]
@@ -246,7 +277,7 @@ def _stored_bytes(framing: Framing, frames: Ints) -> float:
         as_samples = 0 if options.keeps_sound_in_clips else 4 * options.audio
         sound = (in_mp4 + as_samples) * options.audio_channels * float(np.diff(spans).sum())
     if not column.encoder or column.encoder.encoding in ("tensor", "raw"):
-        return sound + len(frames) * pixel_bytes * math.prod(shape)
+        return sound + len(frames) * pixel_bytes * float(np.prod(shapes, axis=1).mean())
     return sound + len(frames) * _compressed_bytes(framing, frames)
 
 

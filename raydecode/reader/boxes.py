@@ -19,6 +19,14 @@ Affine = tuple[tuple[float, ...], ...]
 """Two rows of three. Ours only scale and shift."""
 
 _FORMS = {"xyxy": "[x0, y0, x1, y1]", "xywh": "[x, y, width, height]", "xy": "[x, y]"}
+_RESPELLINGS = (
+    (r"(?<=\d)\.(?!\d)", ""),
+    (r"(?<!\d)\.(?=\d)", "0."),
+    (r"(?i)\bnan\b", "NaN"),
+    (r"(?<=[\d\]N])\s+(?=[-\d\[N])", ","),
+    (r",\s*\]", "]"),
+    ("None", "null"),
+)
 
 
 def parsed(cell: Any) -> Any:
@@ -27,8 +35,9 @@ def parsed(cell: Any) -> Any:
         return cell.tolist() if hasattr(cell, "tolist") else cell
     text = cell.strip().translate(str.maketrans("()", "[]"))
     # Tuples, NumPy's own spelling and bare numbers all become JSON.
-    text = re.sub(r"(?<=\d)\.(?!\d)", "", text if text.startswith("[") else f"[{text}]")
-    text = re.sub(r"(?<=[\d\]])\s+(?=[-\d\[])", ",", text).replace("None", "null")
+    text = text if text.startswith("[") else f"[{text}]"
+    for pattern, spelling in _RESPELLINGS:
+        text = re.sub(pattern, spelling, text)
     with suppress(ValueError, RecursionError):
         return json.loads(text) if cell.strip() else None
     return cell
@@ -56,7 +65,7 @@ def _checked(value: Any, form: str, name: str) -> list[float]:
 
 def region(cell: Any, name: str, shape: Shape) -> Box:
     """The rows and columns of a row's box, inside a frame of this shape. All, if it is empty."""
-    if (value := parsed(cell)) is None:
+    if (value := parsed(cell)) in (None, []):
         return slice(0, shape[0]), slice(0, shape[1])
     corners = checked_box(value, name)
     left, top, right, bottom = (

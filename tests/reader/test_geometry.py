@@ -236,3 +236,20 @@ def test_a_preview_draws_moved_boxes_and_points_from_a_manifest_and_from_its_ext
         assert picture[48, 70].tolist() == picture[100, 48].tolist() == [0, 255, 0]
         assert picture[96, 144].tolist() == [255, 0, 255]
         assert sheet._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("text", ["[[.5, 2,], [nan, nan]]", "[[0.5 2.]\n [nan nan]]"])
+def test_an_unseen_point_and_an_empty_box_may_be_written_as_numpy_does(plain, text):
+    rows = [{"uri": str(plain), "frame_index": 0, "joints": text, "face": "[]"}]
+    reader = rd.FrameReader(annotations={"joints": "xy"}, columns={"box": "face"})
+    [row] = rows_of(reader.read(rows))
+    np.testing.assert_equal(row["joints"], [[0.5, 2], [np.nan, np.nan]])
+    assert row["frame"].shape == (HEIGHT, WIDTH, 3)
+
+
+def test_a_plan_sizes_each_row_by_its_own_box(plain):
+    faces = [[900, 900, 999, 999], [0, 0, 10, 10], [0, 0, 30, 20]]
+    rows = [{"uri": str(plain), "frame_index": 0, "face": face} for face in faces]
+    estimate = rd.plan(rows, columns={"box": "face"}, encoding="raw", num_actors=0)
+    assert (estimate.samples, estimate.errors, estimate.bytes_written) == (2, 1, 3 * 700)
+    assert "holds no pixel" in estimate.first_error
