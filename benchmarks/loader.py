@@ -144,7 +144,8 @@ def first_batch(path: str) -> None:
         state = len(json.dumps(loader.state_dict()))
     assert not is_filler.any()
     click.echo(
-        f"{len(loader):,} steps; the first after {seconds:.1f} s; {peak:,.0f} MB; a state of {state} bytes"
+        f"{len(loader):,} steps; the first after {seconds:.1f} s; {peak:,.0f} MB; "
+        f"a state of {state} bytes"
     )
 
 
@@ -187,7 +188,8 @@ def catalog(copies: int, repeats: int) -> None:
     for name, own in zip(("raydecode", "ffprobe"), zip(*runs, strict=True), strict=True):
         seconds = median(each[0] for each in own)
         click.echo(
-            f"{name}: {len(urls)} videos in {seconds:.1f} s, from {own[0][1] / total:.1%} of their bytes"
+            f"{name}: {len(urls)} videos in {seconds:.1f} s, "
+            f"from {own[0][1] / total:.1%} of their bytes"
         )
 
 

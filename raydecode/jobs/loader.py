@@ -9,13 +9,14 @@ import sys
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
+import pyarrow as pa
 
 from raydecode.errors import OptionError, RunError, VideoError, logger
 from raydecode.jobs.catalog import facts_by_row
@@ -40,6 +41,7 @@ from raydecode.video.decode import backends
 
 _AHEAD_BYTES = 2 << 30
 _PARTS_A_WORKER = 3
+_PASSING_KINDS = ("unreachable", "timed_out", "changed")
 _SPARES = 64
 """How many samples are tried in place of a batch that has failed whole."""
 
@@ -97,14 +99,13 @@ class Loader:
         self._shares_versions = bool(own.proxies and opened.sample_urls)
         shared = {name: value for name, value in own if name in CatalogOptions.model_fields}
         probe = partial(facts_by_row, opened, CatalogOptions.model_construct(**shared))
-        self._roster = Roster(opened, self._spec, probe)
+        self._roster = Roster(opened, self._spec, partial(_agreed, probe, self._ranks[1]))
         self._schedule = Schedule(self._roster.groups, own.seed, own.shuffle, own.drop_last)
         self._start = self._now = self._beginning(0)
         """Where a loop would start, and where the last batch has left off."""
         self._pool: Pool | None = None
-        self._ahead: deque[_Pending] = deque()
-        self._planned: Iterator[_Pending] = iter(())
-        self._planned_for: tuple[int, int] | None = None
+        self._pid = 0
+        self._leave_inherited()
         self._once, self._loop = Once(), 0
         self.stats = Stats()
         """What the workers did for the batches that it has given."""
@@ -116,12 +117,14 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that the next loop gives. It moves on with an epoch's last batch."""
-        return self._start.epoch
+        return self._settled(self._start).epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next loop's epoch. If that is the one that was resumed, it carries on."""
-        if (epoch := checked_epoch(epoch)) != self._start.epoch:
-            self._start = self._now = self._beginning(epoch)
+        if (epoch := checked_epoch(epoch)) not in (self._start.epoch, self.epoch):
+            self._move_to(self._beginning(epoch))
+        elif epoch == self.epoch:
+            self._start = self._settled(self._start)
 
     @property
     def sampler(self) -> Self:
@@ -136,7 +139,11 @@ class Loader:
             raise OptionError(
                 f"drop_last leaves no step: no shape has the {self._width} samples that one takes"
             )
+        self._leave_inherited()
         self._loop, loop, epoch = self._loop + 1, self._loop + 1, self._start.epoch
+        if epoch != self.epoch:  # What a state has left makes no step on this many ranks.
+            self._move_to(self._settled(self._start))
+            return
         self._plan_from(self._start)
         while True:
             self._read_ahead()
@@ -151,7 +158,10 @@ class Loader:
             if is_last:
                 return
             if loop != self._loop:
-                raise RunError("a Loader serves one loop at a time, and another has begun since")
+                raise RunError(
+                    "a Loader serves one loop at a time, and since this one's last batch another "
+                    "has begun, or the Loader was closed or moved; leave the loop, and begin again"
+                )
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch, as plain values. It is the same on every rank."""
@@ -178,10 +188,12 @@ class Loader:
             raise
         except (KeyError, TypeError, ValueError) as error:
             raise OptionError(f"the Loader's state is damaged: {error!r}") from None
-        self._start = self._now = self._settled(place)
+        self._move_to(self._settled(place))
 
     def close(self) -> None:
         """Ends the workers. Another loop starts them again."""
+        self._loop += 1
+        self._leave_inherited()
         self._forget_plans()
         if self._pool:
             self._pool.close()
@@ -240,8 +252,22 @@ class Loader:
 
     def _settled(self, place: _Place) -> _Place:
         """The place, or the next epoch's beginning if no step is left."""
-        is_over = not self._schedule.count(self._width, place.taken)
+        is_over = any(place.taken) and not self._schedule.count(self._width, place.taken)
         return self._beginning(place.epoch + 1) if is_over else place
+
+    def _move_to(self, place: _Place) -> None:
+        """Also ends any loop that is running, which would go on from where it was."""
+        self._start = self._now = place
+        self._loop += 1
+
+    def _leave_inherited(self) -> None:
+        """Begins without workers in each process. A forked one has none of its parent's threads."""
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._pool = None
+            self._ahead: deque[_Pending] = deque()
+            self._planned: Iterator[_Pending] = iter(())
+            self._planned_for: tuple[int, int] | None = None
 
     def _plan_from(self, place: _Place) -> None:
         """Keeps what is being read ahead, if that is what follows the place."""
@@ -250,7 +276,7 @@ class Loader:
         ):
             self._forget_plans()
             self._planned_for = self._ranks
-            self._planned = _plans(weakref.proxy(self), self._settled(place))
+            self._planned = _plans(weakref.proxy(self), place)
 
     def _forget_plans(self) -> None:
         while self._ahead:
@@ -265,7 +291,11 @@ class Loader:
             sum(len(each.parts) for each in ahead) < most
             and sum(each.nbytes for each in ahead) < _AHEAD_BYTES
         ):
-            ahead.append(next(self._planned))
+            try:
+                ahead.append(next(self._planned))
+            except BaseException:  # Even Ctrl-C ends the generator.
+                self._forget_plans()
+                raise
 
     def _workers(self) -> Pool:
         if not self._pool:
@@ -306,12 +336,12 @@ class Loader:
 
         try:
             parts = [future.result()[0] for future in pending.parts]
+            errors = [error for part in parts for error in part.errors]
+            if errors and self._options.on_error == "raise":
+                raise errors[0]
         except Exception:
             self._forget_plans()  # So that another loop tries again.
             raise
-        errors = [error for part in parts for error in part.errors]
-        if errors and self._options.on_error == "raise":
-            raise errors[0]
         for error in errors:
             if self._once(f"{error.video} {error.kind}"):
                 logger.warning("Filling in (%s): %s", error.kind, error)
@@ -343,6 +373,18 @@ def _plans(loader: Loader, place: _Place) -> Iterator[_Pending]:
             place = pending.after
             yield pending
             del pending
+
+
+def _agreed(probe: Callable[[], pa.Table], ranks: int) -> pa.Table:
+    """The probe's facts, unless another rank may have found others, and so take other steps."""
+    facts = probe()
+    for error in facts["video_error"].drop_null().to_pylist() if ranks > 1 else ():
+        if error.startswith(_PASSING_KINDS):
+            raise RunError(
+                f"a video could not be probed ({error}), though another rank may have read it; "
+                "make a catalog, and give that as the manifest"
+            )
+    return facts
 
 
 def _rank_and_size() -> tuple[int, int]:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raydecode.errors import VideoError
+from raydecode.errors import OptionError, VideoError
 from raydecode.manifest.rows import PREFIX, ROW_ID, with_samples
 from raydecode.reader.requests import Form, WorkUnit
 from raydecode.reader.samples import Failure
@@ -101,6 +101,8 @@ def joined(parts: Sequence[Part], is_filler: NDArray[np.bool_], pins: bool) -> d
     has_failed = order < 0
     order[has_failed] = np.arange(has_failed.sum()) % count
     order = order[: len(is_filler)]
+    if IS_FILLER in pieces[0].schema.names:
+        raise OptionError(f"the transform's results have {IS_FILLER}, which a Loader adds")
     batch = {}
     for name in pieces[0].schema.names:
         chunks = (chunk for piece in pieces for chunk in piece[name].chunks)

@@ -56,6 +56,8 @@ class Roster:
         self._classes: dict[object, int] = {}
         self._first_failure: str | None = None
         fingerprint, first = Fingerprint(pa.schema([]), manifest.roles), 0
+        if manifest.table_videos:
+            fingerprint.add_facts(manifest.table_videos.versions)
         for rows in self._tables(manifest, census):
             own, first = slice(first, first + len(rows)), first + len(rows)
             self._check_boxes(rows)
@@ -102,7 +104,7 @@ class Roster:
                 try:
                     if column:
                         boxes.check_items(value, column.depth, column.form, column.name)
-                    elif value is not None:
+                    elif value not in (None, []):
                         boxes.checked_box(value, name or "")
                 except VideoError as error:
                     raise ManifestError(f"{_row_at(rows, at)}: {error.cause}") from None
@@ -181,7 +183,9 @@ def _draws(counts: Any, weights: Floats, classes: Any) -> Floats | None:
     if len(classes):
         totals = np.bincount(classes, weights * counts)
         weights /= np.where(totals, totals, 1)[classes]
-    weights *= counts.sum() / (weights @ counts or 1)
+    weights *= counts.sum() / (
+        (weights * counts).sum() or 1
+    )  # BLAS would sum differently on each CPU.
     return weights
 
 

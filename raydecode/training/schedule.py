@@ -45,7 +45,12 @@ class Group:
         self._each = int(counts[0]) if (counts == counts[0]).all() else 0
         self._ends = None if self._each else np.cumsum(counts, dtype=np.int64)
         self._edges = None if weights is None else np.cumsum(weights * counts)
-        self.slots = int(counts.sum()) if self._edges is None else max(1, round(self._edges[-1]))
+        self._draws = int(counts.sum()) if self._edges is None else round(self._edges[-1], 3)
+        self.slots = max(1, math.ceil(self._draws))
+
+    def is_drawn(self, places: Ints, offset: float) -> NDArray[np.bool_]:
+        """Weights may ask for 2.3 draws. That takes three slots, of which the last often idles."""
+        return places + offset < self._draws
 
     def at(self, places: Ints, offset: float) -> tuple[Ints, Ints, Ints]:
         """The row, the sample's index and its repeat at each place in the unshuffled line.
@@ -55,8 +60,8 @@ class Group:
         as its weight says, rounded up or down.
         """
         if self._edges is not None:
-            spacing = self._edges[-1] / self.slots
-            marks = (places + offset) * spacing
+            spacing = self._edges[-1] / (self._draws or 1)
+            marks = (places + offset) * spacing % self._edges[-1]
             at = np.searchsorted(self._edges, marks, "right").clip(0, len(self._rows) - 1)
             low, count = np.where(at, self._edges[at - 1], 0), self._counts(at)
             weight = (self._edges[at] - low) / count
@@ -111,7 +116,8 @@ class Schedule:
         if self.shuffle:
             places = permuted(places, group.slots, rng.draws(rng.SLOT_ORDER, *key, range(_ROUNDS)))
         offset = float(rng.draws(rng.WEIGHT_OFFSET, *key)[0])
-        return Picks(*group.at(places, offset), slots >= group.slots)
+        is_filler = (slots >= group.slots) | ~group.is_drawn(places, offset)
+        return Picks(*group.at(places, offset), is_filler)
 
     def spare(self, epoch: int, row: int, attempt: int) -> Picks:
         """A sample from any group, to stand in for those from ``row`` on."""

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import pickle
 from collections import Counter
 from pathlib import Path
@@ -235,3 +236,65 @@ def test_a_permutation_takes_each_place_once(count):
     order = permuted(np.arange(count), count, np.random.default_rng(count).random(6))
     assert sorted(order) == list(range(count))
     assert count < 100 or abs(np.corrcoef(order, np.arange(count))[0, 1]) < 0.05
+
+
+def test_a_rare_bucket_is_drawn_as_seldom_as_its_weight_says(mixed):
+    rows = [{"uri": str(mixed / f"0-{n}.mp4"), "w": w} for n, w in ((2, 19), (3, 1))]
+    with loader(rows, weights="w", shuffle=True, **BUCKETS) as batches:
+        drawn = Counter(row for _ in range(200) for row, _ in real(batches))
+    assert abs(drawn[0] - 380) <= 12
+    assert abs(drawn[1] - 20) <= 12
+
+
+def test_a_forked_process_reads_with_workers_of_its_own(copies):
+    with loader(copies(3), **CLIPS) as batches:
+        next(iter(batches))
+        child = multiprocessing.get_context("fork").Process(target=list, args=[batches])
+        child.start()
+        child.join(60)
+        child.kill()
+        assert child.exitcode == 0
+
+
+def test_a_state_is_refused_for_a_table_of_other_videos(mixed):
+    videos = [(mixed / f"0-{n}.mp4").read_bytes() for n in (2, 4)]
+    one, other = (
+        loader({"video": each}, columns={"data": "video"}, **CLIPS)
+        for each in (videos, videos[::-1])
+    )
+    with pytest.raises(rd.OptionError, match="another schedule"):
+        other.load_state_dict(one.state_dict())
+
+
+def test_an_epoch_that_leaves_no_step_for_ranks_that_join_later_is_over(copies, monkeypatch):
+    with loader(copies(3), drop_last=True, **CLIPS) as batches:
+        batches.load_state_dict(batches.state_dict() | {"taken": [2]})
+        monkeypatch.setenv("RANK", "0")
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        assert batches.epoch == 1
+        assert [len(list(batches)) for _ in range(2)] == [0, 1]
+
+
+@pytest.mark.parametrize("move", ["load", "set_epoch", "close"])
+def test_a_loop_does_not_go_on_once_its_loader_is_moved_or_closed(copies, move):
+    with loader(copies(3), **CLIPS) as batches:
+        state = batches.state_dict()
+        next(loop := iter(batches))
+        {
+            "load": lambda: batches.load_state_dict(state),
+            "set_epoch": lambda: batches.set_epoch(3),
+            "close": batches.close,
+        }[move]()
+        with pytest.raises(rd.RunError, match="begin again"):
+            next(loop)
+        assert batches.epoch == (3 if move == "set_epoch" else 0)
+        assert len(list(batches)) == 3
+
+
+def test_after_an_error_another_loop_reads_the_mended_video(plain, tmp_path):
+    (path := tmp_path / "a.mp4").write_text("no video")
+    with loader([str(path)], on_error="raise", **CLIPS) as batches:
+        with pytest.raises(rd.VideoError):
+            list(batches)
+        path.write_bytes(Path(plain).read_bytes())
+        assert real(batches) == [(0, 0)]
