@@ -216,7 +216,7 @@ class _Examiner:
             misfits = _misfits(reading, chosen.samples)
             samples = chosen.samples[~(is_lost | np.isin(chosen.samples.row, list(misfits)))]
             is_own = np.arange(samples.frames.shape[1]) < samples.length[:, None]
-            frames, source = samples.frames[is_own], video.source
+            frames, source = samples.frames[is_own], video.source.stored
             is_read_whole = source.is_small and isinstance(video, OpenVideo)
             length = int(samples.length[0]) if len(samples) else 1
             framing = Framing(reading, samples, column.pixels.for_clip(length))

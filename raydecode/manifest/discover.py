@@ -16,6 +16,7 @@ from raydecode.manifest.formats.in_memory import Videos
 from raydecode.manifest.formats.json import JsonLines
 from raydecode.manifest.formats.parquet import Parquet
 from raydecode.manifest.formats.tar import CompressedArchive, Tar
+from raydecode.manifest.formats.zip_archive import Zip
 from raydecode.manifest.inputs import InputFile, errors_named, is_http
 from raydecode.manifest.other_videos import videos_among
 from raydecode.manifest.values import resolve_uri
@@ -29,6 +30,7 @@ FORMATS: tuple[Format, ...] = (
     Parquet(),
     Arrow(),
     Tar(),
+    Zip(),
     CompressedArchive(),
     _VIDEOS,
     JsonLines(),
@@ -38,6 +40,7 @@ FORMATS: tuple[Format, ...] = (
 Listing = list[tuple[str, InputFile]]  # Each file with its path below the searched folder.
 Discovery = tuple[Format, list[InputFile]]
 
+_OF_SHARDS = Rank.SHARDS, Rank.ARCHIVES
 _WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".numbers", ".pkl")
@@ -80,9 +83,9 @@ def classify(file: InputFile) -> tuple[Rank, tuple[Format, ...]]:
 
 
 def _is_manifest_file(item: Any) -> bool:
-    """Whether a list's item names a table or a tar shard, not a video."""
+    """Whether a list's item names a table or a shard, not a video."""
     is_path = isinstance(item, str | os.PathLike)
-    return is_path and classify(InputFile(os.fspath(item)))[0] in (Rank.SHARDS, Rank.TABLES)
+    return is_path and classify(InputFile(os.fspath(item)))[0] in (*_OF_SHARDS, Rank.TABLES)
 
 
 def _identify(file: InputFile) -> Format:
@@ -103,11 +106,11 @@ def _find(source: str, options: StorageOptions | None) -> Discovery:
     if not source.strip():
         raise ManifestError("the manifest's path is empty")
     location = resolve_uri(source, os.getcwd())
-    if is_http(location):  # A URL names one file, or a numbered range of tar shards.
+    if is_http(location):  # A URL names one file, or a numbered range of shards.
         file = InputFile(location, storage_options=options)
         if file.path.endswith("/") or "*" in file.path:
             raise ManifestError(f"{file}: a web server can't be listed; give a list of URLs")
-        urls = _expand_range(location) if classify(file)[0] == Rank.SHARDS else [location]
+        urls = _expand_range(location) if classify(file)[0] in _OF_SHARDS else [location]
         return _identify(file), [InputFile(url, storage_options=options) for url in urls]
     with errors_named(location):
         found = _search_local(location) if is_local(location) else _search_remote(location, options)
@@ -146,7 +149,7 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
         _warn_of_the_rest(location, listing, hidden)
         return _VIDEOS, files
     if not groups:
-        what = "no file matches it" if by_pattern else "it holds no videos, tar shards or tables"
+        what = "no file matches it" if by_pattern else "it holds no videos, shards or tables"
         raise ManifestError(f"{location}: the manifest is empty: {what}")
     best, *others = sorted(groups)
     if others and best[0] == others[0][0] == Rank.TABLES:
@@ -168,10 +171,10 @@ def _not_linked_to(links: list[InputFile], files: list[InputFile]) -> list[Input
 def _warn_of_the_rest(location: str, listing: Listing, hidden: list[InputFile]) -> None:
     """Names what a folder of videos also holds, if a user may expect that to be read."""
     tables = [file for below, file in listing if _METADATA.fullmatch(below)]
-    archives = [file for _, file in listing if classify(file)[0] in (Rank.SHARDS, Rank.ARCHIVES)]
+    archives = [file for _, file in listing if classify(file)[0] in _OF_SHARDS]
     for files, advice in (
         (tables, 'For its columns, give it as the manifest, with columns={"uri": "file_name"}'),
-        (archives, "For the videos in an archive, unpack it, or give tar files as the manifest"),
+        (archives, "Give zip, tar or MCAP files as a manifest of their own"),
         (hidden, "A name that begins with a dot is hidden; rename it, or list it in a manifest"),
     ):
         if files:

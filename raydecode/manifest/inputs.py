@@ -24,6 +24,7 @@ from raydecode.storage.urls import (
     absolute,
     escaped,
     is_local,
+    path_of,
     protocol_of,
     redact,
 )
@@ -56,10 +57,7 @@ class InputFile:
 
     @property
     def path(self) -> str:
-        """The location without an HTTP query string."""
-        if "?" in self.location and is_http(self.location):
-            return self.location.partition("?")[0]
-        return self.location
+        return path_of(self.location)
 
     @property
     def folder(self) -> str:

@@ -14,6 +14,7 @@ from raydecode.manifest.inputs import InputFile, map_files
 from raydecode.stats import Stats
 from raydecode.storage import Storage, VideoRef
 from raydecode.storage.urls import escaped
+from raydecode.storage.zip_member import unzipped
 
 T = TypeVar("T")
 
@@ -61,9 +62,8 @@ def has_video(file: InputFile, offset: int = 0, length: int | None = None) -> bo
 
     key = VideoRef(escaped(file.location), offset, length)
     try:
-        with closing(
-            Storage(file.storage_options).open(key, Stats(), length or file.size)
-        ) as source:
+        stored = Storage(file.storage_options).open(key, Stats(), length or file.size)
+        with closing(unzipped(key, stored)) as source:
             data = demux.SourceFile(source)
             if webp.is_webp(data.source):
                 return webp.is_animated(data)

@@ -11,6 +11,7 @@ from raydecode.options.models import CatalogOptions
 from raydecode.reader.opener import frame_source
 from raydecode.stats import Stats
 from raydecode.storage import Storage, VideoRef
+from raydecode.storage.zip_member import unzipped
 from raydecode.video.container.appearance import Appearance
 from raydecode.video.container.probe import probe_header
 from raydecode.video.decode.backends import BackendName
@@ -48,7 +49,8 @@ def facts_of(
 ) -> dict[str, Any]:
     """A video's values for the catalog. Of an ordinary MP4, only the header is read."""
     if not options.bars:
-        with closing(storage.open(video, stats, head_bytes=_HEAD_BYTES)) as source:
+        source = unzipped(video, storage.open(video, stats, head_bytes=_HEAD_BYTES))
+        with closing(source):
             found = probe_header(source, options.stream_index)
         if found and not hdr.seems_hdr(found[0]):
             return _described(index_by_timestamp(found[0]), found[1])

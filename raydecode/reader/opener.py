@@ -14,6 +14,7 @@ from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.storage.source import DeferredSource, same_version
 from raydecode.storage.urls import is_local
+from raydecode.storage.zip_member import unzipped
 from raydecode.stores import index_store
 from raydecode.stores.index_store import Entry, StoredIndexes
 from raydecode.stores.proxies.forecast import size_for, what_rules_out
@@ -76,7 +77,7 @@ def frame_source(
     # Cuts are found in the CPU's pictures, so that they are the same on any device.
     finds_cuts = isinstance(getattr(options, "sample", None), Scenes)
     with ExitStack() as undo:
-        undo.callback(source.close)
+        undo.callback((source := unzipped(name, source)).close)
         if known.survey.stream.container == "webp" if known else webp.is_webp(source):
             from raydecode.video.decode.animated_webp import AnimatedWebp  # It imports Pillow.
 
@@ -192,7 +193,7 @@ class Opener:
         def fall_back() -> FrameSource:
             return self._open_video(key, size, source.content_version, None, entry)
 
-        return ProxyVideo(key, source, index, head, store, fall_back, self.stats)
+        return ProxyVideo(key, unzipped(key, source), index, head, store, fall_back, self.stats)
 
     def _looked_at(self, key: VideoRef, size: int | None, version: str | None) -> ByteSource:
         """Opens a video only to learn its version. A job asks a store for that just once."""

@@ -46,6 +46,7 @@ def stamp_of(video: VideoRef, source: ByteSource) -> Version:
 
 def version_of(video: VideoRef, source: ByteSource) -> Version:
     """The version of an open video. It makes no request."""
+    source = source.stored
     is_at_hand = source.is_small or is_local(video.uri)
     return stamp_of(video, source)._replace(digest=digest_of(source) if is_at_hand else "")
 

@@ -79,6 +79,11 @@ class ByteSource(ABC):
         return (self.read(start, stop) for start, stop in ranges)
 
     @property
+    def stored(self) -> "ByteSource":
+        """The bytes as they lie in their file, by whose size and digest a video is known."""
+        return self
+
+    @property
     def content_version(self) -> str:
         """Recorded in a job's plan to detect a replaced file. Unlike `version`, copies share it."""
         return self.version

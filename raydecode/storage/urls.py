@@ -53,6 +53,12 @@ def absolute(location: Location) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
+def path_of(location: str) -> str:
+    """The location without an HTTP query string."""
+    is_web = "?" in location and protocol_of(location) in WEB
+    return location.partition("?")[0] if is_web else location
+
+
 def host_of(url: str) -> str:
     """A web server's name and port, or a bucket's name."""
     match = _HOST.match(url)
@@ -77,8 +83,8 @@ def chain_problem(location: str) -> str | None:
     if "::" not in location or protocol_of(location) in WEB or not _CHAIN.search(location):
         return None
     return (
-        "chained URLs (with ::) can't be used; give the store's own URL, and unpack an archive "
-        "unless it is a plain tar file, which can be the manifest"
+        "chained URLs (with ::) can't be used; give the store's own URL. A zip or tar file can "
+        "be the manifest, or its root"
     )
 
 

@@ -68,7 +68,7 @@ def entry_of(key: VideoRef, video: FrameSource) -> Entry:
         "uri": without_secrets(key.uri),
         "offset": key.offset,
         "length": key.length,
-        "size": video.source.size,
+        "size": video.source.stored.size,
         "file_version": video.source.version,
         **stored.to_record(video.index),
     }

@@ -4,6 +4,7 @@ import io
 import pickle
 import struct
 import tarfile
+import zipfile
 
 import pyarrow as pa
 
@@ -53,6 +54,22 @@ def tar_of(members, **options):
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
+    return sink.getvalue()
+
+
+class _Pipe(io.BytesIO):
+    """A writer that can't go back puts each member's sizes after it."""
+
+    def seek(self, *arguments):
+        raise OSError
+
+
+def zip_of(members, *, deflated=False, streamed=False, zip64=False):
+    sink = _Pipe() if streamed else io.BytesIO()
+    with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED * deflated) as archive:
+        for name, data in members.items():
+            with archive.open(name, "w", force_zip64=zip64) as member:
+                member.write(data)
     return sink.getvalue()
 
 

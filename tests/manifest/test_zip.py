@@ -1,0 +1,115 @@
+"""Zip shards, as the manifest and as its root."""
+
+import itertools
+import struct
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import raydecode as rd
+from raydecode.manifest import open_manifest
+from raydecode.storage import zip_member
+from tests.manifest.reading import columns_of, tar_of, write, zip_of
+from tests.support.tables import numbers, pixels
+
+READER = rd.FrameReader(sample=rd.Uniform(8), on_error="keep", backend="pyav")
+
+
+@pytest.mark.parametrize(("deflated", "streamed", "zip64"), [*itertools.product((0, 1), repeat=3)])
+def test_zipped_videos_give_the_frames_and_sound_of_the_unpacked_files(
+    awkward_videos, tmp_path, monkeypatch, deflated, streamed, zip64
+):
+    monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 1 if zip64 else 1000)
+    monkeypatch.setattr(zip_member, "SMALL_BYTES", 1 if zip64 else 1 << 20)
+    paths = [min(awkward_videos.glob(f"h264*.{kind}")) for kind in ("mp4", "mkv", "ts", "avi")]
+    members = {f"deep/{path.name}": path.read_bytes() for path in paths}
+    data = zip_of(members, deflated=deflated, streamed=streamed, zip64=zip64)
+    reader = rd.FrameReader(sample=rd.Uniform(8), audio=8000, on_error="keep")
+    found, right = reader.read(write(tmp_path / "a.zip", data)), reader.read(paths)
+    assert found["error_kind"].equals(right["error_kind"])
+    assert found["error_kind"].null_count >= 24
+    for column in ("frame", "audio"):
+        np.testing.assert_equal(pixels(found, column), pixels(right, column))
+
+
+@pytest.mark.parametrize("deflated", [False, True])
+def test_sidecars_and_names_are_as_in_a_tar(tmp_path, deflated):
+    members = {"a/1.mp4": b"x", "a/1.json": b'{"k": 1}', "a/1.cls": b"7\n", "a/1.txt": b""}
+    members |= {"a/": b"", "__MACOSX/a/._1.mp4": b"x", "b\\caf##.mp4": b"y", "b\\caf##.txt": b"hi"}
+    data = zip_of(members, deflated=deflated).replace(b"##", "é".encode())
+    found = columns_of(write(tmp_path / "a.zip", data))
+    assert found["name"] == ["a/1.mp4", "b/café.mp4"]
+    assert (found["json"], found["cls"], found["txt"]) == (
+        ['{"k": 1}', None],
+        [7, None],
+        ["", "hi"],
+    )
+
+
+def test_a_range_of_a_stored_members_own_bytes_is_a_video_too(plain, tmp_path):
+    video = Path(plain).read_bytes()
+    path = write(tmp_path / "a.zip", data := zip_of({"a.mp4": video}))
+    row = {"uri": path, "offset": data.index(video), "length": len(video)}
+    assert numbers(READER.read([row])) == numbers(READER.read([plain]))
+
+
+def test_listing_ten_thousand_members_takes_a_few_requests(s3):
+    url = s3.put("a.zip", zip_of({f"{n:05d}.mp4": b"x" for n in range(10_000)}))
+    assert open_manifest(url, storage_options=s3.options).num_rows == 10_000
+    assert s3.proxy.traffic().requests < 10
+
+
+def test_a_stored_member_on_s3_costs_no_more_bytes_than_from_a_tar(s3, long_video):
+    members, costs = {"a.mp4": Path(long_video).read_bytes()}, []
+    for name, data in (("a.zip", zip_of(members)), ("a.tar", tar_of(members))):
+        s3.proxy.clear()
+        reader = rd.FrameReader(sample=rd.Uniform(8), storage_options=s3.options)
+        assert len(reader.read(s3.put(name, data))) == 8
+        costs.append(s3.proxy.traffic().bytes)
+    assert costs[0] <= costs[1] < len(members["a.mp4"]) / 4
+
+
+def patched(data, signature, at, layout, value):
+    data = bytearray(data)
+    struct.pack_into(layout, data, data.index(signature) + at, value)
+    return bytes(data)
+
+
+LOCAL, LISTED, END = b"PK\3\4", b"PK\1\2", b"PK\5\6"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda data: patched(data, LISTED, 8, "<H", 1), "is encrypted"),
+        (lambda data: patched(data, END, 4, "<H", 2), "one part of a split zip"),
+        (lambda data: b"PK\7\x08" + data[:500], "one part of a split zip"),
+        (lambda data: data[:500], "lacks its end"),
+        (lambda data: data[500:], "lacks its beginning"),
+        (lambda data: data.replace(LISTED, b"????"), "damaged directory"),
+        (lambda data: patched(data, LISTED, 20, "<I", 5000), "overlaps"),
+        (lambda data: b"<html>Sign in</html>", "no zip archive"),
+    ],
+)
+def test_a_bad_archive_is_refused_with_its_cause(tmp_path, change, cause):
+    with pytest.raises(rd.ManifestError, match=cause):
+        open_manifest(write(tmp_path / "a.zip", change(zip_of({"a.mp4": bytes(1000)}))))
+
+
+@pytest.mark.parametrize(
+    ("at", "layout", "value", "kind", "cause"),
+    [
+        (22, "<I", 3 << 30, "too_large", "the limit is 2,147,483,648"),
+        (22, "<I", 100, "damaged", "inflates past its stated 100 bytes"),
+        (14, "<I", 1, "damaged", "checksum"),
+        (35, "<I", 0xFFFFFFFF, "damaged", "invalid"),
+        (8, "<H", 12, "unreadable", "bzip2"),
+    ],
+)
+def test_a_bad_member_fails_alone(plain, tmp_path, at, layout, value, kind, cause):
+    data = zip_of(dict.fromkeys(["a.mp4", "b.mp4"], Path(plain).read_bytes()), deflated=True)
+    table = READER.read(write(tmp_path / "a.zip", patched(data, LOCAL, at, layout, value)))
+    assert table["error_kind"].to_pylist() == [kind] + [None] * 8
+    assert cause in table["error_message"][0].as_py()
