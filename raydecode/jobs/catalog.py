@@ -42,7 +42,16 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
     rows = pa.concat_tables(table for shard in manifest.shards for table in shard.read())
     own = [name for name in manifest.schema.names if name not in facts.schema.names]
     columns = {name: rows[name] for name in own}
-    if uri := manifest.roles.get("uri"):
+    if manifest.placed:
+        for name, request in (
+            ("uri", names.URI),
+            ("offset", names.OFFSET),
+            ("length", names.LENGTH),
+        ):
+            if name in own and not rows[name].equals(rows[request]):
+                columns[f"listed_{name}"] = rows[name]
+            columns[name] = rows[request]
+    elif uri := manifest.roles.get("uri"):
         columns[uri] = rows[names.URI]
     return pa.table(columns | dict(zip(facts.schema.names, facts.columns, strict=True)))
 

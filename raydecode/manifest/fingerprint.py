@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydecode.manifest.manifest import Manifest, Shard
-from raydecode.manifest.rows import URI
+from raydecode.manifest.rows import LENGTH, OFFSET, URI
 from raydecode.manifest.schema import is_binary, is_list, is_text, plain
 from raydecode.manifest.secrets import (
     columns_without_secrets,
@@ -52,6 +52,7 @@ def identify(
     ``name_of`` is given the location of each table that holds videos.
     """
     digest, names = Fingerprint(manifest.schema, manifest.roles), [*manifest.schema.names, URI]
+    names += [OFFSET, LENGTH] * manifest.placed
     has_etags = any(shard.piece.file and shard.piece.file.etag for shard in manifest.shards)
     urls = [*manifest.sample_urls, *{shard.base for shard in manifest.shards}] if has_etags else []
     is_signed = bool(cleaning(pa.table({URI: pa.array(urls, pa.string())})))
@@ -61,7 +62,7 @@ def identify(
         digest.add_facts({name_of(table): version for table, version in versions.items()})
     for shard in manifest.shards:
         file = shard.piece.file
-        if file and file.etag and not is_signed:
+        if file and file.etag and not (is_signed or manifest.placed):
             if not shard.piece.first_row:  # Once a file, however it is cut into shards.
                 digest.add_facts(shard.first_row_id, file.path, file.size, file.etag, shard.base)
             is_suspect |= not manifest.listed or "@" in file.location or "?" in file.location

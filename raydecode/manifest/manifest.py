@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from typing import Self
 
@@ -16,13 +16,13 @@ from raydecode.manifest.discover import discover
 from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import scan_object
+from raydecode.manifest.in_archives import looked_up, names_archives
 from raydecode.manifest.inputs import file_changed
 from raydecode.manifest.row_sizes import null_bytes
 from raydecode.manifest.rows import (
-    OFFSET,
+    PREFIX,
     REQUEST_SCHEMA,
     ROW_ID,
-    SIZE,
     URI,
     RowLayout,
     request_columns,
@@ -31,6 +31,7 @@ from raydecode.manifest.schema import (
     FRAME_ROLES,
     IN_MEMORY,
     ColumnRoles,
+    Roles,
     conform,
     holds_files,
     is_binary,
@@ -99,7 +100,7 @@ class Shard:
     def _row_table(self, table: pa.Table, start: int) -> pa.Table:
         source, schema = self.piece.file or IN_MEMORY, self.layout.schema
         columns = conform(table, schema, source)
-        scanned = [name for name in (URI, OFFSET, SIZE) if name in table.schema.names]
+        scanned = [name for name in table.schema.names if name.startswith(PREFIX)]
         user = pa.table([*columns, *table.select(scanned).columns], [*schema.names, *scanned])
         try:
             requests = request_columns(user, self.layout, self.base)
@@ -128,7 +129,8 @@ class Manifest(RowLayout):
         if kept.issuperset(self.schema.names):
             return self
         schema = pa.schema(field for field in self.schema if field.name in kept)
-        layout = RowLayout(schema, self.roles, self.wants_frames, self.clip_length, self.listed)
+        own = {each.name: getattr(self, each.name) for each in fields(RowLayout)}
+        layout = RowLayout(**own | {"schema": schema})
         shards = (replace(s, piece=s.piece.select(kept), layout=layout) for s in self.shards)
         return replace(self, schema=schema, shards=tuple(shards))
 
@@ -166,8 +168,8 @@ def open_manifest(
     No file's rows are kept in memory: each shard reads its own again.
     """
     template = None if uri_template is None else UriTemplate(uri_template, storage_options)
-    fields = template.fields if template else None
-    naming = ColumnRoles(columns, header=column_names, fields=fields, delimiter=delimiter)
+    used = template.fields if template else None
+    naming = ColumnRoles(columns, header=column_names, fields=used, delimiter=delimiter)
     name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
     found = discover(source, storage_options)
     if (column_names or delimiter) and not (found and isinstance(found[0], Csv)):
@@ -192,7 +194,9 @@ def open_manifest(
         scan, roles["uri"] = _with_paths(scan, template, bases)
     elif "data" in roles:
         scan, table_videos = take_out_videos(scan, roles["data"], bases, Storage(storage_options))
-    layout = _layout(scan, roles, naming, name)
+    if given and names_archives(given) and not (scan.listed or scan.placed):
+        scan, roles = _in_archives(scan, roles, naming, given, storage_options)
+    layout = replace(_layout(scan, roles, naming, name), placed=scan.placed)
     _check_cells(scan.pieces[: scan.unchecked_pieces], layout)
     shards, count = [], 0
     for piece, base in zip(scan.pieces, bases, strict=True):
@@ -252,7 +256,17 @@ def _with_paths(scan: Scan, template: UriTemplate, bases: Sequence[str]) -> tupl
     return replace(scan, schema=schema, pieces=pieces, listed=False), name
 
 
-def _layout(scan: Scan, roles: dict[str, str], naming: ColumnRoles, source: str) -> RowLayout:
+def _in_archives(
+    scan: Scan, roles: Roles, naming: ColumnRoles, root: str, options: StorageOptions | None
+) -> tuple[Scan, dict[str, str]]:
+    """The archives say where each video lies, so a column named like a byte range is the user's."""
+    if clash := naming.named.keys() & {"offset", "length", "descriptor", "data"}:
+        raise ManifestError(f"root names archives, so columns= can't name {min(clash)}")
+    others = {role: name for role, name in roles.items() if role not in ("offset", "length")}
+    return looked_up(scan, [roles["uri"]], root, options), others
+
+
+def _layout(scan: Scan, roles: Roles, naming: ColumnRoles, source: str) -> RowLayout:
     schema = pa.schema([field.with_type(without_views(field.type)) for field in scan.schema])
     pieces = scan.pieces
     if "descriptor" in roles and _describes_frames(pieces, schema, roles["descriptor"]):
@@ -318,6 +332,9 @@ def _local_paths(shard: Shard) -> tuple[str, ...]:
     """The manifest's first file and its first existing video, where these are local."""
     file, roles = shard.piece.file, shard.layout.roles
     paths = [file.location] if file and is_local(file.location) else []
+    if shard.layout.placed:
+        found = next(shard.read())[URI].drop_null()[:_VIDEOS_TRIED].to_pylist()
+        return (*paths, *[uri for uri in found if os.path.isfile(uri)][:1])
     if (name := roles.get("descriptor") or roles.get("uri")) is None:
         return tuple(paths)
     cells = next(_column([shard.piece], shard.layout.schema, name), pa.nulls(0))[:_VIDEOS_TRIED]
@@ -361,6 +378,10 @@ def sample_urls(manifest: Manifest, *, of_every_shard: bool = False) -> list[str
 
 def _urls_in(shard: Shard) -> Iterator[pa.Array]:
     roles, schema = shard.layout.roles, shard.layout.schema
+    if shard.layout.placed:
+        found = (plain(rows[URI]) for rows in shard.read())
+        yield from (uris.filter(pc.match_substring_regex(uris, _URL)) for uris in found)
+        return
     if (name := roles.get("descriptor") or roles.get("uri")) is None:
         yield pa.array([] if is_local(shard.base) else [shard.base], pa.string())
         return

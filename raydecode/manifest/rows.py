@@ -5,7 +5,7 @@ typed, resolved copies that say what to decode, and never reach an output.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -85,7 +85,7 @@ def with_content_versions(rows: pa.Table, versions: pa.Array) -> pa.Table:
 def no_rows(users: pa.Schema) -> pa.Table:
     """An empty row table. `Schema.empty_table` fails on some tensor types."""
     schema = pa.schema([*users, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
-    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+    return pa.Table.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ class RowLayout:
     roles: Mapping[str, str]  # The column of each role that is present.
     wants_frames: bool  # Whether the rows name their frames.
     clip_length: int | None  # How many frames each row names, if it does so in a list.
-    listed: bool  # As in `Scan`.
+    listed: bool  # These two are as in `Scan`.
+    placed: bool = field(default=False, kw_only=True)
 
 
 class _Problems:
@@ -118,22 +119,7 @@ def request_columns(table: pa.Table, layout: RowLayout, base: str) -> list[pa.Ar
     """
     count, roles, problems = len(table), layout.roles, _Problems()
     numbers = role_numbers(table, roles)
-    if "descriptor" in roles:
-        uri = _unpack(plain(table[roles["descriptor"]]), layout, numbers, problems)
-    else:
-        uri = plain(table[roles.get("uri", URI)]).cast(pa.string())
-    request = {URI: uri if layout.listed or "data" in roles else resolve_uris(uri, base)}
-    if request[URI].null_count:
-        name = roles.get("uri", "the descriptor's URI")
-        problems.add(request[URI].is_null(), lambda _: f"{name} is empty")
-
-    request[OFFSET] = pa.array(np.zeros(count, np.int64))
-    if "data" in roles:  # As `VideoRef.table_row` explains.
-        request |= {OFFSET: plain(table[OFFSET]), LENGTH: request[OFFSET]}
-    elif "offset" in numbers:
-        request.update(_byte_range(numbers["offset"], numbers.get("length"), problems))
-    elif SIZE in table.schema.names:
-        request[SIZE] = plain(table[SIZE])
+    request = _place(table, layout, base, numbers, problems)
     if layout.wants_frames:
         request.update(_frames(numbers, layout, problems))
     for role, column in (("start", START), ("end", END)):
@@ -150,9 +136,39 @@ def request_columns(table: pa.Table, layout: RowLayout, base: str) -> list[pa.Ar
         request[OFFSET] = request[OFFSET].fill_null(0)
         request[PROBLEM] = causes
     return [
-        request[field.name] if field.name in request else pa.nulls(count, field.type)
-        for field in REQUEST_SCHEMA
+        request[each.name] if each.name in request else pa.nulls(count, each.type)
+        for each in REQUEST_SCHEMA
     ]
+
+
+def _place(
+    table: pa.Table, layout: RowLayout, base: str, numbers: _Columns, problems: _Problems
+) -> _Columns:
+    """Where each row's video lies."""
+    roles = layout.roles
+    if layout.placed:
+        causes = plain(table[PROBLEM])
+        problems.add(causes.is_valid(), lambda row: causes[row].as_py())
+        return {name: plain(table[name]) for name in (URI, OFFSET, LENGTH)} | {
+            SIZE: plain(table[LENGTH])
+        }
+    if "descriptor" in roles:
+        uri = _unpack(plain(table[roles["descriptor"]]), layout, numbers, problems)
+    else:
+        uri = plain(table[roles.get("uri", URI)]).cast(pa.string())
+    request = {URI: uri if layout.listed or "data" in roles else resolve_uris(uri, base)}
+    if request[URI].null_count:
+        name = roles.get("uri", "the descriptor's URI")
+        problems.add(request[URI].is_null(), lambda _: f"{name} is empty")
+
+    request[OFFSET] = pa.array(np.zeros(len(table), np.int64))
+    if "data" in roles:  # As `VideoRef.table_row` explains.
+        request |= {OFFSET: plain(table[OFFSET]), LENGTH: request[OFFSET]}
+    elif "offset" in numbers:
+        request.update(_byte_range(numbers["offset"], numbers.get("length"), problems))
+    elif SIZE in table.schema.names:
+        request[SIZE] = plain(table[SIZE])
+    return request
 
 
 def _unpack(cells: pa.Array, layout: RowLayout, numbers: _Columns, problems: _Problems) -> pa.Array:

@@ -106,7 +106,10 @@ class SourceOptions(Options):
         metavar="TEMPLATE",
     )
     root: Location = option(
-        None, "The folder that relative paths start from.", recorded=True, metavar="FOLDER"
+        None,
+        "The folder that relative paths start from, or zip or tar archives to find them in.",
+        recorded=True,
+        metavar="FOLDER",
     )
     storage_options: Annotated[
         dict[str, Any] | None, BeforeValidator(parsing.store_settings), AfterValidator(for_job)

@@ -113,3 +113,35 @@ def test_a_bad_member_fails_alone(plain, tmp_path, at, layout, value, kind, caus
     table = READER.read(write(tmp_path / "a.zip", patched(data, LOCAL, at, layout, value)))
     assert table["error_kind"].to_pylist() == [kind] + [None] * 8
     assert cause in table["error_message"][0].as_py()
+
+
+@pytest.mark.parametrize(("suffix", "pack"), [("zip", zip_of), ("tar", tar_of)])
+def test_a_tables_names_are_looked_up_in_the_archives_of_root(plain, tmp_path, suffix, pack):
+    video, other = Path(plain).read_bytes(), b"no video"
+    write(tmp_path / f"1.{suffix}", pack({"mnt/long/a.mp4": video, "x/b.mp4": other}))
+    write(tmp_path / f"2.{suffix}", pack({"y/b.mp4": video, "c.mp4": video, "z/c.mp4": other}))
+    names = ["a.mp4", " long\\a.mp4", "./y/b.mp4", "/c.mp4", "x/b.mp4", "ong/a.mp4", ""]
+    write(tmp_path / "a.csv", "\n".join(["video,n", *(f"{name},1" for name in names)]))
+    options = {"root": tmp_path / f"*.{suffix}", "columns": {"uri": "video"}}
+    table = rd.FrameReader(sample="uniform:1", on_error="keep", **options).read(tmp_path / "a.csv")
+    assert numbers(table) == [50] * 4 + [None] * 3
+    assert table["error_kind"].to_pylist()[4:] == ["not_a_video", "invalid_row", "invalid_row"]
+    assert "ong/a.mp4 is in none of" in table["error_message"][5].as_py()
+
+    catalog = rd.catalog(tmp_path / "a.csv", num_actors=0, **options)[:4]
+    for given in ({}, options):
+        assert numbers(rd.FrameReader(sample="uniform:1", **given).read(catalog)) == [50] * 4
+    both = rf"/x/b.mp4 in \S+1.{suffix} and as /y/b.mp4 in \S+2.{suffix}"
+    with pytest.raises(rd.ManifestError, match=both):
+        open_manifest(["b.mp4"], root=options["root"])
+
+
+def test_a_run_is_not_resumed_once_its_archive_holds_the_videos_elsewhere(plain, tmp_path):
+    video, root = Path(plain).read_bytes(), tmp_path / "a.zip"
+    options = {"root": root, "sample": "uniform:1", "num_actors": 0}
+    write(root, zip_of({"a.mp4": video, "b.mp4": video}))
+    rd.extract(["a.mp4"], tmp_path / "out", **options)
+    write(root, zip_of({"b.mp4": video, "a.mp4": video}))
+    with pytest.raises(rd.RunError, match="the manifest changed"):
+        rd.extract(["a.mp4"], tmp_path / "out", **options)
+    assert rd.extract(["a.mp4", "b.mp4"], tmp_path / "out", append=True, **options).samples == 2

@@ -55,6 +55,8 @@ class Scan:
     # Only this many pieces, from the first, still need their cells checked; None for all.
     unchecked_pieces: int | None = None
     listed: bool = False  # The URIs come from a listing, so they are not trimmed or resolved.
+    # Each table also has ``URI``, ``OFFSET``, ``LENGTH`` and ``PROBLEM``, for each camera.
+    placed: bool = False
     # By URI, the content version of each file in which the scan found byte ranges.
     content_versions: Mapping[str, str] = field(default_factory=dict)
     # Estimates the bytes that each column's values take in memory, over all the rows.
