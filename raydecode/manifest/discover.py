@@ -4,8 +4,9 @@ import glob
 import os
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatch
 from typing import Any
 
 from raydecode.errors import ManifestError, logger
@@ -21,6 +22,7 @@ from raydecode.manifest.inputs import InputFile, errors_named, is_http
 from raydecode.manifest.other_videos import videos_among
 from raydecode.manifest.values import resolve_uri
 from raydecode.storage.filesystems import filesystem
+from raydecode.storage.frame_files import is_image, is_pattern
 from raydecode.storage.urls import StorageOptions, absolute, is_local, redact
 
 _VIDEOS = Videos()
@@ -112,6 +114,8 @@ def _find(source: str, options: StorageOptions | None) -> Discovery:
             raise ManifestError(f"{file}: a web server can't be listed; give a list of URLs")
         urls = _expand_range(location) if classify(file)[0] in _OF_SHARDS else [location]
         return _identify(file), [InputFile(url, storage_options=options) for url in urls]
+    if is_pattern(location):
+        return _VIDEOS, [InputFile(location, storage_options=options)]
     with errors_named(location):
         found = _search_local(location) if is_local(location) else _search_remote(location, options)
     if isinstance(found, InputFile):
@@ -148,6 +152,9 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
     if is_of_videos and (files := known + _not_linked_to(known, videos_among(unknown))):
         _warn_of_the_rest(location, listing, hidden)
         return _VIDEOS, files
+    has_only_others = all(rank == Rank.UNKNOWN for rank, _ in groups)
+    if has_only_others and (folders := _of_frames(unknown, location if by_pattern else "*")):
+        return _VIDEOS, folders
     if not groups:
         what = "no file matches it" if by_pattern else "it holds no videos, shards or tables"
         raise ManifestError(f"{location}: the manifest is empty: {what}")
@@ -158,6 +165,21 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
             f"{groups[others[0]][0]}; name one file, or use a glob"
         )
     return _identify(min(groups[best], key=lambda file: file.location)), groups[best]
+
+
+def _of_frames(files: list[InputFile], pattern: str) -> list[InputFile]:
+    """The folders that hold several images, as videos. None, if the pattern chose among those."""
+    images, last = [file for file in files if is_image(file.path)], posixpath.basename(pattern)
+    if last.strip("*") and any(fnmatch(posixpath.basename(file.path), last) for file in images):
+        return []
+    counts = Counter(file.folder for file in images)
+    return [
+        InputFile(
+            folder if is_local(folder) else f"{folder}/", None, None, files[0].storage_options
+        )
+        for folder, count in counts.items()
+        if count > 1
+    ]
 
 
 def _not_linked_to(links: list[InputFile], files: list[InputFile]) -> list[InputFile]:

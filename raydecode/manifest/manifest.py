@@ -51,6 +51,7 @@ from raydecode.manifest.values import (
     role_numbers,
 )
 from raydecode.storage import Storage
+from raydecode.storage.frame_files import is_pattern
 from raydecode.storage.urls import (
     MOST_WITNESSES,
     StorageOptions,
@@ -341,7 +342,7 @@ def _local_paths(shard: Shard) -> tuple[str, ...]:
     uris = parse_descriptors(cells).uri if "descriptor" in roles else cells
     tried = [resolve_uri(uri.strip(), shard.base) for uri in filter(None, uris.to_pylist())]
     for path in filter(is_local, tried):
-        if os.path.isfile(path):
+        if os.path.exists(path := os.path.dirname(path) if is_pattern(path) else path):
             return tuple(dict.fromkeys([*paths, path]))
     if file and tried and all(is_local(p) and not os.path.exists(local_path(p)) for p in tried):
         logger.warning(

@@ -28,6 +28,7 @@ from raydecode.manifest.schema import (
     pass_through_hint,
     plain,
 )
+from raydecode.storage.frame_files import is_pattern
 from raydecode.storage.urls import escaped, redact, without_secrets
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
@@ -211,7 +212,7 @@ def resolve_uri(uri: str, base: str) -> str:
         # `Path.as_uri` writes a space as %20, while fsspec and people leave names as they are.
         return (
             unquote(path, errors="surrogateescape")
-            if "%" in path and not os.path.exists(path)
+            if "%" in path and not (os.path.exists(path) or is_pattern(path))
             else path
         )
     if _IS_URL.match(uri):

@@ -25,6 +25,7 @@ from raydecode.options import parsing
 from raydecode.options.presets import PRESETS, Preset
 from raydecode.sampling import Sampler, Scenes, has_variable_length
 from raydecode.storage.credentials import for_job
+from raydecode.storage.frame_files import USUAL_FPS
 from raydecode.video.limits import MAX_ROW_BYTES
 from raydecode.video.pixels.geometry import Buckets, Fit, PixelBudget, Size
 
@@ -111,6 +112,9 @@ class SourceOptions(Options):
         recorded=True,
         metavar="FOLDER",
     )
+    image_fps: float = option(
+        USUAL_FPS, "The rate of a folder of frames.", recorded=True, ge=0.001, le=1e6
+    )
     storage_options: Annotated[
         dict[str, Any] | None, BeforeValidator(parsing.store_settings), AfterValidator(for_job)
     ] = option(
@@ -156,6 +160,7 @@ class SourceKeywords(TypedDict, total=False):
     column_names: Sequence[str] | None
     delimiter: str | None
     uri_template: str | None
+    image_fps: float
     storage_options: Mapping[str, Any] | str | None
     backend: Backend
 

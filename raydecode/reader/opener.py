@@ -12,6 +12,7 @@ from raydecode.sampling import Scenes
 from raydecode.stats import Stats
 from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.folder import Folder
+from raydecode.storage.frame_files import FrameFiles
 from raydecode.storage.source import DeferredSource, same_version
 from raydecode.storage.urls import is_local
 from raydecode.storage.zip_member import unzipped
@@ -78,10 +79,15 @@ def frame_source(
     finds_cuts = isinstance(getattr(options, "sample", None), Scenes)
     with ExitStack() as undo:
         undo.callback((source := unzipped(name, source)).close)
-        if known.survey.stream.container == "webp" if known else webp.is_webp(source):
+        video: FrameSource
+        if isinstance(source, FrameFiles):
+            from raydecode.video.decode.images import folder_of_frames  # It imports Pillow.
+
+            video = folder_of_frames(source, stream, known, stats)
+        elif known.survey.stream.container == "webp" if known else webp.is_webp(source):
             from raydecode.video.decode.animated_webp import AnimatedWebp  # It imports Pillow.
 
-            video: FrameSource = AnimatedWebp(source, webp.survey(source, stream), stats)
+            video = AnimatedWebp(source, webp.survey(source, stream), stats)
         elif (device := options.gpu) and not finds_cuts:
             from raydecode.video.decode.gpu_video import GpuVideo  # It imports torch.
 
@@ -100,7 +106,7 @@ class Opener:
         self, options: FrameOptions, backend: BackendName, storage: Storage | None = None
     ) -> None:
         self.stats = Stats()
-        self.storage = storage or Storage(options.storage_options)
+        self.storage = storage or Storage(options.storage_options, image_fps=options.image_fps)
         self._options = options
         self._backend = backend
         self._proxies = stored_proxies(options)

@@ -192,7 +192,7 @@ def storage_for(manifest: Manifest, options: SourceOptions) -> Storage:
     """
     urls = manifest.sample_urls
     is_on_the_web = any(protocol_of(url) in WEB for url in urls)
-    return Storage(options.storage_options, tuple(urls) if is_on_the_web else ())
+    return Storage(options.storage_options, tuple(urls) if is_on_the_web else (), options.image_fps)
 
 
 def manifest_of(

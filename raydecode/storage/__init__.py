@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.stats import Stats
+from raydecode.storage.frame_files import USUAL_FPS, FrameFiles, may_be_folder, names_frames
 from raydecode.storage.source import ByteSource, LocalSource, VideoRef, content_version_at
 from raydecode.storage.urls import StorageOptions, chain_problem, is_local, local_path
 
@@ -33,9 +34,11 @@ class Storage:
     """The ``storage_options``. `credentials` says which host gets which of them."""
     witnesses: tuple[str, ...] = ()
     """URLs on some of the job's hosts, by which `hosts` tells a dead host from an outage."""
+    image_fps: float = USUAL_FPS
+    """The rate of a folder of frames."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Storage, (self.options, self.witnesses)
+        return Storage, (self.options, self.witnesses, self.image_fps)
 
     @cached_property
     def hosts(self) -> "Hosts":
@@ -59,6 +62,33 @@ class Storage:
         """
         if problem := chain_problem(video.uri):
             raise VideoError("unreadable", problem)
+        is_whole = not (video.offset or video.length)
+        if is_whole and names_frames(video.uri):
+            return self._frames(video.uri, stats)
+        try:
+            return self._file(video, stats, size_hint, head_bytes, version)
+        except VideoError as error:
+            if error.kind == "not_found" and is_whole and may_be_folder(video.uri):
+                try:
+                    return self._frames(video.uri, stats)
+                except VideoError as other:
+                    raise error if other.kind == "unreadable" else other from None
+            raise
+
+    def _frames(self, uri: str, stats: Stats) -> FrameFiles:
+        def whole(file: VideoRef, size: int) -> ByteSource:
+            return self._file(file, stats, size, size, None)
+
+        return FrameFiles(uri, self.image_fps, self.options, whole, stats)
+
+    def _file(
+        self,
+        video: VideoRef,
+        stats: Stats,
+        size_hint: int | None,
+        head_bytes: int | None,
+        version: str | None,
+    ) -> ByteSource:
         if is_local(video.uri):
             return LocalSource(video, stats)
         from raydecode.storage.remote import RemoteSource
@@ -85,6 +115,9 @@ class Storage:
 
         def look(uri: str) -> str | int | None:
             try:
+                if names_frames(uri):
+                    frames = self._frames(uri, Stats())
+                    return frames.content_version if wants_version else frames.size
                 if is_local(uri):
                     path = local_path(uri)
                     return content_version_at(path) if wants_version else os.path.getsize(path)

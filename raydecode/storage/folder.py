@@ -50,6 +50,7 @@ DRAFTS = "_tmp"
 _DRAFT = re.compile(rf"{DRAFTS}/[0-9a-f]{{32}}\.tmp")
 _OBJECT_STORES = (*S3, *GCS, *AZURE, "memory")
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_STAMPS = ("ETag", "etag", "blob_id", "mtime")
 _THREADS = 32
 _READ_AHEAD = 64 << 10
 
@@ -113,13 +114,20 @@ class Folder:
 
     def sizes(self, inside: str = "") -> dict[str, int]:
         """The files in this folder, or in one inside it, by name."""
+        return {name: size for name, (size, _) in self.versions(inside).items()}
+
+    def versions(self, inside: str = "") -> dict[str, tuple[int, str]]:
+        """As `sizes`, each with its ETag or its date, if the store lists one."""
         try:
             found = self._call("list", inside, lambda store, path: store.ls(path, detail=True))
         except FileNotFoundError:
             return {}
         prefix = f"{inside}/" if inside else ""
         return {
-            prefix + entry["name"].rpartition("/")[2]: entry["size"]
+            prefix + entry["name"].rpartition("/")[2]: (
+                entry["size"],
+                str(next(filter(None, map(entry.get, _STAMPS)), "")),
+            )
             for entry in found
             if entry["type"] == "file"
         }

@@ -19,6 +19,7 @@ from raydecode.stores.proxies import quality
 from raydecode.stores.proxies.decode import pictures
 from raydecode.stores.proxies.encode import Piece
 from raydecode.stores.proxies.store import ProxyStore, Record, segment_key, stamp_of
+from raydecode.video.container.appearance import Appearance
 from raydecode.video.decode.open_video import OpenVideo
 from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource, Renumbered
 from raydecode.video.index.model import Ints, VideoIndex
@@ -91,6 +92,10 @@ class ProxyVideo(FrameSource):
     def nbytes(self) -> int:
         fallback = self._open_source().nbytes if self._open_source.cache_info().currsize else 0
         return self.index.nbytes + self._head.data.held_bytes + fallback
+
+    @cached_property
+    def appearance(self) -> Appearance:
+        return self._open_source().appearance
 
     @property
     def pixel_aspect(self) -> float:

@@ -1,7 +1,8 @@
 """`FrameSource`: the base class of everything that gives a video's frames.
 
-`OpenVideo` decodes on the CPU, `GpuVideo` on NVDEC, `AnimatedWebp` with Pillow, and `ProxyVideo`
-from a proxy. `raydecode.reader.opener.frame_source` chooses among those that read the video itself.
+`OpenVideo` decodes on the CPU, `GpuVideo` on NVDEC, `AnimatedWebp` and `ImageFrames` with Pillow,
+and `ProxyVideo` from a proxy. `raydecode.reader.opener.frame_source` chooses among those that read
+the video itself.
 """
 
 from abc import ABC, abstractmethod

@@ -18,6 +18,8 @@ SideData = Mapping[str, bytes]
 NO_TIME = int(np.iinfo(np.int64).min)
 MAX_REORDER = 16
 """The most pictures that a decoder holds back."""
+FRAME_FILES = "images"
+"""The `Stream.container` of a folder of frames."""
 
 # A packet's flags. Plain integers, because `enum.IntFlag` costs microseconds an operation.
 # Stored indexes hold these values, so they never change.
