@@ -220,6 +220,7 @@ class VideoReader:
         return float(next((each for each in usual if abs(each / fps - 1) <= min(error, 4e-4)), fps))
 
     def get_key_indices(self) -> list[int]:
+        self._video.find_keyframes()
         return list(self._video.index.keyframes.tolist())
 
     def get_frame_timestamp(self, idx: int | slice | Iterable[int]) -> Any:
@@ -237,6 +238,7 @@ class VideoReader:
         return number % len(self)
 
     def _keyframe_of(self, frame: int) -> int:
+        self._video.find_keyframes()
         keys = self._video.index.keyframes
         return int(keys[: np.searchsorted(keys, frame, side="right")].max(initial=0))
 

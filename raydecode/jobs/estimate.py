@@ -204,6 +204,7 @@ class _Examiner:
             self._opener.take(requests.video, requests.size, tables=self._tables)
         ) as video:
             options, needed = self._options, None
+            video.find_keyframes()
             reading = Reading(self._spec, self._unit, column, self.stats)
             chosen = selection_of(reading := reading.of(requests, video))
             if isinstance(options.sample, Scenes):

@@ -15,6 +15,7 @@ from raydecode.manifest.formats.arrow import Arrow
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import Videos
 from raydecode.manifest.formats.json import JsonLines
+from raydecode.manifest.formats.mcap import Logs, topics_in
 from raydecode.manifest.formats.parquet import Parquet
 from raydecode.manifest.formats.tar import CompressedArchive, Tar
 from raydecode.manifest.formats.zip_archive import Zip
@@ -23,9 +24,9 @@ from raydecode.manifest.other_videos import videos_among
 from raydecode.manifest.values import resolve_uri
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.frame_files import is_image, is_pattern
-from raydecode.storage.urls import StorageOptions, absolute, is_local, redact
+from raydecode.storage.urls import StorageOptions, absolute, is_local, is_log, redact, split_topic
 
-_VIDEOS = Videos()
+_VIDEOS, _LOGS = Videos(), Logs()
 # Where a file's name fits several formats or none, the first that recognises its bytes wins, or
 # else the last. Videos and Csv accept almost any binary and text, so add new formats first.
 FORMATS: tuple[Format, ...] = (
@@ -33,6 +34,7 @@ FORMATS: tuple[Format, ...] = (
     Arrow(),
     Tar(),
     Zip(),
+    _LOGS,
     CompressedArchive(),
     _VIDEOS,
     JsonLines(),
@@ -63,16 +65,25 @@ def discover(source: Any, storage_options: StorageOptions | None) -> Discovery |
 
 
 def videos_in(location: str, storage_options: StorageOptions | None) -> list[str]:
-    """The videos of a folder, or else the location itself. A store's folder ends in a slash."""
+    """The videos of a folder, or else the location itself. A store's folder ends in a slash.
+
+    A log stands for each of its cameras' topics.
+    """
+
+    def with_topics(uri: str) -> list[str]:
+        is_whole_log = is_log(uri) and not split_topic(uri)[1]
+        topics = topics_in(resolve_uri(uri, os.getcwd()), storage_options) if is_whole_log else []
+        return [f"{uri}#{topic}" for topic in topics] or [uri]
+
     if not (os.path.isdir(absolute(location)) or location.endswith("/")):
-        return [location]
+        return with_topics(location)
     kind, files = _find(location, storage_options)
-    if kind is not _VIDEOS:
+    if not isinstance(kind, Videos):
         raise ManifestError(
             f"{redact(location)} holds no video files. `raydecode plan` describes a manifest, and "
             "`raydecode status` an extraction"
         )
-    return sorted(file.location for file in files)
+    return [each for uri in sorted(file.location for file in files) for each in with_topics(uri)]
 
 
 def classify(file: InputFile) -> tuple[Rank, tuple[Format, ...]]:
@@ -108,14 +119,14 @@ def _find(source: str, options: StorageOptions | None) -> Discovery:
     if not source.strip():
         raise ManifestError("the manifest's path is empty")
     location = resolve_uri(source, os.getcwd())
+    if is_pattern(location) or split_topic(location)[1]:
+        return _VIDEOS, [InputFile(location, storage_options=options)]
     if is_http(location):  # A URL names one file, or a numbered range of shards.
         file = InputFile(location, storage_options=options)
         if file.path.endswith("/") or "*" in file.path:
             raise ManifestError(f"{file}: a web server can't be listed; give a list of URLs")
         urls = _expand_range(location) if classify(file)[0] in _OF_SHARDS else [location]
         return _identify(file), [InputFile(url, storage_options=options) for url in urls]
-    if is_pattern(location):
-        return _VIDEOS, [InputFile(location, storage_options=options)]
     with errors_named(location):
         found = _search_local(location) if is_local(location) else _search_remote(location, options)
     if isinstance(found, InputFile):

@@ -17,7 +17,7 @@ from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import scan_object
 from raydecode.manifest.in_archives import looked_up, names_archives
-from raydecode.manifest.inputs import file_changed
+from raydecode.manifest.inputs import InputFile, file_changed
 from raydecode.manifest.row_sizes import null_bytes
 from raydecode.manifest.rows import (
     PREFIX,
@@ -57,8 +57,10 @@ from raydecode.storage.urls import (
     StorageOptions,
     host_of,
     is_local,
+    is_log,
     local_path,
     redact,
+    split_topic,
 )
 
 _VIDEOS_TRIED = 8
@@ -120,6 +122,7 @@ class Manifest(RowLayout):
     shards: tuple[Shard, ...] = ()  # None of them is empty.
     num_rows: int = 0
     local_paths: tuple[str, ...] = ()  # A few paths that exist here and that workers must see too.
+    has_logs: bool = False  # Whether some of its first videos lie in MCAP logs.
     content_versions: Mapping[str, str] = field(default_factory=dict)  # As in `Scan`.
     measured_bytes: Callable[[], Mapping[str, int]] = field(default=dict, repr=False)
     table_videos: TableVideos | None = field(default=None, repr=False)
@@ -203,11 +206,13 @@ def open_manifest(
     for piece, base in zip(scan.pieces, bases, strict=True):
         shards.append(Shard(count, piece.num_rows, piece, layout, base))
         count += piece.num_rows
+    first_uris = _first_uris(shards[0])
     return Manifest(
         **vars(layout),
         shards=tuple(shards),
         num_rows=count,
-        local_paths=_local_paths(shards[0]),
+        local_paths=_local_paths(shards[0].piece.file, first_uris),
+        has_logs=any(map(is_log, first_uris)),
         content_versions=scan.content_versions,
         measured_bytes=cache(scan.column_bytes),
         table_videos=table_videos,
@@ -329,20 +334,24 @@ def _check_cells(pieces: Sequence[Piece], layout: RowLayout) -> None:
             row += len(table)
 
 
-def _local_paths(shard: Shard) -> tuple[str, ...]:
-    """The manifest's first file and its first existing video, where these are local."""
-    file, roles = shard.piece.file, shard.layout.roles
-    paths = [file.location] if file and is_local(file.location) else []
+def _first_uris(shard: Shard) -> list[str]:
+    """Those of the shard's first few rows."""
+    roles = shard.layout.roles
     if shard.layout.placed:
-        found = next(shard.read())[URI].drop_null()[:_VIDEOS_TRIED].to_pylist()
-        return (*paths, *[uri for uri in found if os.path.isfile(uri)][:1])
+        return list(next(shard.read())[URI].drop_null()[:_VIDEOS_TRIED].to_pylist())
     if (name := roles.get("descriptor") or roles.get("uri")) is None:
-        return tuple(paths)
+        return []
     cells = next(_column([shard.piece], shard.layout.schema, name), pa.nulls(0))[:_VIDEOS_TRIED]
     uris = parse_descriptors(cells).uri if "descriptor" in roles else cells
-    tried = [resolve_uri(uri.strip(), shard.base) for uri in filter(None, uris.to_pylist())]
+    return [resolve_uri(uri.strip(), shard.base) for uri in filter(None, uris.to_pylist())]
+
+
+def _local_paths(file: InputFile | None, first_uris: Sequence[str]) -> tuple[str, ...]:
+    """The manifest's first file and its first existing video, where these are local."""
+    paths = [file.location] if file and is_local(file.location) else []
+    tried = [os.path.dirname(u) if is_pattern(u) else split_topic(u)[0] for u in first_uris]
     for path in filter(is_local, tried):
-        if os.path.exists(path := os.path.dirname(path) if is_pattern(path) else path):
+        if os.path.exists(path):
             return tuple(dict.fromkeys([*paths, path]))
     if file and tried and all(is_local(p) and not os.path.exists(local_path(p)) for p in tried):
         logger.warning(

@@ -29,7 +29,7 @@ from raydecode.manifest.schema import (
     plain,
 )
 from raydecode.storage.frame_files import is_pattern
-from raydecode.storage.urls import escaped, redact, without_secrets
+from raydecode.storage.urls import escaped, redact, split_topic, without_secrets
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|null|none|\\N)$"
 _UNKNOWN = r"(?i)^(na|n/a|#n/a)$"
@@ -207,6 +207,9 @@ def _clock_seconds(text: pa.Array) -> pa.Array:
 
 def resolve_uri(uri: str, base: str) -> str:
     """An absolute path or a URL. ``base`` is the absolute folder of a relative ``uri``."""
+    file, topic = split_topic(uri)
+    if topic:
+        return f"{resolve_uri(file, base)}#{topic}"
     if match := _FILE_URL.match(uri):
         path = _resolve_folder(uri[match.end() :], base)
         # `Path.as_uri` writes a space as %20, while fsspec and people leave names as they are.

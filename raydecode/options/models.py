@@ -23,7 +23,7 @@ from pydantic import (
 
 from raydecode.options import parsing
 from raydecode.options.presets import PRESETS, Preset
-from raydecode.sampling import Sampler, Scenes, has_variable_length
+from raydecode.sampling import BUILT_IN, Keyframes, Sampler, Scenes, has_variable_length
 from raydecode.storage.credentials import for_job
 from raydecode.storage.frame_files import USUAL_FPS
 from raydecode.video.limits import MAX_ROW_BYTES
@@ -148,6 +148,11 @@ class SourceOptions(Options):
     def needs_torch(self) -> bool:
         """Whether a worker will use torch, whichever back end decodes."""
         return False
+
+    @property
+    def needs_keyframes(self) -> bool:
+        """Whether all of a video's keyframes must be known. In a log, that takes a whole read."""
+        return True
 
     @property
     def threads(self) -> int:
@@ -408,6 +413,11 @@ class FrameOptions(SourceOptions):
     @property
     def needs_torch(self) -> bool:
         return bool(self.transform or (self.shorter_side and not self.is_fast))
+
+    @property
+    def needs_keyframes(self) -> bool:
+        may_use_them = isinstance(self.sample, Keyframes) or not isinstance(self.sample, BUILT_IN)
+        return bool(self.tolerance or (self.sample and may_use_them))
 
     @property
     def bound_transform(self) -> Callable[..., Any] | None:
@@ -675,6 +685,10 @@ class CatalogOptions(ClusterOptions):
     @property
     def decoder(self) -> Backend:
         return "pyav" if self.backend == "auto" else self.backend  # It loads no torch.
+
+    @property
+    def needs_keyframes(self) -> bool:
+        return False
 
 
 class CatalogKeywords(IndexKeywords, total=False):

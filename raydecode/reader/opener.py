@@ -14,7 +14,7 @@ from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.storage.frame_files import FrameFiles
 from raydecode.storage.source import DeferredSource, same_version
-from raydecode.storage.urls import is_local
+from raydecode.storage.urls import is_local, split_topic
 from raydecode.storage.zip_member import unzipped
 from raydecode.stores import index_store
 from raydecode.stores.index_store import Entry, StoredIndexes
@@ -22,11 +22,12 @@ from raydecode.stores.proxies.forecast import size_for, what_rules_out
 from raydecode.stores.proxies.store import ProxyStore
 from raydecode.stores.proxies.video import ProxyVideo, note_miss, warn_once
 from raydecode.video.container import webp
+from raydecode.video.container.mcap_messages import MAGIC
 from raydecode.video.decode import backends
 from raydecode.video.decode.backends import BackendName
 from raydecode.video.decode.open_video import OpenVideo
 from raydecode.video.decode.source import FrameSource
-from raydecode.video.index.model import VideoIndex
+from raydecode.video.index.model import LOG, VideoIndex
 
 _MOST_CHECKED = 200_000
 """About 50 MB of remembered versions. Later videos are looked at each time."""
@@ -84,7 +85,14 @@ def frame_source(
             from raydecode.video.decode.images import folder_of_frames  # It imports Pillow.
 
             video = folder_of_frames(source, stream, known, stats)
-        elif known.survey.stream.container == "webp" if known else webp.is_webp(source):
+        elif (kind := known.survey.stream.container if known else _kind_of(source)) == LOG:
+            from raydecode.video.decode.logged_video import open_topic  # It needs an extra.
+
+            topic, is_auto = split_topic(name.uri)[1], options.backend == "auto"
+            video = open_topic(source, topic, stream, known, backend, is_auto, stats)
+            if options.needs_keyframes:
+                video.find_keyframes()
+        elif kind == "webp":
             from raydecode.video.decode.animated_webp import AnimatedWebp  # It imports Pillow.
 
             video = AnimatedWebp(source, webp.survey(source, stream), stats)
@@ -97,6 +105,13 @@ def frame_source(
             opened.takes_quickest = options.backend == "auto"
         undo.pop_all()
     return video
+
+
+def _kind_of(source: ByteSource) -> str | None:
+    """The container, if it is one that FFmpeg can't open."""
+    if source.read(0, len(MAGIC)) == MAGIC:
+        return LOG
+    return "webp" if webp.is_webp(source) else None
 
 
 class Opener:

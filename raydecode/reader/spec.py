@@ -71,6 +71,10 @@ class JobSpec:
     def has_cameras(self) -> bool:
         return self.pixel_columns[0].camera is not None
 
+    @cached_property
+    def has_logs(self) -> bool:
+        return any("log_time" in column.names for column in self.columns[1:])
+
     @property
     def frames_per_sample(self) -> int:
         return sum(column.frames for column in self.pixel_columns)

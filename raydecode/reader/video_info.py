@@ -41,6 +41,7 @@ class VideoInfo:
 
 
 def describe(video: FrameSource) -> VideoInfo:
+    video.find_keyframes()
     index = video.index
     survey, look = index.survey, video.appearance
     height, width = upright_shape(survey.picture_size, survey.stream)

@@ -24,7 +24,7 @@ from raydecode.runtime.executor import Executor, try_backend
 from raydecode.runtime.guard import Child, Died, Protection
 from raydecode.runtime.worker import DYING_AT_START, UnitSource, Worker
 from raydecode.storage import VideoRef
-from raydecode.storage.urls import is_local, local_path
+from raydecode.storage.urls import is_local, local_path, split_topic
 from raydecode.video.decode import backends
 from raydecode.video.decode.backends import BackendName
 
@@ -99,7 +99,7 @@ def _videos(manifest: Manifest) -> Iterator[tuple[VideoRef, int]]:
                 if size is None and video.is_in_file and is_local(video.uri):
                     size = 0
                     with suppress(OSError, ValueError):
-                        size = os.path.getsize(local_path(video.uri))
+                        size = os.path.getsize(local_path(split_topic(video.uri)[0]))
                 yield video, _UNKNOWN_BYTES if size is None else size
 
 

@@ -24,7 +24,7 @@ from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.stats import Stats, take_counts
 from raydecode.storage import versioned
 from raydecode.stores import index_store
-from raydecode.video.index.model import Ints, VideoIndex
+from raydecode.video.index.model import LOG, Ints, VideoIndex
 from raydecode.video.index.plan import decoding_seconds
 
 SEGMENT_SECONDS = 1.0
@@ -34,6 +34,8 @@ _SEGMENTS_IN_ALL = 4096
 _SMALL_SEGMENTS = 16
 """How many times as many a video may have, if they are to be mixed."""
 _VIDEOS_PER_TASK = 8
+_USUAL_GOP = 30
+"""Assumed for a log whose keyframes aren't known. A wrong cut only decodes some frames twice."""
 
 _LargeVideo = tuple[pa.Table, bytes | None]
 """Its rows, and its index entry from an earlier epoch."""
@@ -146,6 +148,8 @@ def cuts_for(index: VideoIndex, frames: Ints, most: int, least: int = 1) -> Ints
     wanted, keys = np.unique(frames), np.union1d(0, index.keyframes)
     if not len(wanted):
         return wanted
+    if index.survey.stream.container == LOG and not index.survey.inspected:
+        keys = np.arange(0, index.num_frames, _USUAL_GOP)
     own_key = keys[np.searchsorted(keys, wanted, side="right") - 1]
     packets = np.minimum(np.diff(wanted, prepend=-1), wanted - own_key + 1)
     seconds = np.cumsum(packets + 1) * decoding_seconds(index.survey.picture_size)

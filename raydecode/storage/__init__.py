@@ -7,7 +7,7 @@ rule for what in a URL may never be stored or printed.
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from raydecode.errors import OptionError, VideoError
 from raydecode.stats import Stats
 from raydecode.storage.frame_files import USUAL_FPS, FrameFiles, may_be_folder, names_frames
 from raydecode.storage.source import ByteSource, LocalSource, VideoRef, content_version_at
-from raydecode.storage.urls import StorageOptions, chain_problem, is_local, local_path
+from raydecode.storage.urls import StorageOptions, chain_problem, is_local, local_path, split_topic
 
 if TYPE_CHECKING:  # The modules for remote stores load fsspec, so they are imported when needed.
     from raydecode.storage.hosts import Hosts
@@ -62,6 +62,8 @@ class Storage:
         """
         if problem := chain_problem(video.uri):
             raise VideoError("unreadable", problem)
+        if (file := split_topic(video.uri)[0]) != video.uri:
+            video = replace(video, uri=file)
         is_whole = not (video.offset or video.length)
         if is_whole and names_frames(video.uri):
             return self._frames(video.uri, stats)
@@ -114,6 +116,7 @@ class Storage:
         hosts = self.hosts
 
         def look(uri: str) -> str | int | None:
+            uri = split_topic(uri)[0]
             try:
                 if names_frames(uri):
                     frames = self._frames(uri, Stats())

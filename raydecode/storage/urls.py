@@ -19,6 +19,7 @@ MOST_WITNESSES = 256
 """How many of its hosts a job carries a URL of. `hosts` says why."""
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_TOPIC = re.compile(r"(?is)(.*\.mcap(?:\?[^#]*)?)#([^#]+)")
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
 _HOST = re.compile(r"[^/]*//(?:[^/?#]*@)?([^/?#]*)")
 # An object's name may have :: in it too.
@@ -57,6 +58,17 @@ def path_of(location: str) -> str:
     """The location without an HTTP query string."""
     is_web = "?" in location and protocol_of(location) in WEB
     return location.partition("?")[0] if is_web else location
+
+
+def split_topic(uri: str) -> tuple[str, str | None]:
+    """A log's file and the topic in it, from ``a.mcap#/front``. Other URIs have no topic."""
+    match = "#" in uri and _TOPIC.fullmatch(uri)
+    return (match[1], match[2]) if match and not os.path.lexists(uri) else (uri, None)
+
+
+def is_log(uri: str) -> bool:
+    """Whether it names an MCAP log, or a topic in one."""
+    return path_of(split_topic(uri)[0]).lower().endswith(".mcap")
 
 
 def host_of(url: str) -> str:

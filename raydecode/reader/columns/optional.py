@@ -42,7 +42,7 @@ class View(OutputColumn):
 
 @dataclass(frozen=True)
 class Value(OutputColumn):
-    """One of a batch's plain ``values``: a sample's scene, a measure, or whether it has sound."""
+    """One of a batch's plain ``values``: a sample's scene, a measure, its place in a log."""
 
     name: str
     type: pa.DataType
@@ -57,6 +57,8 @@ class Value(OutputColumn):
                 "scene_start": pa.float64(),
                 "scene_end": pa.float64(),
             }
+        if manifest.has_logs:
+            types |= {"log_time": pa.int64(), "message_index": pa.int64()}
         for name in options.measure or ():
             types[name] = pa.uint64() if name == "phash" else pa.float32()
         if options.audio:

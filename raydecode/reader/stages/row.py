@@ -10,6 +10,7 @@ from raydecode.reader.stages.assemble import assemble
 from raydecode.reader.stages.audio import add_sound
 from raydecode.reader.stages.encode import add_playback, encode
 from raydecode.reader.stages.filters import drop, measures_of
+from raydecode.reader.stages.logs import add_log_times
 from raydecode.reader.stages.measure import measure
 from raydecode.reader.stages.scenes import assemble_scenes
 from raydecode.reader.stages.select import select
@@ -36,6 +37,8 @@ def stages_for(spec: JobSpec) -> Stages:
     of_unit: list[Stage] = []
 
     of_video.append(assemble_scenes if isinstance(options.sample, Scenes) else assemble)
+    if spec.has_logs:
+        of_video.append(add_log_times)
     if options.geometry or options.annotations:
         of_video.append(annotate)
     if options.measure or options.drop:

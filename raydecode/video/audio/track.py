@@ -18,7 +18,7 @@ from raydecode.errors import VideoError
 from raydecode.storage.source import ByteSource
 from raydecode.video.audio.timing import Stamped, stretches
 from raydecode.video.container import demux
-from raydecode.video.index.model import FRAME_FILES, NO_TIME, VideoIndex
+from raydecode.video.index.model import FRAME_FILES, LOG, NO_TIME, VideoIndex
 
 Sound = NDArray[np.float32]
 """``[channels, samples]``."""
@@ -76,7 +76,7 @@ class AudioTrack:
         self._rate, self._channels = rate, channels
         self._stream: Any = None
         self._container: Any = None
-        if index.survey.stream.container not in ("webp", FRAME_FILES):
+        if index.survey.stream.container not in ("webp", FRAME_FILES, LOG):
             self._open()
 
     @property

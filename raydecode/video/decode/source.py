@@ -1,8 +1,8 @@
 """`FrameSource`: the base class of everything that gives a video's frames.
 
 `OpenVideo` decodes on the CPU, `GpuVideo` on NVDEC, `AnimatedWebp` and `ImageFrames` with Pillow,
-and `ProxyVideo` from a proxy. `raydecode.reader.opener.frame_source` chooses among those that read
-the video itself.
+`LoggedVideo` from an MCAP log, and `ProxyVideo` from a proxy.
+`raydecode.reader.opener.frame_source` chooses among those that read the video itself.
 """
 
 from abc import ABC, abstractmethod
@@ -69,6 +69,9 @@ class FrameSource(ABC):
             return {}
         late = np.unique(indices[indices >= len(counted)]).tolist()
         return {frame: loss.error(frame) for frame in late}
+
+    def find_keyframes(self) -> None:  # noqa: B027
+        """Marks all its keyframes in the index, where opening the video doesn't."""
 
     def prove_keyframes(self) -> None:  # noqa: B027
         """Marks the keyframes that can be started from, in an index that will be stored."""

@@ -18,8 +18,12 @@ SideData = Mapping[str, bytes]
 NO_TIME = int(np.iinfo(np.int64).min)
 MAX_REORDER = 16
 """The most pictures that a decoder holds back."""
-FRAME_FILES = "images"
-"""The `Stream.container` of a folder of frames."""
+FRAME_FILES, LOG = "images", "mcap"
+"""The `Stream.container` of a folder of frames, and of a topic in an MCAP log.
+
+A log's packet is a message. Its offset and size are those of the record that holds it, its dts is
+its place in that chunk, and its pts is its ``log_time``.
+"""
 
 # A packet's flags. Plain integers, because `enum.IntFlag` costs microseconds an operation.
 # Stored indexes hold these values, so they never change.
@@ -84,6 +88,8 @@ class Stream:
     """The cropped height and width, and the columns cut, where the bitstream crops at the left."""
     tagged_hdr: bool | None = None
     """Whether the container names HLG, PQ or Dolby's own colours. Older indexes don't say."""
+    schema: str | None = None
+    """In a log, that of the topic's messages."""
 
 
 @dataclass(frozen=True)

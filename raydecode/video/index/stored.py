@@ -90,8 +90,9 @@ INDEX_FIELDS = pa.schema(
         ("revision", pa.int64()),
         ("crop", pa.list_(pa.int64())),
         ("left_crops", pa.list_(pa.list_(pa.int64()))),
-        # The second release's lack this too.
+        # The second release's lack these too.
         ("tagged_hdr", pa.bool_()),
+        ("message_schema", pa.string()),
     ]
 )
 
@@ -138,6 +139,7 @@ def to_record(index: VideoIndex) -> dict[str, Any]:
         "crop": list(stream.crop),
         "left_crops": [list(each) for each in stream.left_crops],
         "tagged_hdr": stream.tagged_hdr,
+        "message_schema": stream.schema,
     }
 
 
@@ -161,6 +163,7 @@ def _index(record: Mapping[str, Any]) -> VideoIndex:
         crop=Crop(*record.get("crop") or NO_CROP),
         left_crops=tuple(map(tuple, record.get("left_crops") or ())),
         tagged_hdr=record.get("tagged_hdr"),
+        schema=record.get("message_schema"),
     )
     survey = Survey(
         stream=stream,

@@ -36,8 +36,9 @@ def choose(wanted: BackendName | Literal["auto"]) -> BackendName:
 def open_decoder(backend: BackendName, stream: Stream, *, quickest: bool = False) -> Decoder:
     """The back end's decoder or, with ``quickest``, a faster one that gives the same pixels."""
     module = load(backend)
-    if quickest and backend == "torchcodec" and (newer := _module("newer")).suits(stream.codec):
-        module = newer
+    if quickest and backend == "torchcodec":
+        newer = _module("newer")
+        module = newer if newer.suits(stream.codec) or newer.suits_log(stream) else module
     decoder: Decoder = module.open_decoder(stream)
     return decoder
 

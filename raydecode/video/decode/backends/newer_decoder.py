@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from raydecode.video.decode.backends import pyav_decoder, torchcodec_decoder
-from raydecode.video.index.model import CodecParameters
+from raydecode.video.index.model import LOG, CodecParameters, Stream
 from raydecode.video.picture import Pixels, PyavPicture, planes_of
 
 _PROFILES = {"h264": (66, 77, 100), "hevc": (1,)}
@@ -22,6 +22,12 @@ _VECTOR_PIXELS = 64
 def suits(codec: CodecParameters) -> bool:
     header = codec.extradata
     return header[:1] == b"\1" and int.from_bytes(header[1:2]) in _PROFILES.get(codec.name, ())
+
+
+def suits_log(stream: Stream) -> bool:
+    """A log has no header, but its index has the format of its first picture."""
+    is_plain = stream.codec.name in _PROFILES and stream.codec.pixel_format == "yuv420p"
+    return stream.container == LOG and is_plain
 
 
 class _Picture(PyavPicture):

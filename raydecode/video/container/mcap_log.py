@@ -1,0 +1,320 @@
+"""Finds the messages of an MCAP log's topics, and fetches the chunks that hold them.
+
+The ``mcap`` package parses the records. Chunks are decompressed here, to a bounded size.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+import zlib
+from array import array
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raydecode import watchdog
+from raydecode.errors import BackendError, VideoError
+from raydecode.storage.source import ByteSource, read_ranges
+from raydecode.video import limits
+from raydecode.video.container.demux import SourceFile
+from raydecode.video.container.mcap_messages import camera_schema
+from raydecode.video.index.model import Ints
+
+try:
+    from mcap.data_stream import ReadDataStream
+    from mcap.exceptions import McapError
+    from mcap.opcode import Opcode
+    from mcap.records import Channel, ChunkIndex, Footer, Schema, Statistics
+except ImportError:
+    raise BackendError("MCAP logs need an extra: pip install 'raydecode[mcap]'") from None
+
+MAX_CHUNK_BYTES = 256 << 20
+_CACHE_BYTES = 32 << 20
+_MAGIC_BYTES, _FOOTER_BYTES = 8, 29
+_RECORD = struct.Struct("<BQ")
+"""How each record begins: its opcode, and the length of the rest."""
+_CHUNK = struct.Struct("<BQ16xQII")
+"""Then in a chunk: its size and CRC when uncompressed, and the length of its compression's name."""
+_MESSAGE = struct.Struct("<BQH4xQ8x")
+"""And in a message: its channel and its log time."""
+_INDEX = struct.Struct("<BQHI")
+"""And in a message index: its channel, and the bytes of its pairs."""
+_SALVAGE_BYTES = 4096
+
+
+class Topic(NamedTuple):
+    """A camera's topic. Each of its publishers may have a channel."""
+
+    name: str
+    schema: str
+    channels: tuple[int, ...]
+
+
+class Places(NamedTuple):
+    """Where a topic's messages lie, in the order of the file."""
+
+    offset: Ints
+    size: Ints
+    """These two are of the record that holds each: a chunk, or else the message itself."""
+    within: Ints
+    log_time: Ints
+
+
+class Log:
+    """A log's topics and their messages' places. Without a whole summary, it is read through."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self._source, self.is_cut = source, False
+        self._records: dict[type, list[Any]] = defaultdict(list)
+        self._walked: dict[int, array[int]] | None = None
+        self._read_summary()
+        chunks = self._records[ChunkIndex]
+        has_indexes = chunks and all(chunk.message_index_length for chunk in chunks)
+        if not (has_indexes and self._records[Channel] and self._records[Schema]):
+            self._walk()
+
+    @cached_property
+    def topics(self) -> list[Topic]:
+        """Those that hold compressed video or images, in the order of their channels."""
+        schemas = {each.id: each.name for each in self._records[Schema]}
+        found: dict[str, Topic] = {}
+        for number, channel in sorted({each.id: each for each in self._records[Channel]}.items()):
+            if schema := camera_schema(
+                schemas.get(channel.schema_id, ""), channel.message_encoding
+            ):
+                topic = found.setdefault(channel.topic, Topic(channel.topic, schema, ()))
+                found[topic.name] = topic._replace(channels=(*topic.channels, number))
+        return list(found.values())
+
+    def topic(self, name: str | None, number: int | None) -> Topic:
+        """The one of this name, with or without its first slash; or of this number; or the only."""
+        names = [topic.name for topic in self.topics]
+        alike = [each for each in names if name and each.lstrip("/") == name.lstrip("/")]
+        if alike:
+            return self.topics[names.index(name if name in alike else alike[0])]
+        if not name and (len(names) == 1 if number is None else number < len(names)):
+            return self.topics[number or 0]
+        listed = f"its cameras are {', '.join(names)}" if names else "it has no camera"
+        if not name and names and number is None:
+            cause = (
+                f"{listed}; choose with cameras, or after the log's name, as in a.mcap#{names[0]}"
+            )
+            raise VideoError("no_video_stream", cause)
+        schemas = {each.id: each.name for each in self._records[Schema]}
+        for channel in self._records[Channel]:
+            if channel.topic == name:
+                what = f"{schemas.get(channel.schema_id, 'messages')} as {channel.message_encoding}"
+                cause = f"{name} holds {what}, not compressed video or images; {listed}"
+                raise VideoError("unsupported_codec", cause)
+        lack = f"topic {name or number}" if name or number else "compressed video or images"
+        raise VideoError("no_video_stream", f"the log has no {lack}; {listed}")
+
+    def places(self, topic: Topic) -> Places:
+        rows = None if self._walked is not None else self._indexed(topic)
+        if rows is None:
+            walked = self._walk() if self._walked is None else self._walked
+            rows = np.concatenate([np.array(walked[n], np.int64) for n in topic.channels])
+        rows = rows.reshape(-1, len(Places._fields))
+        return Places(*rows[np.lexsort((rows[:, 2], rows[:, 0]))].T.copy())
+
+    def _read_summary(self) -> None:
+        source, end = self._source, self._source.size - _MAGIC_BYTES
+        tail = source.read(max(end - _FOOTER_BYTES, 0), source.size)
+        if tail[_FOOTER_BYTES:] != source.read(0, _MAGIC_BYTES) or tail[0] != Opcode.FOOTER:
+            return
+        footer = Footer.read(ReadDataStream(io.BytesIO(tail[_RECORD.size :])))
+        if footer.summary_start and 0 < end - footer.summary_start <= MAX_CHUNK_BYTES:
+            summary = source.read(footer.summary_start, end - 4)  # The CRC covers all before it.
+            if footer.summary_crc in (0, zlib.crc32(summary)):
+                self._note(summary, "its summary")
+
+    def _note(self, records: bytes | memoryview, where: str) -> list[tuple[int, int, int]]:
+        """Keeps the records that describe the log. Gives each message's channel, place and time."""
+        messages, at = [], 0
+        with _parsing(where):
+            while at + _RECORD.size <= len(records):
+                opcode, length = _RECORD.unpack_from(records, at)
+                if (end := at + _RECORD.size + length) > len(records) or not opcode:
+                    break
+                if opcode == Opcode.MESSAGE:
+                    *_, channel, time = _MESSAGE.unpack_from(records, at)
+                    messages.append((channel, at, time))
+                elif kind := _DESCRIBING.get(opcode):
+                    body = io.BytesIO(records[at + _RECORD.size : end])
+                    self._records[kind].append(kind.read(ReadDataStream(body)))
+                at = end
+        return messages
+
+    def _indexed(self, topic: Topic) -> Ints | None:
+        """The places by the indexes after each chunk. None if they miss some of the messages."""
+        found = []
+        for chunk in sorted(self._records[ChunkIndex], key=lambda each: each.chunk_start_offset):
+            starts = chunk.message_index_offsets
+            end = chunk.chunk_start_offset + chunk.chunk_length + chunk.message_index_length
+            for start in sorted(starts[n] for n in topic.channels if n in starts):
+                stop = min((at for at in starts.values() if at > start), default=end)
+                if not start < stop <= min(start + MAX_CHUNK_BYTES, self._source.size):
+                    return None
+                found.append((chunk, (start, stop)))
+        rows, count = [np.empty((0, len(Places._fields)), np.int64)], 0
+        indexes = read_ranges(self._source, [span for _, span in found])
+        for (chunk, _), data in zip(found, indexes, strict=True):
+            watchdog.beat()
+            opcode, _, channel, size = _INDEX.unpack(data[: _INDEX.size].ljust(_INDEX.size))
+            is_whole = not size % 16 and size <= len(data) - _INDEX.size
+            if opcode != Opcode.MESSAGE_INDEX or channel not in topic.channels or not is_whole:
+                return None
+            pairs = np.frombuffer(data, "<i8", size // 8, _INDEX.size).reshape(-1, 2)
+            record = np.broadcast_to([chunk.chunk_start_offset, chunk.chunk_length], pairs.shape)
+            rows.append(np.column_stack([record, pairs[:, ::-1]]))
+            limits.check_count(count := count + len(pairs), "messages")
+        for statistics in self._records[Statistics]:
+            counts = statistics.channel_message_counts
+            if counts and count != sum(counts.get(n, 0) for n in topic.channels):
+                return None
+        return np.concatenate(rows)
+
+    def _walk(self) -> dict[int, array[int]]:
+        """Reads every record. Gives the places of each camera's channel, four numbers each."""
+        file, at, size = SourceFile(self._source), _MAGIC_BYTES, self._source.size
+        walked = self._walked = defaultdict(lambda: array("q"))
+        cameras: set[int] = set()
+        while len(head := file.peek(at, at + _RECORD.size)) == _RECORD.size and head[0]:
+            watchdog.beat()
+            opcode, length = _RECORD.unpack(head)
+            if opcode == Opcode.DATA_END:
+                return walked
+            # A writer may fill in a chunk's length only once it is whole.
+            stop = (
+                min(at + _RECORD.size + length, size) if length or opcode != Opcode.CHUNK else size
+            )
+            if opcode in (Opcode.CHUNK, Opcode.MESSAGE, Opcode.SCHEMA, Opcode.CHANNEL):
+                _check_size(stop - at, at)
+                known = len(self._records[Channel])
+                messages = self._note(
+                    records_in(file.peek(at, stop), at), f"the record at byte {at}"
+                )
+                if len(self._records[Channel]) > known or not cameras:
+                    vars(self).pop("topics", None)
+                    cameras = {number for topic in self.topics for number in topic.channels}
+                for channel, within, time in messages:
+                    if channel in cameras:
+                        walked[channel].extend((at, stop - at, within, time % (1 << 63)))
+                        limits.check_count(len(walked[channel]) // 4, "messages")
+            at = stop
+        if file.peek(max(at, size - 4096), size).strip(b"\0") and size - at > _RECORD.size:
+            raise _damaged(f"the record at byte {at}", "it has no opcode")
+        self.is_cut = True
+        return walked
+
+
+_DESCRIBING: dict[int, Any] = {
+    Opcode.SCHEMA: Schema,
+    Opcode.CHANNEL: Channel,
+    Opcode.CHUNK_INDEX: ChunkIndex,
+    Opcode.STATISTICS: Statistics,
+}
+
+
+class Messages:
+    """Gives a topic's messages by their numbers. It keeps the chunks that it used last."""
+
+    def __init__(self, source: ByteSource, places: Places) -> None:
+        self._source, self._places = source, places
+        self._chunks: OrderedDict[int, memoryview] = OrderedDict()
+        self._expected: deque[int] = deque()
+        self._coming: Iterator[bytes] = iter(())
+        self.nbytes = 0
+
+    def expect(self, numbers: Iterable[int]) -> None:
+        """Starts fetching the chunks of these messages, which will be asked for in this order."""
+        offset, size = self._places.offset, self._places.size
+        spans = {int(offset[n]): int(offset[n] + size[n]) for n in numbers}
+        wanted = [
+            s for s in spans.items() if s[0] not in self._chunks and s[1] - s[0] <= MAX_CHUNK_BYTES
+        ]
+        self._expected = deque(start for start, _ in wanted)
+        self._coming = self._source.read_ahead(wanted)
+
+    def __getitem__(self, number: int) -> memoryview:
+        offset, size, within, log_time = (int(column[number]) for column in self._places)
+        records = self._records_at(offset, size)
+        with _parsing(f"message {number}"):
+            opcode, length, _, time = _MESSAGE.unpack_from(records, within)
+        stop = within + _RECORD.size + length
+        if (opcode, time) != (Opcode.MESSAGE, log_time) or within < 0 or stop > len(records):
+            raise _damaged(f"message {number}", "it is not where its index says")
+        return records[within + _MESSAGE.size : stop]
+
+    def _records_at(self, offset: int, size: int) -> memoryview:
+        if offset in self._chunks:
+            self._chunks.move_to_end(offset)
+            return self._chunks[offset]
+        _check_size(size, offset)
+        data = None
+        while self._expected and self._expected[0] <= offset:
+            start, fetched = self._expected.popleft(), next(self._coming)
+            data = fetched if start == offset else None
+        records = records_in(data or self._source.read(offset, offset + size), offset)
+        self._chunks[offset], self.nbytes = records, self.nbytes + len(records)
+        while self.nbytes > _CACHE_BYTES and len(self._chunks) > 1:
+            self.nbytes -= len(self._chunks.popitem(last=False)[1])
+        return records
+
+
+def records_in(record: bytes, offset: int) -> memoryview:
+    """The records in a chunk, as far as it goes if it is cut off. Another record is itself."""
+    if record[:1] != bytes([Opcode.CHUNK]) or len(record) < _CHUNK.size:
+        return memoryview(record)
+    _, length, size, crc, name_length = _CHUNK.unpack_from(record)
+    compression = record[_CHUNK.size : _CHUNK.size + name_length].decode(errors="replace")
+    start, where = _CHUNK.size + name_length + 8, f"the chunk at byte {offset}"
+    data = memoryview(record)[start:]
+    if data and compression not in ("", "zstd", "lz4"):
+        raise VideoError("unsupported_codec", f"{where} is compressed with {compression!r:.40}")
+    if _RECORD.size + length != len(record):
+        return _salvaged(data, compression, offset) if data and compression else data
+    _check_size(size, offset)
+    data = data[: int.from_bytes(record[start - 8 : start], "little")]
+    with _parsing(where):
+        records = (
+            memoryview(pa.decompress(data, size, compression)).cast("B")
+            if compression and size
+            else data
+        )
+    if crc and crc != zlib.crc32(records):
+        raise _damaged(where, "its checksum is wrong")
+    return records
+
+
+def _salvaged(data: memoryview, compression: str, offset: int) -> memoryview:
+    records = bytearray()
+    with suppress(OSError), pa.CompressedInputStream(pa.BufferReader(data), compression) as stream:
+        while piece := stream.read(_SALVAGE_BYTES):
+            records += piece
+            _check_size(len(records), offset)
+    return memoryview(records)
+
+
+def _check_size(size: int, offset: int) -> None:
+    if size > MAX_CHUNK_BYTES:
+        cause = f"the record at byte {offset} takes over the limit of {MAX_CHUNK_BYTES >> 20} MiB"
+        raise VideoError("too_large", cause)
+
+
+def _damaged(where: str, cause: object) -> VideoError:
+    return VideoError("damaged", f"{where} is damaged: {cause}")
+
+
+@contextmanager
+def _parsing(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (McapError, struct.error, ValueError, OverflowError, OSError) as error:
+        raise _damaged(where, str(error) or "it is too short") from None

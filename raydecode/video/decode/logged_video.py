@@ -1,0 +1,344 @@
+"""Opens a topic of an MCAP log: as a `LoggedVideo`, or as `ImageFrames` if it holds images.
+
+Frame ``i`` is the ``i``-th message from the first keyframe on, as each holds one picture and none
+is reordered. So a log's own indexes number the frames, and no other chunk need be fetched.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from raydecode.errors import VideoError
+from raydecode.stats import Stats
+from raydecode.storage.source import ByteSource
+from raydecode.video import limits
+from raydecode.video.bitstream import inspector_for
+from raydecode.video.bitstream.base import Inspector
+from raydecode.video.container.appearance import Appearance, StreamInfo
+from raydecode.video.container.mcap_log import Log, Messages, Places
+from raydecode.video.container.mcap_messages import contents
+from raydecode.video.decode.backends import BackendName, StreamDecoder, open_decoder, pyav_decoder
+from raydecode.video.decode.backends.errors import DecodeError
+from raydecode.video.decode.images import STANDS_ALONE, ImageFrames, codec_of
+from raydecode.video.decode.source import Cuts, Decoded, FrameSource
+from raydecode.video.index.model import (
+    DAMAGED,
+    HIDDEN,
+    KEY,
+    LOG,
+    SHOWN,
+    START,
+    CodecParameters,
+    Ints,
+    Loss,
+    Packets,
+    Stream,
+    Survey,
+    VideoIndex,
+    index_by_timestamp,
+)
+from raydecode.video.index.plan import Cost, plan
+from raydecode.video.picture import BT2020, UNSPECIFIED, Picture, PyavPicture
+from raydecode.video.pixels.spec import PixelSpec
+
+_CODECS = {"h264": "h264", "h265": "hevc", "hevc": "hevc", "vp9": "vp9", "av1": "av1"}
+_KEYFRAME = KEY | START | SHOWN
+_OPENING_MESSAGES = 18
+_LONE_FRAME_SECONDS = 0.04
+_OWN_FAULTS = ("damaged", "too_large", "unsupported_codec")
+"""These cost only the frames that need the message."""
+_DECODER_BYTES_PER_PIXEL = 12
+_REORDERED = "it has B-frames, which a log may not have: its messages aren't in the frames' order"
+
+
+def open_topic(
+    source: ByteSource,
+    topic: str | None,
+    number: int | None,
+    known: VideoIndex | None,
+    backend: BackendName,
+    takes_quickest: bool,
+    stats: Stats,
+) -> FrameSource:
+    """Opens the topic of this name or number. ``known`` is its index, if one is stored."""
+    if known and (topic or number in (None, known.survey.stream.number)):
+        index, packets = known, known.packets
+        places = Places(packets.offset, packets.size, packets.dts, packets.pts)
+        pictures = _Pictures(source, places, known.survey.stream.schema or "")
+    else:
+        index, pictures = _indexed(source, topic, number)
+    if index.survey.stream.codec.decoder == "pillow":
+        return _LoggedImages(source, index, pictures, stats)
+    return LoggedVideo(source, index, pictures, backend, takes_quickest, stats)
+
+
+class _Pictures(Messages):
+    """Gives the packet or the image in each message."""
+
+    def __init__(self, source: ByteSource, places: Places, schema: str) -> None:
+        super().__init__(source, places)
+        self._schema, self.count = schema, len(places.offset)
+
+    def data(self, number: int) -> bytes:
+        return contents(self[number], self._schema)[1]
+
+    def files(self, numbers: Ints) -> Iterator[bytes | VideoError]:
+        def file(number: int) -> bytes | VideoError:
+            try:
+                return self.data(number)
+            except VideoError as error:
+                return _of_its_frame(error, number)
+
+        self.expect(numbers.tolist())
+        return map(file, numbers.tolist())
+
+
+class _LoggedImages(ImageFrames):
+    def __init__(self, source: ByteSource, index: VideoIndex, pictures: _Pictures, stats: Stats):
+        super().__init__(source, index, pictures.files, stats)
+        self._pictures = pictures
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self._pictures.nbytes
+
+    def cost(self, indices: Ints, spec: PixelSpec, cuts: Cuts | None = None) -> Cost:
+        return _cost(self.index, indices)
+
+
+class LoggedVideo(FrameSource):
+    """Finds a frame's keyframe by looking back from its message, through the chunks that it needs.
+
+    So until `find_keyframes`, its index marks only the first.
+    """
+
+    def __init__(
+        self,
+        source: ByteSource,
+        index: VideoIndex,
+        pictures: _Pictures,
+        backend: BackendName,
+        takes_quickest: bool,
+        stats: Stats,
+    ) -> None:
+        self.source, self._pictures, self._stats = source, pictures, stats
+        self._backend, self._takes_quickest = backend, takes_quickest
+        self.use_index(index)
+        self._inspector = inspector_for(index.survey.stream.codec)
+        self._inspector.prime(index.survey.setup)
+        self._flags = index.packets.flags.copy()
+        """Of the messages that have been looked at, and 0 for the others."""
+        self._broken: dict[int, VideoError] = {}
+        self._run: Iterator[Picture] | None = None
+        self._last = -1
+        """The message whose picture the run gave last."""
+
+    @property
+    def nbytes(self) -> int:
+        height, width = self.index.survey.picture_size
+        return super().nbytes + self._pictures.nbytes + _DECODER_BYTES_PER_PIXEL * height * width
+
+    @cached_property
+    def appearance(self) -> Appearance:
+        survey, first = self.index.survey, int(self.index.frame_packet[0])
+        codec = survey.stream.codec
+        colors = _first_picture(codec, survey.setup + self._pictures.data(first)).colors
+        return Appearance(
+            bit_depth=colors.bit_depth,
+            hdr_transfer=colors.hdr_transfer(None),
+            has_wide_gamut=colors.matrix in BT2020,
+            matrix=colors.matrix,
+            streams=(
+                StreamInfo(survey.stream.number, "video", codec.name, codec.width, codec.height),
+            ),
+        )
+
+    def decode(self, indices: Ints) -> Iterator[Decoded]:
+        frames = np.unique(indices)
+        numbers = self.index.frame_packet[frames]
+        is_known = self.index.survey.inspected
+        self._pictures.expect((plan(self.index, frames).packets if is_known else numbers).tolist())
+        return map(self._decoded, frames.tolist(), numbers.tolist())
+
+    def find_keyframes(self) -> None:
+        survey = self.index.survey
+        if survey.inspected:
+            return
+        self._pictures.expect(numbers := self.index.frame_packet.tolist())
+        for number in numbers:
+            with _despite_damage():
+                self._flags_of(number)
+        packets = replace(survey.packets, flags=self._flags & ~np.uint16(DAMAGED))
+        self.use_index(index_by_timestamp(replace(survey, packets=packets, inspected=True)))
+
+    def cost(self, indices: Ints, spec: PixelSpec, cuts: Cuts | None = None) -> Cost:
+        self.find_keyframes()
+        return _cost(self.index, indices)
+
+    def close(self) -> None:
+        self._run = None
+        vars(self).pop("_decoder", None)
+        super().close()
+
+    @cached_property
+    def _decoder(self) -> StreamDecoder:
+        survey = self.index.survey
+        decoder = open_decoder(self._backend, survey.stream, quickest=self._takes_quickest)
+        return StreamDecoder(self._backend, survey, self._stats, decoder)
+
+    def _decoded(self, frame: int, number: int) -> Decoded:
+        try:
+            if not self._flags_of(number) & SHOWN:
+                return frame, VideoError("damaged", f"frame {frame}: its message holds no picture")
+            return frame, self._picture(number)
+        except VideoError as error:
+            self._run, lost = None, _of_its_frame(error, frame)
+            self._broken[number] = VideoError(error.kind, error.cause)
+            return frame, lost
+
+    def _picture(self, number: int) -> Picture:
+        start, first = number, int(self.index.frame_packet[0])
+        while not (self._run and start == self._last + 1):
+            if start == first or self._flags_of(start) & START:
+                self._run, self._last = self._pictures_from(start), start - 1
+            elif (start := start - 1) in self._broken:
+                raise VideoError(self._broken[start].kind, self._broken[start].cause)
+        for picture in self._run:
+            found = -1 if picture.packet is None else picture.packet
+            if found <= self._last or any(
+                self._flags_of(n) & SHOWN for n in range(self._last + 1, found)
+            ):
+                raise VideoError("damaged", f"its picture came out of turn; perhaps {_REORDERED}")
+            self._last = found
+            if found == number:
+                return picture
+        raise VideoError("damaged", f"the decoder gave no picture for message {number}")
+
+    def _pictures_from(self, start: int) -> Iterator[Picture]:
+        decoder = self._decoder
+        if not decoder.is_idle:
+            decoder.finish()
+        for number in range(start, self._pictures.count):
+            try:
+                yield from decoder.send(number, self._pictures.data(number))
+            except (DecodeError, VideoError) as error:
+                if isinstance(error, VideoError) or self._flags_of(number) & (SHOWN | DAMAGED):
+                    yield from (each for each in decoder.finish() if each.packet != number)
+                    if isinstance(error, VideoError):
+                        raise
+                    cause = f"the decoder rejected message {number}: {error}"
+                    raise VideoError("damaged", cause) from None
+        yield from decoder.finish()
+
+    def _flags_of(self, number: int) -> int:
+        if flags := int(self._flags[number]):
+            return flags
+        found = self._inspector.inspect(self._pictures.data(number), False)
+        flags = _KEYFRAME if found & START and found & SHOWN else found & (SHOWN | DAMAGED)
+        self._flags[number] = flags
+        return flags
+
+
+def _indexed(
+    source: ByteSource, name: str | None, number: int | None
+) -> tuple[VideoIndex, _Pictures]:
+    log = Log(source)
+    topic = log.topic(name, number)
+    places = log.places(topic)
+    pictures, steps = _Pictures(source, places, topic.schema), np.diff(places.log_time)
+    if not pictures.count:
+        raise VideoError("no_video_stream", f"the topic {topic.name} has no messages")
+    if (steps < 0).any():
+        cause = f"log_time goes backwards at message {np.argmax(steps < 0) + 1} of {topic.name}"
+        raise VideoError("damaged", f"{cause}, so the frames' order is in doubt")
+    flags, setup = np.zeros(pictures.count, np.uint16), b""
+    if codec_name := _CODECS.get(contents(pictures[0], topic.schema)[0]):
+        first, setup, codec = _opening(pictures, codec_name)
+        flags[:first], flags[first] = HIDDEN, _KEYFRAME
+    else:
+        codec, flags[:] = codec_of(pictures.files, pictures.count), STANDS_ALONE
+    usual = float(np.median(steps[steps > 0])) / 1e9 if steps.any() else _LONE_FRAME_SECONDS
+    tick, place = Fraction(1, 10**9), log.topics.index(topic)
+    stream = Stream(LOG, place, codec, tick, usual, tagged_hdr=False, schema=topic.schema)
+    survey = Survey(
+        stream,
+        Packets(places.offset, places.size, places.log_time, places.within, flags, last_duration=0),
+        picture_size=(codec.height, codec.width),
+        setup=setup,
+        inspected=not codec_name,
+        sequential_reason=None,
+        loss=Loss(pictures.count, "truncated", "the log was cut off") if log.is_cut else None,
+    )
+    return index_by_timestamp(survey), pictures
+
+
+def _opening(pictures: _Pictures, name: str) -> tuple[int, bytes, CodecParameters]:
+    """The first keyframe's message, the headers that any decoder needs, and the codec."""
+    decoder = "libdav1d" if name == "av1" else name
+    codec = CodecParameters(name, decoder, b"", 0, 0, 0, 0, None, 0, UNSPECIFIED)
+    headers = b""
+    for first in range(pictures.count):
+        inspector, data = inspector_for(codec), pictures.data(first)
+        flags = inspector.inspect(headers + data, False)
+        if flags & START and flags & SHOWN:
+            break
+        if inspector.setup and not flags and not headers:  # Parameters, in a message of their own.
+            headers = inspector.setup
+    else:
+        raise VideoError("damaged", f"none of the topic's {pictures.count} messages is a keyframe")
+    frame = _first_picture(codec, headers + data).frame
+    limits.check_pixels(frame.height, frame.width)
+    if inspector.may_reorder:
+        _check_order(pictures, inspector, first)
+    look = 0, frame.format.name, frame.color_range, frame.colorspace
+    codec = CodecParameters(name, decoder, b"", 0, frame.width, frame.height, *look)
+    return first, inspector.setup, codec
+
+
+def _check_order(pictures: _Pictures, inspector: Inspector, first: int) -> None:
+    """Refuses a topic whose opening has B-frames. A damaged message is left to its own frames."""
+    orders = [inspector.order]
+    with _despite_damage():
+        for number in range(first + 1, min(first + _OPENING_MESSAGES, pictures.count)):
+            if inspector.inspect(pictures.data(number), False) & SHOWN:
+                orders.append(inspector.order)
+    if orders != sorted(orders):
+        raise VideoError("unsupported_codec", _REORDERED)
+
+
+@contextmanager
+def _despite_damage() -> Iterator[None]:
+    try:
+        yield
+    except VideoError as error:
+        if error.kind not in _OWN_FAULTS:
+            raise
+
+
+def _first_picture(codec: CodecParameters, keyframe: bytes) -> PyavPicture:
+    decoder = pyav_decoder.open_decoder(Stream(LOG, 0, codec, Fraction(1), 1))
+    try:
+        pictures = decoder.decode(keyframe, 0, {}, is_key=True) + decoder.finish()
+    except DecodeError as error:
+        pictures = error.pictures
+    if not pictures:
+        raise VideoError("damaged", "its first keyframe can't be decoded")
+    assert isinstance(pictures[0], PyavPicture)
+    return pictures[0]
+
+
+def _of_its_frame(error: VideoError, frame: int) -> VideoError:
+    """The error as one frame's. Raises one that is about the whole file."""
+    if error.kind not in _OWN_FAULTS:
+        raise error
+    return VideoError(error.kind, f"frame {frame} is lost: {error.cause}")
+
+
+def _cost(index: VideoIndex, frames: Ints) -> Cost:
+    numbers = plan(index, frames).packets
+    chunks = np.unique(index.packets.offset[numbers], return_index=True)[1]
+    return Cost(len(numbers), int(index.packets.size[numbers[chunks]].sum()))
