@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raydecode.errors import OptionError, RunError, VideoError
@@ -42,7 +43,7 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
     rows = pa.concat_tables(table for shard in manifest.shards for table in shard.read())
     own = [name for name in manifest.schema.names if name not in facts.schema.names]
     columns = {name: rows[name] for name in own}
-    if manifest.placed:
+    if manifest.placed and not manifest.cameras:
         for name, request in (
             ("uri", names.URI),
             ("offset", names.OFFSET),
@@ -51,8 +52,13 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
             if name in own and not rows[name].equals(rows[request]):
                 columns[f"listed_{name}"] = rows[name]
             columns[name] = rows[request]
-    elif uri := manifest.roles.get("uri"):
-        columns[uri] = rows[names.URI]
+    elif not manifest.placed:
+        for camera in range(manifest.num_videos):
+            if column := manifest.roles.get(names.of_camera("uri", camera)):
+                uris = rows[names.of_camera(names.URI, camera)]
+                columns[column] = (
+                    pc.replace_substring_regex(uris, "#[^#]*$", "") if manifest.has_topics else uris
+                )
     return pa.table(columns | dict(zip(facts.schema.names, facts.columns, strict=True)))
 
 

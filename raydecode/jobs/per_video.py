@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from raydecode.errors import VideoError
 from raydecode.jobs.run import Done, Job
-from raydecode.manifest import LeRobotManifest
 from raydecode.manifest import rows as names
 from raydecode.output.status import BadVideo, error_row
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
@@ -87,7 +86,7 @@ class VideoJob(Job):
 
     def video_units(self) -> list[UnitSource]:
         manifest = self.manifest.select(())
-        cameras = len(manifest.cameras) if isinstance(manifest, LeRobotManifest) else 1
+        cameras = manifest.num_videos
         return [partial(_units, bucket, cameras) for bucket in buckets_of(manifest, self.executor)]
 
     def run_videos(
@@ -148,8 +147,6 @@ def _units(bucket: Bucket, cameras: int) -> Iterator[WorkUnit]:
 
 
 def _distinct_videos(rows: pa.Table, camera: int) -> pa.Table:
-    own = (names.URI, names.PROBLEM)
-    columns = [rows[names.of_camera(name, camera) if name in own else name] for name in _COLUMNS]
-    table = pa.table(columns, _COLUMNS)
+    table = pa.table([names.camera_column(rows, name, camera) for name in _COLUMNS], _COLUMNS)
     order, bounds = by_video(table)
     return table.take(order[bounds[:-1]])

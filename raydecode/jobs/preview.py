@@ -22,6 +22,7 @@ from raydecode.options.models import JobOptions
 from raydecode.output import layout, run
 from raydecode.output.read import parts_in
 from raydecode.reader import boxes
+from raydecode.reader.columns.base import position_columns
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.requests import WorkUnit
@@ -152,8 +153,8 @@ def _tiles(
             frames = pixels.reshape(-1, *pixels.shape[-3:])
             for step in _spread(len(frames), _CLIP_FRAMES):
                 picture = _as_rgb(frames[step])
-                if "episode_index" in row and column not in ("frame", "clip"):
-                    where = f"episode {row['episode_index']}, step {row.get('frame_index')}"
+                if not row.keys() & {"frame_time", "clip_frame_time"}:  # A LeRobot step.
+                    where = f"episode {row.get('episode_index')}, step {row.get('frame_index')}"
                     yield Tile(picture, column.rpartition(".")[2], where)
                 else:
                     marks = [
@@ -161,7 +162,8 @@ def _tiles(
                         for name, form in (marked or {}).items()
                         for mark in _marks(row[name], form, step, len(frames))
                     ]
-                    yield Tile(picture, title, _caption(row, column, step), reason, marks)
+                    label = title if column in ("frame", "clip") else column
+                    yield Tile(picture, label, _caption(row, column, step), reason, marks)
 
 
 def _marks(value: Any, form: str, step: int, length: int) -> Iterator[Sequence[float]]:
@@ -191,11 +193,14 @@ def _as_rgb(frame: Any) -> Pixels:
 
 
 def _caption(row: dict[str, Any], column: str, step: int) -> str:
-    if column == "frame":
-        return f"frame {row['frame_index']}, {row['frame_time']:.2f} s"
-    if column != "clip":
-        return column
-    frame, time = row["clip_frame_index"][step], row["clip_frame_time"][step]
+    prefix = "clip_" if "clip_frame_index" in row else ""
+    own = position_columns(column)
+    frame, time = (
+        row[n] for n in (own if own[0] in row else (f"{prefix}frame_index", f"{prefix}frame_time"))
+    )
+    if not prefix:
+        return f"frame {frame}, {time:.2f} s"
+    frame, time = frame[step], time[step]
     padding = ", pad" if row["clip_is_pad"][step] else ""
     return f"clip {row['sample_index']}, frame {frame}, {time:.2f} s{padding}"
 

@@ -24,7 +24,14 @@ from raydecode.manifest.other_videos import videos_among
 from raydecode.manifest.values import resolve_uri
 from raydecode.storage.filesystems import filesystem
 from raydecode.storage.frame_files import is_image, is_pattern
-from raydecode.storage.urls import StorageOptions, absolute, is_local, is_log, redact, split_topic
+from raydecode.storage.urls import (
+    StorageOptions,
+    absolute,
+    is_local,
+    is_whole_log,
+    redact,
+    split_topic,
+)
 
 _VIDEOS, _LOGS = Videos(), Logs()
 # Where a file's name fits several formats or none, the first that recognises its bytes wins, or
@@ -71,8 +78,8 @@ def videos_in(location: str, storage_options: StorageOptions | None) -> list[str
     """
 
     def with_topics(uri: str) -> list[str]:
-        is_whole_log = is_log(uri) and not split_topic(uri)[1]
-        topics = topics_in(resolve_uri(uri, os.getcwd()), storage_options) if is_whole_log else []
+        resolved = resolve_uri(uri, os.getcwd())
+        topics = topics_in(resolved, storage_options) if is_whole_log(resolved) else []
         return [f"{uri}#{topic}" for topic in topics] or [uri]
 
     if not (os.path.isdir(absolute(location)) or location.endswith("/")):

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydecode.manifest.manifest import Manifest, Shard
-from raydecode.manifest.rows import LENGTH, OFFSET, URI
+from raydecode.manifest.rows import LENGTH, OFFSET, URI, of_camera
 from raydecode.manifest.schema import is_binary, is_list, is_text, plain
 from raydecode.manifest.secrets import (
     columns_without_secrets,
@@ -52,7 +52,12 @@ def identify(
     ``name_of`` is given the location of each table that holds videos.
     """
     digest, names = Fingerprint(manifest.schema, manifest.roles), [*manifest.schema.names, URI]
-    names += [OFFSET, LENGTH] * manifest.placed
+    names += [
+        of_camera(name, n)
+        for n in range(manifest.num_videos)
+        for name in (OFFSET, LENGTH)
+        if manifest.placed
+    ]
     has_etags = any(shard.piece.file and shard.piece.file.etag for shard in manifest.shards)
     urls = [*manifest.sample_urls, *{shard.base for shard in manifest.shards}] if has_etags else []
     is_signed = bool(cleaning(pa.table({URI: pa.array(urls, pa.string())})))

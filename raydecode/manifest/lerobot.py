@@ -47,7 +47,6 @@ _REQUIRED = ("episode_index", "frame_index", "timestamp", "task_index")
 
 @dataclass(frozen=True, kw_only=True)
 class LeRobotManifest(Manifest):
-    cameras: Mapping[str, int | None]  # The length of each one's window, if it has one.
     rows_in_memory: int  # How many rows to hold at once. Windows can make a row kilobytes long.
     depth_levels: Mapping[str, tuple[float, ...]]  # By depth camera: each stored level's metres.
 
@@ -91,7 +90,10 @@ def open_lerobot(
         raise ManifestError(f"{folder} has a feature named {ROW_ID}, which raydecode adds")
     schema = pa.schema([first.schema.field(name) for name in user_columns(first.schema)])
     _check_names(windows, [*schema.names, *cameras], "delta_timestamps", "feature")
-    layout = RowLayout(schema, {}, wants_frames=True, clip_length=None, listed=True)
+    lengths = {key: len(windows[key]) if key in windows else None for key in cameras}
+    layout = RowLayout(
+        schema, {}, wants_frames=True, clip_length=None, listed=True, cameras=lengths
+    )
     shards, count = [], 0
     rows_in_memory = max(1, _MEMORY_BUDGET * len(first) // first.nbytes)
     for some in _in_shards(chosen, min(_SHARD_ROWS, rows_in_memory)):
@@ -106,7 +108,6 @@ def open_lerobot(
         local_paths=(folder.location,) if folder.is_local else (),
         rows_in_memory=rows_in_memory,
         depth_levels={key: meta.depth_levels[key] for key in cameras if key in meta.depth_levels},
-        cameras={key: len(windows[key]) if key in windows else None for key in cameras},
     )
 
 

@@ -12,10 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydecode.errors import ManifestError, logger
+from raydecode.manifest.cameras import camera_roles, with_cameras
 from raydecode.manifest.discover import discover
 from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import scan_object
+from raydecode.manifest.formats.mcap import Logs, topics_in
 from raydecode.manifest.in_archives import looked_up, names_archives
 from raydecode.manifest.inputs import InputFile, file_changed
 from raydecode.manifest.row_sizes import null_bytes
@@ -25,6 +27,7 @@ from raydecode.manifest.rows import (
     ROW_ID,
     URI,
     RowLayout,
+    of_camera,
     request_columns,
 )
 from raydecode.manifest.schema import (
@@ -58,6 +61,7 @@ from raydecode.storage.urls import (
     host_of,
     is_local,
     is_log,
+    is_whole_log,
     local_path,
     redact,
     split_topic,
@@ -107,12 +111,13 @@ class Shard:
         user = pa.table([*columns, *table.select(scanned).columns], [*schema.names, *scanned])
         try:
             requests = request_columns(user, self.layout, self.base)
+            first = self.first_row_id + start
+            row_ids = pa.array(np.arange(first, first + len(table), dtype=np.int64))
+            schema = pa.schema([*schema, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
+            rows = pa.Table.from_arrays([*columns, row_ids, *requests], schema=schema)
+            return with_cameras(rows, user, self.layout, self.base) if self.layout.cameras else rows
         except BadCell as bad:
             raise bad.at(source, self.piece.first_row + start + bad.index + 1) from None
-        first = self.first_row_id + start
-        row_ids = pa.array(np.arange(first, first + len(table), dtype=np.int64))
-        schema = pa.schema([*schema, (ROW_ID, pa.int64()), *REQUEST_SCHEMA])
-        return pa.Table.from_arrays([*columns, row_ids, *requests], schema=schema)
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,7 @@ def open_manifest(
     root: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions | None = None,
     allow_empty: bool = False,
+    cameras: Sequence[str] | None = None,
 ) -> Manifest:
     """Scans a manifest and cuts it into shards.
 
@@ -169,13 +175,23 @@ def open_manifest(
     [[0]]
 
     An invalid manifest raises `ManifestError`, while an invalid row only has its ``PROBLEM`` set.
-    No file's rows are kept in memory: each shard reads its own again.
+    No file's rows are kept in memory: each shard reads its own again. If ``cameras`` is None, and
+    the first video is a log with several, those are taken.
     """
     template = None if uri_template is None else UriTemplate(uri_template, storage_options)
     used = template.fields if template else None
-    naming = ColumnRoles(columns, header=column_names, fields=used, delimiter=delimiter)
     name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
-    found = discover(source, storage_options)
+    found, named = discover(source, storage_options), [*dict.fromkeys(cameras or ())]
+    are_topics = any(each[:1] == "/" for each in named) or bool(
+        found and isinstance(found[0], Logs)
+    )
+    naming = ColumnRoles(
+        columns,
+        header=column_names,
+        fields=used,
+        delimiter=delimiter,
+        cameras=() if are_topics else named,
+    )
     if (column_names or delimiter) and not (found and isinstance(found[0], Csv)):
         option = "column_names" if column_names else "delimiter"
         raise ManifestError(f"{option} is for CSV and text files, and {name} is neither")
@@ -187,7 +203,9 @@ def open_manifest(
             raise ManifestError(f"{where}the manifest is empty: it has no rows")
         roles = naming.present(scan.schema.names)
         wants_frames = any(role in roles for role in FRAME_ROLES)
-        return Manifest(scan.schema, roles, wants_frames, None, scan.listed)
+        return Manifest(
+            scan.schema, roles, wants_frames, None, scan.listed, cameras=dict.fromkeys(named)
+        )
 
     _check_videos(scan.schema, naming, name)
     roles, here = naming.roles(scan.schema.names, name), os.getcwd()
@@ -198,15 +216,29 @@ def open_manifest(
         scan, roles["uri"] = _with_paths(scan, template, bases)
     elif "data" in roles:
         scan, table_videos = take_out_videos(scan, roles["data"], bases, Storage(storage_options))
+    if naming.cameras:
+        roles |= camera_roles(named, False, scan.schema.names)
     if given and names_archives(given) and not (scan.listed or scan.placed):
         scan, roles = _in_archives(scan, roles, naming, given, storage_options)
     layout = replace(_layout(scan, roles, naming, name), placed=scan.placed)
+    first_uris = _first_uris(Shard(0, pieces[0].num_rows, scan.pieces[0], layout, bases[0]))
+    if cameras is None and first_uris and is_whole_log(first_uris[0]):
+        named = several if len(several := _topics_of(first_uris, storage_options)) > 1 else []
+    if named and not naming.cameras:
+        roles |= camera_roles(named, True, scan.schema.names)
+        if scan.placed or table_videos:
+            raise ManifestError(f"cameras names the topic {named[0]}, but a log must be a file")
+    layout = replace(
+        layout,
+        roles=roles,
+        cameras=dict.fromkeys(named),
+        has_topics=bool(named and not naming.cameras),
+    )
     _check_cells(scan.pieces[: scan.unchecked_pieces], layout)
     shards, count = [], 0
     for piece, base in zip(scan.pieces, bases, strict=True):
         shards.append(Shard(count, piece.num_rows, piece, layout, base))
         count += piece.num_rows
-    first_uris = _first_uris(shards[0])
     return Manifest(
         **vars(layout),
         shards=tuple(shards),
@@ -269,7 +301,18 @@ def _in_archives(
     if clash := naming.named.keys() & {"offset", "length", "descriptor", "data"}:
         raise ManifestError(f"root names archives, so columns= can't name {min(clash)}")
     others = {role: name for role, name in roles.items() if role not in ("offset", "length")}
-    return looked_up(scan, [roles["uri"]], root, options), others
+    return looked_up(scan, _uri_columns(roles), root, options), others
+
+
+def _uri_columns(roles: Roles) -> list[str]:
+    """The column of paths, or one for each camera."""
+    return [name for role, name in roles.items() if role.partition("#")[0] == "uri"]
+
+
+def _topics_of(logs: Sequence[str], storage_options: StorageOptions | None) -> list[str]:
+    """The cameras of the first of these logs that can be read."""
+    found = (topics_in(uri, storage_options) for uri in dict.fromkeys(logs))
+    return next(filter(None, found), [])
 
 
 def _layout(scan: Scan, roles: Roles, naming: ColumnRoles, source: str) -> RowLayout:
@@ -388,8 +431,9 @@ def sample_urls(manifest: Manifest, *, of_every_shard: bool = False) -> list[str
 
 def _urls_in(shard: Shard) -> Iterator[pa.Array]:
     roles, schema = shard.layout.roles, shard.layout.schema
-    if shard.layout.placed:
-        found = (plain(rows[URI]) for rows in shard.read())
+    if shard.layout.placed or len(shard.layout.cameras) > 1:
+        columns = [of_camera(URI, n) for n in range(shard.layout.num_videos)]
+        found = (plain(rows[name]) for rows in shard.read() for name in columns)
         yield from (uris.filter(pc.match_substring_regex(uris, _URL)) for uris in found)
         return
     if (name := roles.get("descriptor") or roles.get("uri")) is None:

@@ -25,6 +25,8 @@ TIMESTAMP = PREFIX + "timestamp"
 START = PREFIX + "start"
 END = PREFIX + "end"
 PROBLEM = PREFIX + "problem"
+# Only in rows with cameras: when each one's first frame lies on a clock that they share.
+CLOCK = PREFIX + "clock"
 
 # Only in work units: the row gives just this range of its samples. A null is an open end.
 SAMPLE_START = PREFIX + "sample_start"
@@ -64,6 +66,12 @@ def of_camera(name: str, camera: int) -> str:
     return f"{name}#{camera}" if camera else name
 
 
+def camera_column(rows: pa.Table, name: str, camera: int) -> pa.ChunkedArray:
+    """A camera's request column, or the first's if they share it."""
+    own = of_camera(name, camera)
+    return rows[own if own in rows.schema.names else name]
+
+
 def with_samples(rows: pa.Table, start: pa.Array, stop: pa.Array) -> pa.Table:
     """The rows, each asking for only a range of its samples."""
     rows = rows.drop_columns([n for n in (SAMPLE_START, SAMPLE_STOP) if n in rows.schema.names])
@@ -98,6 +106,14 @@ class RowLayout:
     clip_length: int | None  # How many frames each row names, if it does so in a list.
     listed: bool  # These two are as in `Scan`.
     placed: bool = field(default=False, kw_only=True)
+    # By name. In a LeRobot dataset, the value is the length of its window, if it has one.
+    cameras: Mapping[str, int | None] = field(default_factory=dict, kw_only=True)
+    has_topics: bool = field(default=False, kw_only=True)  # The cameras lie in one log.
+
+    @property
+    def num_videos(self) -> int:
+        """How many a row has."""
+        return len(self.cameras) or 1
 
 
 class _Problems:

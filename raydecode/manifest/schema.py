@@ -65,6 +65,11 @@ def normalised(name: str) -> str:
     return "_".join(name.lstrip("\ufeff").casefold().split())
 
 
+def uri_column(camera: str) -> str:
+    """The name that a camera's column of paths gets, as its pixels take its own."""
+    return f"{camera}_uri"
+
+
 def pass_through_hint(role: str) -> str:
     return f'if the column means something else, pass it through with columns={{"{role}": None}}'
 
@@ -84,10 +89,22 @@ class ColumnRoles:
         header: Sequence[str] | None = None,
         fields: Mapping[str, bool] | None = None,
         delimiter: str | None = None,
+        cameras: Sequence[str] = (),
     ) -> None:
-        """``header`` is ``column_names``, and ``fields`` are as in `UriTemplate`."""
+        """``header`` is ``column_names``, and ``fields`` are as in `UriTemplate`.
+
+        ``cameras`` are columns of paths, of which the first takes the role of ``uri``.
+        """
         self.header, self.fields, self.delimiter = header, fields or {}, delimiter
-        given = given or {}
+        self.cameras, given = cameras, given or {}
+        if cameras:
+            places = (*_IN_A_DESCRIPTOR, "descriptor", "data")
+            if self.fields or any(map(given.get, places)):
+                raise ManifestError(
+                    f"cameras names the column {cameras[0]!r} of paths, so nothing else may say "
+                    "where the videos are. A log's topic begins with a slash"
+                )
+            given = {**given, "uri": uri_column(cameras[0]), "offset": None, "length": None}
         for role, name in given.items():
             if role not in ROLES:
                 raise ManifestError(
@@ -132,13 +149,15 @@ class ColumnRoles:
             raise ManifestError(f"{source} has more than one column named {_shown(name)}")
         renamed = list(names)
         loose = [normalised(name) for name in names]
-        for expected in (*self.expected.values(), *self.fields):
+        cameras = [camera for camera in self.cameras if uri_column(camera) not in names]
+        for expected in (*self.expected.values(), *self.fields, *cameras):
             if expected in names or (key := normalised(expected)) not in loose:
                 continue
             if loose.count(key) > 1:
                 rivals = " and ".join(repr(name) for name in names if normalised(name) == key)
                 raise ManifestError(f"{source}: {rivals} could both be {expected!r}; rename one")
             renamed[loose.index(key)] = expected
+        renamed = [uri_column(name) if name in cameras else name for name in renamed]
         for name in renamed:
             if name == ROW_ID or name.startswith(PREFIX):
                 raise ManifestError(
@@ -153,6 +172,12 @@ class ColumnRoles:
     def roles(self, names: Sequence[str], source: object) -> dict[str, str]:
         """Like `present`, for a whole manifest. Raises if a required column is missing."""
         roles = self.present(names)
+        for camera in self.cameras:
+            if uri_column(camera) not in names:
+                raise ManifestError(
+                    f"cameras names {camera!r}, but {source} has no such column; it has "
+                    f"{_listed(names)}. A log's topic begins with a slash"
+                )
         for role, name in self.named.items():
             if role not in roles:
                 raise ManifestError(

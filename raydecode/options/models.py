@@ -112,6 +112,12 @@ class SourceOptions(Options):
         recorded=True,
         metavar="FOLDER",
     )
+    cameras: Names = option(
+        None,
+        "Columns of paths; or some of a log's topics or LeRobot's cameras, in place of all.",
+        recorded=True,
+        metavar="NAMES",
+    )
     image_fps: float = option(
         USUAL_FPS, "The rate of a folder of frames.", recorded=True, ge=0.001, le=1e6
     )
@@ -165,6 +171,7 @@ class SourceKeywords(TypedDict, total=False):
     column_names: Sequence[str] | None
     delimiter: str | None
     uri_template: str | None
+    cameras: Sequence[str] | None
     image_fps: float
     storage_options: Mapping[str, Any] | str | None
     backend: Backend
@@ -192,6 +199,12 @@ class FrameOptions(SourceOptions):
     )
     tolerance: float = option(
         0, "Take a keyframe instead of a frame within this many seconds.", recorded=True, ge=0
+    )
+    max_skew: float | None = option(
+        None,
+        "How many seconds a camera's frame may lie from the first camera's. Default: its period.",
+        recorded=True,
+        ge=0,
     )
     size: Annotated[Size | None, PlainValidator(parsing.size)] = option(
         None,
@@ -462,6 +475,7 @@ class FrameKeywords(SourceKeywords, total=False):
     preset: Preset | None
     sample: Sampler | str | None
     tolerance: float
+    max_skew: float | None
     size: int | Sequence[int] | PixelBudget | Buckets | str | None
     fit: Fit | None
     fill: int
@@ -538,9 +552,6 @@ class LeRobotOptions(Options):
     episodes: Annotated[tuple[int, ...] | None, BeforeValidator(parsing.names)] = option(
         None, "LeRobot: the episodes to read. Default: all.", recorded=True, metavar="NUMBERS"
     )
-    cameras: Names = option(
-        None, "LeRobot: the cameras to decode. Default: all.", recorded=True, metavar="NAMES"
-    )
     delta_timestamps: Annotated[
         dict[str, tuple[_Seconds, ...]] | None, BeforeValidator(parsing.mapping)
     ] = option(
@@ -572,7 +583,6 @@ class JobOptions(LeRobotOptions, ClusterOptions, FrameOptions):
 
 class JobKeywords(ClusterKeywords, FrameKeywords, total=False):
     episodes: Sequence[int] | str | None
-    cameras: Sequence[str] | None
     delta_timestamps: Mapping[str, Sequence[float]] | str | None
     gpus_per_actor: float | None
     allow_changed_code: bool

@@ -63,7 +63,7 @@ class Part:
                 ]
                 table = table.set_column(at, "audio", tensor_column(sounds, None))
             elif audio and is_in_clips:
-                table = with_clips_sound(table, *audio)
+                table = with_clips_sound(table, self.destination.pixel_columns[0], *audio)
             table = decoded(table, pixel_columns, encoding, self.pixel_formats, may_shrink)
             # Ray counts rows by asking for no column, but drops a table that has none.
             yield table if columns is None else table.select(columns or [ROW_ID])

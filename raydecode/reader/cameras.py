@@ -1,59 +1,122 @@
-"""Joins the frames of a row's cameras, which are read one camera after the other."""
+"""Joins the frames of a row's cameras, which are read one camera after the other.
+
+A LeRobot row is one sample, and names each camera's times. In any other row the first camera
+chooses the samples, and each of the others gives the frames that are nearest to those in time.
+"""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from raydecode.manifest.rows import CLOCK, of_camera
 from raydecode.reader import budget
-from raydecode.reader.columns.base import PixelColumn
+from raydecode.reader.columns.base import PixelColumn, position_columns
 from raydecode.reader.requests import Requests
-from raydecode.reader.samples import Batch, Failure, Outcome, Samples
+from raydecode.reader.samples import (
+    Batch,
+    CameraRequests,
+    Failure,
+    Outcome,
+    Samples,
+    sample_failed,
+)
+from raydecode.reader.spec import JobSpec
+from raydecode.reader.stages.select import CHOSEN
 from raydecode.video.index.model import Ints
 
 Read = Callable[[PixelColumn, Sequence[Requests]], Iterator[Outcome]]
+Ask = Callable[[int, Ints], Iterator[Outcome]]
+"""Starts reading a camera's frames of the samples at some positions."""
+_Held = dict[int, tuple[Batch, int]]
+"""By a sample's position, the batch that has one camera's frames of it, and its place in that."""
 
 
-def joined(
-    read: Read,
-    columns: Sequence[PixelColumn],
-    cameras: Sequence[Sequence[Requests]],
-    started: Iterator[Outcome] | None,
-    count: int,
+def steps(
+    read: Read, columns: Sequence[PixelColumn], cameras: Sequence[Sequence[Requests]], count: int
 ) -> Iterator[Outcome]:
-    """The outcomes of ``count`` rows. A row fails if any of its cameras does.
+    """The outcomes of ``count`` LeRobot rows. Fetching starts now."""
 
-    Each camera has a share of the budget. The rows that don't fit in it are left for a later
-    round, which then asks for no more rows than did. ``started`` is the first camera's reading of
-    all the rows.
+    def ask(camera: int, rows: Ints) -> Iterator[Outcome]:
+        return read(columns[camera], _only(cameras[camera], rows))
+
+    samples = Samples.unknown(range(count), [0] * count, columns[0].frames)
+    return _joined(ask, columns, samples, read(columns[0], cameras[0]))
+
+
+def aligned(
+    read: Read, spec: JobSpec, cameras: Sequence[Sequence[Requests]], rows: pa.Table
+) -> Iterator[Outcome]:
+    """The outcomes of rows whose first camera chooses the samples."""
+    columns = spec.pixel_columns
+    clocks = [rows[of_camera(CLOCK, camera)].to_numpy() for camera in range(len(columns))]
+
+    def ask(samples: Samples, origins: Ints, camera: int, positions: Ints) -> Iterator[Outcome]:
+        some, videos = samples[positions], []
+        shift = (clocks[0] - clocks[camera])[some.row, None]
+        some = replace(some, times=some.times + shift, span=some.span + shift)
+        for requests in _only(cameras[camera], some.row):
+            own = np.isin(some.row, requests.row)
+            videos.append(_of_camera(requests, given=some[own], origins=origins[positions][own]))
+        return read(columns[camera], videos)
+
+    # As many videos at a time as stay open between choosing their samples and reading them.
+    most = max(spec.options.max_open_videos // len(columns), 1)
+    for first in range(0, len(cameras[0]), most):
+        chosen = []
+        for outcome in read(columns[0], [*map(_of_camera, cameras[0][first : first + most])]):
+            if isinstance(outcome, Batch) and outcome.dropped == CHOSEN:
+                chosen.append(outcome)
+            else:
+                yield outcome
+        samples = Samples.join([each.samples for each in chosen], columns[0].frames)
+        origins = np.array(
+            [origin for each in chosen for origin in each.values["origin"]], np.int64
+        )
+        yield from _joined(partial(ask, samples, origins), columns, samples, None)
+
+
+def _of_camera(requests: Requests, **more: Any) -> CameraRequests:
+    return CameraRequests(*(getattr(requests, each.name) for each in fields(Requests)), **more)
+
+
+def _joined(
+    ask: Ask, columns: Sequence[PixelColumn], samples: Samples, started: Iterator[Outcome] | None
+) -> Iterator[Outcome]:
+    """The samples' outcomes. One fails if any of its cameras does.
+
+    Each camera has a share of the budget. The samples that don't fit in it are left for a later
+    round, which then asks for no more than did. ``started`` is the first camera's reading of all.
     """
     frames = sum(column.frames for column in columns)
-    is_left, most = np.ones(count, bool), count
+    is_left, most = np.ones(len(samples), bool), len(samples)
+    no_columns = np.zeros(samples.row.max(initial=0) + 1, np.int64)
     while is_left.any():
-        rows = np.flatnonzero(is_left)[:most]
-        held: list[dict[int, Any]] = []
-        for column, videos in zip(columns, cameras, strict=True):
-            outcomes, started = started or read(column, _only(videos, rows, count)), None
+        positions = np.flatnonzero(is_left)[:most]
+        held: list[_Held] = []
+        for camera, column in enumerate(columns):
+            outcomes, started = started or ask(camera, positions), None
             share = budget.WAITING_BYTES * column.frames // frames
-            pixels, failures = _gathered(outcomes, share)
-            if len(pixels) + len(failures) < len(rows):
-                most = len(pixels)
-            is_left[[failure.row for failure in failures]] = False
-            yield from failures
-            held.append(pixels)
-            rows = np.array(sorted(pixels), np.int64)
-            del pixels
-        is_left[rows] = False
-        if len(rows):
+            found, ended = _gathered(outcomes, samples, positions, share, column.is_step)
+            if len(found) + len(ended) < len(positions):
+                most = len(found)
+            is_left[list(ended)] = False
+            yield from ended.values()
+            held.append(found)
+            positions = np.array(sorted(found), np.int64)
+            del found
+        is_left[positions] = False
+        if len(positions):
             # In pieces, as the consumer holds the last that it got during the next round.
-            no_columns = np.zeros(count, np.int64)
-            yield from budget.pieces(_batch(held, rows.tolist(), columns[0].frames), no_columns)
+            yield from budget.pieces(_batch(held, columns, samples, positions), no_columns)
 
 
-def _only(videos: Sequence[Requests], rows: Ints, count: int) -> list[Requests]:
-    """What these of the unit's ``count`` rows ask for."""
-    is_wanted = np.zeros(count, bool)
+def _only(videos: Sequence[Requests], rows: Ints) -> list[Requests]:
+    """What these of the unit's rows ask for."""
+    is_wanted = np.zeros(sum(len(requests.row) for requests in videos), bool)
     is_wanted[rows] = True
     chosen = []
     for requests in videos:
@@ -67,26 +130,59 @@ def _only(videos: Sequence[Requests], rows: Ints, count: int) -> list[Requests]:
     return chosen
 
 
-def _gathered(outcomes: Iterator[Outcome], room: int) -> tuple[dict[int, Any], list[Failure]]:
-    """One camera's pixels by row, as far as they fit, and its failures until then."""
-    pixels: dict[int, Any] = {}
-    failures = []
+def _gathered(
+    outcomes: Iterator[Outcome], samples: Samples, positions: Ints, room: int, is_step: bool
+) -> tuple[_Held, dict[int, Outcome]]:
+    """One camera's frames, as far as they fit, and the samples that failed or were dropped."""
+    places: dict[int, dict[int, int]] = {}
+    for at, row, index in zip(
+        positions.tolist(),
+        samples.row[positions].tolist(),
+        samples.index[positions].tolist(),
+        strict=True,
+    ):
+        places.setdefault(row, {})[index] = at
+    found: _Held = {}
+    ended: dict[int, Outcome] = {}
     for outcome in outcomes:
         if isinstance(outcome, Failure):
-            failures.append(Failure(outcome.row, None, None, outcome.error))
+            own, (row, error) = places[outcome.row], (outcome.row, outcome.error)
+            for at in own.values() if outcome.sample is None else [own[outcome.start or 0]]:
+                ended[at] = (
+                    Failure(row, None, None, error)
+                    if is_step
+                    else sample_failed(samples, at, error)
+                )
             continue
-        for row, sample in zip(outcome.samples.row.tolist(), outcome.pixels[0], strict=True):
+        keys = zip(outcome.samples.row.tolist(), outcome.samples.index.tolist(), strict=True)
+        for place, (row, index) in enumerate(keys):
+            if outcome.dropped:
+                ended[places[row][index]] = outcome[place : place + 1]
+                continue
             room -= outcome.nbytes // len(outcome.samples) + budget.OBJECT_BYTES
-            if room < 0 and pixels:
+            if room < 0 and found:
                 if isinstance(outcomes, Generator):
                     outcomes.close()
-                return pixels, failures
-            pixels[row] = sample
-    return pixels, failures
+                return found, ended
+            found[places[row][index]] = outcome, place
+    return found, ended
 
 
-def _batch(held: Sequence[dict[int, Any]], rows: list[int], length: int) -> Batch:
-    pixels = tuple([camera[row] for row in rows] for camera in held)
-    samples = (sample for camera in pixels for sample in camera)
-    nbytes = sum(len(s) * s[0].nbytes if isinstance(s, list) else s.nbytes for s in samples)
-    return Batch(Samples.unknown(rows, [0] * len(rows), length), pixels, nbytes)
+def _batch(
+    held: Sequence[_Held], columns: Sequence[PixelColumn], samples: Samples, positions: Ints
+) -> Batch:
+    """It has the first camera's values, and where the other cameras' frames lie."""
+    cameras = [[camera[at] for at in positions.tolist()] for camera in held]
+    pixels = tuple([batch.pixels[0][at] for batch, at in camera] for camera in cameras)
+    nbytes = sum(batch.nbytes // len(batch.samples) for camera in cameras for batch, _ in camera)
+    values = {
+        name: [batch.values[name][at] for batch, at in cameras[0]]
+        for name in cameras[0][0][0].values
+    }
+    for column, camera in zip(columns[1:], cameras[1:], strict=True):
+        for name, kind in zip(position_columns(column.name), ("frames", "times"), strict=True):
+            own = [
+                getattr(batch.samples, kind)[at, : batch.samples.length[at]] for batch, at in camera
+            ]
+            values[name] = own if column.clip_length else [each[0] for each in own]
+    return Batch(samples[positions], pixels, nbytes, values)

@@ -11,13 +11,21 @@ from functools import partial
 from raydecode.errors import VideoError
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import ExtractOptions, FrameOptions
-from raydecode.reader.cameras import joined
+from raydecode.reader.cameras import aligned, steps
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.opener import Opener
 from raydecode.reader.requests import Requests, WorkUnit, requests_of
-from raydecode.reader.samples import Batch, Outcome, Selection, only_wanted, outcomes_of
+from raydecode.reader.samples import (
+    Batch,
+    CameraRequests,
+    Outcome,
+    Selection,
+    only_wanted,
+    outcomes_of,
+)
 from raydecode.reader.spec import JobSpec
 from raydecode.reader.stages.row import stages_for, through
+from raydecode.reader.stages.select import only_select
 from raydecode.reader.stages.stage import Events, Reading
 from raydecode.reader.stages.transform import Transform
 from raydecode.reader.versions import version_of
@@ -143,8 +151,10 @@ class Engine:
             unit.entries.get(index_store.key_of(key)) if unit.entries else unit.entry
         )
         video = self.opener.take(key, requests.size, version, required=entry, tables=tables)
+        only_chooses = isinstance(requests, CameraRequests) and requests.given is None
+        stages = [only_select] if only_chooses else stages_for(spec, reading.column.camera).of_video
         try:
-            return video, through(stages_for(spec).of_video, iter(()), reading.of(requests, video))
+            return video, through(stages, iter(()), reading.of(requests, video))
         except BaseException:
             video.close()
             raise
@@ -203,11 +213,16 @@ def read_unit(
         return through(stages_for(spec).of_unit, outcomes, reading)
 
     columns = spec.pixel_columns
+    if not (videos or len(unit.rows)):
+        return iter(())
     cameras = [videos or requests_of(unit.rows, column.camera or 0) for column in columns]
     stats.videos += sum(not requests.problem for each in cameras for requests in each)
-    outcomes = read(columns[0], cameras[0])
-    if spec.has_cameras:
-        outcomes = joined(read, columns, cameras, outcomes, len(unit.rows))
+    if spec.has_steps:
+        outcomes = steps(read, columns, cameras, len(unit.rows))
+    elif spec.has_cameras:
+        outcomes = aligned(read, spec, cameras, unit.rows)
+    else:
+        outcomes = read(columns[0], cameras[0])
     return _counted(outcomes, spec, stats)
 
 

@@ -217,7 +217,16 @@ class FrameReader:
     def _by_index(self) -> JobSpec:
         """The spec of rows that name a video and a frame's index."""
         of_manifests = "columns", "keep_columns", "column_names", "delimiter", "uri_template"
-        unused = *of_manifests, "sample", "audio", "measure", "drop", "annotations"
+        unused = (
+            *of_manifests,
+            "sample",
+            "audio",
+            "measure",
+            "drop",
+            "annotations",
+            "cameras",
+            "max_skew",
+        )
         plain = {**dict.fromkeys(unused), "tolerance": 0}
         empty = {"uri": pa.array([], pa.string()), "frame_index": pa.array([], pa.int64())}
         spec, _ = opened(pa.table(empty), self._options.model_copy(update=plain))

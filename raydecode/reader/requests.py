@@ -106,7 +106,8 @@ def by_video(rows: pa.Table, camera: int = 0) -> tuple[Ints, Ints]:
     Videos are sorted by URI and offset. Rows with a problem are grouped apart.
     """
     uri, problem = (_ranks(rows[names.of_camera(n, camera)]) for n in (names.URI, names.PROBLEM))
-    keys = [problem, _numbers(rows, names.LENGTH, -1), _numbers(rows, names.OFFSET, 0), uri]
+    length, offset = (names.camera_column(rows, n, camera) for n in (names.LENGTH, names.OFFSET))
+    keys = [problem, _filled(length, -1), _filled(offset, 0), uri]
     order = np.lexsort(keys)
     changes = np.logical_or.reduce([np.diff(key[order]) != 0 for key in keys])
     bounds = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(order)]])
@@ -117,9 +118,11 @@ def videos_at(
     rows: pa.Table, positions: Ints, camera: int = 0
 ) -> Iterator[tuple[VideoRef, int | None, str | None]]:
     """The video of each of these rows, its size, and the row's problem."""
-    uri, problem = (names.of_camera(name, camera) for name in (names.URI, names.PROBLEM))
-    chosen = rows.select([uri, names.OFFSET, names.LENGTH, names.SIZE, problem]).take(positions)
-    for path, offset, length, size, cause in zip(*chosen.to_pydict().values(), strict=True):
+    wanted = names.URI, names.OFFSET, names.LENGTH, names.SIZE, names.PROBLEM
+    chosen = pa.table([names.camera_column(rows, name, camera) for name in wanted], wanted)
+    for path, offset, length, size, cause in zip(
+        *chosen.take(positions).to_pydict().values(), strict=True
+    ):
         yield VideoRef(path or "", offset, length), size, cause
 
 
@@ -168,9 +171,12 @@ def _ranks(column: pa.ChunkedArray) -> NDArray[Any]:
 
 
 def _numbers(rows: pa.Table, name: str, null: float) -> NDArray[Any]:
-    if name not in rows.schema.names or rows[name].null_count == len(rows):
-        return np.full(len(rows), null)
-    column = rows[name]
+    return _filled(rows[name], null) if name in rows.schema.names else np.full(len(rows), null)
+
+
+def _filled(column: pa.ChunkedArray, null: float) -> NDArray[Any]:
+    if column.null_count == len(column):
+        return np.full(len(column), null)
     values: NDArray[Any] = (column.fill_null(null) if column.null_count else column).to_numpy()
     return values
 

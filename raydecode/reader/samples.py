@@ -85,6 +85,16 @@ class Samples:
 _FIELDS = tuple(field.name for field in fields(Samples))
 
 
+@dataclass(frozen=True, kw_only=True)
+class CameraRequests(Requests):
+    """What rows with several cameras ask of one: to choose their samples, or to give those."""
+
+    given: Samples | None = None
+    """The first camera's, once they are chosen. Their times have both cameras' offsets in them."""
+    origins: Ints | None = None
+    """For each, the log time of the first camera's first frame, or 0 if that is in no log."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """Samples with their pixels: by pixel column, an array or a list of frames for each sample.

@@ -30,6 +30,7 @@ OUTPUT_COLUMNS: tuple[type[OutputColumn], ...] = (
     base.Epoch,
     base.FramePosition,
     base.ClipPosition,
+    base.CameraPosition,
     optional.View,
     optional.Value,
     geometry.Affine,
@@ -71,6 +72,11 @@ class JobSpec:
     def has_cameras(self) -> bool:
         return self.pixel_columns[0].camera is not None
 
+    @property
+    def has_steps(self) -> bool:
+        """Whether its rows are LeRobot's, which name a time for each camera."""
+        return self.pixel_columns[0].is_step
+
     @cached_property
     def has_logs(self) -> bool:
         return any("log_time" in column.names for column in self.columns[1:])
@@ -91,9 +97,9 @@ class JobSpec:
         return (self.samples_per_row or 0) * self.frames_per_sample if is_known else None
 
     def frames_in(self, samples: Samples) -> int:
-        return (
-            len(samples) * self.frames_per_sample if self.has_cameras else int(samples.length.sum())
-        )
+        if self.has_steps:
+            return len(samples) * self.frames_per_sample
+        return int(samples.length.sum()) * len(self.pixel_columns)
 
     @property
     def row_bytes(self) -> int:
@@ -137,7 +143,13 @@ class JobSpec:
         def settled(column: OutputColumn) -> OutputColumn:
             if isinstance(column, base.ClipPosition):
                 return base.ClipPosition(is_variable)
-            if not isinstance(column, PixelColumn) or column.camera is not None:
+            if isinstance(column, base.CameraPosition):
+                return replace(
+                    column,
+                    clip_length=clip_length_of(options.sample) or column.clip_length,
+                    is_variable=is_variable,
+                )
+            if not isinstance(column, PixelColumn) or column.is_step:
                 return column
             clip_length = clip_length_of(options.sample) or column.clip_length
             pixels = PixelSpec.of(options)
@@ -165,6 +177,10 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
     """
     added = [column for kind in OUTPUT_COLUMNS for column in kind.for_job(options, manifest)]
     taken = {*reserved, *(name for column in added for name in column.names)}
+    everything = [ROW_ID, *reserved, *(name for column in added for name in column.names)]
+    for camera in manifest.cameras:
+        if everything.count(camera) > 1:
+            raise OptionError(f"a camera can't be named {camera!r}, as raydecode adds that column")
     names = manifest.schema.names if options.keep_columns is None else options.keep_columns
     present = set(manifest.schema.names)
     for name in names:
@@ -226,7 +242,9 @@ def _opened(source: object, options: SourceOptions, lerobot: bool, allow_empty: 
             raise OptionError("column_names and uri_template are for tables, not LeRobot datasets")
         if options.delimiter:
             raise OptionError("delimiter is for CSV files, not LeRobot datasets")
-        return open_lerobot(source, storage_options=options.storage_options, **given)
+        return open_lerobot(
+            source, cameras=options.cameras, storage_options=options.storage_options, **given
+        )
     for name, value in given.items():
         if value is not None:
             raise OptionError(f"{name} is for LeRobot datasets, and this has no meta/info.json")
@@ -239,6 +257,9 @@ def _opened(source: object, options: SourceOptions, lerobot: bool, allow_empty: 
         root=options.root,
         storage_options=options.storage_options,
         allow_empty=allow_empty,
+        cameras=options.cameras
+        if getattr(options, "stream_index", None) is None
+        else options.cameras or (),
     )
     reads_files = not isinstance(options, FrameOptions) or options.index or options.proxies
     if manifest.table_videos and reads_files:

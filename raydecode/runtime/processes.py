@@ -17,7 +17,7 @@ import cloudpickle
 import psutil
 
 from raydecode.errors import RunError
-from raydecode.manifest import LeRobotManifest, Manifest
+from raydecode.manifest import Manifest
 from raydecode.options.models import ClusterOptions
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
 from raydecode.runtime.executor import Executor, try_backend
@@ -91,9 +91,8 @@ def usable_cores() -> int:
 
 def _videos(manifest: Manifest) -> Iterator[tuple[VideoRef, int]]:
     """The manifest's videos, perhaps with repeats, and about the bytes of each."""
-    cameras = len(manifest.cameras) if isinstance(manifest, LeRobotManifest) else 1
     for rows in (rows for shard in manifest.select(()).shards for rows in shard.read()):
-        for camera in range(cameras):
+        for camera in range(manifest.num_videos):
             order, bounds = by_video(rows, camera)
             for video, size, _ in videos_at(rows, order[bounds[:-1]], camera):
                 if size is None and video.is_in_file and is_local(video.uri):

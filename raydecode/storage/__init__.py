@@ -133,7 +133,7 @@ class Storage:
                 reply.whole.close()
             return reply.version if wants_version else reply.total
 
-        distinct = list(set(uris))
+        distinct = list(set(filter(None, uris)))
         with ThreadPoolExecutor(CONNECTIONS) as threads:
             found = (map if all(map(is_local, distinct)) else threads.map)(look, distinct)
             return {

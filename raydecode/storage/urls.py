@@ -71,6 +71,10 @@ def is_log(uri: str) -> bool:
     return path_of(split_topic(uri)[0]).lower().endswith(".mcap")
 
 
+def is_whole_log(uri: str) -> bool:
+    return is_log(uri) and not split_topic(uri)[1]
+
+
 def host_of(url: str) -> str:
     """A web server's name and port, or a bucket's name."""
     match = _HOST.match(url)

@@ -36,6 +36,8 @@ def find_header(file: InputFile, text: str, columns: ColumnRoles) -> Header:
     if columns.header:
         return _given_header(file, lines, columns)
     video, delimiters = normalised(columns.video), columns.delimiter or _DELIMITERS
+    if columns.cameras and not any(video in normalised(line) for line in lines):
+        video = normalised(columns.cameras[0])
     # The first line with several names wins, since a title may be just the column's name.
     candidates = [
         ((sum(bool(cell.strip()) for cell in cells) == 1, number, -len(cells)), delimiter, cells)

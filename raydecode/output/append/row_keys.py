@@ -135,6 +135,7 @@ class Keyer:
         source = [sources.setdefault(each, len(sources)) for each in zip(*videos, strict=True)]
         asked = [*_ASKED, *(names.of_camera(names.TIMESTAMP, n) for n in cameras[1:])]
         asked += [names.of_camera(names.PROBLEM, n) for n in cameras]
+        asked += [name for name in rows.schema.names if name.startswith(names.CLOCK)]
         place = [*self._place, *(names.of_camera(names.URI, n) for n in cameras)]
         return (
             rows[names.ROW_ID].to_numpy(),
@@ -148,9 +149,15 @@ class Keyer:
         self, rows: pa.Table, with_secrets: pa.Table, camera: int, versions: Sequence[Sequence[Any]]
     ) -> Iterator[Video]:
         uri, problem = (names.of_camera(name, camera) for name in (names.URI, names.PROBLEM))
-        cell = None if self._manifest.listed else self._manifest.roles.get("uri")
-        columns = [rows[uri], with_secrets[uri], rows[names.OFFSET], rows[names.LENGTH]]
-        columns += [rows[names.SIZE], rows[problem].is_null()]
+        cell = (
+            None
+            if self._manifest.listed
+            else self._manifest.roles.get(names.of_camera("uri", camera))
+        )
+        extent = (
+            names.camera_column(rows, n, camera) for n in (names.OFFSET, names.LENGTH, names.SIZE)
+        )
+        columns = [rows[uri], with_secrets[uri], *extent, rows[problem].is_null()]
         for name in ("name" if self._is_tar else None, cell):
             columns.append(rows[name] if name else pa.nulls(len(rows)))
         known: dict[tuple[Any, ...], Video] = {}

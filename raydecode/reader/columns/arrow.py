@@ -256,15 +256,15 @@ def decoded(
     return table
 
 
-def with_clips_sound(table: pa.Table, rate: int, channels: int) -> pa.Table:
-    """A part's table of MP4 files, with their sound as ``audio``."""
-    if "clip" not in table.schema.names:
+def with_clips_sound(table: pa.Table, clip: str, rate: int, channels: int) -> pa.Table:
+    """A part's table of MP4 files, with the sound of the column ``clip`` as ``audio``."""
+    if clip not in table.schema.names:
         return table
     sounds = [
         mp4_clip.decoded_sound(cell.as_py(), rate, channels) if cell.is_valid else None
-        for cell in table["clip"]
+        for cell in table[clip]
     ]
-    place = table.schema.get_field_index("clip") + 1
+    place = table.schema.get_field_index(clip) + 1
     return table.add_column(place, "audio", tensor_column(sounds, None))
 
 

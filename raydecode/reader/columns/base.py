@@ -169,13 +169,43 @@ class ClipPosition(OutputColumn):
 
 
 @dataclass(frozen=True)
+class CameraPosition(OutputColumn):
+    """The index and time of a further camera's frame in its own video, or lists for a clip."""
+
+    camera: str
+    clip_length: int | None
+    is_variable: bool
+
+    @classmethod
+    def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
+        further = [] if isinstance(manifest, LeRobotManifest) else [*manifest.cameras][1:]
+        length, is_variable = _clip_length(options, manifest), has_variable_length(options.sample)
+        return [cls(camera, length, is_variable) for camera in further]
+
+    @property
+    def names(self) -> Sequence[str]:
+        return position_columns(self.camera)
+
+    def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
+        kinds = [pa.int64(), pa.float64()]
+        if self.clip_length:
+            kinds = [pa.list_(kind, -1 if self.is_variable else self.clip_length) for kind in kinds]
+        pairs = zip(self.names, kinds, strict=True)
+        return {name: pa.array(rows.value(name), kind) for name, kind in pairs}
+
+
+def position_columns(camera: str) -> tuple[str, str]:
+    return f"{camera}_frame_index", f"{camera}_frame_time"
+
+
+@dataclass(frozen=True)
 class PixelColumn(OutputColumn):
-    """Decoded pixels: ``frame``, ``clip``, or one camera of a LeRobot dataset."""
+    """Decoded pixels: ``frame``, ``clip``, or a camera's."""
 
     name: str
     clip_length: int | None
     camera: int | None
-    """Which of a row's videos it comes from, if the row has one for each camera."""
+    """Which of a row's videos it comes from, if the row has several or is a LeRobot step."""
     frame_shape: tuple[int, int] | None
     """Every frame's height and width, if the options decide them."""
     encoder: Encoder | None
@@ -183,6 +213,8 @@ class PixelColumn(OutputColumn):
     pixels: PixelSpec
     is_variable: bool
     """Each clip has a length of its own, and ``clip_length`` is 1."""
+    is_step: bool = False
+    """It is of a LeRobot dataset, whose rows name each camera's times."""
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
@@ -195,11 +227,15 @@ class PixelColumn(OutputColumn):
         columns = [cls(name, length, None, shape, encoder, PixelSpec.of(options), is_variable)]
         if isinstance(manifest, LeRobotManifest):
             columns = [
-                replace(columns[0], name=name, clip_length=length, camera=number)._for_depth(
-                    options, manifest.depth_levels.get(name)
-                )
+                replace(
+                    columns[0], name=name, clip_length=length, camera=number, is_step=True
+                )._for_depth(options, manifest.depth_levels.get(name))
                 for number, (name, length) in enumerate(manifest.cameras.items())
             ]
+        elif len(cameras := [*manifest.cameras]) > 1:
+            columns = [replace(columns[0], name=each, camera=n) for n, each in enumerate(cameras)]
+        elif cameras:
+            columns = [replace(columns[0], name=cameras[0])]
         for column in columns:
             column._check(options)
         return columns
@@ -213,7 +249,7 @@ class PixelColumn(OutputColumn):
             except VideoError as error:
                 raise OptionError(error.cause) from None
         elif not self.clip_length:
-            if self.camera is not None:
+            if self.is_step:
                 cause = f"{self.name} has one frame a step; give it delta_timestamps"
             elif options.sample:
                 cause = "the sampler gives single frames; give one that makes clips"
@@ -322,6 +358,7 @@ def _check_sampler(options: FrameOptions, manifest: Manifest) -> None:
         for name in ("audio", "measure", "drop", "views", "annotations", "geometry"):
             if getattr(options, name) != FrameOptions.model_fields[name].default:
                 raise OptionError(f"{name} is for one video a row, and a LeRobot step has cameras")
+    _check_cameras(options, manifest)
     if manifest.wants_frames and (
         "duplicate" in (options.drop or ())
         or (options.compares_samples and options.measure and not _clip_length(options, manifest))
@@ -345,3 +382,18 @@ def _check_sampler(options: FrameOptions, manifest: Manifest) -> None:
             raise OptionError("Window needs one frame a row to surround, but the rows hold lists")
     if options.tolerance and manifest.wants_frames:
         raise OptionError("tolerance is for samplers, but the manifest names its frames exactly")
+
+
+def _check_cameras(options: FrameOptions, manifest: Manifest) -> None:
+    if isinstance(manifest, LeRobotManifest) or len(manifest.cameras) < 2:
+        if options.max_skew is not None and manifest.num_rows:
+            raise OptionError("max_skew is for several topics or columns of paths; name cameras")
+    elif options.geometry or options.geometry_columns:
+        raise OptionError(
+            "a box, annotations and geometry are in the pixels of one video; name one camera"
+        )
+    elif options.compares_samples:
+        raise OptionError(
+            "Scenes, whole spans, motion and duplicate read one video through; name one camera, "
+            "or choose another sampler"
+        )

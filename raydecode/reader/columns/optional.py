@@ -134,8 +134,9 @@ class FileName(OutputColumn):
         found: list[Any] = []
         files = column.frames if self._is_list else 1
         for at, (uri, offset, row_id) in enumerate(videos):
-            if column.camera is None:
+            if not column.is_step:
                 stem = f"frame-{samples.frames[at, 0]:06d}_{row_id}-{samples.index[at]}"
+                stem += f"_{column.camera}" if column.camera else ""
                 outer, inner = _nested(row_id), _nested(int(samples.index[at]) * files)
             else:
                 stem = f"step-{row_id:08d}_{column.camera}"
@@ -192,7 +193,11 @@ class Results(OutputColumn):
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
-        has_results = options.transform and not isinstance(manifest, LeRobotManifest)
+        has_results = (
+            options.transform
+            and manifest.num_videos == 1
+            and not isinstance(manifest, LeRobotManifest)
+        )
         has_lengths = isinstance(options.sample, Clips) and len(options.sample.lengths) > 1
         has_buckets = has_lengths or isinstance(options.size, Buckets)
         return [cls(isinstance(options, ExtractOptions), has_buckets)] if has_results else []

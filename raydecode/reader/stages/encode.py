@@ -54,7 +54,7 @@ def _exported(one: Batch, reading: Reading) -> Batch:
         assert reading.column.encoder
         length = reading.column.encoder.checked(clip, is_clip=True)[0]
         clip = encoded(clip, _retimed(playback, int(one.samples.length[0]), length), reading)
-    if options.audio:
+    if options.audio and not reading.column.camera:
         began = time.perf_counter()
         (sound,) = values.pop("audio") if options.keeps_sound_in_clips else values["audio"]
         if values["has_audio"][0]:
@@ -101,6 +101,8 @@ def playback_of(one: Samples, reading: VideoReading) -> Playback:
     (start, end), aspect = one.span[0].tolist(), pixel_aspect(reading)
     if rate := rate_of(sampler):
         return Playback(rate, None, aspect)
+    if reading.column.camera and not reading.column.is_step:  # It keeps the first camera's pace.
+        return Playback(length / max(end - start, 1e-6), None, aspect)
     is_spread = isinstance(sampler, Fps | Uniform | Linspace) or (
         isinstance(sampler, Scenes) and sampler.frames
     )

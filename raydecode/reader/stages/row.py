@@ -28,8 +28,11 @@ class Stages(NamedTuple):
     """These then run on the outcomes of all the unit's videos, outside the guard."""
 
 
-def stages_for(spec: JobSpec) -> Stages:
-    """Lists a job's stages in order. Frames are decoded only as `assemble` asks for them."""
+def stages_for(spec: JobSpec, camera: int | None = None) -> Stages:
+    """Lists a job's stages in order. Frames are decoded only as `assemble` asks for them.
+
+    Of several cameras, only the first is measured, and gives the sound.
+    """
     options = spec.options
     exports = spec.pixel_columns[0].is_mp4
     on_host: list[Stage] = [] if spec.leave_on_device else [to_host]
@@ -37,15 +40,15 @@ def stages_for(spec: JobSpec) -> Stages:
     of_unit: list[Stage] = []
 
     of_video.append(assemble_scenes if isinstance(options.sample, Scenes) else assemble)
-    if spec.has_logs:
+    if spec.has_logs and not camera:
         of_video.append(add_log_times)
     if options.geometry or options.annotations:
         of_video.append(annotate)
-    if options.measure or options.drop:
+    if (options.measure or options.drop) and not camera:
         of_video.append(partial(measure, names=measures_of(options)))
-    if options.drop:
+    if options.drop and not camera:
         of_video.append(drop)
-    if options.audio:
+    if options.audio and not camera:
         of_video.append(add_sound)
     if exports:
         of_video.append(add_playback)

@@ -12,6 +12,7 @@ from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.requests import Requests
 from raydecode.reader.samples import (
     Batch,
+    CameraRequests,
     Failure,
     Samples,
     Selection,
@@ -25,10 +26,21 @@ from raydecode.video import limits
 from raydecode.video.index.model import Ints, Loss
 from raydecode.video.index.timeline import Timeline, between
 
+CHOSEN = "chosen"
+_ROUNDING_SECONDS = 1e-6
+
 
 def select(events: Events, reading: VideoReading) -> Events:
     """Runs the sampler, and gives the video's `Selection`. Being first, it gets no events."""
     return iter([*events, selection_of(reading)])
+
+
+def only_select(events: Events, reading: VideoReading) -> Events:
+    """All the stages of a first camera that only chooses. Its batch is dropped as `CHOSEN`."""
+    yield (selection := selection_of(reading))
+    if count := len(selection.samples):
+        origins = {"origin": [reading.video.index.origin] * count}
+        yield Batch(selection.samples, (), 0, origins, dropped=CHOSEN)
 
 
 def selection_of(reading: VideoReading) -> Selection:
@@ -40,6 +52,11 @@ def selection_of(reading: VideoReading) -> Selection:
     selector = _Selector(options, reading.column, requests, video.timeline, video.index.survey.loss)
     if isinstance(options.sample, Scenes):
         return Selection(Samples.join([], 1), selector.failures, selector.rows_with_frames())
+    if isinstance(requests, CameraRequests) and requests.given is not None:
+        samples = selector.nearest(requests, video.index.origin)
+        return Selection(
+            samples[np.argsort(samples.frames.max(axis=1), kind="stable")], selector.failures
+        )
     with reading.sampling:
         parts = (
             selector.named() if reading.spec.wants_frames else selector.sampled(reading.unit.epoch)
@@ -126,6 +143,30 @@ class _Selector:
             samples = replace(samples, span=np.where(has_own[:, None], given, span))
         return [samples[good].in_views(self.options.views)]
 
+    def nearest(self, requests: CameraRequests, origin: int) -> Samples:
+        """The given samples, with this camera's frames. Those that it has none near fail."""
+        given, whole, skew = requests.given, self.whole, self.options.max_skew
+        assert given is not None
+        assert requests.origins is not None
+        shift = (requests.origins - origin)[:, None] / 1e9
+        wanted, most = given.times + shift, whole.frame_seconds if skew is None else skew
+        frames = self._nearest(wanted)
+        if not self.column.camera:  # Its index may have been corrected since it chose them.
+            frames, most = np.minimum(given.frames, whole.num_frames - 1), 0
+        off = abs(whole.times[frames] - wanted)
+        is_far = np.asarray((off > most + _ROUNDING_SECONDS).any(axis=1))
+        for at in np.flatnonzero(is_far).tolist():
+            step = off[at].argmax()
+            cause = (
+                f"the frame of {self.column.name} that is nearest to its {wanted[at, step]:.3f} s "
+                f"is {off[at, step]:.3f} s away, and max_skew is {most:.3g}"
+            )
+            error = VideoError("out_of_range" if self.column.camera else "changed", cause)
+            self.failures.append(sample_failed(given, at, error.of(requests.video)))
+        return replace(given, frames=frames, times=whole.times[frames], span=given.span + shift)[
+            ~is_far
+        ]
+
     def sampled(self, epoch: int) -> list[Samples]:
         """The samples that the sampler chooses from each row's span."""
         requests, options = self.requests, self.options
@@ -196,10 +237,14 @@ class _Selector:
     def _frames_at(self, times: np.ndarray) -> Ints:
         """The frame at each time, or -1 for a time outside the video."""
         whole = self.whole
-        if self.column.camera is None:
+        if not self.column.is_step:
             return np.where(whole.covers(times), whole.frames_at(times), -1)
-        frames = np.searchsorted((whole.times[1:] + whole.times[:-1]) / 2, times)
+        frames = self._nearest(times)
         return np.where(abs(whole.times[frames] - times) <= 0.5 / whole.fps, frames, -1)
+
+    def _nearest(self, times: np.ndarray) -> Ints:
+        """Of two that are as near, the earlier."""
+        return np.searchsorted((self.whole.times[1:] + self.whole.times[:-1]) / 2, times)
 
     def _bounds_around(self, at: int, frame: int) -> tuple[int, int]:
         span = _span_of(self.requests, at, self.whole)
@@ -217,7 +262,7 @@ class _Selector:
 
     def _no_such_time(self, time: float) -> VideoError:
         cause = f"{time:g} s was asked for, but the video lasts {self.whole.end:g} s"
-        if 0 < time < self.whole.end and self.column.camera is not None:
+        if 0 < time < self.whole.end and self.column.is_step:
             cause = f"no frame lies within half a frame of {time:g} s"
         return self._beyond(cause, time > 0)
 

@@ -128,7 +128,7 @@ def _check_names(spec: JobSpec, named: Mapping[Any, Any], plain: bool) -> None:
     if plain and not named:
         return
     if spec.has_cameras:
-        raise OptionError("with a LeRobot dataset, the transform must return each camera's frames")
+        raise OptionError("with cameras, the transform must return each camera's frames")
     if named and spec.options.on_error == "keep" and spec.pixel_columns[0].encoder:
         raise OptionError("a failed sample's nulls need the results' types; use on_error skip")
     taken = {name for column in spec.columns for name in column.names}

@@ -167,6 +167,12 @@ class VideoIndex:
     def packets(self) -> Packets:
         return self.survey.packets
 
+    @property
+    def origin(self) -> int:
+        """In a log, the ``log_time`` of the first frame. Otherwise 0."""
+        is_logged = self.survey.stream.container == LOG
+        return int(self.packets.pts[self.frame_packet[0]]) if is_logged else 0
+
     @cached_property
     def packet_frame(self) -> Ints:
         """The frame that each packet gives, or -1."""
