@@ -7,6 +7,7 @@ docs/api.md.
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
 from raydecode.errors import OptionError
@@ -15,6 +16,7 @@ from raydecode.jobs.dataset import extracted_dataset, frames_dataset
 from raydecode.jobs.estimate import Estimate, run_plan
 from raydecode.jobs.extract import Extraction
 from raydecode.jobs.index import IndexJob
+from raydecode.jobs.lerobot_stats import pooled_stats
 from raydecode.jobs.proxy import ProxyJob
 from raydecode.jobs.run import run_job
 from raydecode.options import validated
@@ -26,6 +28,7 @@ from raydecode.options.models import (
     DatasetOptions,
     ExtractKeywords,
     ExtractOptions,
+    FrameOptions,
     IndexKeywords,
     JobOptions,
     LeRobotKeywords,
@@ -39,9 +42,13 @@ from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from PIL.Image import Image
     from pyarrow import Table
     from ray.data import Dataset
+
+_Roots = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def read_frames(manifest: object, **options: Unpack[DatasetKeywords]) -> Dataset:
@@ -72,13 +79,14 @@ def read_frames(manifest: object, **options: Unpack[DatasetKeywords]) -> Dataset
     return frames_dataset(manifest_of(manifest, checked), checked)
 
 
-def read_lerobot(root: str | os.PathLike[str], **options: Unpack[LeRobotKeywords]) -> Dataset:
+def read_lerobot(root: _Roots, **options: Unpack[LeRobotKeywords]) -> Dataset:
     """A LeRobot dataset, v2.1 or v3.0, with its cameras decoded.
 
     >>> dataset = read_lerobot(root, delta_timestamps={"observation.images.top": [-0.1, 0.0]})
 
     Args:
-        root: The folder or URL that holds ``meta/info.json``.
+        root: The folder or URL that holds ``meta/info.json``; or a list of them, which adds
+            ``dataset_index``.
         **options: ``episodes`` and ``cameras`` choose what is read, and ``delta_timestamps`` turns
             features into windows of steps. The others are as in `read_frames`.
 
@@ -91,6 +99,35 @@ def read_lerobot(root: str | os.PathLike[str], **options: Unpack[LeRobotKeywords
     """
     checked = validated(DatasetOptions, options)
     return frames_dataset(manifest_of(root, checked, lerobot=True), checked)
+
+
+def lerobot_stats(
+    root: _Roots,
+    *,
+    cameras: Sequence[str] | None = None,
+    storage_options: StorageOptions | None = None,
+) -> dict[str, dict[str, NDArray[np.float64]]]:
+    """The pooled statistics of LeRobot datasets, in the units that `read_lerobot` gives.
+
+    >>> stats = lerobot_stats(["lab/pick", "s3://bucket/place"])
+    >>> (batch["action"] - stats["action"]["mean"]) / stats["action"]["std"]
+
+    Args:
+        root: A dataset's folder or URL, or a list of them.
+        cameras: Those to measure. Default: all.
+        storage_options: Settings for fsspec.
+
+    Returns:
+        For each feature and camera that all the datasets have, its ``mean``, ``std``, ``min`` and
+        ``max`` over their steps. A camera's are by channel, from 0 to 255 or in metres, and are
+        measured on 256 steps of each dataset.
+
+    Raises:
+        ManifestError: A dataset has no statistics, or a feature has several shapes.
+        RaydecodeError: The others, as in `read_frames`.
+    """
+    options = validated(FrameOptions, {"cameras": cameras, "storage_options": storage_options})
+    return pooled_stats([root] if isinstance(root, str | os.PathLike) else root, options)
 
 
 def extract(

@@ -23,10 +23,12 @@ from raydecode.manifest.inputs import InputFile, errors_named, is_http
 from raydecode.manifest.other_videos import videos_among
 from raydecode.manifest.values import resolve_uri
 from raydecode.storage.filesystems import filesystem
+from raydecode.storage.folder import Folder, Forbidden
 from raydecode.storage.frame_files import is_image, is_pattern
 from raydecode.storage.urls import (
     StorageOptions,
     absolute,
+    chain_problem,
     is_local,
     is_whole_log,
     redact,
@@ -91,6 +93,24 @@ def videos_in(location: str, storage_options: StorageOptions | None) -> list[str
             "`raydecode status` an extraction"
         )
     return [each for uri in sorted(file.location for file in files) for each in with_topics(uri)]
+
+
+def file_in(source: object, name: str, storage_options: StorageOptions | None) -> bytes | None:
+    """The contents of a file that marks a kind of folder, if the source is a folder that has it."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        return None
+    if chain_problem(os.fspath(source)):
+        return None
+    folder = Folder(source, storage_options)
+    if folder.is_local:
+        if not os.path.isfile(f"{folder.location}/{name}"):
+            return None
+    elif is_http(folder.location) or classify(InputFile(folder.location))[0] != Rank.UNKNOWN:
+        return None
+    try:
+        return folder.read(name)
+    except Forbidden:
+        return None  # S3 answers 403 for a missing key if the caller may not list.
 
 
 def classify(file: InputFile) -> tuple[Rank, tuple[Format, ...]]:

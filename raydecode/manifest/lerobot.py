@@ -7,7 +7,6 @@ is the steps around a row's own that ``delta_timestamps`` asks for.
 import io
 import itertools
 import math
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,9 +21,8 @@ from PIL import Image
 
 from raydecode.errors import ManifestError, OptionError, RunError
 from raydecode.manifest import rows as names
-from raydecode.manifest.discover import classify
-from raydecode.manifest.formats import Piece, Rank
-from raydecode.manifest.inputs import InputFile, is_http
+from raydecode.manifest.discover import file_in
+from raydecode.manifest.formats import Piece
 from raydecode.manifest.lerobot_meta import (
     INFO,
     Episode,
@@ -36,7 +34,7 @@ from raydecode.manifest.manifest import Manifest, Shard
 from raydecode.manifest.rows import ROW_ID, RowLayout, user_columns
 from raydecode.manifest.schema import conform, is_list, plain
 from raydecode.storage import versioned
-from raydecode.storage.folder import Folder, Forbidden
+from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions
 
 _SHARD_ROWS = 100_000
@@ -58,8 +56,12 @@ def open_lerobot(
     cameras: Sequence[str] | None = None,
     delta_timestamps: Mapping[str, Sequence[float]] | None = None,
     storage_options: StorageOptions | None = None,
+    order: Sequence[str] = (),
 ) -> LeRobotManifest:
-    """Reads a dataset's metadata, and cuts its episodes into shards."""
+    """Reads a dataset's metadata, and cuts its episodes into shards.
+
+    ``order`` is that of another dataset's cameras, which these are to have too.
+    """
     folder = Folder(root, storage_options)
     meta = read_metadata(folder)
     chosen = _select_episodes(meta, episodes)
@@ -67,6 +69,7 @@ def open_lerobot(
         raise ManifestError(f"{folder}: there is no step to read: it, or episodes, is empty")
     _check_names(cameras or (), meta.cameras, "cameras", "camera with video")
     cameras = list(dict.fromkeys(meta.cameras if cameras is None else cameras))
+    cameras = [*(key for key in order if key in cameras), *(k for k in cameras if k not in order)]
     if not cameras:
         raise OptionError(
             f"{folder}: there is no camera to decode; those stored as images don't count"
@@ -112,18 +115,9 @@ def open_lerobot(
 
 
 def is_lerobot(source: object, storage_options: StorageOptions | None) -> bool:
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        return False
-    folder = Folder(source, storage_options)
-    if folder.is_local:
-        if not os.path.isfile(f"{folder.location}/{INFO}"):
-            return False
-    elif is_http(folder.location) or classify(InputFile(folder.location))[0] != Rank.UNKNOWN:
-        return False
-    try:
-        return b"codebase_version" in (folder.read(INFO) or b"")
-    except Forbidden:
-        return False  # S3 answers 403 for a missing key if the caller may not list.
+    """Whether it is a dataset's folder, or a list that begins with one."""
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    return b"codebase_version" in (file_in(first, INFO, storage_options) or b"")
 
 
 def _stored_steps(folder: Folder, episodes: Sequence[Episode]) -> list[tuple[str, pa.Table]]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
 from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
+from raydecode.manifest.lerobot_union import open_all
 from raydecode.manifest.manifest import sample_urls
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.manifest.table_videos import TableVideos
@@ -234,7 +236,9 @@ def manifest_of(
 
 
 def _opened(source: object, options: SourceOptions, lerobot: bool, allow_empty: bool) -> Manifest:
-    given = {name: getattr(options, name, None) for name in LeRobotOptions.model_fields}
+    given: dict[str, Any] = {
+        name: getattr(options, name, None) for name in LeRobotOptions.model_fields
+    }
     if lerobot or is_lerobot(source, options.storage_options):
         if options.columns or options.root:
             raise OptionError("a LeRobot dataset says where its videos are; drop columns and root")
@@ -242,9 +246,10 @@ def _opened(source: object, options: SourceOptions, lerobot: bool, allow_empty: 
             raise OptionError("column_names and uri_template are for tables, not LeRobot datasets")
         if options.delimiter:
             raise OptionError("delimiter is for CSV files, not LeRobot datasets")
-        return open_lerobot(
-            source, cameras=options.cameras, storage_options=options.storage_options, **given
-        )
+        given |= {"cameras": options.cameras, "storage_options": options.storage_options}
+        if isinstance(source, list | tuple):
+            return open_all(source, getattr(options, "keep_columns", ()), **given)
+        return open_lerobot(source, **given)
     for name, value in given.items():
         if value is not None:
             raise OptionError(f"{name} is for LeRobot datasets, and this has no meta/info.json")

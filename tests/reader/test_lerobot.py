@@ -37,7 +37,7 @@ def read(root, stats=None, **given):
     """What `read_lerobot`'s actors do, without Ray."""
     options = validated(DatasetOptions, given)
     manifest = manifest_of(root, options, lerobot=True)
-    (rows,) = (table for shard in manifest.shards for table in shard.read())
+    rows = pa.concat_tables(table for shard in manifest.shards for table in shard.read())
     spec, unit = make_spec(options, manifest), WorkUnit(rows)
     engine = Engine(options, "torchcodec")
     outcomes = list(apply_on_error(engine.read(spec, unit), options.on_error))
@@ -216,6 +216,9 @@ def test_depth_from_video_and_from_images_comes_out_in_metres(tmp_path, use_log)
     metres = np.exp(low + share * (high - low)) - shift if use_log else near + share * (far - near)
     np.testing.assert_allclose(pixels(table, WRIST), metres[..., None], rtol=1e-6)
     assert shown(table, TOP) == list(range(30))
+    assert rd.lerobot_stats(root)[WRIST]["mean"] == pytest.approx([metres.mean()])
+    with pytest.raises(rd.ManifestError, match=f"{WRIST} is a camera in .* but a depth camera"):
+        read([DATA / "v3.0", root])
 
 
 def test_a_stale_file_index_is_no_obstacle(tmp_path):
@@ -242,3 +245,44 @@ def test_a_retry_takes_all_of_a_camera_file_that_was_replaced(tmp_path):
     video.write_bytes(whole)
     assert rd.extract(root, out, num_actors=0, retry_errors=True).errors == 0
     assert shown(in_order(pa.concat_tables(extracted(out))), WRIST) == list(range(128, 158))
+
+
+def test_several_datasets_are_one_whose_windows_stay_in_their_own(tmp_path, s3):
+    other = shutil.copytree(DATA / "v2.1", tmp_path / "set")
+    changed_info(other, lambda info: info.update(features=dict(reversed(info["features"].items()))))
+    options = {"delta_timestamps": {TOP: STEPS}, "storage_options": s3.options}
+    table = read([DATA / "v3.0", s3.put("set", other)], **options)
+    assert table["dataset_index"].to_pylist() == [0] * 30 + [1] * 30
+    assert table["row_id"].to_pylist() == [*range(60)]
+    assert shown(table, TOP) == shown(read(other, **options), TOP) * 2
+    assert shown(table, WRIST) == [*range(128, 158)] * 2
+
+
+def test_datasets_that_differ_are_refused_unless_only_what_they_share_is_kept(tmp_path):
+    root = shutil.copytree(DATA / "v3.0", tmp_path / "set")
+    add_depth_images(root, np.array([[500, 1250]], np.uint16), "mm")
+    with pytest.raises(rd.ManifestError, match=r"depth is missing in .* keep_columns"):
+        read(both := [DATA / "v2.1", root])
+    changed_info(root, lambda info: info["features"].pop(WRIST))
+    with pytest.raises(rd.ManifestError, match=r"wrist is a camera in .* but missing"):
+        read(both)
+    table = read(both, cameras=[TOP], keep_columns=["action", "dataset_index"])
+    assert table.schema.names == ["action", "dataset_index", "row_id", "sample_index", TOP]
+
+
+def test_pooled_statistics_are_those_of_the_rows_that_come_out(tmp_path):
+    root = shutil.copytree(DATA / "v2.1", tmp_path / "set")
+    for name in ("episodes.jsonl", "episodes_stats.jsonl"):
+        path = root / "meta" / name
+        path.write_text(path.read_text().splitlines()[1])
+    roots = [DATA / "v3.0", root]
+    table, stats = read(roots), rd.lerobot_stats(roots)
+    assert len(table) == 43
+    for key in ("action", "observation.state", "index", TOP, WRIST):
+        values = np.array(pixels(table, key), float)
+        values = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
+        for name in ("mean", "std", "min", "max"):
+            np.testing.assert_allclose(stats[key][name], getattr(values, name)(0), atol=1e-4)
+    (root / "meta/episodes_stats.jsonl").unlink()
+    with pytest.raises(rd.ManifestError, match="has neither"):
+        rd.lerobot_stats(root)
