@@ -36,7 +36,8 @@ from raydecode.options.models import (
     ProxyKeywords,
     ProxyOptions,
 )
-from raydecode.reader.spec import manifest_of
+from raydecode.output.as_manifest import manifest_of
+from raydecode.reader import spec
 from raydecode.stats import Report
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions
@@ -98,7 +99,7 @@ def read_lerobot(root: _Roots, **options: Unpack[LeRobotKeywords]) -> Dataset:
         RaydecodeError: As in `read_frames`.
     """
     checked = validated(DatasetOptions, options)
-    return frames_dataset(manifest_of(root, checked, lerobot=True), checked)
+    return frames_dataset(spec.manifest_of(root, checked, lerobot=True), checked)
 
 
 def lerobot_stats(

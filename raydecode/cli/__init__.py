@@ -216,7 +216,7 @@ def catalog(as_json: bool, verbose: bool, **flags: Any) -> None:
     """Write the manifest's rows to a Parquet file, with each video's size, length and codec."""
     options, (manifest, path) = settings(CatalogOptions, flags, ("manifest", "catalog"))
     from raydecode.jobs.catalog import catalog_of, check_destination, write_catalog
-    from raydecode.reader.spec import manifest_of
+    from raydecode.output.as_manifest import manifest_of
 
     destination = check_destination(path, options.storage_options)
     opened = manifest_of(manifest, options)

@@ -18,12 +18,13 @@ from raydecode.jobs.extract import extraction_spec, for_manifest
 from raydecode.manifest import Manifest
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import DEFAULT_PROXY_SIZE, ExtractOptions
+from raydecode.output.as_manifest import manifest_of
 from raydecode.reader import budget
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.opener import Opener
 from raydecode.reader.requests import Requests, WorkUnit, requests_of
 from raydecode.reader.samples import Samples
-from raydecode.reader.spec import JobSpec, manifest_of
+from raydecode.reader.spec import JobSpec
 from raydecode.reader.stages.clips import encodes_at_once
 from raydecode.reader.stages.encode import encoded
 from raydecode.reader.stages.framing import Framing

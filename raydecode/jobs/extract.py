@@ -93,6 +93,12 @@ class Extraction(Job):
         kept = stored if stored and run.has_samples(folder, stored) else None
         options = _as_made(options, kept) if kept else options
         super().__init__(source, folder, options, watch, quiet)
+        if (
+            self.manifest.placed
+            and isinstance(source, str | os.PathLike)
+            and Folder(source, None).location == folder.location
+        ):
+            raise RunError(f"{folder} is the manifest, so it can't be the output too")
         self.options = options = for_manifest(options, self.manifest)
         self.spec = extraction_spec(options, self.manifest)
         self.given = run_manifest.for_run(self.manifest, self.spec, stored)

@@ -22,13 +22,14 @@ from raydecode.errors import OptionError, RunError, VideoError, logger
 from raydecode.jobs.catalog import facts_by_row
 from raydecode.options import validated
 from raydecode.options.models import CatalogOptions, LoaderKeywords, LoaderOptions
+from raydecode.output.as_manifest import manifest_of
 from raydecode.output.code.callables import name_of, without_code
 from raydecode.output.code.code_digest import code_digest
 from raydecode.reader import budget
 from raydecode.reader.frame_reader import checked_epoch
 from raydecode.reader.opener import check_folders
 from raydecode.reader.requests import Form
-from raydecode.reader.spec import make_spec, manifest_of
+from raydecode.reader.spec import make_spec
 from raydecode.runtime.executor import ray_executor
 from raydecode.runtime.pool import Pool
 from raydecode.runtime.processes import is_for_ray

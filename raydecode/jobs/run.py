@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from raydecode.manifest import Manifest
 from raydecode.options.models import ClusterOptions
-from raydecode.reader.spec import manifest_of
+from raydecode.output.as_manifest import manifest_of
 from raydecode.runtime.executor import Executor, ray_executor
 from raydecode.runtime.processes import ProcessExecutor, processes_for
 from raydecode.runtime.worker import UnitSource, Worker

@@ -159,7 +159,13 @@ def _find(source: str, options: StorageOptions | None) -> Discovery:
     if isinstance(found, InputFile):
         return _identify(found), [found]
     listing, by_pattern = found
-    return _choose(redact(location), _without_our_own(listing) or listing, by_pattern)
+    kind, files = _choose(redact(location), _without_our_own(listing) or listing, by_pattern)
+    if not by_pattern and isinstance(kind, Parquet) and "_run.json" in dict(listing):
+        raise ManifestError(
+            f"{redact(location)} is an extraction; give it to read_frames, Loader or extract, or "
+            "give its rows"
+        )
+    return kind, files
 
 
 def _without_our_own(listing: Listing) -> Listing:

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from raydecode.errors import ManifestError, logger
 from raydecode.manifest.cameras import camera_roles, with_cameras
-from raydecode.manifest.discover import discover
-from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan
+from raydecode.manifest.discover import Discovery, discover
+from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece, Scan, Scannable
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import scan_object
 from raydecode.manifest.formats.mcap import Logs, topics_in
@@ -22,9 +22,12 @@ from raydecode.manifest.in_archives import looked_up, names_archives
 from raydecode.manifest.inputs import InputFile, file_changed
 from raydecode.manifest.row_sizes import null_bytes
 from raydecode.manifest.rows import (
-    PREFIX,
+    LENGTH,
+    OFFSET,
+    PROBLEM,
     REQUEST_SCHEMA,
     ROW_ID,
+    SIZE,
     URI,
     RowLayout,
     of_camera,
@@ -33,6 +36,7 @@ from raydecode.manifest.rows import (
 from raydecode.manifest.schema import (
     FRAME_ROLES,
     IN_MEMORY,
+    UNUSED,
     ColumnRoles,
     Roles,
     conform,
@@ -67,6 +71,8 @@ from raydecode.storage.urls import (
     split_topic,
 )
 
+_SCANNED = URI, OFFSET, LENGTH, SIZE, PROBLEM
+"""The request columns that a piece may give itself."""
 _VIDEOS_TRIED = 8
 WHERE_VIDEOS_ARE = (
     "root (--root) sets the folder that relative paths start from, and uri_template "
@@ -107,7 +113,7 @@ class Shard:
     def _row_table(self, table: pa.Table, start: int) -> pa.Table:
         source, schema = self.piece.file or IN_MEMORY, self.layout.schema
         columns = conform(table, schema, source)
-        scanned = [name for name in table.schema.names if name.startswith(PREFIX)]
+        scanned = [name for name in table.schema.names if name.startswith(_SCANNED)]
         user = pa.table([*columns, *table.select(scanned).columns], [*schema.names, *scanned])
         try:
             requests = request_columns(user, self.layout, self.base)
@@ -182,8 +188,10 @@ def open_manifest(
     used = template.fields if template else None
     name = redact(os.fspath(source)) if isinstance(source, str | os.PathLike) else IN_MEMORY
     found, named = discover(source, storage_options), [*dict.fromkeys(cameras or ())]
-    are_topics = any(each[:1] == "/" for each in named) or bool(
-        found and isinstance(found[0], Logs)
+    are_topics = (
+        isinstance(source, Scannable)
+        or any(each[:1] == "/" for each in named)
+        or bool(found and isinstance(found[0], Logs))
     )
     naming = ColumnRoles(
         columns,
@@ -191,11 +199,12 @@ def open_manifest(
         fields=used,
         delimiter=delimiter,
         cameras=() if are_topics else named,
+        topics=named if are_topics else (),
     )
     if (column_names or delimiter) and not (found and isinstance(found[0], Csv)):
         option = "column_names" if column_names else "delimiter"
         raise ManifestError(f"{option} is for CSV and text files, and {name} is neither")
-    scan = found[0].scan(found[1], naming) if found else scan_object(source, naming)
+    scan = _scanned(source, found, naming)
     pieces = [piece for piece in scan.pieces if piece.num_rows]
     if not pieces:
         if not allow_empty:
@@ -207,8 +216,12 @@ def open_manifest(
             scan.schema, roles, wants_frames, None, scan.listed, cameras=dict.fromkeys(named)
         )
 
-    _check_videos(scan.schema, naming, name)
-    roles, here = naming.roles(scan.schema.names, name), os.getcwd()
+    if not scan.placed:
+        _check_videos(scan.schema, naming, name)
+    roles = (
+        naming.present(scan.schema.names) if scan.placed else naming.roles(scan.schema.names, name)
+    )
+    here = os.getcwd()
     given = None if root is None else resolve_uri(os.fspath(root), here)
     bases = [given or (piece.file.folder if piece.file else here) for piece in pieces]
     scan, table_videos = replace(scan, pieces=pieces), None
@@ -222,17 +235,17 @@ def open_manifest(
         scan, roles = _in_archives(scan, roles, naming, given, storage_options)
     layout = replace(_layout(scan, roles, naming, name), placed=scan.placed)
     first_uris = _first_uris(Shard(0, pieces[0].num_rows, scan.pieces[0], layout, bases[0]))
-    if cameras is None and first_uris and is_whole_log(first_uris[0]):
+    if cameras is None and not scan.placed and first_uris and is_whole_log(first_uris[0]):
         named = several if len(several := _topics_of(first_uris, storage_options)) > 1 else []
     if named and not naming.cameras:
         roles |= camera_roles(named, True, scan.schema.names)
-        if scan.placed or table_videos:
+        if table_videos or (scan.placed and not isinstance(source, Scannable)):
             raise ManifestError(f"cameras names the topic {named[0]}, but a log must be a file")
     layout = replace(
         layout,
         roles=roles,
         cameras=dict.fromkeys(named),
-        has_topics=bool(named and not naming.cameras),
+        has_topics=bool(named and not (naming.cameras or scan.placed)),
     )
     _check_cells(scan.pieces[: scan.unchecked_pieces], layout)
     shards, count = [], 0
@@ -249,6 +262,16 @@ def open_manifest(
         measured_bytes=cache(scan.column_bytes),
         table_videos=table_videos,
     )
+
+
+def _scanned(source: object, found: Discovery | None, naming: ColumnRoles) -> Scan:
+    if isinstance(source, Scannable):
+        return source.scan(naming)
+    scan = found[0].scan(found[1], naming) if found else scan_object(source, naming)
+    schema = pa.schema(each for each in scan.schema if not each.name.startswith(UNUSED))
+    if len(schema) == len(scan.schema):
+        return scan
+    return replace(scan, schema=schema, pieces=[each.select(schema.names) for each in scan.pieces])
 
 
 def _check_videos(schema: pa.Schema, naming: ColumnRoles, source: str) -> None:

@@ -11,12 +11,14 @@ from collections.abc import Iterable, Mapping, Sequence
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
+from raydecode.manifest.extracted import SOURCE_ROW_ID, as_requests, is_extracted
 from raydecode.storage.urls import redact
 
 Roles = Mapping[str, str]  # By role, the name of its column.
 
 ROW_ID = "row_id"
 PREFIX = "__raydecode_"
+UNUSED = PREFIX + "unused "  # Begins the name of a column that leaves the manifest unread.
 IN_MEMORY = "the manifest"  # What error messages call a source that has no file name.
 
 ROLES = (
@@ -90,13 +92,15 @@ class ColumnRoles:
         fields: Mapping[str, bool] | None = None,
         delimiter: str | None = None,
         cameras: Sequence[str] = (),
+        topics: Sequence[str] = (),
     ) -> None:
         """``header`` is ``column_names``, and ``fields`` are as in `UriTemplate`.
 
         ``cameras`` are columns of paths, of which the first takes the role of ``uri``.
+        ``topics`` are the cameras of a log.
         """
         self.header, self.fields, self.delimiter = header, fields or {}, delimiter
-        self.cameras, given = cameras, given or {}
+        self.cameras, self.topics, given = cameras, topics, given or {}
         if cameras:
             places = (*_IN_A_DESCRIPTOR, "descriptor", "data")
             if self.fields or any(map(given.get, places)):
@@ -147,6 +151,11 @@ class ColumnRoles:
         if len(set(names)) < len(names):
             name = Counter(names).most_common(1)[0][0]
             raise ManifestError(f"{source} has more than one column named {_shown(name)}")
+        if is_extracted(names):
+            new = as_requests(
+                names, [*self.topics, *(c for c in self.cameras if uri_column(c) in names)]
+            )
+            names = [each or UNUSED + old for old, each in zip(names, new, strict=True)]
         renamed = list(names)
         loose = [normalised(name) for name in names]
         cameras = [camera for camera in self.cameras if uri_column(camera) not in names]
@@ -159,7 +168,7 @@ class ColumnRoles:
             renamed[loose.index(key)] = expected
         renamed = [uri_column(name) if name in cameras else name for name in renamed]
         for name in renamed:
-            if name == ROW_ID or name.startswith(PREFIX):
+            if name == ROW_ID or (name.startswith(PREFIX) and not name.startswith(UNUSED)):
                 raise ManifestError(
                     f"{source} has a column named {name!r}, which raydecode adds; rename it"
                 )
@@ -167,7 +176,10 @@ class ColumnRoles:
 
     def present(self, names: Sequence[str]) -> dict[str, str]:
         """The column of each role that has one among these renamed columns."""
-        return {role: name for role, name in self.expected.items() if name in names}
+        roles = {role: name for role, name in self.expected.items() if name in names}
+        if SOURCE_ROW_ID in names and "frame_index" in roles and "timestamp" not in self.named:
+            roles.pop("timestamp", None)  # It chose the frame that the index now names.
+        return roles
 
     def roles(self, names: Sequence[str], source: object) -> dict[str, str]:
         """Like `present`, for a whole manifest. Raises if a required column is missing."""

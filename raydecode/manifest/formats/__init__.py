@@ -65,6 +65,13 @@ class Scan:
     cells: Mapping[str, Cells] = field(default_factory=dict)
 
 
+class Scannable(ABC):
+    """A source that is no file of a `Format`, and scans itself."""
+
+    @abstractmethod
+    def scan(self, columns: ColumnRoles) -> Scan: ...
+
+
 class Rank(enum.IntEnum):
     """Where a folder holds several kinds of file, those of the lowest rank are the manifest."""
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from raydecode.options.models import Encoding
 from raydecode.output import dataset_card
 from raydecode.output.ledger import Ledger
+from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
 
 
@@ -60,6 +61,11 @@ class Writer(ABC):
         file: IO[bytes], where: str, columns: Sequence[str] | None, destination: Destination
     ) -> Iterator[pa.Table]:
         """The tables that were written. It may leave out whatever ``columns`` doesn't name."""
+
+    @staticmethod
+    def names_in(file: IO[bytes], where: str) -> list[str]:
+        """A part's columns, without reading a pixel. This is for a Parquet file."""
+        return list(versioned.schema_of(file, where).names)
 
     @classmethod
     def media_of(cls, part: str, destination: Destination) -> pa.Table:

@@ -11,6 +11,7 @@ import math
 import re
 import tarfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -86,6 +87,13 @@ class WebDatasetWriter(Writer):
         member = tarfile.TarInfo(name)
         member.size = len(data)
         self._archive.addfile(member, pa.BufferReader(data))
+
+    @staticmethod
+    def names_in(file: IO[bytes], where: str) -> list[str]:
+        with suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:") as archive:
+            if (first := archive.next()) and (table := archive.extractfile(first)):
+                return list(versioned.from_stream(table.read()).schema.names)
+        raise versioned.Damaged(f"{where} is damaged: it doesn't begin with its table")
 
     @staticmethod
     def read(
