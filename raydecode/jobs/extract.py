@@ -17,7 +17,7 @@ from typing import Any
 from raydecode.errors import RunError
 from raydecode.jobs.run import Done, Job
 from raydecode.manifest import Manifest
-from raydecode.manifest.manifest import WHERE_VIDEOS_ARE
+from raydecode.manifest.opening import WHERE_VIDEOS_ARE
 from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.manifest.secrets import stored_rows
 from raydecode.options.models import WHOLE_SPAN, ExtractOptions
