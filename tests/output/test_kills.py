@@ -21,6 +21,7 @@ from raydecode.storage.folder import Folder
 from tests.support import oracle
 from tests.support.awkward import read_number
 from tests.support.command import run
+from tests.support.sources import SOURCES, lay_out, source_in
 from tests.support.tables import extracted_rows, in_order, pixels
 
 pytestmark = pytest.mark.slow
@@ -168,6 +169,38 @@ def test_each_format_survives_kills_as_it_grows(
     assert [Path(row["uri"]).name for row in rows[::40]] == ["!.mp4", "~.mp4"]
     # What other programs find in the folder is the same.
     assert samples_in_files(out, format, encoding, s3.options) == 50
+
+
+@pytest.mark.parametrize("name", [*SOURCES, "extraction", "lerobot"])
+def test_each_kind_of_source_survives_kills(name, tmp_path, deaths):
+    rng, count = random.Random(name), max(KILLS // 5, 1)
+    source, options = source_in(lay_out(tmp_path / "in"), name if name in SOURCES else "topics")
+    job = {"manifest": source, "sample": SAMPLER, **options}
+    if name == "extraction":
+        rd.extract(source, tmp_path / "hits", sample="every:10", size=16, num_actors=0, **options)
+        job = {"manifest": str(tmp_path / "hits")}
+    elif name == "lerobot":
+        job = {
+            "manifest": [
+                str(path) for path in (Path(__file__).parents[1] / "data/lerobot").glob("v*")
+            ]
+        }
+    job |= {"transform": "tests.support.kills:unchanged", "backend": "pyav", "num_actors": 0}
+    (config := tmp_path / "job.yaml").write_text(
+        json.dumps(job | {"output": str(tmp_path / "out")})
+    )
+    while True:
+        (STATE / "steps").write_bytes(b"")
+        (STATE / "points").write_text(str(rng.randint(3, 7)) if deaths() < count else "")
+        if not (result := run("extract", "--config", config)).returncode:
+            break
+        assert result.returncode == -signal.SIGKILL, result.stderr
+    assert deaths()
+    rows = extracted_rows(tmp_path / "out")
+    if name == "lerobot":
+        assert [row["index"] for row in rows] == [*range(30)] * 2
+    for column in options.get("cameras", ["frame"]) if name != "lerobot" else ():
+        assert [read_number(row[column]) for row in rows] == [0, 10, 20, 30]
 
 
 def samples_in_files(out, format, encoding, options):

@@ -25,6 +25,10 @@ def clips(timeline, rng):
 clips.clip_length = 2
 
 
+def unchanged(frames, rows):
+    return frames
+
+
 def _step():
     try:
         points = (STATE / "points").read_text().split()

@@ -1,4 +1,4 @@
-"""Writes folders of frames, and logs by the real MCAP writers. Each picture shows its number."""
+"""Writes folders of frames, logs by the real MCAP writers, and zips. A frame shows its number."""
 
 import functools
 import io
@@ -13,7 +13,8 @@ from mcap.writer import CompressionType
 from mcap_ros2.writer import Writer
 from PIL import Image
 
-from tests.support.awkward import draw
+from tests.manifest.reading import write, zip_of
+from tests.support.awkward import draw, encode
 
 SIZE = 160, 96
 EPOCH = 1_790_000_000_000_000_123
@@ -106,3 +107,37 @@ def ros_log(path, sent, compression="zstd", chunk_size=2000):
             writer.write_message(topic, image if codec in ("jpeg", "png") else video, message, time)
             writer.write_message("/status", text, {"data": "ok"}, time)
     return path
+
+
+SOURCES = {
+    "zip": ("stored.zip", {}),
+    "deflated": ("names.csv", {"root": "defl*.zip"}),
+    "mcap": ("one.mcap", {}),
+    "topics": ("two.mcap", {"cameras": ["/a", "/b"]}),
+    "columns": ("takes.csv", {"cameras": ["a", "b"], "image_fps": 25}),
+    "pattern": ("patterns.csv", {"image_fps": 25}),
+    "folder": ("frames", {"image_fps": 25}),
+}
+"""What `lay_out` writes: each manifest and its options. Every video has 40 frames at 25 fps."""
+
+
+def lay_out(folder):
+    encode("-pix_fmt yuv420p -g 10", count=40)(write(folder / "a.mp4"))
+    members = {"x/a.mp4": (folder / "a.mp4").read_bytes(), "x/a.txt": b"A caption."}
+    write(folder / "stored.zip", zip_of(members))
+    write(folder / "deflated.zip", zip_of(members, deflated=True))
+    first = camera("/a", "h264", packets("h264"))
+    foxglove_log(folder / "one.mcap", first)
+    ros_log(folder / "two.mcap", first + camera("/b", "jpeg", packets("jpeg"), start=0.01), "lz4")
+    frames_in(folder / "frames", range(40), "{:06d}.jpg")
+    write(folder / "names.csv", "uri\na.mp4")
+    write(folder / "takes.csv", "a,b\na.mp4,frames/%06d.jpg")
+    write(folder / "patterns.csv", "uri\nframes/%06d.jpg")
+    return folder
+
+
+def source_in(place, name):
+    """The manifest and the options of one of the `SOURCES`, in a folder or on a store."""
+    manifest, options = SOURCES[name]
+    root = {"root": f"{place}/{options['root']}"} if "root" in options else {}
+    return f"{place}/{manifest}", options | root

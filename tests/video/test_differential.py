@@ -13,7 +13,9 @@ import pytest
 import raydecode as rd
 from raydecode.storage import VideoRef
 from raydecode.stores import index_store
-from tests.support.awkward import read_number
+from tests.manifest.reading import columns_of, write, zip_of
+from tests.support import sources
+from tests.support.awkward import draw, read_number
 from tests.support.oracle import decode_all, frame_times
 from tests.support.random_videos import random_video
 from tests.support.tables import pixels
@@ -43,6 +45,39 @@ def test_any_frames_and_times_are_those_of_a_start_to_end_decode(seed, readers, 
         check_frames(path, backend, large, truth, rng)
         check_times(path, readers[backend], made, truth, rng)
     path.unlink()
+
+
+@pytest.mark.parametrize("seed", range(FILES // 2))
+def test_the_same_holds_in_a_zip_a_log_and_a_folder_of_frames(seed, readers, tmp_path):
+    made, rng, reader = random_video(seed), random.Random(seed), readers["pyav"]
+    path = write(tmp_path / f"a.{made.suffix}", made.data)
+    kinds = {name: rng.random() < 0.5 for name in ("deflated", "streamed", "zip64")}
+    archive = write(tmp_path / "a.zip", zip_of({path.name: made.data}, **kinds))
+    cases = [(columns_of(archive), decode_all(path, "pyav"))]
+    if all(trait in made.about for trait in ("hevc", "open-gop=1", "two parts")):
+        cases = []
+
+    codec, gop = rng.choice(["h264", "h265", "vp9", "av1", "jpeg"]), rng.choice([4, 10])
+    data = sources.packets(codec, 40, gop)[rng.randrange(12) : rng.randrange(25, 41)]
+    sent = sources.camera("/a", codec, data) + sources.camera(
+        "/b", "png", sources.packets("png"), 7
+    )
+    settings = rng.choice(["", "zstd", "lz4"]), rng.choice([1, 700, 5000, 1 << 20])
+    log = rng.choice([sources.foxglove_log, sources.ros_log])(tmp_path / "a.mcap", sent, *settings)
+    if rng.random() < 0.3:
+        log.write_bytes(log.read_bytes()[:-40])
+    cases.append(({"uri": [f"{log}#/a"]}, sources.decoded(codec, data)))
+
+    shown = range(first := rng.choice([0, 1, 95]), first + 12)
+    folder = sources.frames_in(tmp_path / "frames", shown, rng.choice(["{}.png", "f_{:05d}.png"]))
+    cases.append(({"uri": [folder]}, [draw(number, sources.SIZE) for number in shown]))
+    for row, truth in cases:
+        for _ in range(3):
+            wanted = rng.choices(range(len(truth)), k=rng.choice([1, 2, 5]))
+            rows = {name: values * len(wanted) for name, values in row.items()}
+            found = pixels(reader.read(rows | {"frame_index": wanted}))
+            np.testing.assert_equal(found, [np.asarray(truth[n]) for n in wanted])
+        assert len(reader.read(row)) == len(truth)
 
 
 def truth_of(path, backend):
