@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import raydecode as rd
-from tests.manifest.reading import write
+from tests.manifest.reading import write, zip_of
+from tests.support import sources
 from tests.support.awkward import encode, read_number
 from tests.support.command import invoke
 from tests.support.tables import extracted_rows
@@ -171,7 +172,9 @@ DATASETS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(RECIPES.keys() | DATASETS.keys()))
+@pytest.mark.parametrize(
+    "name", sorted((RECIPES.keys() | DATASETS.keys()) - {"OpenVid-1M", "MOT17", "MCAP"})
+)
 def test_a_recipe_gives_the_right_frames_and_labels(name, tmp_path, monkeypatch):
     file, text, videos, (column, labels), frames = DATASETS[name]
     write(tmp_path / file, text)
@@ -180,15 +183,63 @@ def test_a_recipe_gives_the_right_frames_and_labels(name, tmp_path, monkeypatch)
         encode("-pix_fmt yuv420p -q:v 2 -deadline realtime", first=first, count=50)(
             write(tmp_path / video)
         )
-    monkeypatch.chdir(tmp_path)
+    shown, found = [[], []], [None, None]
+    for row in follow(name, tmp_path, monkeypatch):
+        shown[row["row_id"]] += map(read_number, row["clip"] if "clip" in row else [row["frame"]])
+        found[row["row_id"]] = row[column]
+    assert (shown, found) == (frames, labels)
+
+
+def follow(name, folder, monkeypatch):
+    """Runs a recipe in a folder, and gives the rows that it extracts."""
+    monkeypatch.chdir(folder)
     language, code = RECIPES[name]
     if language == "bash":
         invoke(*shlex.split(code.replace("\\\n", ""))[1:], "--num-actors", 0)
     else:
         monkeypatch.setattr(rd, "extract", partial(rd.extract, num_actors=0))
         exec(code, {})
-    shown, found = [[], []], [None, None]
-    for row in extracted_rows("out"):
-        shown[row["row_id"]] += map(read_number, row["clip"] if "clip" in row else [row["frame"]])
-        found[row["row_id"]] = row[column]
-    assert (shown, found) == (frames, labels)
+    return extracted_rows("out")
+
+
+def test_the_openvid_recipe_finds_base_names_in_the_zips(tmp_path, monkeypatch):
+    names = ["---_iRTHryQ_13_0to241.mp4", "celebv_--uyzf7X_0c_0.mp4"]
+    for part, name in enumerate(names):
+        encode("-pix_fmt yuv420p", first=50 * part, count=50)(video := tmp_path / "a.mp4")
+        members = {f"mnt/data/OpenVid/part{part}/{name}": video.read_bytes()}
+        write(tmp_path / f"OpenVid_part{part}.zip", zip_of(members, deflated=True, zip64=True))
+    header = "video,caption,aesthetic score,motion score,temporal consistency score,camera motion"
+    lines = [
+        f'{name},"A cat, {n}.",5.4,2.1,0.99,static,50,25.0,2.0'
+        for n, name in enumerate([*names, "x.mp4"])
+    ]
+    write(tmp_path / "OpenVid-1M.csv", "\n".join([f"{header},frame,fps,seconds", *lines]))
+    found = [
+        (row["caption"], read_number(row["frame"]))
+        for row in follow("OpenVid-1M", tmp_path, monkeypatch)
+    ]
+    assert found == [(f"A cat, {n}.", number) for n in (0, 1) for number in BOTH[n]]
+
+
+def test_the_mot_recipe_gives_each_frame_its_own_boxes(tmp_path, monkeypatch):
+    sequence = tmp_path / "MOT17/train/MOT17-02-FRCNN"
+    sources.frames_in(sequence / "img1", range(1, 4), "{:06d}.jpg")
+    lines = ["1,1,11,21,30,40,1,1,0.86", "3,1,-9,1,30,48,1,1,1", "3,2,5,5,9,9,0,7,1"]
+    write(sequence / "gt/gt.txt", "\n".join(lines))
+    rows = follow("MOT17", tmp_path, monkeypatch)
+    assert [(read_number(row["frame"]), row["ids"]) for row in rows] == [
+        (1, [1]),
+        (2, []),
+        (3, [1]),
+    ]
+    assert rows[0]["boxes"] == [pytest.approx([60, 20 * 544 / 96, 180, 40 * 544 / 96])]
+    assert [row["boxes"] for row in rows[1:]] == [[], [[0, 0, 120, 272]]]
+
+
+def test_the_mcap_recipe_aligns_two_cameras(tmp_path, monkeypatch):
+    sent = sources.camera("/camera/front", "h264", sources.packets("h264"))
+    sent += sources.camera("/camera/wrist", "jpeg", sources.packets("jpeg"), 10, 0.02)
+    sources.ros_log(write(tmp_path / "logs/run_0.mcap"), sent)
+    rows = follow("MCAP", tmp_path, monkeypatch)
+    shown = [[read_number(row[f"/camera/{name}"]) for name in ("front", "wrist")] for row in rows]
+    assert shown == [[5 * n, 2 * n] for n in range(8)]
