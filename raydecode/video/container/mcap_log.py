@@ -223,11 +223,14 @@ _DESCRIBING: dict[int, Any] = {
 
 
 class Messages:
-    """Gives a topic's messages by their numbers. It keeps the chunks that it used last."""
+    """Gives a topic's messages by their numbers.
+
+    Of the chunks that it used last it keeps this topic's messages, which may be a small part.
+    """
 
     def __init__(self, source: ByteSource, places: Places) -> None:
         self._source, self._places = source, places
-        self._chunks: OrderedDict[int, memoryview] = OrderedDict()
+        self._chunks: OrderedDict[int, dict[int, bytes]] = OrderedDict()
         self._expected: deque[int] = deque()
         self._coming: Iterator[bytes] = iter(())
         self.nbytes = 0
@@ -243,29 +246,36 @@ class Messages:
         self._coming = self._source.read_ahead(wanted)
 
     def __getitem__(self, number: int) -> memoryview:
-        offset, size, within, log_time = (int(column[number]) for column in self._places)
-        records = self._records_at(offset, size)
-        with _parsing(f"message {number}"):
-            opcode, length, _, time = _MESSAGE.unpack_from(records, within)
-        stop = within + _RECORD.size + length
-        if (opcode, time) != (Opcode.MESSAGE, log_time) or within < 0 or stop > len(records):
+        offset, size = int(self._places.offset[number]), int(self._places.size[number])
+        if offset not in self._chunks:
+            self._keep(offset, records_in(self._fetch(offset, size), offset))
+        self._chunks.move_to_end(offset)
+        if number not in self._chunks[offset]:
             raise _damaged(f"message {number}", "it is not where its index says")
-        return records[within + _MESSAGE.size : stop]
+        return memoryview(self._chunks[offset][number])
 
-    def _records_at(self, offset: int, size: int) -> memoryview:
-        if offset in self._chunks:
-            self._chunks.move_to_end(offset)
-            return self._chunks[offset]
+    def _fetch(self, offset: int, size: int) -> bytes:
         _check_size(size, offset)
         data = None
         while self._expected and self._expected[0] <= offset:
             start, fetched = self._expected.popleft(), next(self._coming)
             data = fetched if start == offset else None
-        records = records_in(data or self._source.read(offset, offset + size), offset)
-        self._chunks[offset], self.nbytes = records, self.nbytes + len(records)
+        return data or self._source.read(offset, offset + size)
+
+    def _keep(self, offset: int, records: memoryview) -> None:
+        """Copies the topic's messages out of a chunk, if they are where its index says."""
+        places, found, end = self._places, {}, 0
+        for number in range(*np.searchsorted(places.offset, [offset, offset + 1])):
+            within = int(places.within[number])
+            if end <= within <= len(records) - _MESSAGE.size:
+                opcode, length, _, time = _MESSAGE.unpack_from(records, within)
+                stop, log_time = within + _RECORD.size + length, int(places.log_time[number])
+                if (opcode, time) == (Opcode.MESSAGE, log_time) and stop <= len(records):
+                    found[number], end = bytes(records[within + _MESSAGE.size : stop]), stop
+        self._chunks[offset] = found
+        self.nbytes += sum(map(len, found.values()))
         while self.nbytes > _CACHE_BYTES and len(self._chunks) > 1:
-            self.nbytes -= len(self._chunks.popitem(last=False)[1])
-        return records
+            self.nbytes -= sum(map(len, self._chunks.popitem(last=False)[1].values()))
 
 
 def records_in(record: bytes, offset: int) -> memoryview:
