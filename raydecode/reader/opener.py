@@ -89,7 +89,9 @@ def frame_source(
             from raydecode.video.decode.logged_video import open_topic  # It needs an extra.
 
             topic, is_auto = split_topic(name.uri)[1], options.backend == "auto"
-            video = open_topic(source, topic, stream, known, backend, is_auto, stats)
+            video = open_topic(
+                source, topic, stream, known, backend, is_auto, options.threads, stats
+            )
             if options.needs_keyframes:
                 video.find_keyframes()
         elif kind == "webp":

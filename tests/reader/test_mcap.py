@@ -40,7 +40,7 @@ def test_any_frames_are_those_of_a_start_to_end_decode(tmp_path, codec, compress
         path = write(tmp_path / f"{late}.mcap", camera("/front", codec, data), compression)
         truth = decoded(codec, data)
         assert len(truth) == (40 if not late else 37 if codec in ("jpeg", "png") else 30)
-        reader = rd.FrameReader(backend="pyav")
+        reader = rd.FrameReader(backend="pyav", num_threads=rng.choice([1, 2]))
         for _ in range(3):
             wanted = rng.choices(range(len(truth)), k=4)
             np.testing.assert_array_equal(
@@ -132,12 +132,13 @@ def test_parameters_may_come_in_a_message_of_their_own(tmp_path):
     assert numbers(read([{"uri": path, "frame_index": n} for n in (0, 25)])) == [0, 25]
 
 
-def test_a_damaged_chunk_costs_only_the_frames_that_need_it(tmp_path):
+@pytest.mark.parametrize("num_threads", [1, 2])
+def test_a_damaged_chunk_costs_only_the_frames_that_need_it(tmp_path, num_threads):
     path = ros_log(tmp_path / "a.mcap", camera("/a", "h264", packets("h264", 100)), "", 500)
     chunk, data = chunks_of(path)[12], bytearray(path.read_bytes())
     data[chunk.chunk_start_offset + chunk.chunk_length - 5] ^= 1
     path.write_bytes(data)
-    table = read(path)
+    table = read(path, num_threads=num_threads)
     first, last = (
         (t - EPOCH) // 40_000_000 for t in (chunk.message_start_time, chunk.message_end_time)
     )
@@ -180,6 +181,8 @@ def test_b_frames_that_come_late_give_no_wrong_frame(tmp_path):
     for frame in range(38, 52):
         [shown] = numbers(read([{"uri": path, "frame_index": frame}]))
         assert shown == frame % 40 or (frame > 40 and shown is None)
+        rows = [{"uri": path, "frame_index": n} for n in (5, frame)]
+        assert numbers(read(rows, num_threads=2))[1] in (frame % 40, None)
 
 
 def test_probe_lists_the_topics(tmp_path):

@@ -5,7 +5,7 @@ is reordered. So a log's own indexes number the frames, and no other chunk need 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -21,10 +21,12 @@ from raydecode.video.bitstream.base import Inspector
 from raydecode.video.container.appearance import Appearance, StreamInfo
 from raydecode.video.container.mcap_log import Log, Messages, Places
 from raydecode.video.container.mcap_messages import contents
+from raydecode.video.decode import threads
 from raydecode.video.decode.backends import BackendName, StreamDecoder, open_decoder, pyav_decoder
 from raydecode.video.decode.backends.errors import DecodeError
 from raydecode.video.decode.images import STANDS_ALONE, ImageFrames, codec_of
-from raydecode.video.decode.source import Cuts, Decoded, FrameSource
+from raydecode.video.decode.seek import IndexMismatch
+from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource
 from raydecode.video.index.model import (
     DAMAGED,
     HIDDEN,
@@ -41,13 +43,14 @@ from raydecode.video.index.model import (
     VideoIndex,
     index_by_timestamp,
 )
-from raydecode.video.index.plan import Cost, plan
+from raydecode.video.index.plan import Cost, Run, plan
 from raydecode.video.picture import BT2020, UNSPECIFIED, Picture, PyavPicture
 from raydecode.video.pixels.spec import PixelSpec
 
 _CODECS = {"h264": "h264", "h265": "hevc", "hevc": "hevc", "vp9": "vp9", "av1": "av1"}
 _KEYFRAME = KEY | START | SHOWN
 _OPENING_MESSAGES = 18
+_RUNS_A_THREAD = 8
 _LONE_FRAME_SECONDS = 0.04
 _OWN_FAULTS = ("damaged", "too_large", "unsupported_codec")
 """These cost only the frames that need the message."""
@@ -62,6 +65,7 @@ def open_topic(
     known: VideoIndex | None,
     backend: BackendName,
     takes_quickest: bool,
+    num_threads: int,
     stats: Stats,
 ) -> FrameSource:
     """Opens the topic of this name or number. ``known`` is its index, if one is stored."""
@@ -73,7 +77,7 @@ def open_topic(
         index, pictures = _indexed(source, topic, number)
     if index.survey.stream.codec.decoder == "pillow":
         return _LoggedImages(source, index, pictures, stats)
-    return LoggedVideo(source, index, pictures, backend, takes_quickest, stats)
+    return LoggedVideo(source, index, pictures, backend, takes_quickest, num_threads, stats)
 
 
 class _Pictures(Messages):
@@ -123,10 +127,11 @@ class LoggedVideo(FrameSource):
         pictures: _Pictures,
         backend: BackendName,
         takes_quickest: bool,
+        num_threads: int,
         stats: Stats,
     ) -> None:
         self.source, self._pictures, self._stats = source, pictures, stats
-        self._backend, self._takes_quickest = backend, takes_quickest
+        self._backend, self._takes_quickest, self._threads = backend, takes_quickest, num_threads
         self.use_index(index)
         self._inspector = inspector_for(index.survey.stream.codec)
         self._inspector.prime(index.survey.setup)
@@ -158,11 +163,14 @@ class LoggedVideo(FrameSource):
         )
 
     def decode(self, indices: Ints) -> Iterator[Decoded]:
-        frames = np.unique(indices)
-        numbers = self.index.frame_packet[frames]
-        is_known = self.index.survey.inspected
-        self._pictures.expect((plan(self.index, frames).packets if is_known else numbers).tolist())
-        return map(self._decoded, frames.tolist(), numbers.tolist())
+        self._expect(frames := np.unique(indices))
+        return map(self._decoded, frames.tolist())
+
+    def frames(self, indices: Ints, spec: PixelSpec, cuts: Cuts | None = None) -> Iterator[Framed]:
+        if self._threads == 1:
+            return super().frames(indices, spec)
+        self._expect(frames := np.unique(indices))
+        return self._on_threads(frames, spec)
 
     def find_keyframes(self) -> None:
         survey = self.index.survey
@@ -186,11 +194,62 @@ class LoggedVideo(FrameSource):
 
     @cached_property
     def _decoder(self) -> StreamDecoder:
+        return self._new_decoder(self._stats)[0]
+
+    def _new_decoder(self, stats: Stats) -> tuple[StreamDecoder, None]:
         survey = self.index.survey
         decoder = open_decoder(self._backend, survey.stream, quickest=self._takes_quickest)
-        return StreamDecoder(self._backend, survey, self._stats, decoder)
+        return StreamDecoder(self._backend, survey, stats, decoder), None
 
-    def _decoded(self, frame: int, number: int) -> Decoded:
+    def _expect(self, frames: Ints) -> None:
+        index = self.index
+        numbers = (
+            plan(index, frames).packets if index.survey.inspected else index.frame_packet[frames]
+        )
+        self._pictures.expect(numbers.tolist())
+
+    def _on_threads(self, frames: Ints, spec: PixelSpec) -> Iterator[Framed]:
+        """Shares out a few GOPs at a time. From any fault on, one thread finds what is lost."""
+        done = 0
+        if self.stream.codec.pixel_format != "yuv420p" or self.stream.codec.color_space in BT2020:
+            _ = self.appearance  # HDR needs it, and threads may not fetch.
+        with _despite_damage(), suppress(IndexMismatch):
+            while done < len(frames):
+                runs = self._runs(frames[done:], _RUNS_A_THREAD * self._threads)
+                if not threads.can_share(self, runs, spec):
+                    break
+                for run in runs:
+                    # A run is drained at its end, which would hide a B-frame that follows it.
+                    first, last = run.packets[[0, -1]].tolist()
+                    self._inspector.inspect(self._pictures.data(first), False)
+                    _check_order(self._pictures, self._inspector, first, last + 2)
+                data = (self._pictures.data(n) for run in runs for n in run.packets.tolist())
+                shared = threads.decode_runs(
+                    self, runs, data, self._new_decoder, spec, self._threads, self._stats
+                )
+                for framed in shared:
+                    yield framed
+                    done += 1
+        yield from self._as_frames(map(self._decoded, frames[done:].tolist()), spec)
+
+    def _runs(self, frames: Ints, most: int) -> list[Run]:
+        """The runs of the first of these frames, each from the keyframe before it."""
+        numbers, first = self.index.frame_packet, int(self.index.frame_packet[0])
+        found: list[tuple[int, list[int]]] = []
+        for frame in map(int, frames):
+            start, reached = int(numbers[frame]), numbers[found[-1][1][-1]] if found else -1
+            while start > max(reached, first) and not self._flags_of(start) & START:
+                start -= 1
+            if start == reached:
+                found[-1][1].append(frame)
+            elif len(found) < most:
+                found.append((start, [frame]))
+            else:
+                break
+        return [Run(np.arange(start, numbers[own[-1]] + 1), np.array(own)) for start, own in found]
+
+    def _decoded(self, frame: int) -> Decoded:
+        number = int(self.index.frame_packet[frame])
         try:
             if not self._flags_of(number) & SHOWN:
                 return frame, VideoError("damaged", f"frame {frame}: its message holds no picture")
@@ -292,18 +351,22 @@ def _opening(pictures: _Pictures, name: str) -> tuple[int, bytes, CodecParameter
         raise VideoError("damaged", f"none of the topic's {pictures.count} messages is a keyframe")
     frame = _first_picture(codec, headers + data).frame
     limits.check_pixels(frame.height, frame.width)
-    if inspector.may_reorder:
-        _check_order(pictures, inspector, first)
+    _check_order(pictures, inspector, first, first + _OPENING_MESSAGES)
     look = 0, frame.format.name, frame.color_range, frame.colorspace
     codec = CodecParameters(name, decoder, b"", 0, frame.width, frame.height, *look)
     return first, inspector.setup, codec
 
 
-def _check_order(pictures: _Pictures, inspector: Inspector, first: int) -> None:
-    """Refuses a topic whose opening has B-frames. A damaged message is left to its own frames."""
+def _check_order(pictures: _Pictures, inspector: Inspector, first: int, stop: int) -> None:
+    """Refuses B-frames from the keyframe ``first``, which was inspected last, up to ``stop``.
+
+    A damaged message is left to its own frames.
+    """
+    if not inspector.may_reorder:
+        return
     orders = [inspector.order]
     with _despite_damage():
-        for number in range(first + 1, min(first + _OPENING_MESSAGES, pictures.count)):
+        for number in range(first + 1, min(stop, pictures.count)):
             if inspector.inspect(pictures.data(number), False) & SHOWN:
                 orders.append(inspector.order)
     if orders != sorted(orders):
