@@ -58,8 +58,8 @@ def read_frames(manifest: object, **options: Unpack[DatasetKeywords]) -> Dataset
     >>> dataset = read_frames("s3://bucket/manifest/", sample=Uniform(8), size=(224, 224))
 
     Args:
-        manifest: The videos: a folder, glob or list of them, a table on disk or in memory, or tar
-            shards. See docs/manifest.md.
+        manifest: The videos: a folder, glob or list of them, a table on disk or in memory, tar or
+            zip shards, MCAP logs, folders of frames, or an extraction. See docs/manifest.md.
         **options: Those of `FrameReader`; ``shuffle``, ``epochs`` and ``start_epoch``; and
             ``num_actors``, ``cpus_per_actor``, ``gpus_per_actor`` and ``hang_timeout``.
 

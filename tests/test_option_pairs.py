@@ -89,7 +89,8 @@ CASES = {
 """Each option's values that behave in ways of their own."""
 NOT_PAIRED = {
     "it stands for other options": ["preset"],
-    "it is for LeRobot datasets": ["episodes", "cameras", "delta_timestamps"],
+    "it is for LeRobot datasets": ["episodes", "delta_timestamps"],
+    "it is for other sources, whose own tests pair it": ["cameras", "max_skew", "image_fps"],
     "it places actors": ["num_actors", "cpus_per_actor", "gpus_per_actor", "hang_timeout"],
 }
 NEEDS = {

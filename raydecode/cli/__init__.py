@@ -115,7 +115,8 @@ def main() -> None:
     """Exact video frames from a manifest, on Ray.
 
     A MANIFEST is a folder, glob or list of videos, a table (Parquet, Arrow, CSV, TSV, JSON), tar
-    shards or a LeRobot dataset, on a local disk or any fsspec store.
+    or zip shards, MCAP logs, folders of frames, a LeRobot dataset or an earlier extraction, on a
+    local disk or any fsspec store.
     """
 
 
