@@ -159,7 +159,8 @@ class ColumnRoles:
         renamed = list(names)
         loose = [normalised(name) for name in names]
         cameras = [camera for camera in self.cameras if uri_column(camera) not in names]
-        for expected in (*self.expected.values(), *self.fields, *cameras):
+        offsets = [f"{camera}_offset" for camera in (*self.cameras, *self.topics)]
+        for expected in (*self.expected.values(), *self.fields, *cameras, *offsets):
             if expected in names or (key := normalised(expected)) not in loose:
                 continue
             if loose.count(key) > 1:

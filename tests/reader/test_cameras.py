@@ -43,7 +43,7 @@ def takes(tmp_path_factory):
         )
     foxglove_log(folder / "a.mcap", sent)
     lines = [
-        "Front,left,top,front_offset,left_offset,top_offset",
+        "Front,left,top,front_offset,Left Offset,TOP_OFFSET",
         "front.mp4,left.mp4,top.mp4,0.013,,0.041",
     ]
     write(folder / "takes.csv", "\n".join(lines))
