@@ -4,13 +4,17 @@ Each row's video comes from the stored plan, as the parts name it only as it was
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap64
 
 from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import Manifest
@@ -19,11 +23,15 @@ from raydecode.manifest.discover import file_in
 from raydecode.manifest.formats import VIDEO_EXTENSIONS, Piece, Scan, Scannable
 from raydecode.manifest.schema import UNUSED, ColumnRoles
 from raydecode.options.models import SourceOptions
-from raydecode.output import layout, run
+from raydecode.output import layout, receipts, run
+from raydecode.output.append.changes import Present, Verdict, for_each, versions_in
 from raydecode.output.plan import saved_units
 from raydecode.output.read import Part, parts_in
 from raydecode.output.record import RunRecord
 from raydecode.reader import spec
+from raydecode.reader.requests import rows_by_video
+from raydecode.reader.versions import Version
+from raydecode.storage import Storage, VideoRef
 from raydecode.storage.folder import Folder
 from raydecode.storage.frame_files import USUAL_FPS
 from raydecode.storage.urls import absolute
@@ -58,8 +66,9 @@ def manifest_of(source: Any, options: SourceOptions) -> Manifest:
         raise OptionError(f"{folder} was made with stream_index {stream}; give that again")
     spans = {k: v for k, v in (made.get("columns") or {}).items() if k in ("start", "end")}
     columns = spans | dict.fromkeys(("offset", "length", "timestamp")) | given
+    storage = Storage(options.storage_options, image_fps=options.image_fps)
     own = options.model_copy(update={"columns": columns, "cameras": cameras})
-    return spec.manifest_of(_Extraction(folder, record), own)
+    return spec.manifest_of(_Extraction(folder, record, storage), own)
 
 
 def _holds_videos(folder: Folder, record: RunRecord) -> bool:
@@ -76,6 +85,7 @@ def _holds_videos(folder: Folder, record: RunRecord) -> bool:
 class _Extraction(Scannable):
     folder: Folder
     record: RunRecord
+    storage: Storage
 
     def scan(self, columns: ColumnRoles) -> Scan:
         """A piece for each bucket of the plan. Samples that failed are left out."""
@@ -93,12 +103,11 @@ class _Extraction(Scannable):
             stored = [name for name in stored if name not in ("file_name", "file_names")]
         pairs = zip(stored, columns.rename(stored, folder), strict=True)
         renamed = {new: old for old, new in pairs if not new.startswith((UNUSED, "source_error_"))}
-        reader = _Reader(
-            folder, record, renamed, _FAILED in stored and record.options["on_error"] == "keep"
-        )
+        has_failures = _FAILED in stored and record.options["on_error"] == "keep"
         by_name, buckets = {part.name: part for part in parts}, defaultdict(list)
         for part in parts:
             buckets[layout.bucket_of(part.name.removeprefix("part-"))].append(part)
+        reader = _Reader(folder, record, renamed, has_failures, self._outdated(buckets))
         counts = dict(
             zip(by_name, folder.each(lambda n: reader.count(by_name[n]), [*by_name]), strict=True)
         )
@@ -111,6 +120,33 @@ class _Extraction(Scannable):
         schema = next(reader.tables(bucket, own, renamed)).select(list(renamed)).schema
         return Scan(schema, pieces, placed=True)
 
+    def _outdated(self, buckets: Iterable[int]) -> BitMap64:
+        """The IDs of the rows whose video is no longer the one that gave their samples."""
+        folder, record, found = self.folder, self.record, BitMap64()
+        done = receipts.latest(folder, record.run)
+        for bucket in buckets:
+            rows: dict[tuple[str, VideoRef], list[int]] = defaultdict(list)
+            for unit in saved_units(folder, record.plan_tag(bucket), bucket):
+                row_ids = unit.rows[names.ROW_ID].to_numpy()
+                for camera in range(len(record.pixel_columns)):
+                    versions = versions_in(done.get(unit.name), camera)
+                    for video, positions in rows_by_video(unit.rows, camera):
+                        for row_id in versions.keys() & row_ids[positions].tolist():
+                            rows[versions[row_id], video].append(row_id)
+            with closing(Present(self.storage)) as present:
+                uris = (video.uri for _, video in rows)
+                differs = for_each(partial(_differs, present), list(rows), uris)
+            for own in compress(rows.values(), differs):
+                found.update(own)
+        return found
+
+
+def _differs(present: Present, case: tuple[str, VideoRef]) -> bool:
+    """A doubt counts only where no digest speaks for the video, as in a rewritten remote archive."""
+    read, video = Version.parse(case[0]), case[1]
+    verdict = present.compare(read, video, video)
+    return verdict == Verdict.CHANGED or (verdict == Verdict.UNSURE and not read.digest)
+
 
 @dataclass(frozen=True)
 class _Reader:
@@ -119,6 +155,7 @@ class _Reader:
     stored_names: Mapping[str, str]
     """By each column's name in the manifest."""
     has_failures: bool
+    outdated: BitMap64
 
     def count(self, part: Part) -> int:
         return sum(map(len, self._samples(part, [])))
@@ -150,5 +187,9 @@ class _Reader:
                 columns[names.of_camera(name, camera)] = names.camera_column(
                     unit.rows, name, camera
                 )
+            if self.outdated:
+                is_old = [each in self.outdated for each in columns[names.ROW_ID].to_pylist()]
+                cause = f"its video has changed since {self.folder} was made; append to that first"
+                columns[names.PROBLEM] = pc.if_else(is_old, cause, columns[names.PROBLEM])
             tables.append(pa.table(columns))
         return pa.concat_tables(tables).sort_by(names.ROW_ID)

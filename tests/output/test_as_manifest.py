@@ -1,5 +1,7 @@
 """An extraction, or some of its rows, as the manifest of another job."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -134,3 +136,16 @@ def test_mistakes_are_named(plain, tmp_path):
     next(small.glob("part-*")).unlink()
     with pytest.raises(rd.RunError, match="incomplete"):
         rd.catalog(small)
+
+
+def test_a_video_that_has_changed_fails_its_rows_until_it_is_appended(plain, tmp_path):
+    video = Path(plain).read_bytes()
+    members = {"a.mp4": video, "b.mp4": video[:-1] + b"?", "c.mp4": video}
+    archive, small = write(tmp_path / "a.zip", zip_of(members)), tmp_path / "small"
+    rd.extract(archive, small, sample="uniform:1", **HERE)
+    write(archive, zip_of({name: members[name] for name in ("b.mp4", "a.mp4", "c.mp4")}))
+    report = rd.extract(small, tmp_path / "full", **HERE)
+    assert (report.samples, report.errors) == (1, 2)
+    assert "its video has changed" in report.first_error
+    rd.extract(archive, small, sample="uniform:1", append=True, **HERE)
+    assert rd.extract(small, tmp_path / "again", **HERE).samples == 3

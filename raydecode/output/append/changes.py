@@ -15,7 +15,7 @@ from typing import TypeVar
 from pyroaring import BitMap64
 
 from raydecode.errors import VideoError
-from raydecode.manifest.table_videos import TableReader
+from raydecode.manifest.table_videos import TableReader, TableVideos
 from raydecode.output.receipts import Receipt
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.engine import Decode
@@ -24,7 +24,7 @@ from raydecode.reader.samples import Event, Selection
 from raydecode.reader.spec import JobSpec
 from raydecode.reader.versions import WHOLE_BYTES, Version, digest_of, stamp_of, version_of
 from raydecode.stats import Stats
-from raydecode.storage import ByteSource, VideoRef
+from raydecode.storage import ByteSource, Storage, VideoRef
 from raydecode.storage.urls import is_local
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class VersionLog:
             if not (is_open or requests.problem or error.kind == "changed"):
                 version = Version(0, error.kind)
                 if error.kind not in _NOT_OPENED:
-                    with closing(Present(self._spec)) as present:
+                    with closing(Present(self._spec.storage, self._spec.table_videos)) as present:
                         version = present.at_hand(requests.video)
                 known.update(dict.fromkeys(row_ids, version.text()))
             raise
@@ -105,8 +105,8 @@ class VersionLog:
 class Present:
     """A job's videos as they are now. Each file is asked once, and read only if that won't tell."""
 
-    def __init__(self, spec: JobSpec) -> None:
-        self._storage, self._tables = spec.storage, spec.table_videos
+    def __init__(self, storage: Storage, tables: TableVideos | None = None) -> None:
+        self._storage, self._tables = storage, tables
         self._reader = TableReader(self._tables) if self._tables else None
         self._reading = threading.Lock()
         self._stamp, self.digest = cache(self._look), cache(self._digest)

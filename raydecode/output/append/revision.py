@@ -112,7 +112,7 @@ def revise(
         described = described | {"tables": tables}
     _check_frames(plan)
     old, new = plan.rows(run.intact(folder, receipts.latest(folder, record.run)))
-    with closing(Present(plan.spec)) as present:
+    with closing(Present(plan.spec.storage, plan.spec.table_videos)) as present:
         fates = Matcher(old, new, plan.spec, present, prune).fates()
     revision = _Revision(plan, old, fates)
     revised = replace(record, manifest=described, appended=fates.counts)
@@ -133,7 +133,7 @@ def refuse_changed_videos(plan: Plan, identity: Identity) -> None:
     folder, changed = plan.folder, list[str]()
     done = run.intact(folder, receipts.latest(folder, plan.record.run))
     has_versions = {layout.bucket_of(unit) for unit, each in done.items() if each.versions}
-    with closing(Present(plan.spec)) as present:
+    with closing(Present(plan.spec.storage, plan.spec.table_videos)) as present:
         for bucket in sorted(has_versions):
             read: set[tuple[VideoRef, str]] = set()
             unsettled: set[VideoRef] = set()
