@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-SOURCE_ROW_ID = "source_row_id"
+SOURCE_ROW_ID, SOURCE_IS_PAD = "source_row_id", "source_clip_is_pad"
 _KEPT_APART = ("row_id", "sample_index", "view", "clip_is_pad", "error_kind", "error_message")
 """The new job may add these too, so they get the prefix ``source_``."""
 _TOGETHER = (("audio", "has_audio"), ("affine", "source_size"), ("log_time", "message_index"))
@@ -14,20 +14,26 @@ def is_extracted(names: Collection[str]) -> bool:
     return "row_id" in names and bool({"sample_index", "frame_time", "clip_frame_index"} & {*names})
 
 
-def as_requests(names: Sequence[str], cameras: Collection[str]) -> list[str | None]:
+def as_requests(
+    names: Sequence[str], cameras: Collection[str], keeps_frames: bool
+) -> list[str | None]:
     """Each column's name in the manifest, or None for one that the new job makes anew.
 
-    A clip's frames become the list in ``frame_index``.
+    A clip's frames become the list in ``frame_index``, if the new job ``keeps_frames``.
     """
     is_clip = "clip_frame_index" in names
     own = ["clip", "clip_frame_time"] if is_clip else ["frame", "frame_time"]
     unused = {*own, "frame_height", "frame_width", "is_filler"}
     unused.update(name for pair in _TOGETHER if {*pair} <= {*names} for name in pair)
-    # A topic's columns begin with a slash, and are ours but for its offset.
-    unused.update(name for name in names if name.startswith("/") and not name.endswith("_offset"))
+    if (
+        "log_time" in names
+    ):  # A topic's columns begin with a slash, and are ours but for its offset.
+        unused.update(name for name in names if name[:1] == "/" and not name.endswith("_offset"))
     unused.update(camera + suffix for camera in cameras for suffix in _OF_PIXELS)
     renamed = {name: f"source_{name}" for name in _KEPT_APART if name in names}
+    if is_clip or not keeps_frames:
+        renamed["frame_index"] = "source_frame_index"
     if is_clip:
-        renamed |= {"clip_frame_index": "frame_index", "frame_index": "source_frame_index"}
+        renamed["clip_frame_index"] = "frame_index" if keeps_frames else "source_clip_frame_index"
     unused.update(new for old, new in renamed.items() if old in names and new != "frame_index")
     return [None if name in unused else renamed.get(name, name) for name in names]

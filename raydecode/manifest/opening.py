@@ -122,6 +122,8 @@ def open_manifest(
     here, table_videos = os.getcwd(), None
     given = None if root is None else resolve_uri(os.fspath(root), here)
     bases = [given or (piece.file.folder if piece.file else here) for piece in scan.pieces]
+    if naming.met_extracted and not (given or scan.placed):
+        _refuse_relative_paths(scan, roles, uri_template, name)
     if template:
         scan, roles["uri"] = _with_paths(scan, template, bases)
     elif "data" in roles:
@@ -205,6 +207,18 @@ def _check_videos(schema: pa.Schema, naming: ColumnRoles, source: str) -> None:
         )
 
 
+def _refuse_relative_paths(scan: Scan, roles: Roles, template: str | None, source: str) -> None:
+    """An extraction's rows don't say which folder their paths started from."""
+    cells = column_of(scan.pieces, scan.schema, roles["uri"]) if "uri" in roles else ()
+    paths = (each for chunk in cells for each in chunk.unique().drop_null().to_pylist())
+    for path in [template] if template else paths:
+        if path.strip() and resolve_uri(path.strip(), "/a") != resolve_uri(path.strip(), "/b"):
+            raise ManifestError(
+                f"{source} holds an extraction's rows, with relative paths such as {path!r}; give "
+                "root, the folder that they started from"
+            )
+
+
 def _with_paths(scan: Scan, template: UriTemplate, bases: Sequence[str]) -> tuple[Scan, str]:
     """Adds a column, and gives its name."""
     name = "uri"
@@ -222,8 +236,9 @@ def _in_archives(
     """The archives say where each video lies, so a column named like a byte range is the user's."""
     if clash := naming.named.keys() & {"offset", "length", "descriptor", "data"}:
         raise ManifestError(f"root names archives, so columns= can't name {min(clash)}")
-    first = next(column_of(scan.pieces, scan.schema, roles["uri"]))[0].as_py()
-    if "offset" in roles and names_archives(first or ""):  # As in a catalog: they were looked up.
+    chunks = column_of(scan.pieces, scan.schema, roles["uri"])
+    first = next((uri.as_py() for chunk in chunks for uri in chunk.drop_null()), "")
+    if "offset" in roles and names_archives(first):  # As in a catalog: they were looked up.
         return scan, dict(roles)
     others = {role: name for role, name in roles.items() if role not in ("offset", "length")}
     return looked_up(scan, _uri_columns(roles), root, options), others

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.extracted import SOURCE_ROW_ID, as_requests, is_extracted
+from raydecode.manifest.extracted import SOURCE_IS_PAD, SOURCE_ROW_ID, as_requests, is_extracted
 from raydecode.storage.urls import redact
 
 Roles = Mapping[str, str]  # By role, the name of its column.
@@ -101,6 +101,7 @@ class ColumnRoles:
         """
         self.header, self.fields, self.delimiter = header, fields or {}, delimiter
         self.cameras, self.topics, given = cameras, topics, given or {}
+        self.met_extracted = False  # Whether `rename` was given an extraction's columns.
         if cameras:
             places = (*_IN_A_DESCRIPTOR, "descriptor", "data")
             if self.fields or any(map(given.get, places)):
@@ -152,9 +153,9 @@ class ColumnRoles:
             name = Counter(names).most_common(1)[0][0]
             raise ManifestError(f"{source} has more than one column named {_shown(name)}")
         if is_extracted(names):
-            new = as_requests(
-                names, [*self.topics, *(c for c in self.cameras if uri_column(c) in names)]
-            )
+            self.met_extracted = True
+            own = [*self.topics, *(c for c in self.cameras if uri_column(c) in names)]
+            new = as_requests(names, own, self.expected.get("frame_index") == "frame_index")
             names = [each or UNUSED + old for old, each in zip(names, new, strict=True)]
         renamed = list(names)
         loose = [normalised(name) for name in names]
@@ -178,8 +179,9 @@ class ColumnRoles:
     def present(self, names: Sequence[str]) -> dict[str, str]:
         """The column of each role that has one among these renamed columns."""
         roles = {role: name for role, name in self.expected.items() if name in names}
-        if SOURCE_ROW_ID in names and "frame_index" in roles and "timestamp" not in self.named:
+        if SOURCE_ROW_ID in names and roles.get("frame_index") == "frame_index":
             roles.pop("timestamp", None)  # It chose the frame that the index now names.
+            roles |= {"is_pad": SOURCE_IS_PAD} if SOURCE_IS_PAD in names else {}
         return roles
 
     def roles(self, names: Sequence[str], source: object) -> dict[str, str]:
@@ -192,7 +194,7 @@ class ColumnRoles:
                     f"{_listed(names)}. A log's topic begins with a slash"
                 )
         for role, name in self.named.items():
-            if role not in roles:
+            if name not in names:
                 raise ManifestError(
                     f"{source} has no column {name!r}, which columns= names as {role}; "
                     f"it has {_listed(names)}"

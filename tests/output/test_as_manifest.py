@@ -85,6 +85,23 @@ def test_chosen_rows_give_their_own_frames_again(plain, tmp_path, sampler, given
     assert found["source_row_id"].to_pylist() == rows["row_id"].to_pylist()
 
 
+def test_clips_keep_their_padding_and_a_time_that_chose_them_is_passed_over(plain, tmp_path):
+    options = {"columns": {"timestamp": "t"}, **HERE}
+    rd.extract({"uri": [plain], "t": [0]}, small := tmp_path / "a", sample="window:-1,0", **options)
+    rd.extract(small, tmp_path / "b", keep_columns=[], **HERE)
+    rd.extract(pq.read_table(small), tmp_path / "c", **options)
+    for name in "bc":
+        assert extracted_rows(tmp_path / name)[0]["clip_is_pad"] == [True, False]
+
+
+def test_rows_with_relative_paths_need_their_root(table, tmp_path):
+    rd.extract(table, tmp_path / "small", sample="uniform:1", **OF_TABLE)
+    rows, columns = pq.read_table(tmp_path / "small"), OF_TABLE["columns"]
+    with pytest.raises(rd.ManifestError, match="relative paths such as 'videos/00"):
+        rd.FrameReader(columns=columns).read(rows)
+    assert numbers(rd.FrameReader(columns=columns, root=tmp_path).read(rows)) == [50, 50]
+
+
 def test_a_filtered_dataset_is_a_manifest(ray_cluster, plain, tmp_path):
     rd.extract([plain], tmp_path, sample="every:10", size=32, measure="brightness", **HERE)
     kept = rd.read_extracted(tmp_path).filter(lambda row: row["frame_index"] > 75)
@@ -113,6 +130,8 @@ def test_scenes_give_their_spans_to_another_sampler(plain, tmp_path):
     with rd.Loader(tmp_path, columns=spans, sample=rd.Clips(2), batch_size=2, **HERE) as loader:
         [batch] = loader
     assert batch["clip_frame_index"].tolist() == [[24, 25], [74, 75]]
+    rows = rd.FrameReader(columns=spans, sample="uniform:1").read(pq.read_table(tmp_path))
+    assert rows["source_frame_index"].to_pylist() == numbers(rows) == [25, 75]
 
 
 def test_playable_clips_and_videos_beside_an_extraction_stay_the_videos(plain, copies, tmp_path):

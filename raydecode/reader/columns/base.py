@@ -142,17 +142,26 @@ class ClipPosition(OutputColumn):
     """The index and time of each of a clip's frames, and which are padding."""
 
     is_variable: bool
+    earlier_padding: str | None
+    """The manifest's column that marks the padding in an extraction's clips."""
     names = ("clip_frame_index", "clip_frame_time", "clip_is_pad")
     given_to_transform = True
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
         has_clips = not isinstance(manifest, LeRobotManifest) and _clip_length(options, manifest)
-        return [cls(has_variable_length(options.sample))] if has_clips else []
+        padding = None if options.sample else manifest.roles.get("is_pad")
+        return [cls(has_variable_length(options.sample), padding)] if has_clips else []
 
     def arrays(self, rows: OutputRows) -> dict[str, pa.Array]:
         samples, mask = rows.samples, _unknown(rows.samples)
-        values = (samples.frames, samples.times, samples.is_pad)
+        is_pad = samples.is_pad
+        if self.earlier_padding:
+            is_pad, marks = is_pad.copy(), rows.unit.rows[self.earlier_padding].take(samples.row)
+            for own, earlier in zip(is_pad, marks.to_pylist(), strict=True):
+                if isinstance(earlier, list) and len(earlier) == len(own):
+                    own |= np.array(earlier, bool)
+        values = (samples.frames, samples.times, is_pad)
         nulls = None if mask is None else pa.array(mask)
         if self.is_variable:
             lengths = samples.length if mask is None else np.where(mask, 0, samples.length)
