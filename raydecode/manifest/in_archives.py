@@ -13,16 +13,19 @@ from raydecode.errors import ManifestError
 from raydecode.manifest.discover import discover
 from raydecode.manifest.formats import Piece, Scan
 from raydecode.manifest.formats.archive import Archive
+from raydecode.manifest.formats.tar import CompressedArchive, Tar
+from raydecode.manifest.formats.zip_archive import Zip
 from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream_version
 from raydecode.manifest.rows import LENGTH, OFFSET, PROBLEM, URI, of_camera
 from raydecode.manifest.schema import IN_MEMORY, conform
 from raydecode.storage.urls import StorageOptions, escaped, path_of, redact
 
+_SUFFIXES = (*Zip.extensions, *Tar.extensions, *CompressedArchive.extensions)
 _MEMBERS = pa.schema({"path": pa.string(), OFFSET: pa.int64(), LENGTH: pa.int64()})
 
 
 def names_archives(root: str) -> bool:
-    return path_of(root).lower().endswith((".zip", ".tar")) and not os.path.isdir(root)
+    return path_of(root).lower().endswith(_SUFFIXES) and not os.path.isdir(root)
 
 
 def looked_up(
@@ -34,7 +37,7 @@ def looked_up(
     """
     kind, files = discover(root, storage_options) or (None, [])
     if not isinstance(kind, Archive):
-        raise ManifestError(f"root is {redact(root)}, which must name zip or tar archives")
+        raise ManifestError(f"root is {redact(root)}, which must name zips or uncompressed tars")
     versions, tables = zip(*map_files(partial(_listed, kind), files), strict=True)
     uris = [escaped(file.location) for file in files]
     owners = np.repeat(np.arange(len(files), dtype=np.int32), [*map(len, tables)])
@@ -88,7 +91,9 @@ def _names_in(pieces: Sequence[Piece], column: str) -> pa.Array:
 
 def _matches(names: pa.Array, members: pa.Table) -> pa.Array:
     """Each name's member, or null. Raises for a name that has two."""
-    wanted, paths = names.drop_null().unique(), members["path"].combine_chunks()
+    # macOS stores an accent apart from its letter.
+    names, paths = (pc.utf8_normalize(each, "NFD") for each in (names, members["path"]))
+    wanted, paths = names.drop_null().unique(), paths.combine_chunks()
     chosen = np.full(len(wanted) + 1, -1)
     depths = pc.count_substring(wanted, "/").unique().to_pylist()
     endings = (

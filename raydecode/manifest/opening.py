@@ -13,6 +13,7 @@ from raydecode.errors import ManifestError, logger
 from raydecode.manifest.cameras import camera_roles
 from raydecode.manifest.discover import Discovery, discover
 from raydecode.manifest.formats import Piece, Scan, Scannable
+from raydecode.manifest.formats.archive import Archive
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import scan_object
 from raydecode.manifest.formats.mcap import Logs, topics_in
@@ -110,7 +111,8 @@ def open_manifest(
     if not scan.pieces:
         if not allow_empty:
             where = "" if name is IN_MEMORY else f"{name}: "
-            raise ManifestError(f"{where}the manifest is empty: it has no rows")
+            lack = "its archives hold no videos" if isinstance(kind, Archive) else "it has no rows"
+            raise ManifestError(f"{where}the manifest is empty: {lack}")
         wants_frames = any(role in roles for role in FRAME_ROLES)
         return Manifest(
             scan.schema, roles, wants_frames, None, scan.listed, cameras=dict.fromkeys(named)

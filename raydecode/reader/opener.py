@@ -15,7 +15,7 @@ from raydecode.storage.folder import Folder
 from raydecode.storage.frame_files import FrameFiles
 from raydecode.storage.source import DeferredSource, same_version
 from raydecode.storage.urls import is_local, split_topic
-from raydecode.storage.zip_member import unzipped
+from raydecode.storage.zip_member import ZipMember, unzipped
 from raydecode.stores import index_store
 from raydecode.stores.index_store import Entry, StoredIndexes
 from raydecode.stores.proxies.forecast import size_for, what_rules_out
@@ -103,7 +103,12 @@ def frame_source(
 
             video = GpuVideo(name, device, source, backend, stats, known, options.threads, stream)
         else:
-            video = opened = OpenVideo(source, backend, stats, known, options.threads, stream)
+            try:
+                video = opened = OpenVideo(source, backend, stats, known, options.threads, stream)
+            except VideoError as error:
+                if error.kind == "not_a_video" and isinstance(source, ZipMember):
+                    source.check_header()
+                raise
             opened.takes_quickest = options.backend == "auto"
         undo.pop_all()
     return video

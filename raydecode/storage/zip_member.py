@@ -59,6 +59,10 @@ class ZipMember(ByteSource):
     def size(self) -> int:  # type: ignore[override]
         return self._entry.size
 
+    def check_header(self) -> None:
+        if not self._entry.start:
+            raise _damaged("no header begins it, so the zip is spoiled or was written anew")
+
     def read(self, start: int, stop: int) -> bytes:
         if start >= (stop := min(stop, self.size)):
             return b""

@@ -90,6 +90,9 @@ LOCAL, LISTED, END = b"PK\3\4", b"PK\1\2", b"PK\5\6"
         (lambda data: data[500:], "lacks its beginning"),
         (lambda data: data.replace(LISTED, b"????"), "damaged directory"),
         (lambda data: patched(data, LISTED, 20, "<I", 5000), "overlaps"),
+        (lambda data: data + data, "members that its directory doesn't list"),
+        (lambda data: patched(data, END, 10, "<H", 2), "it lists 1 of 2 members"),
+        (lambda data: zip_of({"a/1.jpg": b"x"}), "its archives hold no videos"),
         (lambda data: b"<html>Sign in</html>", "no zip archive"),
     ],
 )
@@ -105,6 +108,7 @@ def test_a_bad_archive_is_refused_with_its_cause(tmp_path, change, cause):
         (22, "<I", 100, "damaged", "inflates past its stated 100 bytes"),
         (14, "<I", 1, "damaged", "checksum"),
         (35, "<I", 0xFFFFFFFF, "damaged", "invalid"),
+        (0, "<H", 0, "damaged", "no header begins it"),
         (8, "<H", 12, "unreadable", "bzip2"),
     ],
 )
@@ -145,3 +149,24 @@ def test_a_run_is_not_resumed_once_its_archive_holds_the_videos_elsewhere(plain,
     with pytest.raises(rd.RunError, match="the manifest changed"):
         rd.extract(["a.mp4"], tmp_path / "out", **options)
     assert rd.extract(["a.mp4", "b.mp4"], tmp_path / "out", append=True, **options).samples == 2
+
+
+def test_a_sidecar_with_a_damaged_header_is_no_caption(tmp_path):
+    data = patched(zip_of({"a.txt": b"a cat", "a.mp4": b"x"}), LOCAL, 0, "<H", 0)
+    with pytest.raises(rd.ManifestError, match="the sidecar at byte 0"):
+        READER.read(write(tmp_path / "a.zip", data))
+
+
+def test_many_sidecars_on_s3_stay_with_their_videos(s3):
+    s3.put(
+        "a.zip", zip_of({f"{n}.{x}": str(n).encode() for n in range(40) for x in ("mp4", "txt")})
+    )
+    manifest = open_manifest(s3.url("a.zip"), storage_options=s3.options)
+    assert next(manifest.shards[0].read())["txt"].to_pylist() == [*map(str, range(40))]
+
+
+def test_accents_match_and_a_catalog_that_begins_with_a_missing_name_is_read(plain, tmp_path):
+    root = write(tmp_path / "a.zip", zip_of({"cafe\u0301.mp4": Path(plain).read_bytes()}))
+    catalog = rd.catalog(["gone.mp4", "caf\xe9.mp4"], root=root, num_actors=0)
+    reader = rd.FrameReader(sample="uniform:1", on_error="keep", root=root)
+    assert numbers(reader.read(catalog)) == [None, 50]

@@ -4,7 +4,9 @@ import posixpath
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -18,11 +20,12 @@ from raydecode.manifest.inputs import InputFile, file_changed, map_files, stream
 from raydecode.manifest.other_videos import by_sampling, has_video
 from raydecode.manifest.row_sizes import Sizes, runs
 from raydecode.manifest.schema import ColumnRoles
-from raydecode.storage.urls import escaped
+from raydecode.storage.urls import escaped, is_local
 
 _SIDECARS = ("json", "txt", "cls")  # Members that describe the video of the same name.
 _TEXTS = ("json", "txt")
 _TABLE_ROWS = 1024
+_STREAMS = 16
 _MEMBER = {"offset": pa.int64(), "length": pa.int64(), "name": pa.string()}
 # JSON and text sidecars can be large, so the scan keeps only their offsets, lengths and sizes.
 _RANGE = pa.list_(pa.int64(), 3)
@@ -94,13 +97,28 @@ def _read(
         ranges = {name: members[name].to_pylist() for name in kinds}
         distinct = sorted({tuple(span) for spans in ranges.values() for span in spans if span})
         if distinct:
-            with file.open(archive.read_ahead) as stream:
-                texts = {span: _text(archive, file, stream, span) for span in distinct}
-                if stream_version(stream) != version:
-                    raise file_changed(file)
+            texts = _texts(archive, file, version, distinct)
             for name, spans in ranges.items():
                 table[name] = pa.array([span and texts[tuple(span)] for span in spans], pa.string())
         yield pa.table(table)
+
+
+def _texts(
+    archive: Archive, file: InputFile, version: str, spans: Sequence[tuple[int, ...]]
+) -> dict[tuple[int, ...], str]:
+    """Sidecars by their spans. On a store each costs a request, so several streams share them."""
+
+    def read(first: int) -> list[str]:
+        with file.open(archive.read_ahead) as stream:
+            texts = [_text(archive, file, stream, span) for span in spans[first : first + step]]
+            if stream_version(stream) != version:
+                raise file_changed(file)
+        return texts
+
+    step = len(spans) if is_local(file.location) else max(-(-len(spans) // _STREAMS), _STREAMS)
+    with ThreadPoolExecutor(_STREAMS) as threads:
+        found = chain.from_iterable(threads.map(read, range(0, len(spans), step)))
+        return dict(zip(spans, found, strict=True))
 
 
 def _lengths(videos: pa.Table, sidecar: str) -> Sizes:

@@ -1,6 +1,7 @@
 """Zip shards, stored or deflated. Listing one reads only the directory at its end."""
 
 import os
+import struct
 import zipfile
 from collections.abc import Iterator
 from typing import IO
@@ -13,7 +14,9 @@ from raydecode.storage.source import MemorySource
 from raydecode.storage.zip_member import ENCRYPTED, SIGNATURE, ZipMember
 
 _FIRST_OF_SEVERAL = b"PK\x07\x08"
-_END_BYTES = 22
+_END = struct.Struct("<4xH4xH10x")
+"""Of the last record: the number of the part that holds it, and the count of members."""
+_IN_ZIP64 = 0xFFFF
 _UTF8_NAME = 1 << 11
 _JOIN = "join its parts, with cat or with `zip -s 0 split.zip --out whole.zip`"
 
@@ -42,6 +45,7 @@ class Zip(Archive):
 
     def unpacked(self, data: bytes) -> bytes:
         member = ZipMember(MemorySource(data), MAX_ROW_CHARS)
+        member.check_header()
         return member.read(0, member.size)
 
 
@@ -61,10 +65,19 @@ def _directory(file: InputFile, stream: IO[bytes]) -> zipfile.ZipFile:
             f"{file} is a zip archive that lacks its end: it was cut off, or split; fetch it "
             f"again, or {_JOIN}"
         ) from None
-    # The last record begins with a signature, and then the number of the part that holds it.
-    stream.seek(4 - _END_BYTES - len(archive.comment), os.SEEK_END)
-    if stream.read(2) not in (b"\0\0", b"\xff\xff"):
+    stream.seek(-_END.size - len(archive.comment), os.SEEK_END)
+    part, count = _END.unpack(stream.read(_END.size))
+    if part not in (0, _IN_ZIP64):
         raise _split(file)
+    if count != _IN_ZIP64 and count != (listed := len(archive.infolist())) % (1 << 16):
+        raise ManifestError(f"{file} has a damaged directory: it lists {listed} of {count} members")
+    if min((entry.header_offset for entry in archive.infolist()), default=0) > 0:
+        stream.seek(0)
+        if stream.read(len(SIGNATURE)) == SIGNATURE:
+            raise ManifestError(
+                f"{file} has members that its directory doesn't list. If zips were joined to make "
+                "it, give those"
+            )
     if not file.path.lower().endswith(Zip.extensions):
         raise ManifestError(f"{file} is a zip archive, and its name must end in .zip")
     return archive
