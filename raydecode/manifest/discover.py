@@ -196,8 +196,9 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
     if is_of_videos and (files := known + _not_linked_to(known, videos_among(unknown))):
         _warn_of_the_rest(location, listing, hidden)
         return _VIDEOS, files
-    has_only_others = all(rank == Rank.UNKNOWN for rank, _ in groups)
-    if has_only_others and (folders := _of_frames(unknown, location if by_pattern else "*")):
+    folders = _of_frames(unknown, location if by_pattern else "*")
+    if folders and all(rank >= Rank.GENERIC for rank, _ in groups):
+        _refuse_lists(location, listing, folders)
         return _VIDEOS, folders
     if not groups:
         what = "no file matches it" if by_pattern else "it holds no videos, shards or tables"
@@ -208,22 +209,42 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
             f"{location} holds tables of different formats, such as {groups[best][0]} and "
             f"{groups[others[0]][0]}; name one file, or use a glob"
         )
+    if best[0] in _OF_SHARDS:
+        left = [file for key in others if key[0] in _OF_SHARDS for file in groups[key]] + folders
+        what = f"files such as {groups[best][0]}"
+        _warn(location, what, left, "Give each kind as a manifest of its own")
     return _identify(min(groups[best], key=lambda file: file.location)), groups[best]
 
 
 def _of_frames(files: list[InputFile], pattern: str) -> list[InputFile]:
-    """The folders that hold several images, as videos. None, if the pattern chose among those."""
+    """The folders that hold several images, and others at their depth that hold one, as videos.
+
+    There are none if the pattern chose among the images.
+    """
     images, last = [file for file in files if is_image(file.path)], posixpath.basename(pattern)
     if last.strip("*") and any(fnmatch(posixpath.basename(file.path), last) for file in images):
         return []
     counts = Counter(file.folder for file in images)
+    depths = {folder.count("/") for folder, count in counts.items() if count > 1}
     return [
         InputFile(
             folder if is_local(folder) else f"{folder}/", None, None, files[0].storage_options
         )
-        for folder, count in counts.items()
-        if count > 1
+        for folder in counts
+        if folder.count("/") in depths
     ]
+
+
+def _refuse_lists(location: str, listing: Listing, folders: list[InputFile]) -> None:
+    """Text among or below frames is their labels. Above them, it may be a list of videos."""
+    inner = {folder.location.rstrip("/") for folder in folders}
+    for below, file in listing:
+        is_above = "/" not in below and file.folder not in inner
+        if is_above and classify(file)[0] == Rank.GENERIC and not below.startswith((".", "_")):
+            raise ManifestError(
+                f"{location} holds {file}, and folders of frames such as {folders[0]}; name that "
+                "file if it lists videos, or else the folders, as in */"
+            )
 
 
 def _not_linked_to(links: list[InputFile], files: list[InputFile]) -> list[InputFile]:
@@ -243,11 +264,14 @@ def _warn_of_the_rest(location: str, listing: Listing, hidden: list[InputFile]) 
         (archives, "Give zip, tar or MCAP files as a manifest of their own"),
         (hidden, "A name that begins with a dot is hidden; rename it, or list it in a manifest"),
     ):
-        if files:
-            first = min(files, key=repr)
-            others = f", and so are {len(files) - 1:,} more like it" if files[1:] else ""
-            message = "%s is read as a folder of videos, so %s is left out%s. %s"
-            logger.warning(message, location, first, others, advice)
+        _warn(location, "videos", files, advice)
+
+
+def _warn(location: str, kind: str, left_out: list[InputFile], advice: str) -> None:
+    if left_out:
+        others = f", and so are {len(left_out) - 1:,} more like it" if left_out[1:] else ""
+        message = "%s is read as a folder of %s, so %s is left out%s. %s"
+        logger.warning(message, location, kind, min(left_out, key=repr), others, advice)
 
 
 def _expand_range(location: str) -> list[str]:

@@ -175,7 +175,7 @@ def _frames_among(files: Listing, pattern: re.Match[str] | None) -> Listing:
 
 def _in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
     """The names in natural order, with those that a regular numbering lacks."""
-    parts = {name: _DIGITS.split(name) for name in files}
+    parts = _with_decimals({name: _DIGITS.split(name) for name in files})
     names = sorted(parts, key=lambda n: [int(p) if at % 2 else p for at, p in enumerate(parts[n])])
     series = {tuple(each.lower() for each in parts[name][::2]): name for name in names}
     if len(series) > 1 and (len(series) < len(names) or any(map(_DIGITS.search, names))):
@@ -210,6 +210,23 @@ def _in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
         known.get(n) or "".join([*first[:at], f"{n:0{len(first[at])}d}", *first[at + 1 :]])
         for n in range(numbers[0], numbers[-1] + 1, step)
     ]
+
+
+def _with_decimals(parts: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Makes one number of a time such as ``1.05``, which would otherwise sort after ``1.1``.
+
+    Fractions of one width sort well as they are, and one that ends in 0, as in ``1.10``, is a count.
+    """
+    if not all(each[-3:-2] == ["."] and len(each) >= 5 for each in parts.values()):
+        return parts
+    fractions = {each[-2] for each in parts.values()}
+    widths = {*map(len, fractions)}
+    if len(widths) == 1 or any(each.endswith("0") for each in fractions - {"0"}):
+        return parts
+    return {
+        name: [*each[:-4], each[-4] + each[-2].ljust(max(widths), "0"), each[-1]]
+        for name, each in parts.items()
+    }
 
 
 def _warn(uri: str, what: str) -> None:

@@ -6,6 +6,7 @@ from PIL import Image
 
 import raydecode as rd
 from raydecode.storage import frame_files
+from tests.manifest.reading import tar_of, write, zip_of
 from tests.support.sources import frames_in
 from tests.support.tables import numbers, pixels
 
@@ -40,7 +41,7 @@ def test_a_folder_on_s3_is_listed_once_and_only_the_wanted_files_are_fetched(s3,
 @pytest.mark.parametrize("source", ["", "*", "*/img1", "a/img1", "a/img1/%06d.png"])
 def test_folders_of_frames_can_be_the_manifest(tmp_path, source):
     for name in "ab":
-        frames_in(tmp_path / name / "img1", range(3))
+        (frames_in(tmp_path / name / "img1", range(3)) / "000000.txt").write_text("0 0.5 0.5 1 1")
     assert numbers(read(f"{tmp_path}/{source}")) == [0, 1, 2] * (1 if "a/" in source else 2)
 
 
@@ -90,8 +91,10 @@ def test_depth_grey_and_turned_images_keep_their_values(tmp_path):
     turned[0x0112] = 6
     Image.fromarray(depth).save(tmp_path / "d0.png")
     Image.fromarray(grey).save(tmp_path / "g0.png", exif=turned)
-    [found] = pixels(read([tmp_path / "d%d.png"], pixel_format="gray16"))
-    np.testing.assert_array_equal(found[..., 0], depth)
+    Image.fromarray(depth).save(tmp_path / "d0.pgm")
+    for name in ("d%d.png", "d%d.pgm"):
+        [found] = pixels(read([tmp_path / name], pixel_format="gray16"))
+        np.testing.assert_array_equal(found[..., 0], depth)
     [found] = pixels(read([tmp_path / "g%d.png"]))
     np.testing.assert_array_equal(found, np.rot90(grey, -1)[..., None].repeat(3, 2))
 
@@ -104,3 +107,25 @@ def test_a_changed_file_or_rate_outdates_an_index_and_is_appended(tmp_path):
     frames_in(tmp_path / "a", [9], "000002.png")
     assert numbers(read(rows, index=index)) == [0, 1, 9, 3]
     assert rd.extract(rows, tmp_path / "out", num_actors=0, append=True).stats.frames == 4
+
+
+@pytest.mark.parametrize("names", ["0.9 0.95 1.0 1.05 1.1", "1.8 1.9 1.10 1.11 2.1"])
+def test_times_sort_as_decimals_and_counts_as_counts(tmp_path, names):
+    for number, name in enumerate(names.split()):
+        frames_in(tmp_path, [number], f"{name}.png")
+    assert numbers(read([tmp_path])) == [0, 1, 2, 3, 4]
+
+
+def test_no_folder_of_frames_is_left_out_in_silence(tmp_path, plain, caplog):
+    frames_in(tmp_path / "a", range(2))
+    frames_in(tmp_path / "b", [7])
+    frames_in(tmp_path, [9], "cover.png")
+    assert numbers(read(tmp_path)) == [0, 1, 7]
+    (tmp_path / "list.txt").write_text(plain)
+    with pytest.raises(rd.ManifestError, match="name that file if it lists videos"):
+        read(tmp_path)
+    assert numbers(read(f"{tmp_path}/*/")) == [0, 1, 7]
+    write(tmp_path / "a.tar", tar_of({"a.mp4": b"x"}))
+    write(tmp_path / "b.zip", zip_of({"b.mp4": b"x"}))
+    assert read(tmp_path)["name"].to_pylist() == ["a.mp4"]
+    assert "is left out, and so are 2 more" in caplog.text

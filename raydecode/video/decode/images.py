@@ -130,10 +130,10 @@ def _picture_in(data: bytes) -> tuple[av.VideoFrame, str]:
         name = (image.format or "").lower()
         limits.check_pixels(image.height, image.width)
         ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16") or (image.mode, name) == ("I", "ppm"):
+            return av.VideoFrame.from_ndarray(np.asarray(image, np.uint16), "gray16le"), name
         if image.mode in ("I", "F"):
             raise VideoError("unsupported_codec", "the image has 32 bits a pixel")
-        if image.mode.startswith("I;16"):
-            return av.VideoFrame.from_ndarray(np.asarray(image, np.uint16), "gray16le"), name
         mode = "RGBA" if image.has_transparency_data else "L" if image.mode == "L" else "RGB"
         pixels = np.asarray(image if image.mode == mode else image.convert(mode))
     except Image.DecompressionBombError as error:
