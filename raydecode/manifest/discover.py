@@ -198,7 +198,8 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
         return _VIDEOS, files
     folders = _of_frames(unknown, location if by_pattern else "*")
     if folders and all(rank >= Rank.GENERIC for rank, _ in groups):
-        _refuse_lists(location, listing, folders)
+        if not by_pattern:
+            _refuse_lists(location, listing, folders)
         return _VIDEOS, folders
     if not groups:
         what = "no file matches it" if by_pattern else "it holds no videos, shards or tables"
@@ -243,7 +244,7 @@ def _refuse_lists(location: str, listing: Listing, folders: list[InputFile]) -> 
         if is_above and classify(file)[0] == Rank.GENERIC and not below.startswith((".", "_")):
             raise ManifestError(
                 f"{location} holds {file}, and folders of frames such as {folders[0]}; name that "
-                "file if it lists videos, or else the folders, as in */"
+                f"file if it lists videos, or else the folders, as {location}/*"
             )
 
 

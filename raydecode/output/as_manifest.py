@@ -142,7 +142,7 @@ class _Extraction(Scannable):
 
 
 def _differs(present: Present, case: tuple[str, VideoRef]) -> bool:
-    """A doubt counts only where no digest speaks for the video, as in a rewritten remote archive."""
+    """A doubt counts only where no digest speaks for it, as in a rewritten remote archive."""
     read, video = Version.parse(case[0]), case[1]
     verdict = present.compare(read, video, video)
     return verdict == Verdict.CHANGED or (verdict == Verdict.UNSURE and not read.digest)

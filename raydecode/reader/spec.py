@@ -144,7 +144,7 @@ class JobSpec:
 
         def settled(column: OutputColumn) -> OutputColumn:
             if isinstance(column, base.ClipPosition):
-                return base.ClipPosition(is_variable)
+                return replace(column, is_variable=is_variable)
             if isinstance(column, base.CameraPosition):
                 return replace(
                     column,

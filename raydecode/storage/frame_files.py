@@ -215,7 +215,7 @@ def _in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
 def _with_decimals(parts: dict[str, list[str]]) -> dict[str, list[str]]:
     """Makes one number of a time such as ``1.05``, which would otherwise sort after ``1.1``.
 
-    Fractions of one width sort well as they are, and one that ends in 0, as in ``1.10``, is a count.
+    Fractions of one width sort well as they are. One that ends in 0, as in ``1.10``, is a count.
     """
     if not all(each[-3:-2] == ["."] and len(each) >= 5 for each in parts.values()):
         return parts
