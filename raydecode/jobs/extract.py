@@ -92,7 +92,7 @@ class Extraction(Job):
         stored = None if stored and stored.deleting else stored
         kept = stored if stored and run.has_samples(folder, stored) else None
         options = _as_made(options, kept) if kept else options
-        super().__init__(source, folder, options, watch, quiet)
+        super().__init__(source, folder, _with_its_topics(options, kept), watch, quiet)
         if (
             self.manifest.placed
             and isinstance(source, str | os.PathLike)
@@ -271,6 +271,15 @@ def _as_made(options: ExtractOptions, stored: RunRecord) -> ExtractOptions:
         if named != options.backend and "auto" in (named, options.backend):
             options = options.model_copy(update={"backend": named})
     return migrations.as_made(options, stored)
+
+
+def _with_its_topics(options: ExtractOptions, stored: RunRecord | None) -> ExtractOptions:
+    """A run keeps the cameras that its first log gave it, whichever log comes first now."""
+    if not stored or options.cameras is not None or stored.options.get("cameras"):
+        return options
+    topics = tuple(name for name in stored.pixel_columns if name.startswith("/"))
+    is_lerobot = not topics and stored.pixel_columns not in (["frame"], ["clip"])
+    return options if is_lerobot else options.model_copy(update={"cameras": topics})
 
 
 def _record_of(

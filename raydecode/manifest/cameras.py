@@ -52,7 +52,7 @@ def with_cameras(rows: pa.Table, scanned: pa.Table, layout: RowLayout, base: str
             own[PROBLEM] = pc.coalesce(
                 own[PROBLEM], pc.if_else(pa.array(is_other, pa.bool_()), cause, nulls)
             )
-            own[URI] = pc.binary_join_element_wise(own[URI], camera, "#")
+            own[URI] = pc.binary_join_element_wise(own[URI], camera.lstrip("/"), "#/")
         elif number:
             name = layout.roles[of_camera("uri", number)]
             own[URI] = resolve_uris(plain(scanned[name]).cast(pa.string()), base)

@@ -144,6 +144,11 @@ def open_manifest(
         if cameras is None and not scan.placed
         else naming.topics
     )
+    if topics and cameras is None and naming.met_extracted and not scan.placed:
+        raise ManifestError(
+            f"{name} holds an extraction's rows, which don't say whose frames they number; give "
+            f"cameras as that job had them. Its default was {', '.join(topics)}"
+        )
     layout = replace(
         layout,
         roles={**layout.roles, **camera_roles(topics, True, scan.schema.names)},
@@ -254,8 +259,9 @@ def _uri_columns(roles: Roles) -> list[str]:
 def _usual_topics(uris: Sequence[str], storage_options: StorageOptions | None) -> list[str]:
     """The cameras of the first log that can be read, if the rows are of logs and it has several."""
     logs = dict.fromkeys(takewhile(is_whole_log, uris))
-    topics = next(filter(None, (topics_in(uri, storage_options) for uri in logs)), list[str]())
-    return topics if len(topics) > 1 else []
+    found = (topics_in(uri, storage_options, usual=True) for uri in logs)
+    topics = next(filter(None, found), list[str]())
+    return ["/" + name.lstrip("/") for name in topics] if len(topics) > 1 else []
 
 
 def _layout(scan: Scan, roles: Roles, naming: ColumnRoles, source: str) -> RowLayout:

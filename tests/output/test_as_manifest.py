@@ -120,7 +120,9 @@ def test_cameras_and_archives_are_found_again(plain, tmp_path):
         rd.extract(small, full, **HERE)
         [row], names = extracted_rows(full), options.get("cameras", ["/a", "/b"])
         assert [read_number(row[name]) for name in names] == right
-        again = rd.FrameReader(**options).read(extracted(small)[0])
+        with pytest.raises(rd.ManifestError, match="cameras as that job|no uri column"):
+            rd.FrameReader().read(extracted(small)[0])
+        again = rd.FrameReader(**options | {"cameras": names}).read(extracted(small)[0])
         assert [numbers(again, name)[0] for name in names] == right
 
 
@@ -131,7 +133,8 @@ def test_scenes_give_their_spans_to_another_sampler(plain, tmp_path):
         [batch] = loader
     assert batch["clip_frame_index"].tolist() == [[24, 25], [74, 75]]
     rows = rd.FrameReader(columns=spans, sample="uniform:1").read(pq.read_table(tmp_path))
-    assert rows["source_frame_index"].to_pylist() == numbers(rows) == [25, 75]
+    assert rows["source_frame_index"].to_pylist() == [24, 74]
+    assert numbers(rows) == [25, 75]
 
 
 def test_playable_clips_and_videos_beside_an_extraction_stay_the_videos(plain, copies, tmp_path):

@@ -7,7 +7,7 @@ import raydecode as rd
 from raydecode.reader import budget
 from tests.manifest.reading import write, zip_of
 from tests.support.awkward import encode, read_number
-from tests.support.sources import EPOCH, foxglove_log, packets
+from tests.support.sources import EPOCH, camera, foxglove_log, packets
 from tests.support.tables import extracted_rows, numbers, rows_of
 
 RATES = {"front": 30, "left": 25, "top": 10}
@@ -147,3 +147,20 @@ def test_an_offset_that_is_no_time_names_its_row(takes):
     rows = [{"a": "a.mp4", "b": "b.mp4", "b_offset": each} for each in ("1:02", "soon")]
     with pytest.raises(rd.ManifestError, match="row 2: b_offset is 'soon'"):
         rd.FrameReader(cameras=["a", "b"]).read(rows)
+
+
+@pytest.mark.parametrize("topics", [["/b", "/a"], ["/a", "/b", "/0"], ["/a"]])
+def test_an_append_keeps_the_cameras_whichever_log_now_comes_first(tmp_path, topics):
+    def log(name, topics):
+        sent = [
+            m for n, t in enumerate(topics) for m in camera(t, "png", packets("png"), 25, n / 99)
+        ]
+        foxglove_log(tmp_path / name, sent)
+
+    log("2.mcap", ["/a", "/b"])
+    options = {"sample": "uniform:2", "append": True, "num_actors": 0}
+    rd.extract(f"{tmp_path}/*.mcap", out := tmp_path / "out", **options)
+    log("1.mcap", topics)
+    report = rd.extract(f"{tmp_path}/*.mcap", out, **options)
+    assert (report.samples, report.errors) == ((4, 0) if "/b" in topics else (2, 2))
+    assert all(row["/b_frame_index"] in (10, 30) for row in extracted_rows(out))

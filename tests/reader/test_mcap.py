@@ -7,7 +7,10 @@ import struct
 
 import numpy as np
 import pytest
+from foxglove import messages
 from mcap.reader import make_reader
+from mcap.writer import Writer
+from PIL import Image
 
 import raydecode as rd
 from tests.support.command import invoke, run
@@ -199,3 +202,22 @@ def test_without_the_extra_the_error_names_it(log, tmp_path):
     (tmp_path / "mcap.py").write_text("raise ImportError")
     result = run("probe", log, env={"PYTHONPATH": str(tmp_path)})
     assert "pip install 'raydecode[mcap]'" in result.stderr
+
+
+def test_depth_and_empty_topics_are_read_only_when_named(tmp_path):
+    depth, file = np.arange(48, dtype=np.uint16).reshape(6, 8) * 1000, io.BytesIO()
+    Image.fromarray(depth).save(file, "png")
+    sent = camera("/d/compressedDepth", "16UC1; compressedDepth png", [bytes(12) + file.getvalue()])
+    path = ros_log(tmp_path / "a.mcap", sent + camera("/a", "png", packets("png", 3)))
+    assert numbers(read(path)) == [0, 1, 2]
+    [found] = pixels(read(f"{path}#/d/compressedDepth", pixel_format="gray16"))
+    np.testing.assert_array_equal(found[..., 0], depth)
+
+    with open(path, "wb") as file:
+        (writer := Writer(file)).start()
+        schema = writer.register_schema("foxglove.CompressedImage", "protobuf", b"")
+        *_, channel = (writer.register_channel(name, "protobuf", schema) for name in ("/0", "/a"))
+        image = messages.CompressedImage(data=packets("png")[5], format="png")
+        writer.add_message(channel, 1, image.encode(), 1)
+        writer.finish()
+    assert numbers(read(path)) == [5]

@@ -104,7 +104,7 @@ def ros_log(path, sent, compression="zstd", chunk_size=2000):
         text = writer.register_msgdef("std_msgs/msg/String", "string data")
         for time, topic, codec, data in sorted(sent, key=lambda each: each[0]):
             message = {"frame_id": "c", "header": {"frame_id": "c"}, "format": codec, "data": data}
-            writer.write_message(topic, image if codec in ("jpeg", "png") else video, message, time)
+            writer.write_message(topic, video if codec in _ENCODERS else image, message, time)
             writer.write_message("/status", text, {"data": "ok"}, time)
     return path
 

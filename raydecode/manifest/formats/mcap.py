@@ -18,12 +18,18 @@ class Logs(Videos):
         return False
 
 
-def topics_in(uri: str, storage_options: StorageOptions | None) -> list[str]:
-    """A log's cameras. There are none if it can't be read, and reading its frames will say why."""
+def topics_in(
+    uri: str, storage_options: StorageOptions | None, *, usual: bool = False
+) -> list[str]:
+    """A log's cameras, or only the ``usual`` ones.
+
+    There are none if it can't be read, and reading its frames will say why.
+    """
     from raydecode.video.container.mcap_log import Log  # It needs an extra.
 
     try:
         with closing(Storage(storage_options).open(VideoRef(uri), Stats())) as source:
-            return [topic.name for topic in Log(source).topics]
+            log = Log(source)
+            return log.usual_topics if usual else [topic.name for topic in log.topics]
     except VideoError:
         return []

@@ -92,14 +92,29 @@ class Log:
                 found[topic.name] = topic._replace(channels=(*topic.channels, number))
         return list(found.values())
 
+    @property
+    def usual_topics(self) -> list[str]:
+        """The names of those that are read unless others are named: not empty, and not depth."""
+        counts = {n: len(places) for n, places in (self._walked or {}).items()}
+        for statistics in self._records[Statistics] if self._walked is None else ():
+            counts = statistics.channel_message_counts
+        return sorted(
+            topic.name
+            for topic in self.topics
+            if not topic.name.endswith("/compressedDepth")
+            and (not counts or any(map(counts.get, topic.channels)))
+        )
+
     def topic(self, name: str | None, number: int | None) -> Topic:
         """The one of this name, with or without its first slash; or of this number; or the only."""
         names = [topic.name for topic in self.topics]
         alike = [each for each in names if name and each.lstrip("/") == name.lstrip("/")]
         if alike:
             return self.topics[names.index(name if name in alike else alike[0])]
-        if not name and (len(names) == 1 if number is None else number < len(names)):
-            return self.topics[number or 0]
+        if not name and number is None and len(usual := self.usual_topics or names) == 1:
+            return self.topics[names.index(usual[0])]
+        if not name and number is not None and number < len(names):
+            return self.topics[number]
         listed = f"its cameras are {', '.join(names)}" if names else "it has no camera"
         if not name and names and number is None:
             cause = (

@@ -26,6 +26,7 @@ _KINDS = {
     "sensor_msgs/msg/CompressedImage": _Kind("cdr", 2, 1),
     "sensor_msgs/CompressedImage": _Kind("ros1", 2, 1),
 }
+_DEPTH_HEADER = 12
 _ROS_PREFIX = 12
 """A time, after CDR's header or ROS 1's sequence number."""
 
@@ -44,7 +45,12 @@ def contents(message: memoryview, schema: str) -> tuple[str, bytes]:
     except (IndexError, KeyError, struct.error):
         raise VideoError("damaged", "its message is malformed") from None
     name = bytes(fields.get(kind.format, b"")).strip(b"\0 ").decode(errors="replace")
-    return name.lower(), bytes(fields.get(kind.data, b""))
+    name, data = name.lower(), bytes(fields.get(kind.data, b""))
+    if "compresseddepth" not in name:
+        return name, data
+    if not name.startswith(("16uc1", "mono16")) or "rvl" in name:
+        raise VideoError("unsupported_codec", f"it is depth as {name!r:.60}, not as 16UC1 in PNG")
+    return name, data[_DEPTH_HEADER:]
 
 
 def _ros(message: memoryview, kind: _Kind) -> Iterator[tuple[int, memoryview]]:
