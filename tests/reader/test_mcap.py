@@ -88,6 +88,8 @@ def test_a_log_that_was_cut_off_gives_the_frames_that_it_has(tmp_path, compressi
         assert found == [*range(len(found))]
         assert len(found) >= (safe - EPOCH) // 40_000_000 + 1
         counts.append(len(found))
+        path.write_bytes(whole[:end] + bytes(5000))
+        assert numbers(read(path))[: len(found)] == found
     assert counts == sorted(counts)
     assert counts[0] < counts[-1] == 40
     path.write_bytes(whole[: chunks[1].chunk_start_offset] + bytes(5000))

@@ -212,15 +212,21 @@ class Log:
             if opcode in (Opcode.CHUNK, Opcode.MESSAGE, Opcode.SCHEMA, Opcode.CHANNEL):
                 _check_size(stop - at, at)
                 known = len(self._records[Channel])
-                messages = self._note(
-                    records_in(file.peek(at, stop), at), f"the record at byte {at}"
-                )
+                try:
+                    records, end = records_in(record := file.peek(at, stop), at), stop
+                except VideoError as error:
+                    # A crash can leave zeros where the rest of the file was to be.
+                    if error.kind != "damaged" or file.peek(stop - 1, stop + 4096).strip(b"\0"):
+                        raise
+                    record = record.rstrip(b"\0")
+                    records, end = records_in(record, at), at + len(record)
+                messages = self._note(records, f"the record at byte {at}")
                 if len(self._records[Channel]) > known or not cameras:
                     vars(self).pop("topics", None)
                     cameras = {number for topic in self.topics for number in topic.channels}
                 for channel, within, time in messages:
                     if channel in cameras:
-                        walked[channel].extend((at, stop - at, within, time % (1 << 63)))
+                        walked[channel].extend((at, end - at, within, time % (1 << 63)))
                         limits.check_count(len(walked[channel]) // 4, "messages")
             at = stop
         if file.peek(max(at, size - 4096), size).strip(b"\0") and size - at > _RECORD.size:
