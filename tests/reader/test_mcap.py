@@ -135,6 +135,11 @@ def test_parameters_may_come_in_a_message_of_their_own(tmp_path):
         tmp_path / "a.mcap", camera("/a", "h264", [data[0].partition(idr)[0], *bare])
     )
     assert numbers(read([{"uri": path, "frame_index": n} for n in (0, 25)])) == [0, 25]
+    halves = (each.partition(idr) for each in data)
+    apart = [each for head, *rest in halves for each in (head, b"".join(rest)) if each]
+    path = foxglove_log(tmp_path / "b.mcap", camera("/a", "h264", apart))
+    for num_threads in (1, 2):
+        assert numbers(read(path, num_threads=num_threads)) == [*range(40)]
 
 
 @pytest.mark.parametrize("num_threads", [1, 2])

@@ -11,6 +11,7 @@ from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
@@ -318,6 +319,8 @@ def _indexed(
     if codec_name := _CODECS.get(contents(pictures[0], topic.schema)[0]):
         first, setup, codec = _opening(pictures, codec_name)
         flags[:first], flags[first] = HIDDEN, _KEYFRAME
+        if not inspector_for(codec).inspect(pictures.data(first), False) & SHOWN:
+            _hide_parameters(pictures, codec, setup, flags)
     else:
         codec, flags[:] = codec_of(pictures.files, pictures.count), STANDS_ALONE
     usual = float(np.median(steps[steps > 0])) / 1e9 if steps.any() else _LONE_FRAME_SECONDS
@@ -355,6 +358,19 @@ def _opening(pictures: _Pictures, name: str) -> tuple[int, bytes, CodecParameter
     look = 0, frame.format.name, frame.color_range, frame.colorspace
     codec = CodecParameters(name, decoder, b"", 0, frame.width, frame.height, *look)
     return first, inspector.setup, codec
+
+
+def _hide_parameters(
+    pictures: _Pictures, codec: CodecParameters, setup: bytes, flags: NDArray[np.uint16]
+) -> None:
+    """Reads a topic whose parameters come in messages of their own, as those are no frames."""
+    inspector = inspector_for(codec)
+    inspector.prime(setup)
+    pictures.expect(numbers := np.flatnonzero(flags == 0).tolist())
+    for number in numbers:
+        with _despite_damage():
+            if not inspector.inspect(pictures.data(number), False):
+                flags[number] = HIDDEN
 
 
 def _check_order(pictures: _Pictures, inspector: Inspector, first: int, stop: int) -> None:
