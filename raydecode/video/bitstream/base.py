@@ -79,6 +79,8 @@ class Inspector(ABC):
         self.transfer: int | None = None
         """The transfer characteristics in H.264's headers."""
         self.left_crops: set[tuple[int, ...]] = set()
+        self.follows_gap = False
+        """Whether H.264's frame numbers show that a reference was lost before the last picture."""
         self.may_reorder = False
         self.needs_first_packet = False
         self._is_first = True

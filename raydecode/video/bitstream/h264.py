@@ -27,8 +27,10 @@ _X264_BUILD = re.compile(rb"x264 - core \d+")
 
 @dataclass(frozen=True)
 class _Sps:
-    skipped_bits: int
-    """The slice header's colour plane and frame number."""
+    plane_bits: int
+    number_bits: int
+    """These two are of the slice header's colour plane and frame number."""
+    allows_gaps: bool
     order_bits: int
     """Zero if the slice header has no picture order count."""
     frames_only: bool
@@ -41,6 +43,7 @@ class H264Inspector(NalInspector):
     def __init__(self, codec: CodecParameters) -> None:
         self._sps: dict[int, _Sps] = {}
         self._pps: dict[int, int] = {}
+        self._next_number = 0
         super().__init__(codec)
 
     def _read_record(self, record: bytes) -> list[bytes]:
@@ -96,7 +99,10 @@ class H264Inspector(NalInspector):
         if sps is None:
             self._lacks_parameters()
             return False, False
-        bits.read(sps.skipped_bits)
+        bits.read(sps.plane_bits)
+        number = bits.read(sps.number_bits)
+        self.follows_gap = number != self._next_number and not sps.allows_gaps
+        self._next_number = (number + bool(data[start] & 0x60)) % (1 << sps.number_bits)
         if not sps.frames_only and bits.read(1):
             self._rule_out_seeking("frames are coded as separate fields")
             return False, False
@@ -160,7 +166,8 @@ class H264Inspector(NalInspector):
             bits.read(1), bits.golomb(), bits.golomb()
             for _ in range(bits.golomb()):
                 bits.golomb()
-        bits.golomb(), bits.read(1)
+        bits.golomb()
+        allows_gaps = bool(bits.read(1))
         width, height = 16 * (bits.golomb() + 1), 16 * (bits.golomb() + 1)
         frames_only = bool(bits.read(1))
         bits.read(1 if frames_only else 2)
@@ -174,7 +181,9 @@ class H264Inspector(NalInspector):
             height, width = self.codec.height, self.codec.width
         self._note_size(height, width, left)
         self.may_reorder = order_type != 2
-        self._sps[number] = _Sps(2 * planes + frame_number_bits, order_bits, frames_only)
+        self._sps[number] = _Sps(
+            2 * planes, frame_number_bits, allows_gaps, order_bits, frames_only
+        )
         with suppress(Malformed):  # Decoders put up with usability information that is cut short.
             self.transfer = _read_transfer(bits)
         return number

@@ -135,7 +135,10 @@ class LoggedVideo(FrameSource):
         self._backend, self._takes_quickest, self._threads = backend, takes_quickest, num_threads
         self.use_index(index)
         self._inspector = inspector_for(index.survey.stream.codec)
-        self._inspector.prime(index.survey.setup)
+        self._follower = inspector_for(index.survey.stream.codec)
+        """It sees a run's messages in order, whereas the other looks back."""
+        for inspector in (self._inspector, self._follower):
+            inspector.prime(index.survey.setup)
         self._flags = index.packets.flags.copy()
         """Of the messages that have been looked at, and 0 for the others."""
         self._broken: dict[int, VideoError] = {}
@@ -224,7 +227,9 @@ class LoggedVideo(FrameSource):
                     first, last = run.packets[[0, -1]].tolist()
                     self._inspector.inspect(self._pictures.data(first), False)
                     _check_order(self._pictures, self._inspector, first, last + 2)
-                data = (self._pictures.data(n) for run in runs for n in run.packets.tolist())
+                data = (
+                    self._packet(n, run.packets[0]) for run in runs for n in run.packets.tolist()
+                )
                 shared = threads.decode_runs(
                     self, runs, data, self._new_decoder, spec, self._threads, self._stats
                 )
@@ -284,7 +289,7 @@ class LoggedVideo(FrameSource):
             decoder.finish()
         for number in range(start, self._pictures.count):
             try:
-                yield from decoder.send(number, self._pictures.data(number))
+                yield from decoder.send(number, self._packet(number, start))
             except (DecodeError, VideoError) as error:
                 if isinstance(error, VideoError) or self._flags_of(number) & (SHOWN | DAMAGED):
                     yield from (each for each in decoder.finish() if each.packet != number)
@@ -293,6 +298,23 @@ class LoggedVideo(FrameSource):
                     cause = f"the decoder rejected message {number}: {error}"
                     raise VideoError("damaged", cause) from None
         yield from decoder.finish()
+
+    def _packet(self, number: int, start: int) -> bytes:
+        """The next of a run from ``start``. Raises if the log lacks a message that it refers to.
+
+        H.264's decoder would make that picture up, and the others' either refuse or can't know.
+        """
+        data = self._pictures.data(number)
+        if self.stream.codec.name == "h264":
+            flags = self._follower.inspect(data, False)
+            if (
+                self._follower.follows_gap
+                and flags & SHOWN
+                and not flags & START
+                and number > start
+            ):
+                raise VideoError("damaged", f"a message was lost before message {number}")
+        return data
 
     def _flags_of(self, number: int) -> int:
         if flags := int(self._flags[number]):
