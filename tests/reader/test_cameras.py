@@ -164,3 +164,15 @@ def test_an_append_keeps_the_cameras_whichever_log_now_comes_first(tmp_path, top
     report = rd.extract(f"{tmp_path}/*.mcap", out, **options)
     assert (report.samples, report.errors) == ((4, 0) if "/b" in topics else (2, 2))
     assert all(row["/b_frame_index"] in (10, 30) for row in extracted_rows(out))
+
+
+def test_a_log_and_a_file_start_together(takes):
+    rows = [{"a": f"{takes}/a.mcap#/front", "b": takes / "top.mp4", "frame_index": 30}]
+    assert numbers(rd.FrameReader(cameras=["a", "b"]).read(rows), "b") == [10]
+
+
+def test_a_camera_that_is_logged_in_bursts_has_its_true_period(tmp_path):
+    sent = camera("/b", "png", packets("png"))
+    bursts = [(t - n % 2 * 39_900_000, *rest) for n, (t, *rest) in enumerate(sent)]
+    path = foxglove_log(tmp_path / "a.mcap", camera("/a", "png", packets("png")) + bursts)
+    assert len(rd.FrameReader().read(path)) == 40

@@ -28,6 +28,7 @@ from raydecode.video.index.timeline import Timeline, between
 
 CHOSEN = "chosen"
 _ROUNDING_SECONDS = 1e-6
+_BURST = 12
 
 
 def select(events: Events, reading: VideoReading) -> Events:
@@ -78,6 +79,14 @@ def open_spans(selection: Selection, reading: VideoReading) -> dict[int, Timelin
 def _span_of(requests: Requests, at: int, whole: Timeline) -> Timeline:
     start, end = float(requests.start[at]), float(requests.end[at])
     return between(whole, None if math.isnan(start) else start, None if math.isnan(end) else end)
+
+
+def _period(whole: Timeline) -> float:
+    """A camera's usual frame period. Where it is logged in bursts, single steps don't show it."""
+    spans = whole.times[_BURST:] - whole.times[:-_BURST]
+    return max(
+        whole.frame_seconds, float(np.median(spans)) / _BURST if len(spans) > 2 * _BURST else 0
+    )
 
 
 @dataclass
@@ -148,8 +157,9 @@ class _Selector:
         given, whole, skew = requests.given, self.whole, self.options.max_skew
         assert given is not None
         assert requests.origins is not None
-        shift = (requests.origins - origin)[:, None] / 1e9
-        wanted, most = given.times + shift, whole.frame_seconds if skew is None else skew
+        are_logged = np.minimum(requests.origins, origin) >= 0
+        shift = np.where(are_logged, requests.origins - origin, 0)[:, None] / 1e9
+        wanted, most = given.times + shift, _period(whole) if skew is None else skew
         frames = self._nearest(wanted)
         if not self.column.camera:  # Its index may have been corrected since it chose them.
             frames, most = np.minimum(given.frames, whole.num_frames - 1), 0

@@ -169,9 +169,9 @@ class VideoIndex:
 
     @property
     def origin(self) -> int:
-        """In a log, the ``log_time`` of the first frame. Otherwise 0."""
+        """In a log, the ``log_time`` of the first frame. Otherwise -1."""
         is_logged = self.survey.stream.container == LOG
-        return int(self.packets.pts[self.frame_packet[0]]) if is_logged else 0
+        return int(self.packets.pts[self.frame_packet[0]]) if is_logged else -1
 
     @cached_property
     def packet_frame(self) -> Ints:
