@@ -57,7 +57,10 @@ def with_cameras(rows: pa.Table, scanned: pa.Table, layout: RowLayout, base: str
             name = layout.roles[of_camera("uri", number)]
             own[URI] = resolve_uris(plain(scanned[name]).cast(pa.string()), base)
             own[PROBLEM] = pc.if_else(own[URI].is_null(), f"{name} is empty", nulls)
-        own[CLOCK] = _offsets(scanned, layout.roles.get(of_camera("clock", number)))
+        planned = (
+            of_camera(CLOCK, number) if of_camera(CLOCK, number) in scanned.schema.names else None
+        )
+        own[CLOCK] = _offsets(scanned, planned or layout.roles.get(of_camera("clock", number)))
         if number:
             own[TIMESTAMP] = pa.nulls(len(rows), rows[TIMESTAMP].type)
         columns |= {of_camera(name, number): values for name, values in own.items()}

@@ -15,6 +15,7 @@ from raydecode.manifest.formats import MAX_TABLE_ROWS, TABLE_BYTES, Piece
 from raydecode.manifest.inputs import file_changed
 from raydecode.manifest.row_sizes import null_bytes
 from raydecode.manifest.rows import (
+    CLOCK,
     LENGTH,
     OFFSET,
     PROBLEM,
@@ -43,7 +44,7 @@ from raydecode.storage.urls import (
     is_local,
 )
 
-_SCANNED = URI, OFFSET, LENGTH, SIZE, PROBLEM
+_SCANNED = URI, OFFSET, LENGTH, SIZE, PROBLEM, CLOCK
 """The request columns that a piece may give itself."""
 
 

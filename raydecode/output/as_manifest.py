@@ -64,6 +64,8 @@ def manifest_of(source: Any, options: SourceOptions) -> Manifest:
         raise OptionError(f"{folder} has its cameras already; leave out cameras, or give its rows")
     if (stream := made.get("stream_index")) != getattr(options, "stream_index", stream):
         raise OptionError(f"{folder} was made with stream_index {stream}; give that again")
+    if (skew := made.get("max_skew")) and getattr(options, "max_skew", skew) is None:
+        raise OptionError(f"{folder} was made with max_skew {skew:g}; give that again")
     spans = {k: v for k, v in (made.get("columns") or {}).items() if k in ("start", "end")}
     columns = spans | dict.fromkeys(("offset", "length", "timestamp")) | given
     storage = Storage(options.storage_options, image_fps=options.image_fps)
@@ -187,6 +189,9 @@ class _Reader:
                 columns[names.of_camera(name, camera)] = names.camera_column(
                     unit.rows, name, camera
                 )
+            columns |= {
+                n: unit.rows[n] for n in unit.rows.schema.names if n.startswith(names.CLOCK)
+            }
             if self.outdated:
                 is_old = [each in self.outdated for each in columns[names.ROW_ID].to_pylist()]
                 cause = f"its video has changed since {self.folder} was made; append to that first"

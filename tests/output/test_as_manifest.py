@@ -117,7 +117,10 @@ def test_cameras_and_archives_are_found_again(plain, tmp_path):
     for source, options, right in ((log, {}, [20, 8]), (*pair, [50, 75])):
         small, full = tmp_path / f"small{right[0]}", tmp_path / f"full{right[0]}"
         rd.extract(source, small, sample="uniform:1", size=16, **options, **HERE)
-        rd.extract(small, full, **HERE)
+        rd.extract(
+            source, bare := f"{small}b", sample="uniform:1", keep_columns=[], **options, **HERE
+        )
+        rd.extract(bare, full, **HERE)
         [row], names = extracted_rows(full), options.get("cameras", ["/a", "/b"])
         assert [read_number(row[name]) for name in names] == right
         with pytest.raises(rd.ManifestError, match="cameras as that job|no uri column"):
