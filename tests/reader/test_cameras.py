@@ -176,3 +176,8 @@ def test_a_camera_that_is_logged_in_bursts_has_its_true_period(tmp_path):
     bursts = [(t - n % 2 * 39_900_000, *rest) for n, (t, *rest) in enumerate(sent)]
     path = foxglove_log(tmp_path / "a.mcap", camera("/a", "png", packets("png")) + bursts)
     assert len(rd.FrameReader().read(path)) == 40
+
+
+def test_cameras_whose_members_would_share_a_name_are_refused(takes, tmp_path):
+    with pytest.raises(rd.OptionError, match="one name in a tar shard"):
+        rd.extract(takes / "a.mcap", tmp_path, cameras=["/a/b", "/a_b"], format="webdataset")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -405,4 +406,10 @@ def _check_cameras(options: FrameOptions, manifest: Manifest) -> None:
         raise OptionError(
             "Scenes, whole spans, motion and duplicate read one video through; name one camera, "
             "or choose another sampler"
+        )
+    members = {re.sub(r"[^\w.-]", "_", name).lower() for name in manifest.cameras}
+    if getattr(options, "format", None) == "webdataset" and len(members) < len(manifest.cameras):
+        raise OptionError(
+            f"two of the cameras {', '.join(manifest.cameras)} would have one name in a tar shard; "
+            "choose another format"
         )
