@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
+from raydecode.manifest.lerobot import value_names
 from raydecode.manifest.lerobot_meta import read_metadata
-from raydecode.manifest.lerobot_union import check_alike
+from raydecode.manifest.lerobot_union import check_alike, check_order
 from raydecode.options.models import FrameOptions
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
@@ -53,8 +54,11 @@ def pooled_stats(roots: Sequence[Any], options: FrameOptions) -> dict[str, dict[
             found[-1][key].append(part)
     shared = [key for key in found[0] if all(key in each for each in found)]
     shapes = [{key: f"of shape {each[key][0].mean.shape}" for key in shared} for each in found]
-    for root, own in zip(roots[1:], shapes[1:], strict=True):
-        check_alike([roots[0], root], shapes[0], own, "they can't be pooled")
+    metas = (read_metadata(Folder(root, options.storage_options)) for root in roots)
+    joints = [value_names(meta.features) for meta in metas]
+    for at in range(1, len(roots)):
+        check_alike([roots[0], roots[at]], shapes[0], shapes[at], "they can't be pooled")
+        check_order([roots[0], roots[at]], joints[0], joints[at])
     return {key: _pooled([part for each in found for part in each[key]]) for key in shared}
 
 
@@ -76,7 +80,10 @@ def _stored(folder: Folder) -> Iterator[tuple[str, _Part]]:
         groups: list[tuple[int, Mapping[str, Any]]]
         if (data := folder.read("meta/episodes_stats.jsonl")) is not None:
             rows = (json.loads(line) for line in data.splitlines() if line.strip())
-            groups = [(lengths[row["episode_index"]], row["stats"]) for row in rows]
+            stored = {row["episode_index"]: row["stats"] for row in rows}
+            if missing := lengths.keys() - stored.keys():
+                raise ManifestError(f"{folder}/meta has no statistics of episode {min(missing)}")
+            groups = [(length, stored[index]) for index, length in lengths.items()]
         elif (data := folder.read("meta/stats.json")) is not None:
             groups = [(sum(lengths.values()), json.loads(data))]
         else:

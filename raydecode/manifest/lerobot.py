@@ -47,6 +47,7 @@ _REQUIRED = ("episode_index", "frame_index", "timestamp", "task_index")
 class LeRobotManifest(Manifest):
     rows_in_memory: int  # How many rows to hold at once. Windows can make a row kilobytes long.
     depth_levels: Mapping[str, tuple[float, ...]]  # By depth camera: each stored level's metres.
+    value_names: Mapping[str, list[str]]  # By feature, where it lists them.
 
 
 def open_lerobot(
@@ -110,14 +111,26 @@ def open_lerobot(
         num_rows=count,
         local_paths=(folder.location,) if folder.is_local else (),
         rows_in_memory=rows_in_memory,
+        value_names=value_names(meta.features),
         depth_levels={key: meta.depth_levels[key] for key in cameras if key in meta.depth_levels},
     )
 
 
+def value_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The names of each numeric feature's values, such as an action's joints."""
+    found = {}
+    for key, feature in features.items():
+        names = feature.get("names")
+        names = next(iter(names.values()), None) if isinstance(names, dict) else names
+        if isinstance(names, list) and feature["dtype"] not in ("video", "image"):
+            found[key] = [*map(str, names)]
+    return found
+
+
 def is_lerobot(source: object, storage_options: StorageOptions | None) -> bool:
-    """Whether it is a dataset's folder, or a list that begins with one."""
-    first = source[0] if isinstance(source, list | tuple) and source else source
-    return b"codebase_version" in (file_in(first, INFO, storage_options) or b"")
+    """Whether it is a dataset's folder, or a list with one among its first two."""
+    places = source[:2] if isinstance(source, list | tuple) else [source]
+    return any(b"codebase_version" in (file_in(p, INFO, storage_options) or b"") for p in places)
 
 
 def _stored_steps(folder: Folder, episodes: Sequence[Episode]) -> list[tuple[str, pa.Table]]:

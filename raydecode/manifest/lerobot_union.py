@@ -33,6 +33,8 @@ def open_all(roots: Sequence[Any], kept: Collection[str] | None, **options: Any)
         )
         features = _features(first, kept), _features(other, kept)
         check_alike(names, *features, "choose those that all have with keep_columns")
+        own = {key: each for key, each in first.value_names.items() if key in features[0]}
+        check_order(names, own, other.value_names)
     shared = (
         f for f in first.schema if all(_features(d, None).get(f.name) == f.type for d in others)
     )
@@ -70,6 +72,15 @@ def check_alike(
                 for each, name in zip((one, other), names, strict=True)
             )
             raise ManifestError(f"{key} is {first}, but {second}; {advice}")
+
+
+def check_order(
+    names: Sequence[object], one: Mapping[str, list[str]], other: Mapping[str, list[str]]
+) -> None:
+    """Raises if a feature has the same values in another order. Other names may be synonyms."""
+    for key, own in one.items():
+        if sorted(own) == sorted(other.get(key, ())):
+            check_alike(names, {key: own}, {key: other.get(key, own)}, "give them one order")
 
 
 def _cameras(dataset: LeRobotManifest) -> dict[str, str]:

@@ -272,9 +272,7 @@ def test_datasets_that_differ_are_refused_unless_only_what_they_share_is_kept(tm
 
 def test_pooled_statistics_are_those_of_the_rows_that_come_out(tmp_path):
     root = shutil.copytree(DATA / "v2.1", tmp_path / "set")
-    for name in ("episodes.jsonl", "episodes_stats.jsonl"):
-        path = root / "meta" / name
-        path.write_text(path.read_text().splitlines()[1])
+    (path := root / "meta/episodes.jsonl").write_text(path.read_text().splitlines()[1])
     roots = [DATA / "v3.0", root]
     table, stats = read(roots), rd.lerobot_stats(roots)
     assert len(table) == 43
@@ -283,6 +281,20 @@ def test_pooled_statistics_are_those_of_the_rows_that_come_out(tmp_path):
         values = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
         for name in ("mean", "std", "min", "max"):
             np.testing.assert_allclose(stats[key][name], getattr(values, name)(0), atol=1e-4)
-    (root / "meta/episodes_stats.jsonl").unlink()
+    (path := root / "meta/episodes_stats.jsonl").write_text(path.read_text().splitlines()[0])
+    with pytest.raises(rd.ManifestError, match="no statistics of episode 1"):
+        rd.lerobot_stats(root)
+    path.unlink()
     with pytest.raises(rd.ManifestError, match="has neither"):
         rd.lerobot_stats(root)
+
+
+def test_joints_in_another_order_and_a_mistyped_first_dataset_are_refused(tmp_path):
+    roots = [shutil.copytree(DATA / "v3.0", tmp_path / name) for name in ("ab", "ba")]
+    for root in roots:
+        changed_info(root, lambda info, r=root: info["features"]["action"].update(names=[*r.name]))
+    for call in (read, rd.lerobot_stats):
+        with pytest.raises(rd.ManifestError, match="give them one order"):
+            call(roots)
+    with pytest.raises(rd.ManifestError, match="typo"):
+        rd.plan([tmp_path / "typo", roots[0]])
