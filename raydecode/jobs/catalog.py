@@ -75,7 +75,7 @@ def facts_by_row(manifest: Manifest, options: CatalogOptions, quiet: bool = Fals
     count = sum(1 for source in sources for _ in source())
     with closing(executor_for(options, manifest, None, quiet, not options.bars)) as executor:
         make = partial(_Prober, options, executor.start(), storage_for(manifest, options))
-        worker = partial(_CatalogWorker, make, options)
+        worker = partial(_CatalogWorker, make, options, manifest.num_videos)
         with closing(executor.run_units(worker, sources, count)) as results:
             facts = pa.concat_tables(table for _, table in results)
     return facts.sort_by(names.ROW_ID).drop_columns(names.ROW_ID)
@@ -112,7 +112,7 @@ def write_catalog(table: pa.Table, uri: str | None, folder: Folder, name: str) -
 def _units(shard: Shard, step: int) -> Iterator[WorkUnit]:
     """Units of so many videos, each with all the rows of theirs that were read together."""
     for rows in shard.read():
-        rows = rows.select([names.ROW_ID, *names.REQUEST_SCHEMA.names])
+        rows = rows.drop_columns(names.user_columns(rows.schema))
         order, bounds = by_video(rows)
         for positions in np.split(order, bounds[step:-1:step]):
             some = rows.take(positions)
@@ -122,14 +122,27 @@ def _units(shard: Shard, step: int) -> Iterator[WorkUnit]:
 class _CatalogWorker:
     """Yields a table of each of a unit's rows' facts, found behind the crash guard."""
 
-    def __init__(self, make: Callable[[], "_Prober"], options: CatalogOptions) -> None:
+    def __init__(
+        self, make: Callable[[], "_Prober"], options: CatalogOptions, cameras: int
+    ) -> None:
+        self._cameras = cameras
         self._guard, self._core = CrashGuard(make, options.hang_timeout), threading.Lock()
         self._schema = FACTS.append(BOX) if options.bars else FACTS
         self.close = self._guard.close
 
     def __call__(self, unit: WorkUnit, protection: Protection) -> Iterator[pa.Table]:
-        order, bounds = by_video(unit.rows)
-        tasks = [Task(*each) for each in videos_at(unit.rows, order[bounds[:-1]])]
+        """The facts are the first camera's, but the error may be any camera's."""
+        facts = self._facts(unit.rows, 0, protection)
+        for camera in range(1, self._cameras):
+            errors = self._facts(unit.rows, camera, protection)["video_error"]
+            errors = pc.binary_join_element_wise(errors, f"(camera {camera + 1})", " ")
+            at = facts.schema.get_field_index("video_error")
+            facts = facts.set_column(at, "video_error", pc.coalesce(facts[at], errors))
+        yield facts.append_column(names.ROW_ID, unit.rows[names.ROW_ID])
+
+    def _facts(self, rows: pa.Table, camera: int, protection: Protection) -> pa.Table:
+        order, bounds = by_video(rows, camera)
+        tasks = [Task(*each) for each in videos_at(rows, order[bounds[:-1]], camera)]
         with self._core:
             found = [
                 {"video_error": f"{each.kind}: {each.cause}"}
@@ -137,9 +150,8 @@ class _CatalogWorker:
                 else each
                 for each in self._guard.one_result_each(protection, tasks)
             ]
-        facts = pa.Table.from_pylist(found, self._schema)
-        facts = facts.take(np.repeat(np.arange(len(tasks)), np.diff(bounds)))
-        yield facts.append_column(names.ROW_ID, unit.rows[names.ROW_ID].take(order))
+        videos = np.repeat(np.arange(len(tasks)), np.diff(bounds))
+        return pa.Table.from_pylist(found, self._schema).take(videos[np.argsort(order)])
 
 
 class _Prober:

@@ -49,7 +49,9 @@ class Roster:
             if (name := getattr(spec.options, option)) and name not in known:
                 listed = ", ".join(manifest.schema.names)
                 raise OptionError(f"{option} names {name!r}, but the manifest has only {listed}")
-        facts = None if known.issuperset(census.columns) else probe()
+        # A catalog of logs doesn't say which topic it describes.
+        has_facts = (set() if manifest.has_topics else known).issuperset(census.columns)
+        facts = None if has_facts else probe()
         counts, numbers = (np.empty(manifest.num_rows, np.int32) for _ in range(2))
         weights = np.empty(manifest.num_rows if spec.options.weights else 0)
         classes = np.empty(manifest.num_rows if spec.options.balance else 0, np.int32)

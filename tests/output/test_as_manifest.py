@@ -123,7 +123,7 @@ def test_cameras_and_archives_are_found_again(plain, tmp_path):
         rd.extract(bare, full, **HERE)
         [row], names = extracted_rows(full), options.get("cameras", ["/a", "/b"])
         assert [read_number(row[name]) for name in names] == right
-        with pytest.raises(rd.ManifestError, match="cameras as that job|no uri column"):
+        with pytest.raises(rd.ManifestError, match=r"cameras as that job|no uri column"):
             rd.FrameReader().read(extracted(small)[0])
         again = rd.FrameReader(**options | {"cameras": names}).read(extracted(small)[0])
         assert [numbers(again, name)[0] for name in names] == right

@@ -88,7 +88,7 @@ def test_each_camera_gives_its_nearest_frame_and_only_a_dropout_fails(
 
 
 def test_a_log_gives_all_its_cameras_unless_some_are_named(takes):
-    reader = rd.FrameReader(sample="uniform:1")
+    reader = rd.FrameReader(sample="uniform:1", on_error="keep")
     assert {"/front", "/left", "/top"} < set(reader.read(takes / "a.mcap").schema.names)
     assert numbers(reader.read(f"{takes}/a.mcap#/top")) == [15]
     options = {"cameras": ["top"], "sample": rd.Scenes(1, threshold=None), "geometry": True}
@@ -181,3 +181,16 @@ def test_a_camera_that_is_logged_in_bursts_has_its_true_period(tmp_path):
 def test_cameras_whose_members_would_share_a_name_are_refused(takes, tmp_path):
     with pytest.raises(rd.OptionError, match="one name in a tar shard"):
         rd.extract(takes / "a.mcap", tmp_path, cameras=["/a/b", "/a_b"], format="webdataset")
+
+
+def test_a_catalog_names_any_cameras_error(takes):
+    rows = [{"a": "front.mp4", "b": name} for name in ("gone.mp4", "top.mp4")]
+    catalog = rd.catalog(rows, cameras=["a", "b"], root=takes, num_actors=0)
+    assert catalog["video_frames"].to_pylist() == [90, 90]
+    assert [bool(each) for each in catalog["video_error"].to_pylist()] == [True, False]
+
+
+def test_a_loader_takes_no_other_topics_length_from_a_catalog(takes):
+    catalog = rd.catalog(takes / "a.mcap", cameras=["/front"], num_actors=0)
+    with rd.Loader(catalog, cameras=["/top"], batch_size=1, num_actors=0) as loader:
+        assert len(loader) == COUNTS["top"]
