@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.manifest.rows import CLOCK, of_camera
-from raydecode.reader import budget
+from raydecode.reader import budget, heap
 from raydecode.reader.columns.base import PixelColumn, position_columns
 from raydecode.reader.requests import Requests
 from raydecode.reader.samples import (
@@ -97,6 +97,8 @@ def _joined(
     while is_left.any():
         positions = np.flatnonzero(is_left)[:most]
         held: list[_Held] = []
+        if not is_left.all():
+            heap.release()  # The last round's frames have left holes.
         for camera, column in enumerate(columns):
             outcomes, started = started or ask(camera, positions), None
             share = budget.WAITING_BYTES * column.frames // frames
