@@ -74,7 +74,7 @@ class Storage:
                 try:
                     return self._frames(video.uri, stats)
                 except VideoError as other:
-                    raise error if other.kind == "unreadable" else other from None
+                    raise error if other.kind in ("not_found", "unreadable") else other from None
             raise
 
     def _frames(self, uri: str, stats: Stats) -> FrameFiles:

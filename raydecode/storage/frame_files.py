@@ -80,9 +80,12 @@ class FrameFiles(ByteSource):
         self._folder = posixpath.dirname(uri) if pattern else uri.rstrip("/")
         self._open_file, self._stats, self.fps = open_file, stats, fps
         self._touched = self._folder_time()
-        self._files = files = _frames_among(_listing(self._folder, options), pattern)
+        listing = _listing(self._folder, options)
+        self._files = files = _frames_among(listing, pattern)
         if not files and pattern:
             raise VideoError("not_found", "no file matches the pattern")
+        if not listing and not is_local(uri):  # A store has no empty folders.
+            raise VideoError("not_found", "there is no such object, nor any in such a folder")
         if not files:
             raise VideoError("unreadable", "the path is a folder, and holds no images")
         self.names = _in_order(files, uri, counts_by_one=bool(pattern))
