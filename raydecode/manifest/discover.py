@@ -22,7 +22,7 @@ from raydecode.manifest.formats.zip_archive import Zip
 from raydecode.manifest.inputs import InputFile, errors_named, is_http
 from raydecode.manifest.other_videos import videos_among
 from raydecode.manifest.values import resolve_uri
-from raydecode.storage.filesystems import filesystem
+from raydecode.storage.filesystems import filesystem, refuse_chain
 from raydecode.storage.folder import Folder, Forbidden
 from raydecode.storage.frame_files import is_image, is_pattern
 from raydecode.storage.urls import (
@@ -145,6 +145,7 @@ def _identify(file: InputFile) -> Format:
 def _find(source: str, options: StorageOptions | None) -> Discovery:
     if not source.strip():
         raise ManifestError("the manifest's path is empty")
+    refuse_chain(source)
     location = resolve_uri(source, os.getcwd())
     if is_pattern(location) or split_topic(location)[1]:
         return _VIDEOS, [InputFile(location, storage_options=options)]
@@ -304,7 +305,7 @@ def _search_local(path: str) -> InputFile | tuple[Listing, bool]:
     if _RANGE.search(path):
         return _numbered(path, lambda each: InputFile(each, os.path.getsize(each))), True
     # The folders that exist are taken literally, even with brackets in their names.
-    folder = path
+    folder = os.path.abspath(path)
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     pattern = os.path.relpath(path, folder)
