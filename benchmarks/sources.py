@@ -123,18 +123,20 @@ def memory() -> None:
     packets = _packets("h264")
     with scratch_folder() as scratch:
         for scale in (1, 10):
-            for name, path in _sources(scratch, packets, scale):
-                peak = launch(
-                    ["benchmarks.sources", "peak", str(path), str(scratch / f"{name} {scale}")]
-                )
+            for name, path, sample in _sources(scratch, packets, scale):
+                output = scratch / f"{name} {scale}"
+                peak = launch(["benchmarks.sources", "peak", str(path), str(output), sample])
                 click.echo(f"{name}, {path.stat().st_size >> 20:,} MiB: {peak.output.strip()}")
 
 
-def _sources(folder: Path, packets: Sequence[bytes], scale: int) -> Iterator[tuple[str, Path]]:
-    _write_log(log := folder / "a.mcap", "h264", packets, 120 * scale)
-    yield "log", log
+def _sources(folder: Path, packets: Sequence[bytes], scale: int) -> Iterator[tuple[str, Path, str]]:
+    """Each source's name, its file and its sampler."""
+    _write_log(log := folder / "a.mcap", "h264", packets, 12 * scale)
+    yield "every frame of a log", log, "every:1"
+    _write_log(log, "h264", packets, 120 * scale)
+    yield "log", log, "uniform:24"
     os.truncate(log, log.stat().st_size * 99 // 100)
-    yield "log that was cut off", log
+    yield "log that was cut off", log, "uniform:24"
     for name, method in (
         ("stored zip", zipfile.ZIP_STORED),
         ("deflated zip", zipfile.ZIP_DEFLATED),
@@ -142,16 +144,16 @@ def _sources(folder: Path, packets: Sequence[bytes], scale: int) -> Iterator[tup
         with zipfile.ZipFile(path := folder / "a.zip", "w", method, compresslevel=1) as archive:
             for number in range(40 * scale):
                 archive.write(_video(), f"{number}.mp4")
-        yield name, path
+        yield name, path, "uniform:1"
 
 
 @main.command(hidden=True)
 @click.argument("source")
 @click.argument("output")
-def peak(source: str, output: str) -> None:
+@click.argument("sample")
+def peak(source: str, output: str, sample: str) -> None:
     import raydecode as rd
 
-    sample = "uniform:24" if source.endswith(".mcap") else "uniform:1"
     report = rd.extract(source, output, sample=sample, size=224, encoding="jpeg", num_actors=0)
     assert not report.errors
     most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
