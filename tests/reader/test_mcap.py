@@ -232,9 +232,10 @@ def test_depth_and_empty_topics_are_read_only_when_named(tmp_path):
 
 @pytest.mark.parametrize("num_threads", [1, 2])
 @pytest.mark.parametrize("lost", [10, 13])
-def test_a_lost_message_of_h264_costs_the_rest_of_its_gop(tmp_path, lost, num_threads):
-    sent = camera("/a", "h264", packets("h264"))
+@pytest.mark.parametrize(("codec", "cause"), [("h264", "a message was lost"), ("h265", "decoder")])
+def test_a_lost_message_costs_the_rest_of_its_gop(tmp_path, codec, cause, lost, num_threads):
+    sent = camera("/a", codec, packets(codec))
     path = foxglove_log(tmp_path / "a.mcap", sent[:lost] + sent[lost + 1 :])
     table = read([{"uri": path, "frame_index": n} for n in range(39)], num_threads=num_threads)
     assert numbers(table) == [*range(lost), *[None] * (19 - lost), *range(20, 40)]
-    assert "a message was lost" in table["error_message"][lost].as_py()
+    assert cause in table["error_message"][lost].as_py()
