@@ -114,7 +114,7 @@ class SourceOptions(Options):
     )
     cameras: Names = option(
         None,
-        "Columns of paths; or some of a log's topics or LeRobot's cameras, in place of all.",
+        "Columns of paths, a log's topics or LeRobot's cameras. Default: all.",
         recorded=True,
         metavar="NAMES",
     )
