@@ -3,12 +3,13 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +21,11 @@ from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import DEFAULT_PROXY_SIZE, ExtractOptions
 from raydecode.output.as_manifest import manifest_of
 from raydecode.reader import budget
+from raydecode.reader.cameras import nearest_to
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.opener import Opener
 from raydecode.reader.requests import Requests, WorkUnit, requests_of
-from raydecode.reader.samples import Samples
+from raydecode.reader.samples import CameraRequests, Samples
 from raydecode.reader.spec import JobSpec
 from raydecode.reader.stages.clips import encodes_at_once
 from raydecode.reader.stages.encode import encoded
@@ -85,26 +87,35 @@ class Estimate:
         return asdict(self)
 
 
+Videos = Sequence[tuple[PixelColumn, Requests]]
+
+
+class _Finding(NamedTuple):
+    """What one video would give, read and write."""
+
+    counts: dict[str, float]
+    error: str | None = None
+    samples: Samples = Samples.join([], 1)
+    """Those that don't fail. Only a job with several cameras keeps them."""
+    origin: int = -1
+    """See `VideoIndex.origin`."""
+
+
 def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estimate:
     manifest = manifest_of(source, options)
     options = for_manifest(options, manifest)
     spec = extraction_spec(options, manifest)
     rows, videos = _some_videos(manifest, spec, max_videos)
-    wanted = [
-        (column, each)
-        for column in spec.pixel_columns
-        for each in requests_of(rows, column.camera or 0)
-    ]
-    remote = not all(is_local(requests.video.uri) for _, requests in wanted)
-    most = _REMOTE_PROCESSES if remote else os.cpu_count() or 1
-    count = max(1, min(most, len(wanted) // _VIDEOS_PER_PROCESS))
-    with ThreadPoolExecutor(count) as threads:
-        groups = (wanted[at::count] for at in range(count))
-        unit = WorkUnit(rows.select(options.geometry_columns))
-        found = list(threads.map(partial(_examine, spec, options, unit), groups))
-    sums: Counter[str] = sum((counts for counts, _ in found), Counter())
-    if spec.has_cameras:
-        sums["samples"] //= len(spec.pixel_columns)
+    examine = partial(_examine_all, spec, options, WorkUnit(rows.select(options.geometry_columns)))
+    columns = spec.pixel_columns
+    if len(columns) > 1 and not columns[0].is_step:
+        found = _of_aligned_cameras(examine, columns, rows)
+    else:
+        found = examine([(c, each) for c in columns for each in requests_of(rows, c.camera or 0)])
+    sums: Counter[str] = Counter()
+    for each in found:
+        sums.update(each.counts)
+    sums["samples"] //= len(columns)
     examined = len(set(_hashes(rows, spec).tolist()))
     proxies: dict[str, Any] = {}
     if sums["proxy_bytes"]:
@@ -122,7 +133,7 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
         videos_examined=examined,
         before_transform=options.transform is not None,
         before_pixels=bool(options.drop or getattr(options.sample, "threshold", None)),
-        first_error=next((error for _, error in found if error), None),
+        first_error=next((each.error for each in found if each.error), None),
         **{name: round(sums[name] * manifest.num_rows / len(rows)) for name in _BY_ROW},
         **{name: round(sums[name] * videos / examined) for name in _BY_VIDEO},
     )
@@ -165,24 +176,55 @@ def _hashes(rows: pa.Table, spec: JobSpec) -> Any:
     )
 
 
+def _of_aligned_cameras(
+    examine: Callable[[Videos], list[_Finding]], columns: Sequence[PixelColumn], rows: pa.Table
+) -> list[_Finding]:
+    """The first camera chooses the samples, and each later one is asked for those that are left."""
+    found = examine([(columns[0], each) for each in requests_of(rows)])
+    samples = Samples.join([each.samples for each in found], columns[0].frames)
+    origins = np.repeat([each.origin for each in found], [len(each.samples) for each in found])
+    for camera, column in enumerate(columns[1:], 1):
+        videos = nearest_to(samples, origins, rows, camera, requests_of(rows, camera))
+        found += (own := examine([(column, each) for each in videos]))
+        left = Samples.join([each.samples for each in own], column.frames)
+        is_left = np.isin(samples.row << 32 | samples.index, left.row << 32 | left.index)
+        samples, origins = samples[is_left], origins[is_left]
+    # Nothing is stored of a sample that a later camera fails.
+    share = len(samples) * len(columns) / max(sum(len(each.samples) for each in found), 1)
+    totals = {"samples": len(samples), "frames": int(samples.length.sum())}
+    for each in found:
+        each.counts.update(dict.fromkeys(totals, 0))
+        each.counts["bytes_written"] = share * each.counts.get("bytes_written", 0)
+    return [*found, _Finding({name: total * len(columns) for name, total in totals.items()})]
+
+
+def _examine_all(
+    spec: JobSpec, options: ExtractOptions, unit: WorkUnit, videos: Videos
+) -> list[_Finding]:
+    """Shares the videos out among some processes."""
+    remote = not all(is_local(requests.video.uri) for _, requests in videos)
+    most = _REMOTE_PROCESSES if remote else os.cpu_count() or 1
+    count = max(1, min(most, len(videos) // _VIDEOS_PER_PROCESS))
+    with ThreadPoolExecutor(count) as threads:
+        groups = (videos[at::count] for at in range(count))
+        return [*chain.from_iterable(threads.map(partial(_examine, spec, options, unit), groups))]
+
+
 def _examine(
-    spec: JobSpec,
-    options: ExtractOptions,
-    unit: WorkUnit,
-    videos: Sequence[tuple[PixelColumn, Requests]],
-) -> tuple[Counter[str], str | None]:
-    sums: Counter[str] = Counter()
-    first_error = None
+    spec: JobSpec, options: ExtractOptions, unit: WorkUnit, videos: Videos
+) -> list[_Finding]:
+    def failed(requests: Requests, error: VideoError) -> _Finding:
+        given = requests.given if isinstance(requests, CameraRequests) else None
+        return _Finding({"errors": len(given or requests.row)}, str(error.of(requests.video)))
+
     protection = Protection.NONE if options.num_actors == 0 else Protection.ISOLATED
     make = partial(_Examiner, spec, options, unit)
     with closing(CrashGuard(make, options.hang_timeout)) as guard:
-        results = guard.one_result_each(protection, videos)
-        for (_, requests), result in zip(videos, results, strict=True):
-            if isinstance(result, VideoError):
-                result = {"errors": len(requests.row)}, str(result.of(requests.video))
-            sums.update(result[0])
-            first_error = first_error or result[1]
-    return sums, first_error
+        results = zip(videos, guard.one_result_each(protection, videos), strict=True)
+        return [
+            failed(requests, result) if isinstance(result, VideoError) else result
+            for (_, requests), result in results
+        ]
 
 
 class _Examiner:
@@ -194,10 +236,10 @@ class _Examiner:
         self.stats, self.close = self._opener.stats, self._opener.close
         self._tables = TableReader(spec.table_videos) if spec.table_videos else None
 
-    def __call__(self, videos: Sequence[tuple[PixelColumn, Requests]]) -> Iterator[Iterator[Any]]:
+    def __call__(self, videos: Videos) -> Iterator[Iterator[_Finding]]:
         return (self._examine(*video) for video in videos)
 
-    def _examine(self, column: PixelColumn, requests: Requests) -> Iterator[tuple[Any, str | None]]:
+    def _examine(self, column: PixelColumn, requests: Requests) -> Iterator[_Finding]:
         if requests.problem:
             raise VideoError("invalid_row", requests.problem)
         take_counts(self.stats)
@@ -244,7 +286,10 @@ class _Examiner:
             *lost.values(),
             *misfits.values(),
         ]
-        yield counts, str(errors[0].of(requests.video)) if errors else None
+        finding = _Finding(counts, str(errors[0].of(requests.video)) if errors else None)
+        if self._spec.has_cameras:
+            finding = finding._replace(samples=samples, origin=video.index.origin)
+        yield finding
 
 
 def _one_of_each_box(reading: VideoReading, samples: Samples) -> list[int]:

@@ -52,15 +52,9 @@ def aligned(
 ) -> Iterator[Outcome]:
     """The outcomes of rows whose first camera chooses the samples."""
     columns = spec.pixel_columns
-    clocks = [rows[of_camera(CLOCK, camera)].to_numpy() for camera in range(len(columns))]
 
     def ask(samples: Samples, origins: Ints, camera: int, positions: Ints) -> Iterator[Outcome]:
-        some, videos = samples[positions], []
-        shift = (clocks[0] - clocks[camera])[some.row, None]
-        some = replace(some, times=some.times + shift, span=some.span + shift)
-        for requests in _only(cameras[camera], some.row):
-            own = np.isin(some.row, requests.row)
-            videos.append(_of_camera(requests, given=some[own], origins=origins[positions][own]))
+        videos = nearest_to(samples[positions], origins[positions], rows, camera, cameras[camera])
         return read(columns[camera], videos)
 
     # As many videos at a time as stay open between choosing their samples and reading them.
@@ -77,6 +71,20 @@ def aligned(
             [origin for each in chosen for origin in each.values["origin"]], np.int64
         )
         yield from _joined(partial(ask, samples, origins), columns, samples, None)
+
+
+def nearest_to(
+    samples: Samples, origins: Ints, rows: pa.Table, camera: int, videos: Sequence[Requests]
+) -> list[CameraRequests]:
+    """Asks a camera's videos for the frames that are nearest to the first camera's samples."""
+    first, own = (rows[of_camera(CLOCK, each)].to_numpy() for each in (0, camera))
+    shift = (first - own)[samples.row, None]
+    samples = replace(samples, times=samples.times + shift, span=samples.span + shift)
+    asked = []
+    for requests in _only(videos, samples.row):
+        is_own = np.isin(samples.row, requests.row)
+        asked.append(_of_camera(requests, given=samples[is_own], origins=origins[is_own]))
+    return asked
 
 
 def _of_camera(requests: Requests, **more: Any) -> CameraRequests:

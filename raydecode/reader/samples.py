@@ -92,7 +92,7 @@ class CameraRequests(Requests):
     given: Samples | None = None
     """The first camera's, once they are chosen. Their times have both cameras' offsets in them."""
     origins: Ints | None = None
-    """For each, the log time of the first camera's first frame, or 0 if that is in no log."""
+    """For each, the log time of the first camera's first frame, or -1 if that is in no log."""
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,24 @@ def test_each_camera_gives_its_nearest_frame_and_only_a_dropout_fails(
         assert ("log_time" in row) == (kind == "log")
 
 
+@pytest.mark.parametrize("kind", ["log", "files"])
+@pytest.mark.parametrize("order", ["front left top", "top front left"])
+def test_plan_counts_the_first_cameras_samples_and_the_dropout(takes, kind, order):
+    (source, options), right = given(takes, kind, order.split()), reference(order.split())
+    estimate = rd.plan(source, size=(8, 8), num_actors=0, **options)
+    good = len(right) - right.count(None)
+    assert (estimate.samples, estimate.errors) == (good, right.count(None))
+    assert (estimate.frames, estimate.bytes_written) == (3 * good, 3 * good * 8 * 8 * 3)
+    assert "that is nearest" in estimate.first_error
+
+
+@pytest.mark.parametrize(("missing", "errors"), [("front", 1), ("left", 3)])
+def test_plan_counts_a_missing_camera_once(takes, missing, errors):
+    row = {name: str(takes / f"{name}.mp4") for name in RATES} | {missing: "gone.mp4"}
+    estimate = rd.plan([row], cameras=[*RATES], sample=rd.Clips(2, count=3))
+    assert (estimate.samples, estimate.frames, estimate.errors) == (0, 0, errors)
+
+
 def test_a_log_gives_all_its_cameras_unless_some_are_named(takes):
     reader = rd.FrameReader(sample="uniform:1", on_error="keep")
     assert {"/front", "/left", "/top"} < set(reader.read(takes / "a.mcap").schema.names)
