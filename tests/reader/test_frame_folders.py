@@ -52,6 +52,8 @@ def test_a_gap_fails_its_own_frame_and_moves_no_other(tmp_path, step, name):
     assert numbers(table) == [0, step, None, 3 * step, 4 * step]
     assert table["error_kind"][2].as_py() == "not_found"
     assert f"there is no {2 * step:06d}.png" in table["error_message"][2].as_py()
+    estimate = rd.plan([tmp_path / name], num_actors=0)
+    assert (estimate.samples, estimate.errors) == (4, 1)
 
 
 @pytest.mark.parametrize(

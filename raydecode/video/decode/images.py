@@ -59,6 +59,12 @@ class ImageFrames(FrameSource):
         frames = np.unique(indices)
         return map(self._decoded, frames.tolist(), self._files(frames))
 
+    def lost(self, indices: Ints) -> dict[int, VideoError]:
+        if not isinstance(self.source, FrameFiles):
+            return {}
+        gaps = ((frame, _gap(self.source, frame)) for frame in np.unique(indices).tolist())
+        return {frame: error for frame, error in gaps if error}
+
     def _decoded(self, frame: int, data: bytes | VideoError) -> Decoded:
         if isinstance(data, VideoError):
             return frame, data
@@ -82,9 +88,7 @@ def folder_of_frames(
 
     def files(frames: Ints) -> Iterator[bytes | VideoError]:
         def checked(frame: int, data: bytes) -> bytes | VideoError:
-            if source.has(name := source.names[frame]):
-                return data
-            return VideoError("not_found", f"frame {frame} is missing: there is no {name}")
+            return _gap(source, frame) or data
 
         ranges = zip(bounds[frames].tolist(), bounds[frames + 1].tolist(), strict=True)
         return map(checked, frames.tolist(), source.read_ahead(list(ranges)))
@@ -104,6 +108,13 @@ def folder_of_frames(
         )
         known = index_by_timestamp(survey)
     return ImageFrames(source, known, files, stats)
+
+
+def _gap(source: FrameFiles, frame: int) -> VideoError | None:
+    """The error of a frame whose file is missing."""
+    if source.has(name := source.names[frame]):
+        return None
+    return VideoError("not_found", f"frame {frame} is missing: there is no {name}")
 
 
 def codec_of(files: Files, count: int) -> CodecParameters:
