@@ -179,7 +179,9 @@ def _frames_among(files: Listing, pattern: re.Match[str] | None) -> Listing:
 def _in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
     """The names in natural order, with those that a regular numbering lacks."""
     parts = _with_decimals({name: _DIGITS.split(name) for name in files})
-    names = sorted(parts, key=lambda n: [int(p) if at % 2 else p for at, p in enumerate(parts[n])])
+    names = sorted(
+        parts, key=lambda n: [_number(p) if at % 2 else p for at, p in enumerate(parts[n])]
+    )
     series = {tuple(each.lower() for each in parts[name][::2]): name for name in names}
     if len(series) > 1 and (len(series) < len(names) or any(map(_DIGITS.search, names))):
         one, other, *_ = series.values()
@@ -195,7 +197,7 @@ def _in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
             _warn(uri, "have several numbers in their names, so a missing one can't be noticed")
         return names
     (at,) = varying
-    numbers = [int(parts[name][at]) for name in names]
+    numbers = [_number(parts[name][at]) for name in names]
     steps = [later - number for number, later in pairwise(numbers)]
     if 0 in steps:
         twins = names[steps.index(0) :][:2]
@@ -210,9 +212,20 @@ def _in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
         raise VideoError("too_large", f"{missing:,} numbers are missing among its files")
     known = dict(zip(numbers, names, strict=True))
     return [
-        known.get(n) or "".join([*first[:at], f"{n:0{len(first[at])}d}", *first[at + 1 :]])
+        known.get(n) or "".join([*first[:at], _spelled_like(first[at], n), *first[at + 1 :]])
         for n in range(numbers[0], numbers[-1] + 1, step)
     ]
+
+
+def _number(digits: str) -> int:
+    """A decimal counts in units of its last place."""
+    return int(digits.replace(".", ""))
+
+
+def _spelled_like(digits: str, number: int) -> str:
+    whole, _, fraction = digits.partition(".")
+    text = f"{number:0{len(whole + fraction)}d}"
+    return f"{text[: -len(fraction)]}.{text[-len(fraction) :]}" if fraction else text
 
 
 def _with_decimals(parts: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -227,7 +240,7 @@ def _with_decimals(parts: dict[str, list[str]]) -> dict[str, list[str]]:
     if len(widths) == 1 or any(each.endswith("0") for each in fractions - {"0"}):
         return parts
     return {
-        name: [*each[:-4], each[-4] + each[-2].ljust(max(widths), "0"), each[-1]]
+        name: [*each[:-4], f"{each[-4]}.{each[-2]:0<{max(widths)}}", each[-1]]
         for name, each in parts.items()
     }
 

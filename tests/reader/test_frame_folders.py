@@ -131,3 +131,9 @@ def test_no_folder_of_frames_is_left_out_in_silence(tmp_path, plain, caplog):
     write(tmp_path / "b.zip", zip_of({"b.mp4": b"x"}))
     assert read(tmp_path)["name"].to_pylist() == ["a.mp4"]
     assert "is left out, and so are 2 more" in caplog.text
+
+
+def test_a_gap_among_times_is_named_as_a_time(tmp_path):
+    for name in ("1.05", "1.1", "1.2"):
+        frames_in(tmp_path, [0], f"{name}.png")
+    assert "there is no 1.15.png" in read([tmp_path])["error_message"][2].as_py()
