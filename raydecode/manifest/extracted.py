@@ -3,7 +3,10 @@
 from collections.abc import Collection, Sequence
 
 SOURCE_ROW_ID, SOURCE_IS_PAD = "source_row_id", "source_clip_is_pad"
-_KEPT_APART = ("row_id", "sample_index", "view", "clip_is_pad", "error_kind", "error_message")
+_KEPT_APART = (
+    *("row_id", "sample_index", "view", "clip_is_pad", "error_kind", "error_message"),
+    *("scene_index", "scene_start", "scene_end", "brightness", "sharpness", "motion", "phash"),
+)
 """The new job may add these too, so they get the prefix ``source_``."""
 _TOGETHER = (("audio", "has_audio"), ("affine", "source_size"), ("log_time", "message_index"))
 """Of each pair, one alone may be the user's own."""
@@ -25,9 +28,8 @@ def as_requests(
     own = ["clip", "clip_frame_time"] if is_clip else ["frame", "frame_time"]
     unused = {*own, "frame_height", "frame_width", "is_filler"}
     unused.update(name for pair in _TOGETHER if {*pair} <= {*names} for name in pair)
-    if (
-        "log_time" in names
-    ):  # A topic's columns begin with a slash, and are ours but for its offset.
+    if "log_time" in names:
+        # A topic's columns begin with a slash, and are ours but for its offset.
         unused.update(name for name in names if name[:1] == "/" and not name.endswith("_offset"))
     unused.update(camera + suffix for camera in cameras for suffix in _OF_PIXELS)
     renamed = {name: f"source_{name}" for name in _KEPT_APART if name in names}

@@ -1,6 +1,7 @@
 """An extraction, or some of its rows, as the manifest of another job."""
 
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.options.models import Measure
 from tests.manifest.reading import write, zip_of
 from tests.support import oracle
 from tests.support.awkward import read_number
@@ -131,13 +133,31 @@ def test_cameras_and_archives_are_found_again(plain, tmp_path):
 
 def test_scenes_give_their_spans_to_another_sampler(plain, tmp_path):
     rd.extract([plain], tmp_path, sample=rd.Scenes(1, threshold=None, max_seconds=2), **HERE)
-    spans = {"frame_index": None, "start": "scene_start", "end": "scene_end"}
+    spans = {"frame_index": None, "start": "source_scene_start", "end": "source_scene_end"}
     with rd.Loader(tmp_path, columns=spans, sample=rd.Clips(2), batch_size=2, **HERE) as loader:
         [batch] = loader
     assert batch["clip_frame_index"].tolist() == [[24, 25], [74, 75]]
     rows = rd.FrameReader(columns=spans, sample="uniform:1").read(pq.read_table(tmp_path))
     assert rows["source_frame_index"].to_pylist() == [24, 74]
     assert numbers(rows) == [25, 75]
+
+
+def test_scenes_are_cut_whole_and_measured_again(plain, tmp_path):
+    options = {"measure": get_args(Measure), **HERE}
+    rd.extract(
+        [plain],
+        tmp_path / "a",
+        sample=rd.Scenes(1, threshold=None, max_seconds=2),
+        size=16,
+        **options,
+    )
+    spans = {"frame_index": None, "start": "source_scene_start", "end": "source_scene_end"}
+    rd.extract(tmp_path / "a", tmp_path / "b", columns=spans, encoding="mp4", **options)
+    small, whole = extracted_rows(tmp_path / "a"), extracted_rows(tmp_path / "b")
+    assert [row["clip_frame_index"] for row in whole] == [[*range(50)], [*range(50, 100)]]
+    for name in (*get_args(Measure), "scene_index", "scene_start", "scene_end"):
+        assert [row[f"source_{name}"] for row in whole] == [row[name] for row in small]
+        assert name in whole[0]
 
 
 def test_playable_clips_and_videos_beside_an_extraction_stay_the_videos(plain, copies, tmp_path):
