@@ -93,16 +93,15 @@ def _of_output(folder: Folder, count: int, marked: Marked) -> Iterator[Tile]:
 
 
 def _of_manifest(manifest: Manifest, spec: JobSpec, count: int) -> Iterator[Tile]:
-    """The first samples of rows from all over the first shard. Failed and dropped ones too."""
-    rows = next(manifest.shards[0].read())
+    """The first samples of rows from all over the manifest. Failed and dropped ones too."""
     each = sum(
         _CLIP_FRAMES if c.is_variable else min(c.frames, _CLIP_FRAMES) for c in spec.pixel_columns
     )
     per_row = each * (spec.samples_per_row or _CLIP_FRAMES)
-    positions = _spread(len(rows), math.ceil(count / per_row))
-    wanted = spec.samples_per_row or math.ceil(count / each / len(positions))
+    rows = _spread_rows(manifest, math.ceil(count / per_row))
+    wanted = spec.samples_per_row or math.ceil(count / each / len(rows))
     engine = Engine(spec.options, choose_backend(spec.options))
-    for at in positions:
+    for at in range(len(rows)):
         unit, outcomes, found = WorkUnit(rows.take([at])), list[Outcome](), 0
         reasons: dict[int, str | None] = {}
         for outcome in engine.read(spec, unit):
@@ -119,6 +118,13 @@ def _of_manifest(manifest: Manifest, spec: JobSpec, count: int) -> Iterator[Tile
         names = [column.name for column in spec.pixel_columns]
         yield from _tiles(table, names, spec.options.annotations, reasons)
     engine.close()
+
+
+def _spread_rows(manifest: Manifest, count: int) -> pa.Table:
+    """Up to so many rows, from the first tables of up to as many shards."""
+    tables = (next(manifest.shards[at].read()) for at in _spread(len(manifest.shards), count))
+    rows = pa.concat_tables(table.take(_spread(len(table), count)) for table in tables)
+    return rows.take(_spread(len(rows), count))
 
 
 def _spread(total: int, count: int) -> list[int]:
@@ -162,7 +168,7 @@ def _tiles(
                         for name, form in (marked or {}).items()
                         for mark in _marks(row[name], form, step, len(frames))
                     ]
-                    label = title if column in ("frame", "clip") else column
+                    label = title if column in ("frame", "clip") else f"{column} {title}"
                     yield Tile(picture, label, _caption(row, column, step), reason, marks)
 
 

@@ -12,6 +12,7 @@ import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.storage import zip_member
 from tests.manifest.reading import columns_of, tar_of, write, zip_of
+from tests.support.command import invoke
 from tests.support.tables import numbers, pixels
 
 READER = rd.FrameReader(sample=rd.Uniform(8), on_error="keep", backend="pyav")
@@ -170,3 +171,10 @@ def test_accents_match_and_a_catalog_that_begins_with_a_missing_name_is_read(pla
     catalog = rd.catalog(["gone.mp4", "caf\xe9.mp4"], root=root, num_actors=0)
     reader = rd.FrameReader(sample="uniform:1", on_error="keep", root=root)
     assert numbers(reader.read(catalog)) == [None, 50]
+
+
+def test_a_preview_draws_from_every_archive(plain, tmp_path):
+    for name in "ab":
+        write(tmp_path / f"{name}.zip", zip_of({f"{name}.mp4": plain.read_bytes()}))
+    said = invoke("preview", tmp_path / "*.zip", tmp_path / "a.png", "--sample", "uniform:2")
+    assert "Drew 4 pictures" in said
