@@ -320,7 +320,9 @@ def probe(
 
     with FrameReader(**flags) as reader:
         storage = validated(SourceOptions, {"storage_options": flags["storage_options"]})
-        files = [each for video in videos for each in videos_in(video, storage.storage_options)]
+        is_range = bool(offset or length)
+        found = (videos_in(video, storage.storage_options, is_range) for video in videos)
+        files = [each for own in found for each in own]
         if files == [videos[0]]:
             return show(as_json, *described(videos[0]))
         results, lines = [], []

@@ -11,6 +11,7 @@ from typing import Any
 
 from raydecode.errors import ManifestError, logger
 from raydecode.manifest.formats import Format, Rank
+from raydecode.manifest.formats.archive import Archive
 from raydecode.manifest.formats.arrow import Arrow
 from raydecode.manifest.formats.csv import Csv
 from raydecode.manifest.formats.in_memory import Videos
@@ -73,10 +74,11 @@ def discover(source: Any, storage_options: StorageOptions | None) -> Discovery |
     return formats[0], sorted(set().union(*lists), key=lambda file: file.location)
 
 
-def videos_in(location: str, storage_options: StorageOptions | None) -> list[str]:
-    """The videos of a folder, or else the location itself. A store's folder ends in a slash.
+def videos_in(location: str, storage_options: StorageOptions | None, is_range: bool) -> list[str]:
+    """The videos of a folder or a glob, or else the location itself.
 
-    A log stands for each of its cameras' topics.
+    A store's folder ends in a slash. A log stands for each of its cameras' topics. An archive is
+    refused, unless a byte range of it is meant.
     """
 
     def with_topics(uri: str) -> list[str]:
@@ -84,7 +86,12 @@ def videos_in(location: str, storage_options: StorageOptions | None) -> list[str
         topics = topics_in(resolved, storage_options) if is_whole_log(resolved) else []
         return [f"{uri}#{topic}" for topic in topics] or [uri]
 
-    if not (os.path.isdir(absolute(location)) or location.endswith("/")):
+    if not (os.path.isdir(absolute(location)) or location.endswith("/") or _is_glob(location)):
+        if not is_range and isinstance(classify(InputFile(location))[1][0], Archive):
+            raise ManifestError(
+                f"{redact(location)} is an archive. `raydecode catalog` describes its videos, and "
+                "gives each one's --offset and --length"
+            )
         return with_topics(location)
     kind, files = _find(location, storage_options)
     if not isinstance(kind, Videos):
@@ -122,6 +129,10 @@ def classify(file: InputFile) -> tuple[Rank, tuple[Format, ...]]:
     return (Rank.GENERIC, formats) if formats else (Rank.UNKNOWN, FORMATS)
 
 
+def _is_glob(location: str) -> bool:
+    return "*" in location and not (is_http(location) or os.path.lexists(absolute(location)))
+
+
 def _is_manifest_file(item: Any) -> bool:
     """Whether a list's item names a table or a shard, not a video."""
     is_path = isinstance(item, str | os.PathLike)
@@ -147,7 +158,11 @@ def _find(source: str, options: StorageOptions | None) -> Discovery:
         raise ManifestError("the manifest's path is empty")
     refuse_chain(source)
     location = resolve_uri(source, os.getcwd())
-    if is_pattern(location) or split_topic(location)[1]:
+    logs, topic = split_topic(location)
+    if topic and _is_glob(logs):
+        uris = (f"{file.location}#{topic}" for file in _find(logs, options)[1])
+        return _VIDEOS, [InputFile(uri, storage_options=options) for uri in uris]
+    if topic or is_pattern(location):
         return _VIDEOS, [InputFile(location, storage_options=options)]
     if is_http(location):  # A URL names one file, or a numbered range of shards.
         file = InputFile(location, storage_options=options)

@@ -12,7 +12,7 @@ import raydecode as rd
 from raydecode.manifest import open_manifest
 from raydecode.storage import zip_member
 from tests.manifest.reading import columns_of, tar_of, write, zip_of
-from tests.support.command import invoke
+from tests.support.command import invoke, run
 from tests.support.tables import numbers, pixels
 
 READER = rd.FrameReader(sample=rd.Uniform(8), on_error="keep", backend="pyav")
@@ -175,6 +175,13 @@ def test_accents_match_and_a_catalog_that_begins_with_a_missing_name_is_read(pla
 
 def test_a_preview_draws_from_every_archive(plain, tmp_path):
     for name in "ab":
-        write(tmp_path / f"{name}.zip", zip_of({f"{name}.mp4": plain.read_bytes()}))
+        write(tmp_path / f"{name}.zip", zip_of({f"{name}.mp4": Path(plain).read_bytes()}))
     said = invoke("preview", tmp_path / "*.zip", tmp_path / "a.png", "--sample", "uniform:2")
     assert "Drew 4 pictures" in said
+
+
+def test_probe_takes_a_member_of_an_archive_by_its_range(plain, tmp_path):
+    path = write(tmp_path / "a.zip", zip_of({"a.mp4": Path(plain).read_bytes()}))
+    assert "`raydecode catalog` describes its videos" in run("probe", path).stderr
+    [row] = rd.catalog(path, num_actors=0).to_pylist()
+    assert "100" in invoke("probe", path, "--offset", row["offset"], "--length", row["length"])

@@ -239,3 +239,12 @@ def test_a_lost_message_costs_the_rest_of_its_gop(tmp_path, codec, cause, lost, 
     table = read([{"uri": path, "frame_index": n} for n in range(39)], num_threads=num_threads)
     assert numbers(table) == [*range(lost), *[None] * (19 - lost), *range(20, 40)]
     assert cause in table["error_message"][lost].as_py()
+
+
+def test_a_glob_of_logs_takes_a_topic_and_is_probed(tmp_path):
+    sent = camera("/a", "jpeg", packets("jpeg", 2)) + camera("/b", "jpeg", packets("jpeg", 3))
+    for name in "12":
+        foxglove_log(tmp_path / f"{name}.mcap", sent)
+    assert numbers(read(f"{tmp_path}/*.mcap#/b")) == [0, 1, 2] * 2
+    found = json.loads(invoke("probe", tmp_path / "*.mcap", "--json"))
+    assert [each["num_frames"] for each in found] == [2, 3] * 2
