@@ -198,8 +198,8 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         gain = f"pay after about {counted(epochs, 'epoch')}" if epochs else "save this job nothing"
         lines.append(
             f"Proxies would take roughly {amount(estimate.proxy_bytes)} and "
-            f"{duration(estimate.proxy_seconds)} of one core, and {gain}. "
-            f"Build them with --size {estimate.proxy_size}."
+            f"{duration(estimate.proxy_seconds)} of one core, and {gain}."
+            + (f" Build them with --size {estimate.proxy_size}." if epochs else "")
         )
     if estimate.before_pixels:
         lines.append("Cuts and filters go by pixels, so this counts no cut and drops nothing.")

@@ -98,7 +98,8 @@ def test_plan_names_the_size_that_the_training_recipe_needs(folder):
     path = folder / "soft.mp4"
     assert rd.plan([path], size=224, num_actors=0).proxy_size == 256
     flags = ["--crop", 224, "--random-resized-crop", "--num-actors", 0]
-    assert "Build them with --size 448" in invoke("plan", path, *flags)
+    assert "save this job nothing.\n" in invoke("plan", path, *flags)
+    assert "Build them with --size 448" in invoke("plan", path, *flags, "--sample", "uniform:1")
 
 
 def test_a_proxy_of_hdr_is_tone_mapped_and_passed_over_for_the_stored_values(tmp_path):
