@@ -1,6 +1,7 @@
 """Plans give the right frames, and no more is fetched or decoded than they need."""
 
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -185,3 +186,10 @@ def test_a_long_recording_is_not_decoded_from_its_start_for_every_batch(long_vid
             assert stats.packets < 40
             assert abs(stats.packets - cost.packets) < 8
             assert stats.bytes_read < 0.5 * path.stat().st_size
+
+
+def test_the_manuals_example_of_the_engine_runs(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/engine.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert capsys.readouterr().out.startswith("3 (96, 160, 3)\n40 (96, 160, 3)\n")
