@@ -1,6 +1,7 @@
 """Finds a table's videos by name in the zip or tar archives that ``root`` names."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from raydecode.errors import ManifestError
 from raydecode.manifest.discover import discover
-from raydecode.manifest.formats import Piece, Scan
+from raydecode.manifest.formats import VIDEO_EXTENSIONS, Piece, Scan
 from raydecode.manifest.formats.archive import Archive
 from raydecode.manifest.formats.tar import CompressedArchive, Tar
 from raydecode.manifest.formats.zip_archive import Zip
@@ -20,6 +21,8 @@ from raydecode.manifest.rows import LENGTH, OFFSET, PROBLEM, URI, of_camera
 from raydecode.manifest.schema import IN_MEMORY, conform
 from raydecode.storage.urls import StorageOptions, escaped, path_of, redact
 
+ANY_EXTENSION = ".*"
+_VIDEO_EXTENSION = f"(?i)({'|'.join(map(re.escape, VIDEO_EXTENSIONS))})$"
 _SUFFIXES = (*Zip.extensions, *Tar.extensions, *CompressedArchive.extensions)
 _MEMBERS = pa.schema({"path": pa.string(), OFFSET: pa.int64(), LENGTH: pa.int64()})
 
@@ -34,6 +37,7 @@ def looked_up(
     """The scan, with the place of each row's videos. ``columns`` has a name for each camera.
 
     A name matches a member whose path ends with it. One that begins with ``/`` is a whole path.
+    A final ``.*`` is any video's extension.
     """
     kind, files = discover(root, storage_options) or (None, [])
     if not isinstance(kind, Archive):
@@ -96,10 +100,15 @@ def _matches(names: pa.Array, members: pa.Table) -> pa.Array:
     wanted, paths = names.drop_null().unique(), paths.combine_chunks()
     chosen = np.full(len(wanted) + 1, -1)
     depths = pc.count_substring(wanted, "/").unique().to_pylist()
+    forms = [paths]
+    if pc.any(pc.ends_with(wanted, ANY_EXTENSION)).as_py():
+        forms.append(pc.replace_substring_regex(paths, _VIDEO_EXTENSION, ANY_EXTENSION))
     endings = (
-        pc.extract_regex(paths, rf"/(?P<end>(?:[^/]*/){{{n}}}[^/]*)$").flatten()[0] for n in depths
+        pc.extract_regex(form, rf"/(?P<end>(?:[^/]*/){{{n}}}[^/]*)$").flatten()[0]
+        for form in forms
+        for n in depths
     )
-    for ends in (paths, *endings):
+    for ends in (*forms, *endings):
         hits = pc.index_in(ends, wanted).fill_null(-1).to_numpy()
         found = np.flatnonzero(hits >= 0)
         chosen[hits[found]] = found

@@ -14,13 +14,13 @@ import pyarrow as pa
 
 from raydecode.errors import ManifestError
 from raydecode.manifest.formats import VIDEO_EXTENSIONS, Piece
+from raydecode.manifest.in_archives import ANY_EXTENSION, names_archives
 from raydecode.manifest.inputs import is_http
 from raydecode.manifest.schema import IN_MEMORY, conform
 from raydecode.manifest.values import resolve_uri, shown
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions, escaped, redact
 
-_ANY_EXTENSION = ".*"
 _SPEC = re.compile(r"(.?[<>^])?[0-9]{0,3}(\.[0-9]{1,2})?[dfsxX]?")
 
 
@@ -90,10 +90,12 @@ class UriTemplate:
             path += literal + (
                 quote(text) if "://" in path + literal and is_http(path + literal) else text
             )
-        return self._with_extension(path, base) if self.text.endswith(_ANY_EXTENSION) else path
+        return self._with_extension(path, base) if self.text.endswith(ANY_EXTENSION) else path
 
     def _with_extension(self, path: str, base: str) -> str:
         """Without such a video, the path stays as it is, and its row fails as any missing one."""
+        if names_archives(base):  # The lookup among their members takes any extension.
+            return path
         folder, name = posixpath.split(resolve_uri(path, base))
         if folder not in self._extensions:
             if is_http(folder):
@@ -102,8 +104,8 @@ class UriTemplate:
             videos = (posixpath.splitext(n) for n in names if n.lower().endswith(VIDEO_EXTENSIONS))
             ranked = sorted(videos, key=lambda each: _preference(each[1]), reverse=True)
             self._extensions[folder] = dict(ranked)
-        extension = self._extensions[folder].get(name.removesuffix(_ANY_EXTENSION), _ANY_EXTENSION)
-        return path.removesuffix(_ANY_EXTENSION) + extension
+        extension = self._extensions[folder].get(name.removesuffix(ANY_EXTENSION), ANY_EXTENSION)
+        return path.removesuffix(ANY_EXTENSION) + extension
 
 
 def _preference(extension: str) -> tuple[bool, bool, str]:

@@ -185,3 +185,13 @@ def test_probe_takes_a_member_of_an_archive_by_its_range(plain, tmp_path):
     assert "`raydecode catalog` describes its videos" in run("probe", path).stderr
     [row] = rd.catalog(path, num_actors=0).to_pylist()
     assert "100" in invoke("probe", path, "--offset", row["offset"], "--length", row["length"])
+
+
+def test_a_template_takes_any_video_extension_in_an_archive(plain, tmp_path):
+    video = Path(plain).read_bytes()
+    members = {"x/a.MKV": video, "x/a.json": b"{}", "b.mp4": video, "b.webm": video, "c.txt": b"c"}
+    root = write(tmp_path / "a.zip", zip_of(members))
+    reader = rd.FrameReader(sample="uniform:1", uri_template="{id}.*", root=root, on_error="keep")
+    assert numbers(reader.read({"id": ["a", "x/a", "c"]})) == [50, 50, None]
+    with pytest.raises(rd.ManifestError, match=r"two places, as /b.mp4 .* /b.webm"):
+        reader.read({"id": ["b"]})
