@@ -209,10 +209,13 @@ def _choose(location: str, listing: Listing, by_pattern: bool) -> Discovery:
     videos = Rank.VIDEOS, FORMATS.index(_VIDEOS)
     is_of_videos = videos in groups or all(rank >= Rank.ARCHIVES for rank, _ in groups)
     known = groups.get(videos, [])
+    folders = _of_frames(unknown, location if by_pattern else "*")
     if is_of_videos and (files := known + _not_linked_to(known, videos_among(unknown))):
         _warn_of_the_rest(location, listing, hidden)
+        apart = {file.folder for file in files}  # Images beside videos are their thumbnails.
+        left = [each for each in folders if each.location.rstrip("/") not in apart]
+        _warn(location, "videos", left, "Give folders of frames as a manifest of their own")
         return _VIDEOS, files
-    folders = _of_frames(unknown, location if by_pattern else "*")
     if folders and all(rank >= Rank.GENERIC for rank, _ in groups):
         if not by_pattern:
             _refuse_lists(location, listing, folders)

@@ -1,5 +1,7 @@
 """Folders of images as videos."""
 
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -137,3 +139,13 @@ def test_a_gap_among_times_is_named_as_a_time(tmp_path):
     for name in ("1.05", "1.1", "1.2"):
         frames_in(tmp_path, [0], f"{name}.png")
     assert "there is no 1.15.png" in read([tmp_path])["error_message"][2].as_py()
+
+
+def test_frames_below_videos_are_said_to_be_left_out(plain, tmp_path, caplog):
+    shutil.copy(plain, tmp_path / "a.mp4")
+    frames_in(tmp_path, [0, 1])
+    assert len(read(tmp_path, sample="uniform:1")) == 1
+    assert not caplog.text
+    frames_in(tmp_path / "take", [0, 1])
+    assert len(read(tmp_path, sample="uniform:1")) == 1
+    assert "take is left out" in caplog.text
