@@ -353,8 +353,9 @@ def preview_command(
     options, _ = settings(JobOptions, flags, ())
     from raydecode.jobs.preview import draw_preview
 
-    drawn, is_all = draw_preview(source, sheet, options, count)
-    some = "" if is_all else " They are only some of the frames; --count draws more."
+    drawn, frames = draw_preview(source, sheet, options, count)
+    are = "may be" if frames is None else "are"
+    some = "" if drawn == frames else f" They {are} only some of the frames; --count draws more."
     lines = [f"Drew {display.counted(drawn, 'picture')} in {sheet}.{some}"]
     show(as_json, {"sheet": sheet, "pictures": drawn}, lines)
 

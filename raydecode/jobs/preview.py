@@ -41,17 +41,19 @@ _CLIP_FRAMES = 6
 _DRAWABLE = {(each.dtype, each.channels) for each in LAYOUTS.values()}
 
 
-def draw_preview(source: str, sheet: str, options: JobOptions, count: int) -> tuple[int, bool]:
-    """Writes a sheet. Gives the number of pictures, and whether those are surely all the frames."""
+def draw_preview(
+    source: str, sheet: str, options: JobOptions, count: int
+) -> tuple[int, int | None]:
+    """Writes a sheet. Gives the number of pictures, and of all the frames if that is known."""
     kind, file = check_name(sheet), io.BytesIO()
     tiles, frames = tiles_of(source, options, count)
     sheet_of(tiles).save(file, kind)
     folder, name = posixpath.split(absolute(sheet))
     Folder(folder, options.storage_options).write_alone(name, file.getvalue())
-    return len(tiles), len(tiles) == frames
+    return len(tiles), frames
 
 
-def tiles_of(source: object, options: JobOptions, count: int) -> tuple[list[Tile], float | None]:
+def tiles_of(source: object, options: JobOptions, count: int) -> tuple[list[Tile], int | None]:
     """Up to ``count`` pictures, and how many frames there are in all, if that is known."""
     is_place = isinstance(source, str | os.PathLike)
     folder = Folder(cast(str, source), options.storage_options) if is_place else None
@@ -63,7 +65,7 @@ def tiles_of(source: object, options: JobOptions, count: int) -> tuple[list[Tile
         manifest = manifest_of(source, options)
         spec = make_spec(options.model_copy(update={"on_error": "keep"}), manifest)
         tiles = list(_of_manifest(manifest, spec, count))[:count]
-        frames = manifest.num_rows * (spec.frames_per_row or math.inf)
+        frames = manifest.num_rows * spec.frames_per_row if spec.frames_per_row else None
     if not tiles:
         raise RunError(
             f"{redact(str(source)) if is_place else 'the manifest'} gives no frames to draw"

@@ -130,6 +130,7 @@ def test_preview_says_when_it_draws_only_some_frames(plain, tmp_path):
     def says_so(source, *flags):
         return "only some of the frames" in invoke("preview", source, tmp_path / "s.png", *flags)
 
+    assert "They may be only" in invoke("preview", plain, tmp_path / "s.png", "--sample", "fps:1")
     assert (says_so(plain), says_so(plain, "--sample", "uniform:3")) == (True, False)
     invoke("extract", plain, out := tmp_path / "out", "--sample", "uniform:5", "--num-actors", 0)
     assert (says_so(out, "--count", 4), says_so(out)) == (True, False)
