@@ -179,7 +179,7 @@ def _find(source: str, options: StorageOptions | None) -> Discovery:
     if not by_pattern and isinstance(kind, Parquet) and "_run.json" in dict(listing):
         raise ManifestError(
             f"{redact(location)} is an extraction; give it to read_frames, Loader or extract, or "
-            "give its rows"
+            "give its rows. `raydecode status` describes it"
         )
     return kind, files
 

@@ -114,7 +114,7 @@ class SourceOptions(Options):
     )
     cameras: Names = option(
         None,
-        "Columns of paths, a log's topics or LeRobot's cameras. Default: all.",
+        "A log's topics or LeRobot's cameras. Default: all. Or a table's columns of paths.",
         recorded=True,
         metavar="NAMES",
     )

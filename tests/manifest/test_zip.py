@@ -195,3 +195,9 @@ def test_a_template_takes_any_video_extension_in_an_archive(plain, tmp_path):
     assert numbers(reader.read({"id": ["a", "x/a", "c"]})) == [50, 50, None]
     with pytest.raises(rd.ManifestError, match=r"two places, as /b.mp4 .* /b.webm"):
         reader.read({"id": ["b"]})
+
+
+def test_a_zip_in_a_table_of_videos_is_called_a_zip(tmp_path):
+    path = write(tmp_path / "a.zip", zip_of({"a.txt": b"a"}))
+    with pytest.raises(rd.VideoError, match="a zip archive, which can be the manifest"):
+        rd.FrameReader().read([{"uri": str(path)}])

@@ -404,8 +404,8 @@ def _check_cameras(options: FrameOptions, manifest: Manifest) -> None:
         )
     elif options.compares_samples:
         raise OptionError(
-            "Scenes, whole spans, motion and duplicate read one video through; name one camera, "
-            "or choose another sampler"
+            "Scenes, whole spans (as mp4 with no sampler gives), motion and duplicate read one "
+            "video through; name one camera in cameras, or choose another sampler"
         )
     members = {re.sub(r"[^\w.-]", "_", name).lower() for name in manifest.cameras}
     if getattr(options, "format", None) == "webdataset" and len(members) < len(manifest.cameras):

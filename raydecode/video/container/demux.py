@@ -233,6 +233,8 @@ def _open_error(head: bytes, is_container: bool) -> VideoError:
         what = "a playlist, and the files that it names are not opened"
     elif head.lstrip()[:1] == b"<":
         what = "an HTML or XML page"
+    elif head.startswith(b"PK\3\4"):
+        what = "a zip archive, which can be the manifest itself, or its root"
     else:
         what = f"in no video format that is known here (it starts with {head[:12]!r})"
     return VideoError("not_a_video", f"the file is not a video: it is {what}")
