@@ -147,7 +147,8 @@ def main() -> None:
     ).fit()
     if "accuracy" in result.metrics:
         print(f"Accuracy {result.metrics['accuracy']:.2f}.", end=" ")
-    print(f"The checkpoint is {result.checkpoint.path}")
+    scheme = "".join(arguments.results.partition("://")[:2]) if "://" in arguments.results else ""
+    print(f"The checkpoint is {scheme}{result.checkpoint.path}")
 
 
 if __name__ == "__main__":
