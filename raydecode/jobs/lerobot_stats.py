@@ -8,6 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import pyarrow as pa
 
 from raydecode.errors import ManifestError
 from raydecode.manifest.lerobot import value_names
-from raydecode.manifest.lerobot_meta import read_metadata
+from raydecode.manifest.lerobot_meta import Metadata, read_metadata
 from raydecode.manifest.lerobot_union import check_alike, check_order
 from raydecode.options.models import FrameOptions
 from raydecode.reader.engine import Engine
@@ -45,17 +46,17 @@ def pooled_stats(roots: Sequence[Any], options: FrameOptions) -> dict[str, dict[
     if not roots:
         raise ManifestError("the list of LeRobot datasets is empty")
     found: list[dict[str, list[_Part]]] = []
+    joints = []
     for root in roots:
+        meta = read_metadata(folder := Folder(root, options.storage_options))
+        joints.append(value_names(meta.features))
         found.append(defaultdict(list))
-        for key, part in (
-            *_stored(Folder(root, options.storage_options)),
-            *_measured(root, options),
+        for key, part in chain(
+            _stored(folder, meta), _measured(root, options) if meta.cameras else ()
         ):
             found[-1][key].append(part)
     shared = [key for key in found[0] if all(key in each for each in found)]
     shapes = [{key: f"of shape {each[key][0].mean.shape}" for key in shared} for each in found]
-    metas = (read_metadata(Folder(root, options.storage_options)) for root in roots)
-    joints = [value_names(meta.features) for meta in metas]
     for at in range(1, len(roots)):
         check_alike([roots[0], roots[at]], shapes[0], shapes[at], "they can't be pooled")
         check_order([roots[0], roots[at]], joints[0], joints[at])
@@ -69,9 +70,8 @@ def _pooled(parts: Sequence[_Part]) -> dict[str, Floats]:
     return dict(zip(_NAMES, (mean, np.sqrt(variance), lows.min(0), highs.max(0)), strict=True))
 
 
-def _stored(folder: Folder) -> Iterator[tuple[str, _Part]]:
+def _stored(folder: Folder, meta: Metadata) -> Iterator[tuple[str, _Part]]:
     """The numeric features', for the whole dataset or, in v2.1, for each episode."""
-    meta = read_metadata(folder)
     lengths = {episode.index: episode.length for episode in meta.episodes}
     numeric = [
         key for key, each in meta.features.items() if each["dtype"] not in ("video", "image")
@@ -104,8 +104,6 @@ def _stored(folder: Folder) -> Iterator[tuple[str, _Part]]:
 
 def _measured(root: Any, options: FrameOptions) -> Iterator[tuple[str, _Part]]:
     """Each camera's, by channel, for each of some steps from all over the dataset."""
-    if not read_metadata(Folder(root, options.storage_options)).cameras:
-        return
     manifest = manifest_of(root, options, lerobot=True)
     spec, count = make_spec(options, manifest), min(manifest.num_rows, STEPS_MEASURED)
     chosen = (2 * np.arange(count) + 1) * manifest.num_rows // (2 * count)
