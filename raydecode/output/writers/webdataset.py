@@ -21,6 +21,7 @@ from raydecode.manifest.rows import ROW_ID
 from raydecode.output import dataset_card
 from raydecode.output.writers import Destination, Writer, with_files, with_hex_phash
 from raydecode.reader.columns.arrow import SUFFIXES
+from raydecode.reader.columns.base import member_name
 from raydecode.reader.columns.optional import STORED_AUDIO
 from raydecode.storage import versioned
 from raydecode.storage.folder import Folder
@@ -165,7 +166,7 @@ class WebDatasetWriter(Writer):
 
 def _member(column: str, step: int | None, suffix: str) -> str:
     """What follows a sample's key in the name of one of its frames."""
-    camera = "" if column in ("frame", "clip") else "." + re.sub(r"[^\w.-]", "_", column)
+    camera = "" if column in ("frame", "clip") else f".{member_name(column)}"
     return f"{camera}{'' if step is None else f'.{step:03d}'}{suffix}"[1:]
 
 

@@ -204,6 +204,11 @@ class CameraPosition(OutputColumn):
         return {name: pa.array(rows.value(name), kind) for name, kind in pairs}
 
 
+def member_name(camera: str) -> str:
+    """A camera's part of the names in a tar shard."""
+    return re.sub(r"[^\w.-]", "_", camera)
+
+
 def position_columns(camera: str) -> tuple[str, str]:
     return f"{camera}_frame_index", f"{camera}_frame_time"
 
@@ -407,7 +412,7 @@ def _check_cameras(options: FrameOptions, manifest: Manifest) -> None:
             "Scenes, whole spans (as mp4 with no sampler gives), motion and duplicate read one "
             "video through; name one camera in cameras, or choose another sampler"
         )
-    members = {re.sub(r"[^\w.-]", "_", name).lower() for name in manifest.cameras}
+    members = {member_name(name).lower() for name in manifest.cameras}
     if getattr(options, "format", None) == "webdataset" and len(members) < len(manifest.cameras):
         raise OptionError(
             f"two of the cameras {', '.join(manifest.cameras)} would have one name in a tar shard; "
