@@ -108,7 +108,7 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
     rows, videos = _some_videos(manifest, spec, max_videos)
     examine = partial(_examine_all, spec, options, WorkUnit(rows.select(options.geometry_columns)))
     columns = spec.pixel_columns
-    if len(columns) > 1 and not columns[0].is_step:
+    if spec.has_cameras and not spec.has_steps:
         found = _of_aligned_cameras(examine, columns, rows)
     else:
         found = examine([(c, each) for c in columns for each in requests_of(rows, c.camera or 0)])

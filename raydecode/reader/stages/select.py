@@ -55,16 +55,13 @@ def selection_of(reading: VideoReading) -> Selection:
         return Selection(Samples.join([], 1), selector.failures, selector.rows_with_frames())
     if isinstance(requests, CameraRequests) and requests.given is not None:
         samples = selector.nearest(requests, video.index.origin)
-        return Selection(
-            samples[np.argsort(samples.frames.max(axis=1), kind="stable")], selector.failures
-        )
-    with reading.sampling:
-        parts = (
-            selector.named() if reading.spec.wants_frames else selector.sampled(reading.unit.epoch)
-        )
-    samples = Samples.join(parts, reading.column.frames)
-    if requests.is_partial and not options.compares_samples:
-        samples = samples[requests.wants(samples.row, samples.index)]
+    else:
+        with reading.sampling:
+            is_named = reading.spec.wants_frames
+            parts = selector.named() if is_named else selector.sampled(reading.unit.epoch)
+        samples = Samples.join(parts, reading.column.frames)
+        if requests.is_partial and not options.compares_samples:
+            samples = samples[requests.wants(samples.row, samples.index)]
     order = np.argsort(samples.frames.max(axis=1), kind="stable")
     return Selection(samples[order], selector.failures, left_out=selector.left_out)
 
