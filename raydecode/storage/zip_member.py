@@ -67,7 +67,8 @@ class ZipMember(ByteSource):
         if start >= (stop := min(stop, self.size)):
             return b""
         if not self._entry.is_deflated:
-            return self._stored.read(self._entry.start + start, self._entry.start + stop)
+            at = self._checked_start
+            return self._stored.read(at + start, at + stop)
         if isinstance(inflated := self._inflated, bytes):
             return inflated[start:stop]
         return os.pread(inflated.fileno(), stop - start, start)
@@ -75,7 +76,7 @@ class ZipMember(ByteSource):
     def read_ahead(self, ranges: Sequence[Range]) -> Iterator[bytes]:
         if self._entry.is_deflated:
             return super().read_ahead(ranges)
-        at, size = self._entry.start, self.size
+        at, size = self._checked_start, self.size
         return self._stored.read_ahead(
             [(at + start, at + min(stop, size)) for start, stop in ranges]
         )
@@ -122,6 +123,14 @@ class ZipMember(ByteSource):
             cause = f"it inflates to {size:,} bytes, and the limit is {self._limit:,}"
             raise VideoError("too_large", f"{cause}; store it without compression (zip -0)")
         return _Entry(start, method == ZIP_DEFLATED, crc, packed_size, size)
+
+    @cached_property
+    def _checked_start(self) -> int:
+        """Where a stored member begins. Its checksum is checked if that costs no more requests."""
+        start, _, crc, _, size = self._entry
+        if start and self.is_small and zlib.crc32(self._stored.read(start, start + size)) != crc:
+            raise _damaged("its checksum is wrong")
+        return start
 
     @cached_property
     def _inflated(self) -> bytes | IO[bytes]:

@@ -120,6 +120,19 @@ def test_a_bad_member_fails_alone(plain, tmp_path, at, layout, value, kind, caus
     assert cause in table["error_message"][0].as_py()
 
 
+def test_a_spoiled_byte_of_a_stored_member_gives_no_pixels_and_no_caption(s3, plain, tmp_path):
+    video = Path(plain).read_bytes()
+    data = bytearray(zip_of({"a.mp4": video, "b.mp4": video, "b.txt": b"a cat"}))
+    data[len(video) // 2] ^= 1
+    reader = rd.FrameReader(sample="uniform:1", on_error="keep", storage_options=s3.options)
+    for path in (write(tmp_path / "a.zip", bytes(data)), s3.put("a.zip", bytes(data))):
+        table = reader.read(path)
+        assert table["error_kind"].to_pylist() == ["damaged", None]
+        assert "checksum" in table["error_message"][0].as_py()
+    with pytest.raises(rd.ManifestError, match="checksum"):
+        READER.read(write(tmp_path / "b.zip", bytes(data).replace(b"a cat", b"a bat")))
+
+
 @pytest.mark.parametrize(("suffix", "pack"), [("zip", zip_of), ("tar", tar_of)])
 def test_a_tables_names_are_looked_up_in_the_archives_of_root(plain, tmp_path, suffix, pack):
     video, other = Path(plain).read_bytes(), b"no video"
