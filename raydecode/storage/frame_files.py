@@ -1,18 +1,17 @@
 """`FrameFiles`: a folder of images, or those of a ``%06d`` pattern, as one video's bytes."""
 
 import hashlib
-import math
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import pairwise
 
 import numpy as np
 
-from raydecode.errors import VideoError, logger
+from raydecode.errors import VideoError
 from raydecode.stats import Stats
+from raydecode.storage.frame_names import in_order
 from raydecode.storage.source import ByteSource, Range, VideoRef, replaced
 from raydecode.storage.urls import (
     WEB,
@@ -21,15 +20,11 @@ from raydecode.storage.urls import (
     is_local,
     local_path,
     protocol_of,
-    redact,
 )
 
 USUAL_FPS = 30.0
 _IMAGE = r"\.(?i:jpe?g|png|webp|bmp|tiff?|p[gp]m)"
 _PATTERN = re.compile(rf"([^/]*)%(0[0-9]{{1,2}})?d([^/%]*{_IMAGE})")
-_DIGITS = re.compile(r"([0-9]+)")
-_MOST_MISSING = 1_000_000
-_warned: set[str] = set()
 
 Listing = Mapping[str, tuple[int, str]]
 """By name, each file's size, and its mtime or ETag."""
@@ -62,7 +57,7 @@ class FrameFiles(ByteSource):
     """The files end to end, in natural order. Its version stands for all of them, and the rate.
 
     Attributes:
-        names: Each frame's file. A gap in the numbers has the name that is missing.
+        names: Each frame's file. A gap in the numbers has a name that no file has.
         bounds: Where each begins, and where the last ends. One that is missing has no bytes.
     """
 
@@ -88,7 +83,7 @@ class FrameFiles(ByteSource):
             raise VideoError("not_found", "there is no such object, nor any in such a folder")
         if not files:
             raise VideoError("unreadable", "the path is a folder, and holds no images")
-        self.names = _in_order(files, uri, counts_by_one=bool(pattern))
+        self.names = in_order(files, uri, counts_by_one=bool(pattern))
         sizes = [files.get(name, (0,))[0] for name in self.names]
         self.bounds = np.cumsum([0, *sizes])
         self.size = int(self.bounds[-1])
@@ -174,78 +169,3 @@ def _frames_among(files: Listing, pattern: re.Match[str] | None) -> Listing:
         for name, each in files.items()
         if (match := numbered(name)) and match[1] == f"{int(match[1]):{width or ''}d}"
     }
-
-
-def _in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
-    """The names in natural order, with those that a regular numbering lacks."""
-    parts = _with_decimals({name: _DIGITS.split(name) for name in files})
-    names = sorted(
-        parts, key=lambda n: [_number(p) if at % 2 else p for at, p in enumerate(parts[n])]
-    )
-    series = {tuple(each.lower() for each in parts[name][::2]): name for name in names}
-    if len(series) > 1 and (len(series) < len(names) or any(map(_DIGITS.search, names))):
-        one, other, *_ = series.values()
-        raise VideoError(
-            "invalid_row",
-            f"the folder holds several series of images, such as {one} and {other}; name one with "
-            "a pattern, as in %06d.jpg",
-        )
-    counts = range(1, len(first := parts[names[0]]), 2)
-    varying = [at for at in counts if any(each[at] != first[at] for each in parts.values())]
-    if len(varying) != 1:
-        if varying:
-            _warn(uri, "have several numbers in their names, so a missing one can't be noticed")
-        return names
-    (at,) = varying
-    numbers = [_number(parts[name][at]) for name in names]
-    steps = [later - number for number, later in pairwise(numbers)]
-    if 0 in steps:
-        twins = names[steps.index(0) :][:2]
-        raise VideoError("invalid_row", f"{' and '.join(twins)} have the same number")
-    step = 1 if counts_by_one else min(steps)
-    if math.gcd(*steps) % step:
-        _warn(uri, "are numbered at uneven steps, and are taken as evenly spaced frames")
-        return names
-    if step > 1 or numbers[0] > 1:
-        _warn(uri, "aren't numbered one by one from 0 or 1. Frames count from the first file")
-    if (missing := sum(steps) // step + 1 - len(names)) > _MOST_MISSING:
-        raise VideoError("too_large", f"{missing:,} numbers are missing among its files")
-    known = dict(zip(numbers, names, strict=True))
-    return [
-        known.get(n) or "".join([*first[:at], _spelled_like(first[at], n), *first[at + 1 :]])
-        for n in range(numbers[0], numbers[-1] + 1, step)
-    ]
-
-
-def _number(digits: str) -> int:
-    """A decimal counts in units of its last place."""
-    return int(digits.replace(".", ""))
-
-
-def _spelled_like(digits: str, number: int) -> str:
-    whole, _, fraction = digits.partition(".")
-    text = f"{number:0{len(whole + fraction)}d}"
-    return f"{text[: -len(fraction)]}.{text[-len(fraction) :]}" if fraction else text
-
-
-def _with_decimals(parts: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Makes one number of a time such as ``1.05``, which would otherwise sort after ``1.1``.
-
-    Fractions of one width sort well as they are. One that ends in 0, as in ``1.10``, is a count.
-    """
-    if not all(each[-3:-2] == ["."] and len(each) >= 5 for each in parts.values()):
-        return parts
-    fractions = {each[-2] for each in parts.values()}
-    widths = {*map(len, fractions)}
-    if len(widths) == 1 or any(each.endswith("0") for each in fractions - {"0"}):
-        return parts
-    return {
-        name: [*each[:-4], f"{each[-4]}.{each[-2]:0<{max(widths)}}", each[-1]]
-        for name, each in parts.items()
-    }
-
-
-def _warn(uri: str, what: str) -> None:
-    if what not in _warned:
-        _warned.add(what)
-        logger.warning("The images of %s, and perhaps of others, %s", redact(uri), what)

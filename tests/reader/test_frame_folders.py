@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import raydecode as rd
-from raydecode.storage import frame_files
+from raydecode.storage import frame_names
 from tests.manifest.reading import tar_of, write, zip_of
 from tests.support.sources import frames_in
 from tests.support.tables import numbers, pixels
@@ -64,7 +64,7 @@ def test_a_gap_fails_its_own_frame_and_moves_no_other(tmp_path, step, name):
 def test_other_numberings_are_read_in_order_and_said_to_be(
     tmp_path, caplog, monkeypatch, found, warning
 ):
-    monkeypatch.setattr(frame_files, "_warned", set())
+    monkeypatch.setattr(frame_names, "_warned", set())
     assert numbers(read([frames_in(tmp_path, found)])) == [*found]
     assert warning in caplog.text
 
@@ -113,11 +113,36 @@ def test_a_changed_file_or_rate_outdates_an_index_and_is_appended(tmp_path):
     assert rd.extract(rows, tmp_path / "out", num_actors=0, append=True).stats.frames == 4
 
 
-@pytest.mark.parametrize("names", ["0.9 0.95 1.0 1.05 1.1", "1.8 1.9 1.10 1.11 2.1"])
+@pytest.mark.parametrize("names", ["0.9 0.95 1.0 1.05 1.1", "1.8 1.9 1.10 1.11 1.12"])
 def test_times_sort_as_decimals_and_counts_as_counts(tmp_path, names):
     for number, name in enumerate(names.split()):
         frames_in(tmp_path, [number], f"{name}.png")
     assert numbers(read([tmp_path])) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "33 67 100 167 200",
+        "1305031102.943 1305031102.975 1305031103.011 1305031103.079 1305031103.111",
+        "f1_t33 f2_t67 f3_t100 f5_t167 f6_t200",
+        "2024-05-17_23-59-58 2024-05-17_23-59-59 2024-05-18_00-00-00 2024-05-18_00-00-02 "
+        "2024-05-18_00-00-03",
+        "20240517_120058 20240517_120059 20240517_120100 20240517_120102 20240517_120103",
+    ],
+)
+def test_a_gap_among_times_or_several_numbers_moves_no_frame(tmp_path, names):
+    for number, name in enumerate(names := names.split()):
+        frames_in(tmp_path, [number], f"{name}.png")
+    table = read([tmp_path])
+    assert numbers(table) == [0, 1, 2, None, 3, 4]
+    assert f"no file between {names[2]}.png and {names[3]}.png" in str(table["error_message"][3])
+
+
+def test_series_that_differ_by_a_number_are_not_joined(tmp_path):
+    frames_in(frames_in(tmp_path, [1, 2], "cam1_{}.png"), [1, 2, 3], "cam2_{}.png")
+    assert "such as cam1_1.png and cam2_1.png" in read([tmp_path])["error_message"][0].as_py()
+    assert numbers(read([tmp_path / "cam2_%d.png"])) == [1, 2, 3]
 
 
 def test_no_folder_of_frames_is_left_out_in_silence(tmp_path, plain, caplog):
