@@ -1,6 +1,7 @@
 """Topics of MCAP logs as videos."""
 
 import io
+import itertools
 import json
 import random
 import struct
@@ -239,6 +240,34 @@ def test_a_lost_message_costs_the_rest_of_its_gop(tmp_path, codec, cause, lost, 
     table = read([{"uri": path, "frame_index": n} for n in range(39)], num_threads=num_threads)
     assert numbers(table) == [*range(lost), *[None] * (19 - lost), *range(20, 40)]
     assert cause in table["error_message"][lost].as_py()
+
+
+def tick(time):
+    return (time - EPOCH) // 40_000_000
+
+
+@pytest.mark.parametrize("num_threads", [1, 2])
+@pytest.mark.parametrize("lost", [1, 10, 13, 19])
+@pytest.mark.parametrize(
+    ("codec", "sequence"), [("vp9", tick), ("av1", lambda time: 0)], ids=["vp9", "av1"]
+)
+def test_a_lost_message_shows_in_the_sequence_or_the_order_hints(
+    tmp_path, codec, sequence, lost, num_threads
+):
+    sent = camera("/a", codec, packets(codec))
+    path = ros_log(tmp_path / "a.mcap", sent[:lost] + sent[lost + 1 :], sequence=sequence)
+    table = read([{"uri": path, "frame_index": n} for n in range(39)], num_threads=num_threads)
+    key = lost // 10 * 10 + 10
+    assert numbers(table) == [*range(lost), *[None] * (key - 1 - lost), *range(key, 40)]
+
+
+@pytest.mark.parametrize("codec", ["vp9", "av1"])
+@pytest.mark.parametrize("steps", [[0], [1], [3], [1, 1, 1, 1, 2]])
+def test_a_camera_that_pauses_has_lost_nothing_however_its_writer_counts(tmp_path, codec, steps):
+    data, counts = packets(codec), itertools.accumulate(itertools.cycle(steps))
+    sent = camera("/a", codec, data[:13]) + camera("/a", codec, data[13:], start=1)
+    path = ros_log(tmp_path / "a.mcap", sent, sequence=lambda time: next(counts))
+    assert numbers(read(path)) == [*range(40)]
 
 
 def test_a_glob_of_logs_takes_a_topic_and_is_probed(tmp_path):

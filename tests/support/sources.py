@@ -96,7 +96,7 @@ def foxglove_log(path, sent, compression="zstd", chunk_size=2000, **options):
     return path
 
 
-def ros_log(path, sent, compression="zstd", chunk_size=2000):
+def ros_log(path, sent, compression="zstd", chunk_size=2000, sequence=lambda time: 0):
     kind = CompressionType[compression.upper() or "NONE"]
     with open(path, "wb") as file, Writer(file, chunk_size, kind) as writer:
         video = writer.register_msgdef("foxglove_msgs/msg/CompressedVideo", _ROS_VIDEO + _TIME)
@@ -104,7 +104,8 @@ def ros_log(path, sent, compression="zstd", chunk_size=2000):
         text = writer.register_msgdef("std_msgs/msg/String", "string data")
         for time, topic, codec, data in sorted(sent, key=lambda each: each[0]):
             message = {"frame_id": "c", "header": {"frame_id": "c"}, "format": codec, "data": data}
-            writer.write_message(topic, video if codec in _ENCODERS else image, message, time)
+            schema = video if codec in _ENCODERS else image
+            writer.write_message(topic, schema, message, time, sequence=sequence(time))
             writer.write_message("/status", text, {"data": "ok"}, time)
     return path
 

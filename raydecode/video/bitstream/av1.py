@@ -217,11 +217,7 @@ def _read_frame(bits: Bits, sequence: _Sequence) -> _Frame:
     if kind == _SWITCH or bits.read(1):
         # An error-resilient frame lists every slot's order, and blanks the slots that differ.
         return _Frame(shown, reads=_ALL_SLOTS, writes=_ALL_SLOTS)
-    bits.read(1)
-    screen_content = bits.read(1) if sequence.screen_content == _SELECT else sequence.screen_content
-    if screen_content and sequence.integer_motion == _SELECT:
-        bits.read(1)
-    bits.read(1 + sequence.order_bits)
+    _read_order_hint(bits, sequence)
     if kind == _INTRA_ONLY:
         return _Frame(shown, reads=0, writes=bits.read(8))
     writes = bits.read(11) & _ALL_SLOTS
@@ -233,3 +229,33 @@ def _read_frame(bits: Bits, sequence: _Sequence) -> _Frame:
     for shift in range(0, 21, 3):
         reads |= 1 << (slots >> shift & 7)
     return _Frame(shown, reads, writes)
+
+
+def order_hint(keyframe: bytes, data: bytes) -> tuple[int, int] | None:
+    """The order hint of a packet's shown frame, and how many values a hint has before it wraps.
+
+    ``keyframe`` is an earlier packet with the sequence header. None if the frame has no hint.
+    """
+    try:
+        sequence = _read_sequence(Bits(_sequence_header(keyframe)))
+        *_, start = (payload for kind, _, payload, _ in obus(data) if kind in _PICTURE)
+        bits = Bits(data[start : start + 24])
+        if not sequence.order_bits or bits.read(1):
+            return None
+        kind, is_shown = bits.read(2), bits.read(1)
+        if kind == _SWITCH or not is_shown:
+            return None
+        bits.read(kind != _KEY)
+        return _read_order_hint(bits, sequence), 1 << sequence.order_bits
+    except (_Unsupported, Malformed, IndexError, ValueError):
+        return None
+
+
+def _read_order_hint(bits: Bits, sequence: _Sequence) -> int:
+    """Reads a frame's header on from ``error_resilient_mode``, to the end of its order hint."""
+    bits.read(1)
+    screen_content = bits.read(1) if sequence.screen_content == _SELECT else sequence.screen_content
+    if screen_content and sequence.integer_motion == _SELECT:
+        bits.read(1)
+    bits.read(1)
+    return bits.read(sequence.order_bits)

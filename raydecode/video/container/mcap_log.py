@@ -45,6 +45,8 @@ _MESSAGE = struct.Struct("<BQH4xQ8x")
 """And in a message: its channel and its log time."""
 _INDEX = struct.Struct("<BQHI")
 """And in a message index: its channel, and the bytes of its pairs."""
+_SEQUENCE = struct.Struct("<BQHI")
+"""A message again: its channel and its sequence number."""
 _SALVAGE_BYTES = 4096
 
 
@@ -267,13 +269,26 @@ class Messages:
         self._coming = self._source.read_ahead(wanted)
 
     def __getitem__(self, number: int) -> memoryview:
+        return memoryview(self._record(number))[_MESSAGE.size :]
+
+    def skips_a_number(self, number: int) -> bool:
+        """Whether the sequence numbers go by ones, but for a leap to this message.
+
+        Writers may leave them at 0, or count all their topics together.
+        """
+        nearby = range(max(number - 2, 0), min(number + 2, len(self._places.offset)))
+        sequence = [_SEQUENCE.unpack_from(self._record(n))[-1] for n in nearby]
+        steps = np.diff(sequence).tolist()
+        return bool(steps[number - nearby.start - 1] > 1 and 1 in steps)
+
+    def _record(self, number: int) -> bytes:
         offset, size = int(self._places.offset[number]), int(self._places.size[number])
         if offset not in self._chunks:
             self._keep(offset, records_in(self._fetch(offset, size), offset))
         self._chunks.move_to_end(offset)
         if number not in self._chunks[offset]:
             raise _damaged(f"message {number}", "it is not where its index says")
-        return memoryview(self._chunks[offset][number])
+        return self._chunks[offset][number]
 
     def _fetch(self, offset: int, size: int) -> bytes:
         _check_size(size, offset)
@@ -292,7 +307,7 @@ class Messages:
                 opcode, length, _, time = _MESSAGE.unpack_from(records, within)
                 stop, log_time = within + _RECORD.size + length, int(places.log_time[number])
                 if (opcode, time) == (Opcode.MESSAGE, log_time) and stop <= len(records):
-                    found[number], end = bytes(records[within + _MESSAGE.size : stop]), stop
+                    found[number], end = bytes(records[within:stop]), stop
         self._chunks[offset] = found
         self.nbytes += sum(map(len, found.values()))
         while self.nbytes > _CACHE_BYTES and len(self._chunks) > 1:

@@ -17,7 +17,7 @@ from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource
 from raydecode.video import limits
-from raydecode.video.bitstream import inspector_for
+from raydecode.video.bitstream import av1, inspector_for
 from raydecode.video.bitstream.base import Inspector
 from raydecode.video.container.appearance import Appearance, StreamInfo
 from raydecode.video.container.mcap_log import Log, Messages, Places
@@ -52,6 +52,8 @@ _CODECS = {"h264": "h264", "h265": "hevc", "hevc": "hevc", "vp9": "vp9", "av1": 
 _KEYFRAME = KEY | START | SHOWN
 _OPENING_MESSAGES = 18
 _RUNS_A_THREAD = 8
+_PAUSE = 1.25
+"""In frame periods. A lost message makes 2, give or take the jitter."""
 _LONE_FRAME_SECONDS = 0.04
 _OWN_FAULTS = ("damaged", "too_large", "unsupported_codec")
 """These cost only the frames that need the message."""
@@ -302,19 +304,37 @@ class LoggedVideo(FrameSource):
     def _packet(self, number: int, start: int) -> bytes:
         """The next of a run from ``start``. Raises if the log lacks a message that it refers to.
 
-        H.264's decoder would make that picture up, and the others' either refuse or can't know.
+        HEVC's decoder refuses such a packet, but the others would make a picture up.
         """
-        data = self._pictures.data(number)
-        if self.stream.codec.name == "h264":
+        data, codec = self._pictures.data(number), self.stream.codec.name
+        if codec == "h264":
             flags = self._follower.inspect(data, False)
-            if (
-                self._follower.follows_gap
-                and flags & SHOWN
-                and not flags & START
-                and number > start
-            ):
-                raise VideoError("damaged", f"a message was lost before message {number}")
+            follows_gap = self._follower.follows_gap and flags & SHOWN and not flags & START
+        else:
+            follows_gap = codec != "hevc" and number > start and self._follows_gap(number, start)
+        if follows_gap and number > start:
+            raise VideoError("damaged", f"a message was lost before message {number}")
         return data
+
+    def _follows_gap(self, number: int, start: int) -> bool:
+        """Whether a message of VP9 or AV1 comes after a pause in which a count went on.
+
+        Neither sign is enough alone: a camera may pause, and a count may skip.
+        """
+        before, now = self.index.packets.pts[number - 1 : number + 1].tolist()
+        is_prompt = (now - before) / 1e9 < _PAUSE * self.stream.frame_seconds
+        if is_prompt or self._flags_of(number) & START:
+            return False
+        if self.stream.codec.name == "av1":
+            keyframe = self.index.survey.setup + self._pictures.data(start)
+            earlier, own = (
+                av1.order_hint(keyframe, self._pictures.data(n)) for n in (number - 1, number)
+            )
+            if earlier and own and (own[0] - earlier[0]) % own[1] != 1:
+                return True
+        with _despite_damage():
+            return self._pictures.skips_a_number(number)
+        return False
 
     def _flags_of(self, number: int) -> int:
         if flags := int(self._flags[number]):
