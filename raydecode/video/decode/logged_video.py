@@ -1,64 +1,50 @@
-"""Opens a topic of an MCAP log: as a `LoggedVideo`, or as `ImageFrames` if it holds images.
-
-Frame ``i`` is the ``i``-th message from the first keyframe on, as each holds one picture and none
-is reordered. So a log's own indexes number the frames, and no other chunk need be fetched.
-"""
+"""Opens a topic of an MCAP log: as a `LoggedVideo`, or as `ImageFrames` if it holds images."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from raydecode.errors import VideoError
 from raydecode.stats import Stats
 from raydecode.storage.source import ByteSource
-from raydecode.video import limits
 from raydecode.video.bitstream import av1, inspector_for
-from raydecode.video.bitstream.base import Inspector
 from raydecode.video.container.appearance import Appearance, StreamInfo
-from raydecode.video.container.mcap_log import Log, Messages, Places
-from raydecode.video.container.mcap_messages import contents
+from raydecode.video.container.mcap_log import Places
 from raydecode.video.decode import threads
-from raydecode.video.decode.backends import BackendName, StreamDecoder, open_decoder, pyav_decoder
+from raydecode.video.decode.backends import BackendName, StreamDecoder, open_decoder
 from raydecode.video.decode.backends.errors import DecodeError
-from raydecode.video.decode.images import STANDS_ALONE, ImageFrames, codec_of
+from raydecode.video.decode.images import ImageFrames
+from raydecode.video.decode.log_index import (
+    KEYFRAME,
+    REORDERED,
+    Pictures,
+    check_order,
+    despite_damage,
+    first_picture,
+    index_topic,
+    of_its_frame,
+)
 from raydecode.video.decode.seek import IndexMismatch
 from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource
 from raydecode.video.index.model import (
     DAMAGED,
-    HIDDEN,
-    KEY,
-    LOG,
     SHOWN,
     START,
-    CodecParameters,
     Ints,
-    Loss,
-    Packets,
-    Stream,
-    Survey,
     VideoIndex,
     index_by_timestamp,
 )
 from raydecode.video.index.plan import Cost, Run, plan
-from raydecode.video.picture import BT2020, UNSPECIFIED, Picture, PyavPicture
+from raydecode.video.picture import BT2020, Picture
 from raydecode.video.pixels.spec import PixelSpec
 
-_CODECS = {"h264": "h264", "h265": "hevc", "hevc": "hevc", "vp9": "vp9", "av1": "av1"}
-_KEYFRAME = KEY | START | SHOWN
-_OPENING_MESSAGES = 18
 _RUNS_A_THREAD = 8
 _PAUSE = 1.25
 """In frame periods. A lost message makes 2, give or take the jitter."""
-_LONE_FRAME_SECONDS = 0.04
-_OWN_FAULTS = ("damaged", "too_large", "unsupported_codec")
-"""These cost only the frames that need the message."""
 _DECODER_BYTES_PER_PIXEL = 12
-_REORDERED = "it has B-frames, which a log may not have: its messages aren't in the frames' order"
 
 
 def open_topic(
@@ -75,37 +61,16 @@ def open_topic(
     if known and (topic or number in (None, known.survey.stream.number)):
         index, packets = known, known.packets
         places = Places(packets.offset, packets.size, packets.dts, packets.pts)
-        pictures = _Pictures(source, places, known.survey.stream.schema or "")
+        pictures = Pictures(source, places, known.survey.stream.schema or "")
     else:
-        index, pictures = _indexed(source, topic, number)
+        index, pictures = index_topic(source, topic, number)
     if index.survey.stream.codec.decoder == "pillow":
         return _LoggedImages(source, index, pictures, stats)
     return LoggedVideo(source, index, pictures, backend, takes_quickest, num_threads, stats)
 
 
-class _Pictures(Messages):
-    """Gives the packet or the image in each message."""
-
-    def __init__(self, source: ByteSource, places: Places, schema: str) -> None:
-        super().__init__(source, places)
-        self._schema, self.count = schema, len(places.offset)
-
-    def data(self, number: int) -> bytes:
-        return contents(self[number], self._schema)[1]
-
-    def files(self, numbers: Ints) -> Iterator[bytes | VideoError]:
-        def file(number: int) -> bytes | VideoError:
-            try:
-                return self.data(number)
-            except VideoError as error:
-                return _of_its_frame(error, number)
-
-        self.expect(numbers.tolist())
-        return map(file, numbers.tolist())
-
-
 class _LoggedImages(ImageFrames):
-    def __init__(self, source: ByteSource, index: VideoIndex, pictures: _Pictures, stats: Stats):
+    def __init__(self, source: ByteSource, index: VideoIndex, pictures: Pictures, stats: Stats):
         super().__init__(source, index, pictures.files, stats)
         self._pictures = pictures
 
@@ -127,7 +92,7 @@ class LoggedVideo(FrameSource):
         self,
         source: ByteSource,
         index: VideoIndex,
-        pictures: _Pictures,
+        pictures: Pictures,
         backend: BackendName,
         takes_quickest: bool,
         num_threads: int,
@@ -157,7 +122,7 @@ class LoggedVideo(FrameSource):
     def appearance(self) -> Appearance:
         survey, first = self.index.survey, int(self.index.frame_packet[0])
         codec = survey.stream.codec
-        colors = _first_picture(codec, survey.setup + self._pictures.data(first)).colors
+        colors = first_picture(codec, survey.setup + self._pictures.data(first)).colors
         return Appearance(
             bit_depth=colors.bit_depth,
             hdr_transfer=colors.hdr_transfer(None),
@@ -184,7 +149,7 @@ class LoggedVideo(FrameSource):
             return
         self._pictures.expect(numbers := self.index.frame_packet.tolist())
         for number in numbers:
-            with _despite_damage():
+            with despite_damage():
                 self._flags_of(number)
         packets = replace(survey.packets, flags=self._flags & ~np.uint16(DAMAGED))
         self.use_index(index_by_timestamp(replace(survey, packets=packets, inspected=True)))
@@ -219,7 +184,7 @@ class LoggedVideo(FrameSource):
         done = 0
         if self.stream.codec.pixel_format != "yuv420p" or self.stream.codec.color_space in BT2020:
             _ = self.appearance  # HDR needs it, and threads may not fetch.
-        with _despite_damage(), suppress(IndexMismatch):
+        with despite_damage(), suppress(IndexMismatch):
             while done < len(frames):
                 runs = self._runs(frames[done:], _RUNS_A_THREAD * self._threads)
                 if not threads.can_share(self, runs, spec):
@@ -228,7 +193,7 @@ class LoggedVideo(FrameSource):
                     # A run is drained at its end, which would hide a B-frame that follows it.
                     first, last = run.packets[[0, -1]].tolist()
                     self._inspector.inspect(self._pictures.data(first), False)
-                    _check_order(self._pictures, self._inspector, first, last + 2)
+                    check_order(self._pictures, self._inspector, first, last + 2)
                 data = (
                     self._packet(n, run.packets[0]) for run in runs for n in run.packets.tolist()
                 )
@@ -263,7 +228,7 @@ class LoggedVideo(FrameSource):
                 return frame, VideoError("damaged", f"frame {frame}: its message holds no picture")
             return frame, self._picture(number)
         except VideoError as error:
-            self._run, lost = None, _of_its_frame(error, frame)
+            self._run, lost = None, of_its_frame(error, frame)
             self._broken[number] = VideoError(error.kind, error.cause)
             return frame, lost
 
@@ -279,7 +244,7 @@ class LoggedVideo(FrameSource):
             if found <= self._last or any(
                 self._flags_of(n) & SHOWN for n in range(self._last + 1, found)
             ):
-                raise VideoError("damaged", f"its picture came out of turn; perhaps {_REORDERED}")
+                raise VideoError("damaged", f"its picture came out of turn; perhaps {REORDERED}")
             self._last = found
             if found == number:
                 return picture
@@ -332,7 +297,7 @@ class LoggedVideo(FrameSource):
             )
             if earlier and own and (own[0] - earlier[0]) % own[1] != 1:
                 return True
-        with _despite_damage():
+        with despite_damage():
             return self._pictures.skips_a_number(number)
         return False
 
@@ -340,123 +305,9 @@ class LoggedVideo(FrameSource):
         if flags := int(self._flags[number]):
             return flags
         found = self._inspector.inspect(self._pictures.data(number), False)
-        flags = _KEYFRAME if found & START and found & SHOWN else found & (SHOWN | DAMAGED)
+        flags = KEYFRAME if found & START and found & SHOWN else found & (SHOWN | DAMAGED)
         self._flags[number] = flags
         return flags
-
-
-def _indexed(
-    source: ByteSource, name: str | None, number: int | None
-) -> tuple[VideoIndex, _Pictures]:
-    log = Log(source)
-    topic = log.topic(name, number)
-    places = log.places(topic)
-    pictures, steps = _Pictures(source, places, topic.schema), np.diff(places.log_time)
-    if not pictures.count:
-        raise VideoError("no_video_stream", f"the topic {topic.name} has no messages")
-    if (steps < 0).any():
-        cause = f"log_time goes backwards at message {np.argmax(steps < 0) + 1} of {topic.name}"
-        raise VideoError("damaged", f"{cause}, so the frames' order is in doubt")
-    flags, setup = np.zeros(pictures.count, np.uint16), b""
-    if codec_name := _CODECS.get(contents(pictures[0], topic.schema)[0]):
-        first, setup, codec = _opening(pictures, codec_name)
-        flags[:first], flags[first] = HIDDEN, _KEYFRAME
-        if not inspector_for(codec).inspect(pictures.data(first), False) & SHOWN:
-            _hide_parameters(pictures, codec, setup, flags)
-    else:
-        codec, flags[:] = codec_of(pictures.files, pictures.count), STANDS_ALONE
-    usual = float(np.median(steps[steps > 0])) / 1e9 if steps.any() else _LONE_FRAME_SECONDS
-    tick, place = Fraction(1, 10**9), log.topics.index(topic)
-    stream = Stream(LOG, place, codec, tick, usual, tagged_hdr=False, schema=topic.schema)
-    survey = Survey(
-        stream,
-        Packets(places.offset, places.size, places.log_time, places.within, flags, last_duration=0),
-        picture_size=(codec.height, codec.width),
-        setup=setup,
-        inspected=not codec_name,
-        sequential_reason=None,
-        loss=Loss(pictures.count, "truncated", "the log was cut off") if log.is_cut else None,
-    )
-    return index_by_timestamp(survey), pictures
-
-
-def _opening(pictures: _Pictures, name: str) -> tuple[int, bytes, CodecParameters]:
-    """The first keyframe's message, the headers that any decoder needs, and the codec."""
-    decoder = "libdav1d" if name == "av1" else name
-    codec = CodecParameters(name, decoder, b"", 0, 0, 0, 0, None, 0, UNSPECIFIED)
-    headers = b""
-    for first in range(pictures.count):
-        inspector, data = inspector_for(codec), pictures.data(first)
-        flags = inspector.inspect(headers + data, False)
-        if flags & START and flags & SHOWN:
-            break
-        if inspector.setup and not flags and not headers:  # Parameters, in a message of their own.
-            headers = inspector.setup
-    else:
-        raise VideoError("damaged", f"none of the topic's {pictures.count} messages is a keyframe")
-    frame = _first_picture(codec, headers + data).frame
-    limits.check_pixels(frame.height, frame.width)
-    _check_order(pictures, inspector, first, first + _OPENING_MESSAGES)
-    look = 0, frame.format.name, frame.color_range, frame.colorspace
-    codec = CodecParameters(name, decoder, b"", 0, frame.width, frame.height, *look)
-    return first, inspector.setup, codec
-
-
-def _hide_parameters(
-    pictures: _Pictures, codec: CodecParameters, setup: bytes, flags: NDArray[np.uint16]
-) -> None:
-    """Reads a topic whose parameters come in messages of their own, as those are no frames."""
-    inspector = inspector_for(codec)
-    inspector.prime(setup)
-    pictures.expect(numbers := np.flatnonzero(flags == 0).tolist())
-    for number in numbers:
-        with _despite_damage():
-            if not inspector.inspect(pictures.data(number), False):
-                flags[number] = HIDDEN
-
-
-def _check_order(pictures: _Pictures, inspector: Inspector, first: int, stop: int) -> None:
-    """Refuses B-frames from the keyframe ``first``, which was inspected last, up to ``stop``.
-
-    A damaged message is left to its own frames.
-    """
-    if not inspector.may_reorder:
-        return
-    orders = [inspector.order]
-    with _despite_damage():
-        for number in range(first + 1, min(stop, pictures.count)):
-            if inspector.inspect(pictures.data(number), False) & SHOWN:
-                orders.append(inspector.order)
-    if orders != sorted(orders):
-        raise VideoError("unsupported_codec", _REORDERED)
-
-
-@contextmanager
-def _despite_damage() -> Iterator[None]:
-    try:
-        yield
-    except VideoError as error:
-        if error.kind not in _OWN_FAULTS:
-            raise
-
-
-def _first_picture(codec: CodecParameters, keyframe: bytes) -> PyavPicture:
-    decoder = pyav_decoder.open_decoder(Stream(LOG, 0, codec, Fraction(1), 1))
-    try:
-        pictures = decoder.decode(keyframe, 0, {}, is_key=True) + decoder.finish()
-    except DecodeError as error:
-        pictures = error.pictures
-    if not pictures:
-        raise VideoError("damaged", "its first keyframe can't be decoded")
-    assert isinstance(pictures[0], PyavPicture)
-    return pictures[0]
-
-
-def _of_its_frame(error: VideoError, frame: int) -> VideoError:
-    """The error as one frame's. Raises one that is about the whole file."""
-    if error.kind not in _OWN_FAULTS:
-        raise error
-    return VideoError(error.kind, f"frame {frame} is lost: {error.cause}")
 
 
 def _cost(index: VideoIndex, frames: Ints) -> Cost:
