@@ -3,21 +3,24 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
 from itertools import pairwise
-from statistics import median_low
 
 from raydecode.errors import VideoError, logger
 from raydecode.storage.urls import redact
 
 _DIGITS = re.compile(r"([0-9]+)")
-_DATE_AND_TIME = re.compile(r"((?:19|20)[0-9]{12})([0-9]{0,9})")
+_DATE = "(19|20)[0-9]{2}[01][0-9][0-3][0-9]"
+_ENDS_IN_CLOCK = re.compile(rf"(?<![0-9]){_DATE}([0-9]{{4,9}}|[-_T ](?!00)[0-9]{{6}})?$")
+_LABEL = re.compile(r"(?i:[a-z]{2}|cam(era)?[-_])$")
 _MOST_MISSING = 1_000_000
 _warned: set[str] = set()
 
 
 def in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
-    """The names in natural order. Each frame that the numbers skip gets a name that no file has."""
+    """The names in natural order, with those that a regular numbering lacks.
+
+    Times are no numbering: a camera may pause or jitter, so their files are consecutive frames.
+    """
     parts = _with_decimals({name: _DIGITS.split(name) for name in files})
     names = sorted(
         parts, key=lambda n: [_number(p) if at % 2 else p for at, p in enumerate(parts[n])]
@@ -29,62 +32,46 @@ def in_order(files: Iterable[str], uri: str, counts_by_one: bool) -> list[str]:
     varying = [at for at in counts if any(each[at] != first[at] for each in parts.values())]
     if not varying:
         return names
-    numbers = _numbers(names, [parts[name] for name in names], varying)
+    columns = {at: [_number(parts[name][at]) for name in names] for at in varying}
+    if (at := varying[0] if len(varying) == 1 else _counter(names, first, columns)) is None:
+        _warn(uri, "have several numbers in their names, so a missing one can't be noticed")
+        return names
+    numbers = columns[at]
     steps = [later - number for number, later in pairwise(numbers)]
     if 0 in steps:
         twins = names[steps.index(0) :][:2]
         raise VideoError("invalid_row", f"{' and '.join(twins)} have the same number")
     step = 1 if counts_by_one else min(steps)
-    if is_uneven := math.gcd(*steps) % step:
-        step = median_low(steps)
-        _warn(uri, "are numbered at uneven steps. A step of 1.5 times the usual one is a gap")
-    elif step > 1 or numbers[0] > 1:
+    is_clock = not counts_by_one and _ENDS_IN_CLOCK.search("".join(first[: at + 1]))
+    if math.gcd(*steps) % step or (is_clock and max(steps) > step):
+        _warn(uri, "are numbered at uneven steps, and are taken as evenly spaced frames")
+        return names
+    if step > 1 or numbers[0] > 1:
         _warn(uri, "aren't numbered one by one from 0 or 1. Frames count from the first file")
-    gaps = [max((2 * each + step) // (2 * step) - 1, 0) for each in steps]
-    if sum(gaps) > _MOST_MISSING:
-        raise VideoError("too_large", f"{sum(gaps):,} numbers are missing among its files")
-    found, at = names[:1], varying[0]
-    is_spelled = not is_uneven and len(varying) == 1 and numbers[0] == _number(first[at])
-    for (name, later), number, gap in zip(pairwise(names), numbers, gaps, strict=False):
-        for lost in range(number + step, number + step * (gap + 1), step):
-            spelled = "".join([*first[:at], _spelled_like(first[at], lost), *first[at + 1 :]])
-            found.append(spelled if is_spelled else f"file between {name} and {later}")
-        found.append(later)
-    return found
+    if (missing := sum(steps) // step + 1 - len(names)) > _MOST_MISSING:
+        raise VideoError("too_large", f"{missing:,} numbers are missing among its files")
+
+    def lacking(number: int) -> str:
+        digits = _spelled_like(first[at], number)
+        is_known = len(varying) == 1
+        return "".join([*first[:at], digits, *first[at + 1 :]]) if is_known else f"file {digits}"
+
+    known = dict(zip(numbers, names, strict=True))
+    return [known.get(n) or lacking(n) for n in range(numbers[0], numbers[-1] + 1, step)]
 
 
-def _numbers(names: Sequence[str], parts: Sequence[list[str]], varying: list[int]) -> list[int]:
-    """Each frame's place in the count or in time, from the parts of its name that vary.
+def _counter(names: Sequence[str], first: list[str], columns: dict[int, list[int]]) -> int | None:
+    """Which of the numbers that vary counts the frames: the slowest that rises from file to file.
 
-    Of several, one must rise from file to file, or they must make a date or a decimal together.
+    Raises if another tells series apart, as a short one after a word does in ``cam2_0001``.
     """
-    columns = [[_number(each[at]) for each in parts] for at in varying]
-    if len(parts[0]) > 3 and (times := _times(parts)):
-        return times
-    if len(columns) == 1:
-        return columns[0]
-    rising = [each for each in columns if all(a < b for a, b in pairwise(each))]
-    if rising:
-        return min(rising, key=lambda each: each[-1] - each[0])
-    whole, fraction = varying[-2:]
-    is_decimal = varying == [whole, whole + 2] and parts[0][whole + 1] == "."
-    if is_decimal and len({len(each[fraction]) for each in parts}) == 1:
-        return [int(each[whole] + each[fraction]) for each in parts]
-    raise _several_series(names[0], names[columns[0].index(columns[0][-1])])
-
-
-def _times(parts: Sequence[list[str]]) -> list[int] | None:
-    """Reads names such as ``2024-05-17_12-00-59.250``, in units of their last place."""
-    digits = ["".join(each[1::2]).replace(".", "") for each in parts]
-    matches = [match for each in digits if (match := _DATE_AND_TIME.fullmatch(each))]
-    if len(matches) < len(digits) or len({*map(len, digits)}) > 1:
-        return None
-    try:
-        moments = [datetime.strptime(match[1], "%Y%m%d%H%M%S") for match in matches]
-    except ValueError:
-        return None
-    seconds = ((moment - moments[0]) // timedelta(seconds=1) for moment in moments)
-    return [int(f"{each}{match[2]}") for each, match in zip(seconds, matches, strict=True)]
+    rising = [at for at, each in columns.items() if all(a < b for a, b in pairwise(each))]
+    for at, numbers in columns.items():
+        is_label = _LABEL.search(first[at - 1]) and len(first[at]) <= 3 and first[at + 1] != "."
+        if is_label and at not in rising:
+            other = next(name for name, n in zip(names, numbers, strict=True) if n != numbers[0])
+            raise _several_series(names[0], other)
+    return min(rising, key=lambda at: columns[at][-1] - columns[at][0], default=None)
 
 
 def _several_series(one: str, other: str, *_: str) -> VideoError:

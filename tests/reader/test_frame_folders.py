@@ -113,36 +113,46 @@ def test_a_changed_file_or_rate_outdates_an_index_and_is_appended(tmp_path):
     assert rd.extract(rows, tmp_path / "out", num_actors=0, append=True).stats.frames == 4
 
 
-@pytest.mark.parametrize("names", ["0.9 0.95 1.0 1.05 1.1", "1.8 1.9 1.10 1.11 1.12"])
+@pytest.mark.parametrize("names", ["0.9 0.95 1.0 1.05 1.1", "1.8 1.9 1.10 1.11 2.1"])
 def test_times_sort_as_decimals_and_counts_as_counts(tmp_path, names):
     for number, name in enumerate(names.split()):
         frames_in(tmp_path, [number], f"{name}.png")
     assert numbers(read([tmp_path])) == [0, 1, 2, 3, 4]
 
 
+def named(folder, names):
+    for number, name in enumerate(names.split()):
+        frames_in(folder, [number], f"{name}.png")
+    return read([folder])
+
+
+@pytest.mark.parametrize(
+    "names", ["f1_t33 f2_t67 f4_t133", "20240517_120050_01 20240517_120050_02 20240517_120051_04"]
+)
+def test_a_count_beside_a_time_keeps_its_gaps(tmp_path, names):
+    assert numbers(named(tmp_path, names)) == [0, 1, None, 2]
+
+
 @pytest.mark.parametrize(
     "names",
     [
-        "33 67 100 167 200",
-        "1305031102.943 1305031102.975 1305031103.011 1305031103.079 1305031103.111",
-        "f1_t33 f2_t67 f3_t100 f5_t167 f6_t200",
-        "2024-05-17_23-59-58 2024-05-17_23-59-59 2024-05-18_00-00-00 2024-05-18_00-00-02 "
-        "2024-05-18_00-00-03",
-        "20240517_120058 20240517_120059 20240517_120100 20240517_120102 20240517_120103",
+        "1305031102.943 1305031102.975 1305031103.011",
+        "1700000000_900000000 1700000001_000000000 1700000001_100000000",
+        "cam1_2024-05-17_12-00-58 cam1_2024-05-17_12-00-59 cam1_2024-05-17_12-01-00",
+        "20240517_120058 20240517_120059 20240517_120100",
+        "20240517120058 20240517120059 20240517120100",
+        "20240530 20240531 20240601",
     ],
 )
-def test_a_gap_among_times_or_several_numbers_moves_no_frame(tmp_path, names):
-    for number, name in enumerate(names := names.split()):
-        frames_in(tmp_path, [number], f"{name}.png")
-    table = read([tmp_path])
-    assert numbers(table) == [0, 1, 2, None, 3, 4]
-    assert f"no file between {names[2]}.png and {names[3]}.png" in str(table["error_message"][3])
+def test_a_clock_that_turns_over_makes_no_gap(tmp_path, names):
+    assert numbers(named(tmp_path, names)) == [0, 1, 2]
 
 
-def test_series_that_differ_by_a_number_are_not_joined(tmp_path):
-    frames_in(frames_in(tmp_path, [1, 2], "cam1_{}.png"), [1, 2, 3], "cam2_{}.png")
-    assert "such as cam1_1.png and cam2_1.png" in read([tmp_path])["error_message"][0].as_py()
-    assert numbers(read([tmp_path / "cam2_%d.png"])) == [1, 2, 3]
+@pytest.mark.parametrize(
+    "names", ["cam1_1 cam1_2 cam2_1", "cam_1_1 cam_1_2 cam_2_3", "100_cam0 115_cam1 133_cam0"]
+)
+def test_series_that_differ_by_a_number_are_not_joined(tmp_path, names):
+    assert "several series" in named(tmp_path, names)["error_message"][0].as_py()
 
 
 def test_no_folder_of_frames_is_left_out_in_silence(tmp_path, plain, caplog):
