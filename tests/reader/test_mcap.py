@@ -261,8 +261,17 @@ def test_a_lost_message_shows_in_the_sequence_or_the_order_hints(
     assert numbers(table) == [*range(lost), *[None] * (key - 1 - lost), *range(key, 40)]
 
 
+@pytest.mark.parametrize("lost", range(5, 13))
+def test_a_loss_among_hidden_frames_of_av1_shows_no_earlier_picture(tmp_path, lost):
+    sent = camera("/a", "av1", packets("av1", gop=50, **{"svtav1-params": "lp=1"}))
+    path = ros_log(tmp_path / "a.mcap", sent[:lost] + sent[lost + 1 :])
+    found = numbers(read([{"uri": path, "frame_index": n} for n in range(39)]))
+    assert found[: lost - 2] == [*range(lost - 2)]
+    assert all(shown in (n, None) for n, shown in enumerate(found))
+
+
 @pytest.mark.parametrize("codec", ["vp9", "av1"])
-@pytest.mark.parametrize("steps", [[0], [1], [3], [1, 1, 1, 1, 2]])
+@pytest.mark.parametrize("steps", [[0], [1], [3], [1] * 20 + [2]])
 def test_a_camera_that_pauses_has_lost_nothing_however_its_writer_counts(tmp_path, codec, steps):
     data, counts = packets(codec), itertools.accumulate(itertools.cycle(steps))
     sent = camera("/a", codec, data[:13]) + camera("/a", codec, data[13:], start=1)

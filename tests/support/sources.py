@@ -39,7 +39,7 @@ def frames_in(folder, numbers, name="{:06d}.png"):
 
 
 @functools.cache
-def packets(codec, count=40, gop=10, b_frames=0):
+def packets(codec, count=40, gop=10, b_frames=0, **own):
     """A camera's packets or images."""
     if codec in ("jpeg", "png"):
         files = [io.BytesIO() for _ in range(count)]
@@ -51,7 +51,7 @@ def packets(codec, count=40, gop=10, b_frames=0):
     encoder = av.CodecContext.create(name, "w")
     (encoder.width, encoder.height), encoder.pix_fmt = SIZE, "yuv420p"
     encoder.time_base, encoder.framerate, encoder.thread_count = Fraction(1, 25), 25, 1
-    encoder.options = {"g": str(gop), "bf": str(b_frames), "b_strategy": "0", **options}
+    encoder.options = {"g": str(gop), "bf": str(b_frames), "b_strategy": "0", **options, **own}
     frames = [av.VideoFrame.from_ndarray(draw(number, SIZE)) for number in range(count)]
     for number, frame in enumerate(frames):
         frame.pts = number

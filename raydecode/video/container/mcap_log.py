@@ -276,7 +276,7 @@ class Messages:
 
         Writers may leave them at 0, or count all their topics together.
         """
-        nearby = range(max(number - 2, 0), min(number + 2, len(self._places.offset)))
+        nearby = range(max(number - 2, 0), min(number + 3, len(self._places.offset)))
         sequence = [_SEQUENCE.unpack_from(self._record(n))[-1] for n in nearby]
         steps = np.diff(sequence).tolist()
         return bool(steps[number - nearby.start - 1] > 1 and 1 in steps)

@@ -1,9 +1,10 @@
 """Opens a topic of an MCAP log: as a `LoggedVideo`, or as `ImageFrames` if it holds images."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -44,6 +45,8 @@ from raydecode.video.pixels.spec import PixelSpec
 _RUNS_A_THREAD = 8
 _PAUSE = 1.25
 """In frame periods. A lost message makes 2, give or take the jitter."""
+_HINT_REACH = 8
+"""In messages. One that shows an earlier, hidden frame has no order hint."""
 _DECODER_BYTES_PER_PIXEL = 12
 
 
@@ -282,24 +285,35 @@ class LoggedVideo(FrameSource):
         return data
 
     def _follows_gap(self, number: int, start: int) -> bool:
-        """Whether a message of VP9 or AV1 comes after a pause in which a count went on.
+        """Whether a message of VP9 or AV1 comes near a pause, and a count leaps to it.
 
         Neither sign is enough alone: a camera may pause, and a count may skip.
         """
-        before, now = self.index.packets.pts[number - 1 : number + 1].tolist()
-        is_prompt = (now - before) / 1e9 < _PAUSE * self.stream.frame_seconds
+        times = self.index.packets.pts[max(number - 2, 0) : number + 2]
+        is_prompt = np.diff(times).max() / 1e9 < _PAUSE * self.stream.frame_seconds
         if is_prompt or self._flags_of(number) & START:
             return False
-        if self.stream.codec.name == "av1":
-            keyframe = self.index.survey.setup + self._pictures.data(start)
-            earlier, own = (
-                av1.order_hint(keyframe, self._pictures.data(n)) for n in (number - 1, number)
-            )
-            if earlier and own and (own[0] - earlier[0]) % own[1] != 1:
-                return True
         with despite_damage():
+            if self.stream.codec.name == "av1":
+                later = range(number, min(number + _HINT_REACH, self._pictures.count))
+                after = self._hint_lead(takewhile(self._is_predicted, later), start)
+                before = self._hint_lead(range(number - 1, start - 1, -1)[:_HINT_REACH], start)
+                if before is not None and after is not None:
+                    return before != after
             return self._pictures.skips_a_number(number)
         return False
+
+    def _is_predicted(self, number: int) -> bool:
+        return not self._flags_of(number) & START
+
+    def _hint_lead(self, numbers: Iterable[int], start: int) -> int | None:
+        """How far AV1's order hint is ahead of the message's number, in the first that has one."""
+        keyframe = self.index.survey.setup + self._pictures.data(start)
+        for number in numbers:
+            if found := av1.order_hint(keyframe, self._pictures.data(number)):
+                hint, period = found
+                return (hint - number) % period
+        return None
 
     def _flags_of(self, number: int) -> int:
         if flags := int(self._flags[number]):
