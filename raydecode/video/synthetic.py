@@ -4,6 +4,7 @@ import colorsys
 import io
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import av
@@ -37,7 +38,16 @@ def picture(number: int, shape: tuple[int, int], hue: float = 0.6) -> Pixels:
 
 
 def encoded(encoder: str, count: int, shape: tuple[int, int], hue: float = 0.6) -> bytes:
-    """An MP4 file of `picture`s."""
+    """An MP4 file of `picture`s.
+
+    It is made on a thread of its own. As root, SVT-AV1 gives the thread that opens it real-time
+    priority, which every process that the caller starts would inherit.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_encoded, encoder, count, shape, hue).result()
+
+
+def _encoded(encoder: str, count: int, shape: tuple[int, int], hue: float) -> bytes:
     os.environ.setdefault("SVT_LOG", "1")
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:

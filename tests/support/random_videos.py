@@ -14,6 +14,7 @@ import random
 import re
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -117,6 +118,12 @@ def _picture(number):
 
 @functools.cache
 def encoding(number) -> Encoding:
+    # See `synthetic.encoded` for why this takes a thread.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_encoding, number).result()
+
+
+def _encoding(number):
     rng = random.Random(f"encoding {number}")
     codec = CODECS[number % len(CODECS)]
     encoder, options = _encoder(codec, rng)

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -55,7 +56,10 @@ def packets(codec, count=40, gop=10, b_frames=0, **own):
     frames = [av.VideoFrame.from_ndarray(draw(number, SIZE)) for number in range(count)]
     for number, frame in enumerate(frames):
         frame.pts = number
-    return [bytes(packet) for frame in (*frames, None) for packet in encoder.encode(frame)]
+    encoded = (bytes(packet) for frame in (*frames, None) for packet in encoder.encode(frame))
+    # See `synthetic.encoded` for why this takes a thread.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(list, encoded).result()
 
 
 def decoded(codec, data):
