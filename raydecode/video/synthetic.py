@@ -4,14 +4,19 @@ import colorsys
 import io
 import math
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import av
 import numpy as np
 from PIL import Image, ImageDraw
 
 from raydecode.video.picture import Pixels
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 FPS = 25
 _SETTINGS = {
@@ -37,17 +42,24 @@ def picture(number: int, shape: tuple[int, int], hue: float = 0.6) -> Pixels:
     return np.asarray(image)
 
 
-def encoded(encoder: str, count: int, shape: tuple[int, int], hue: float = 0.6) -> bytes:
-    """An MP4 file of `picture`s.
+def on_own_thread(encode: Callable[P, T]) -> Callable[P, T]:
+    """Runs each call on a new thread.
 
-    It is made on a thread of its own. As root, SVT-AV1 gives the thread that opens it real-time
-    priority, which every process that the caller starts would inherit.
+    As root, SVT-AV1 gives the thread that opens it real-time priority, which every process that
+    the caller starts would inherit.
     """
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_encoded, encoder, count, shape, hue).result()
+
+    @wraps(encode)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(encode, *args, **kwargs).result()
+
+    return run
 
 
-def _encoded(encoder: str, count: int, shape: tuple[int, int], hue: float) -> bytes:
+@on_own_thread
+def encoded(encoder: str, count: int, shape: tuple[int, int], hue: float = 0.6) -> bytes:
+    """An MP4 file of `picture`s."""
     os.environ.setdefault("SVT_LOG", "1")
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:

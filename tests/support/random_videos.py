@@ -14,7 +14,6 @@ import random
 import re
 import struct
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -22,6 +21,7 @@ from pathlib import Path
 
 import av
 
+from raydecode.video.synthetic import on_own_thread
 from tests.support.awkward import draw
 
 SIZE = (96, 64)
@@ -117,13 +117,8 @@ def _picture(number):
 
 
 @functools.cache
+@on_own_thread
 def encoding(number) -> Encoding:
-    # See `synthetic.encoded` for why this takes a thread.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_encoding, number).result()
-
-
-def _encoding(number):
     rng = random.Random(f"encoding {number}")
     codec = CODECS[number % len(CODECS)]
     encoder, options = _encoder(codec, rng)

@@ -3,7 +3,6 @@
 import functools
 import io
 import os
-from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -14,6 +13,7 @@ from mcap.writer import CompressionType
 from mcap_ros2.writer import Writer
 from PIL import Image
 
+from raydecode.video.synthetic import on_own_thread
 from tests.manifest.reading import write, zip_of
 from tests.support.awkward import draw, encode
 
@@ -40,6 +40,7 @@ def frames_in(folder, numbers, name="{:06d}.png"):
 
 
 @functools.cache
+@on_own_thread
 def packets(codec, count=40, gop=10, b_frames=0, **own):
     """A camera's packets or images."""
     if codec in ("jpeg", "png"):
@@ -56,10 +57,7 @@ def packets(codec, count=40, gop=10, b_frames=0, **own):
     frames = [av.VideoFrame.from_ndarray(draw(number, SIZE)) for number in range(count)]
     for number, frame in enumerate(frames):
         frame.pts = number
-    encoded = (bytes(packet) for frame in (*frames, None) for packet in encoder.encode(frame))
-    # See `synthetic.encoded` for why this takes a thread.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(list, encoded).result()
+    return [bytes(packet) for frame in (*frames, None) for packet in encoder.encode(frame)]
 
 
 def decoded(codec, data):
