@@ -18,9 +18,9 @@ def generator(seed: int, epoch: int, row_id: int, *more: int) -> np.random.Gener
     return np.random.Generator(np.random.PCG64(sequence))
 
 
-def draws(purpose: int, seed: int, epoch: int, *keys: ArrayLike) -> Floats:
-    """A number in ``[0, 1)`` for each entry of the keys, which are arrays of one length."""
-    state = np.array([purpose], np.uint64)
+def draws(purpose: ArrayLike, seed: int, epoch: int, *keys: ArrayLike) -> Floats:
+    """A number in ``[0, 1)`` for each entry of the purpose and keys, broadcast to one shape."""
+    state = np.array(purpose, np.uint64, ndmin=1)
     for key in (seed, epoch, *keys):
         state = mixed(mixed(state) ^ np.asarray(key).astype(np.uint64))
     return (state >> np.uint64(11)) / float(1 << 53)

@@ -48,14 +48,12 @@ class Framing:
         if is_random:
             row_id = reading.requests.row_id[np.searchsorted(reading.requests.row, samples.row)]
             keys = options.seed, reading.unit.epoch, row_id, samples.index
-            self._top, self._left, self._flip = (
-                rng.draws(purpose, *keys) for purpose in (rng.CROP_TOP, rng.CROP_LEFT, rng.FLIP)
-            )
+            purposes = [[rng.CROP_TOP], [rng.CROP_LEFT], [rng.FLIP]]
+            self._top, self._left, self._flip = rng.draws(purposes, *keys)
         if options.random_resized_crop:
-            self._area, self._ratio = (
-                np.column_stack([rng.draws(purpose, *keys, n) for n in range(_ATTEMPTS)])
-                for purpose in (rng.CROP_AREA, rng.CROP_RATIO)
-            )
+            attempts = np.arange(_ATTEMPTS)[:, None, None]
+            draws = rng.draws([[rng.CROP_AREA], [rng.CROP_RATIO]], *keys, attempts)
+            self._area, self._ratio = draws.transpose(1, 2, 0)  # By sample and attempt.
 
     def frames(self, indices: Ints) -> Iterator[Framed]:
         """Starts decoding these frames of the video."""
