@@ -4,7 +4,9 @@ A *record* is an entry and the MP4 files that it describes, side by side in a ta
 request can fetch it. A video has a *head* record, which holds the source's index, and a short
 video's frames too. A longer one also has a record for each *segment* of its frames.
 
-An entry ends in its own checksum, and holds that of each packet. Those of version 0.1 have neither.
+An entry is a MessagePack map, which is parsed in a tenth of the time that Arrow takes for one row.
+It ends in its own checksum, and holds that of each packet. Those of version 0.1 are Arrow IPC
+streams, with no checksums.
 """
 
 import hashlib
@@ -14,10 +16,11 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgpack
 import numpy as np
 import pyarrow as pa
 
@@ -184,14 +187,12 @@ _MISREAD = versioned.Damaged, pa.ArrowException, OSError, ValueError, KeyError, 
 
 
 def _entry(data: bytes) -> dict[str, Any]:
-    is_sealed = versioned.check_seal(data, "the entry")
-    table = versioned.from_stream(data)
-    if not is_sealed:
-        table.validate(full=True)
-        if table.schema.field("pieces").type.value_type.get_field_index("checksums") >= 0:
-            raise versioned.Damaged("the entry has lost its checksum")
     entry: dict[str, Any]
-    (entry,) = table.to_pylist()
+    if versioned.check_seal(data, "the entry"):
+        entry = msgpack.unpackb(memoryview(data)[: -len(versioned.BLANK_SEAL)])
+    else:
+        (table := versioned.from_stream(data)).validate(full=True)
+        (entry,) = table.to_pylist()
     return entry
 
 
@@ -240,8 +241,7 @@ class _CheckedSource(ByteSource):
 
 def _piece(found: dict[str, Any], start: int) -> Piece:
     index = stored.from_record(found["index"])
-    packets = replace(index.packets, offset=index.packets.offset + start + found["position"])
-    index = replace(index, survey=replace(index.survey, packets=packets))
+    index.packets.offset[:] += start + found["position"]
     quality = Quality(found["probes"]) if found.get("probes") else None
     source_shape, is_tone_mapped = tuple(found["source_shape"]), found.get("is_tone_mapped")
     height, width = found.get("shape") or index.survey.picture_size
@@ -297,10 +297,10 @@ def _append(tar: tarfile.TarFile, record: NewRecord) -> dict[str, Any]:
     entry: dict[str, Any] = {"key": key, "source": head if is_head else None, "pieces": described}
     entry["pixel_aspect"] = record.pixel_aspect
     entry |= {"error_kind": error.kind, "error_cause": error.cause} if error else {}
-    packed = versioned.to_stream(pa.Table.from_pylist([entry], _ENTRY))
-    packed = versioned.sealed(packed + versioned.BLANK_SEAL.encode())
+    (entry,) = pa.Table.from_pylist([entry], _ENTRY).to_pylist()  # Just its fields, as their types.
+    packed = versioned.sealed(msgpack.packb(entry) + versioned.BLANK_SEAL.encode())
     offset = tar.offset + tarfile.BLOCKSIZE
-    add(".arrow", packed)
+    add(".msgpack", packed)
     for piece in pieces:
         add(f"-{piece.first:08d}.mp4", piece.data)
     numbers = offset, tar.offset - offset, len(packed), frames_lost, stamp_of(head)
