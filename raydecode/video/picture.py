@@ -253,7 +253,7 @@ def reformatted(
     frame: av.VideoFrame, shape: tuple[int, int], pixel_format: str, flags: int
 ) -> av.VideoFrame:
     """The frame at another size or in another pixel format, by swscale with these flags."""
-    tag, matrix = frame.colorspace, None
+    tag, matrix, flags = frame.colorspace, None, int(flags)  # An enum is slow to hash and to read.
     if tag not in _MATRICES and not frame.format.is_rgb:
         matrix = Colorspace.BT2020 if tag == _CONSTANT_LUMINANCE else Colorspace.ITU601
     if not hasattr(_thread, "reformatters"):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class Framing:
         """Whether a sample's image may have another shape than its frame."""
         self._cuts = self._geometries if self.reshapes else None
         self._known: dict[tuple[int, Shape], tuple[Placement, Geometry | None]] = {}
+        self._check_frames = lru_cache(1)(partial(budget.check_frames, options))
         is_random = options.random_crop or options.random_resized_crop or options.random_flip
         self.differs_by_sample = is_random or options.views > 1 or bool(options.box_column)
         if is_random:
@@ -71,7 +72,7 @@ class Framing:
         reading, options, began = self.reading, self._options, time.perf_counter()
         pixel_bytes, held = self.pixels.layout.nbytes, options.crop or frame.shape
         if options.crop or not self.reshapes:  # Otherwise each sample's own shape is checked.
-            budget.check_frames(options, count, held, pixel_bytes, reading.reserved_bytes)
+            self._check_frames(count, held, pixel_bytes, reading.reserved_bytes)
         if not reading.has_counted_losses and self.pixels.pixel_format == "rgb24":
             reading.has_counted_losses = True
             reading.stats.hdr_videos += frame.loses == "hdr"

@@ -8,6 +8,7 @@ from the source any frame that falls short of the bound.
 import itertools
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ class Quality:
 
     def psnr(self, frames: Ints, view: Geometry, proxy: Shape, spec: PixelSpec) -> Floats:
         """The least PSNR that this view of each frame is expected to have."""
-        weights = np.outer(_weights(*view.rows), _weights(*view.columns)).ravel()
+        weights = _tile_weights(view.rows, view.columns)
         scales = view.scales(proxy)
         probes = {at for each in scales for at in _probes_around(spec.interpolation, each)}
         if not spec.size:  # A probe of half the size would hide coarse chroma, so the next serves.
@@ -79,6 +80,11 @@ _ERRORS = 255**2 / 10 ** (np.arange(256) / _STEPS_A_DB / 10)
 
 def _decibels(errors: Floats) -> Floats:
     return 10 * np.log10(255**2 / np.maximum(errors, 1e-3))
+
+
+@lru_cache(64)
+def _tile_weights(rows: tuple[float, float], columns: tuple[float, float]) -> Floats:
+    return np.outer(_weights(*rows), _weights(*columns)).ravel()
 
 
 def _weights(start: float, stop: float) -> Floats:

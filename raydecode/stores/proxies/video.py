@@ -24,11 +24,11 @@ from raydecode.video.decode.open_video import OpenVideo
 from raydecode.video.decode.source import Cuts, Decoded, Framed, FrameSource, Renumbered
 from raydecode.video.index.model import Ints, VideoIndex
 from raydecode.video.index.plan import Cost, cost
-from raydecode.video.picture import Picture, Pixels
+from raydecode.video.picture import Picture, Pixels, Shape
 from raydecode.video.pixels import hdr, images, swscale
 from raydecode.video.pixels.color import gray_of
 from raydecode.video.pixels.frame import Frame
-from raydecode.video.pixels.geometry import Geometry
+from raydecode.video.pixels.geometry import Box, Geometry
 from raydecode.video.pixels.images import Image, upright_shape
 from raydecode.video.pixels.resample import resampled
 from raydecode.video.pixels.spec import PixelSpec
@@ -42,7 +42,6 @@ _KNOWN_STEPS = (
 )
 """The fields of a `PixelSpec` that a proxy can honour. A job that sets another reads the source."""
 _warned: set[str] = set()
-_touched = lru_cache(16)(Geometry.touched)  # It is the same for all of a clip's frames.
 
 _Decoding = list[tuple[Piece, Ints, Iterator[Decoded]]]
 """Pieces, each with the frames that it gives, and its decoding of them."""
@@ -261,10 +260,11 @@ class ProxyVideo(FrameSource):
         """The pieces' frames. They end early, with no error, at a damaged or vanished shard."""
         with suppress(VideoError):
             for piece, _, decoded in decoding:
+                shape = spec.shape_for(piece.source_shape, self)
                 for frame, picture in decoded:
                     if isinstance(picture, VideoError):
                         return
-                    yield piece.first + frame, _ProxyFrame(picture, spec, self, piece)
+                    yield piece.first + frame, _ProxyFrame(picture, spec, self, shape, piece)
 
     def _from_source(self, frames: Ints, spec: PixelSpec) -> Iterator[Framed]:
         for index, frame in self._following_source(self._open_source().frames(frames, spec)):
@@ -284,20 +284,29 @@ class ProxyVideo(FrameSource):
             raise
 
 
+@lru_cache(16)  # It is the same for all of a clip's frames.
+def _touched(geometry: Geometry, shape: Shape) -> tuple[Box, Geometry, bool]:
+    """`Geometry.touched`, and whether that box is the sample's image with no resize."""
+    box, inner = geometry.touched(shape)
+    return box, inner, tuple(each.stop - each.start for each in box) == geometry.shape
+
+
 class _ProxyFrame(Frame):
     """A proxy's picture, which stands for the source's. It is upright and tone-mapped already."""
 
     loses = None
     crops_first = True
 
-    def __init__(self, picture: Picture, spec: PixelSpec, video: ProxyVideo, piece: Piece) -> None:
-        super().__init__(picture, spec, video, piece.source_shape)
+    def __init__(
+        self, picture: Picture, spec: PixelSpec, video: ProxyVideo, shape: Shape, piece: Piece
+    ) -> None:
+        super().__init__(picture, spec, video, shape)
         self._piece = piece
 
     @property
     def nbytes(self) -> int:
         """Its picture, and the resized image that a `size` may make it keep."""
-        return 3 * math.prod(self._picture.shape) + (super().nbytes if self._spec.size else 0)
+        return 3 * math.prod(self.decoded_shape) + (super().nbytes if self._spec.size else 0)
 
     def settled(self) -> Frame:
         return self
@@ -315,8 +324,7 @@ class _ProxyFrame(Frame):
         is_resized_first = not is_as_stored and (self._spec.size or not piece.is_reduced)
         if geometry.is_all_of(self.shape) and (is_as_stored or is_resized_first):
             return self.image
-        box, inner = _touched(geometry, self.shape)
-        is_cut = tuple(each.stop - each.start for each in box) == geometry.shape
+        box, inner, is_cut = _touched(geometry, self.shape)
         if is_as_stored and is_cut:
             return self._in_format(swscale.rgb_part(picture, *box))
         if not is_resized_first:

@@ -23,14 +23,14 @@ class Frame:
     """
 
     def __init__(
-        self, picture: Picture, spec: PixelSpec, video: Described, stands_for: Shape | None = None
+        self, picture: Picture, spec: PixelSpec, video: Described, shape: Shape | None = None
     ) -> None:
-        """``stands_for`` is the shape of the video's own picture, if this is a smaller copy."""
+        """``shape`` is the image's. It must be given if the picture is a smaller copy."""
         self._picture, self._spec, self._video = picture, spec, video
         self._image: Image | None = None
         self._latest: tuple[Box, Image] | None = None
         self.decoded_shape = picture.shape
-        self.shape: Shape = spec.shape_for(stands_for or picture.shape, video)
+        self.shape: Shape = shape or spec.shape_for(picture.shape, video)
 
     @cached_property
     def crops_first(self) -> bool:
