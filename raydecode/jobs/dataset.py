@@ -62,7 +62,9 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
 
     if options.proxies and manifest.sample_urls:
         executor.exchange_with_cache([], {})  # It ends with whoever starts it, and actors do end.
-    planner = Planner(spec, executor, streams=True)
+    count = options.epochs - options.start_epoch if options.epochs else 1
+    is_ordered = options.ordered or count > 1  # Or a unit could overtake a whole epoch.
+    planner = Planner(spec, executor, streams=True, is_ordered=is_ordered)
     buckets = buckets_of(
         manifest.select(spec.input_columns), executor, mixes=options.shuffle and spec.wants_frames
     )
@@ -71,7 +73,6 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     setup = ray_data.ActorSetup(
         partial(_StreamWorker, spec, epochs.key), on_workers, executor.paths
     )
-    count = options.epochs - options.start_epoch if options.epochs else 1
 
     def dataset_of(source: Epochs) -> Dataset:
         dataset = ray_data.stream_units(
@@ -79,7 +80,7 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
             lambda context: passes.sources(epoch_dataset.start_of_execution(source, context)),
             len(buckets) * count,
             reservation,
-            ordered=options.ordered or count > 1,  # Or a unit could overtake a whole epoch.
+            ordered=is_ordered,
         )
         return epoch_dataset.with_consumer(dataset, Consumer((source,)))
 

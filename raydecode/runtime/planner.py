@@ -38,7 +38,7 @@ _MIXED_VIDEOS = 16
 _FEW_VIDEOS = 1024
 """A shuffled job of no more videos than this splits them, to mix their samples."""
 _MANY_UNITS, _MOST_GROWTH = 8192, 8
-"""An extraction that would have more units has larger ones, so that a driver feeds more cores."""
+"""A job that would have more units has larger ones, so that a driver feeds more cores."""
 _VIDEOS_AT_ONCE = 4096
 _FEW_FRAMES = 64
 """A video that gives no more than this is never worth splitting."""
@@ -79,6 +79,8 @@ class Planner:
     """The pixels that a unit should give at most."""
     streams: bool = False
     """The units feed a dataset: every epoch is planned anew, and none is stored."""
+    is_ordered: bool = False
+    """The dataset gives each unit's blocks before the next unit's."""
 
     @property
     def shuffle(self) -> bool:
@@ -261,6 +263,14 @@ class Planner:
         # Cutting a video's rows wastes part of a GOP. But cameras are joined in memory.
         return max(self._full_rows, 1 if self.spec.has_cameras else _LEAST_ROWS_IN_A_RUN)
 
+    def _growth(self, job_videos: float, units_a_video: float) -> float:
+        """How many times the usual work a unit has. It then gives several parts or blocks."""
+        if self.is_ordered:  # All but the oldest unit's blocks would wait in the object store.
+            return 1
+        if self.shuffle:  # Or a unit would have several runs of a video, and put them together.
+            units_a_video = min(units_a_video, 1)
+        return min(max(job_videos * units_a_video / _MANY_UNITS, 1), _MOST_GROWTH)
+
     def _pack(
         self, videos: Sequence[Ints], sizes: Floats, nbytes: Ints, job_videos: float, tapers: bool
     ) -> Iterator[tuple[Ints, int]]:
@@ -273,15 +283,13 @@ class Planner:
         if self.spec.table_videos:
             per_unit = max(per_unit, min(NEIGHBOURS, job_videos / 16))
         full_rows, run_rows, run_bytes = self._full_rows, self._run_rows, UNIT_ROW_BYTES
-        if not self.streams:  # A part is cut by its own size, so a unit may give several.
-            rows_a_video = sum(map(len, videos)) / len(videos)
-            units = job_videos * max(1 / per_unit, rows_a_video / full_rows)
-            growth = min(max(units / _MANY_UNITS, 1), _MOST_GROWTH)
-            per_unit, full_rows = per_unit * growth, int(full_rows * growth)
         if self.shuffle:
             per_unit = max(per_unit, min(_MIXED_VIDEOS, job_videos))
             run_rows = max(1, full_rows // _MIXED_VIDEOS)
             run_bytes //= int(min(_MIXED_VIDEOS, job_videos))
+        rows_a_video = sum(map(len, videos)) / len(videos)
+        growth = self._growth(job_videos, max(1 / per_unit, rows_a_video / full_rows))
+        per_unit, full_rows = per_unit * growth, int(full_rows * growth)
         known = sizes[sizes > 0]
         relative_size = (
             np.nan_to_num(sizes / known.mean(), nan=1) if len(known) else np.ones(len(sizes))
@@ -300,7 +308,7 @@ class Planner:
                 )
                 # Shuffled, every video's runs are spread evenly over the epoch.
                 when = (at + (number + 0.5) / len(videos)) / pieces if self.shuffle else 0
-                cost = min(cost, 1 / 8) if self.shuffle else cost
+                cost = min(cost, 1 / 8 / growth) if self.shuffle else cost
                 runs.append((when, run, max(cost, nbytes[run].sum() / UNIT_ROW_BYTES), not at))
         runs.sort(key=lambda run: run[0])
 

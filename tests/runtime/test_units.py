@@ -133,12 +133,43 @@ def test_a_large_video_is_indexed_once_for_all_epochs_unless_it_changes(
     assert planned(2)[1] >= first
 
 
-@pytest.mark.parametrize(("streams", "most"), [(False, 128), (True, 16)])
-def test_an_extraction_of_very_many_videos_has_larger_units(monkeypatch, streams, most):
-    monkeypatch.setattr(planner, "_MANY_UNITS", 10)
-    options = validated(DatasetOptions, {"sample": "uniform:8", "size": 224})
-    manifest = open_manifest([f"{n}.mp4" for n in range(2000)])
-    plan = planner.Planner(make_spec(options, manifest), Executor(options), streams=streams)
+def _planned(rows, planning, **given):
+    options, manifest = validated(DatasetOptions, {"size": 224, **given}), open_manifest(rows)
+    plan = planner.Planner(make_spec(options, manifest), Executor(options), **planning)
     (bucket,) = buckets.buckets_of(manifest, plan.executor)
-    counts = [unit.videos for unit in plan.units(bucket)]
+    return list(plan.units(bucket))
+
+
+@pytest.mark.parametrize(
+    ("planning", "shuffle", "most"),
+    [
+        ({}, False, 128),
+        ({"streams": True}, False, 128),
+        ({"streams": True}, True, 128),
+        ({"streams": True, "is_ordered": True}, True, 16),
+    ],
+)
+def test_a_job_of_very_many_videos_has_larger_units_unless_it_is_ordered(
+    monkeypatch, planning, shuffle, most
+):
+    monkeypatch.setattr(planner, "_MANY_UNITS", 10)
+    paths = [f"{n}.mp4" for n in range(2000)]
+    counts = [
+        unit.videos for unit in _planned(paths, planning, sample="uniform:8", shuffle=shuffle)
+    ]
     assert (max(counts), sum(counts)) == (most, 2000)
+
+
+@pytest.mark.parametrize("videos", [16, 80])
+def test_a_larger_shuffled_unit_has_no_more_rows_of_any_one_video(monkeypatch, videos):
+    rows = pa.table(
+        {"uri": [f"{n}.mp4" for n in range(videos)] * 400, "frame_index": [0] * 400 * videos}
+    )
+
+    def most_of_a_video():
+        units = _planned(rows, {"streams": True}, shuffle=True)
+        return max(max(Counter(unit.rows["uri"].to_pylist()).values()) for unit in units)
+
+    usual = most_of_a_video()
+    monkeypatch.setattr(planner, "_MANY_UNITS", 16)
+    assert most_of_a_video() <= usual
