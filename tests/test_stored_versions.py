@@ -1,10 +1,11 @@
 """What earlier releases stored still opens.
 
 ``tests/data/stored/vN`` holds an index and an extraction of `ROWS` with `OPTIONS`, as format
-version N wrote them. They are never written again: a new version adds a folder. ``v2`` holds
-proxies of 64, whose first version is in ``tests/golden``.
+version N wrote them. They are never written again: a new version adds a folder. ``v2`` and ``v3``
+hold proxies of 64, whose first version is in ``tests/golden``.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -70,9 +71,22 @@ def test_an_index_is_used(version, bucket):
     assert (reader.stats.index_hits, reader.stats.stale_indexes) == (3, 0)
 
 
-def test_proxies_of_version_2_serve_a_crop(bucket):
+@pytest.mark.parametrize("version", range(2, versioned.VERSIONS[versioned.PROXY_FORMAT] + 1))
+def test_proxies_serve_a_crop(version, bucket):
     options = {"size": 64, "crop": 56, "sample": rd.Every(9), "storage_options": bucket.options}
-    reader, uris = rd.FrameReader(proxies=DATA / "v2/proxies", **options), ROWS["uri"][:2]
+    reader, uris = rd.FrameReader(proxies=DATA / f"v{version}/proxies", **options), ROWS["uri"][:2]
     scores = psnrs(reader.read(uris), rd.FrameReader(**options).read(uris))
     assert (reader.stats.proxy_hits, reader.stats.proxy_misses) == (2, 0)
     assert min(scores) > 35
+
+
+def test_a_build_adds_to_proxies_of_an_earlier_version(bucket, tmp_path):
+    folder, uris = shutil.copytree(DATA / "v2/proxies", tmp_path / "proxies"), ROWS["uri"][:3]
+    options = {"size": 64, "storage_options": bucket.options}
+    rd.build_proxies(uris, folder, num_actors=0, **options)
+    record = json.loads((folder / "_proxies.json").read_text())
+    assert record["version"] == versioned.VERSIONS[versioned.PROXY_FORMAT]
+    assert len(list(folder.glob("*.tar"))) == len(list(DATA.glob("v2/proxies/*.tar"))) + 1
+    reader = rd.FrameReader(proxies=folder, sample=rd.Every(9), **options)
+    reader.read(uris)
+    assert (reader.stats.proxy_hits, reader.stats.proxy_misses) == (3, 0)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 RUN_FORMAT, INDEX_FORMAT, PROXY_FORMAT = "raydecode-run", "raydecode-index", "raydecode-proxies"
 RESUME_FORMAT, LOADER_FORMAT = "raydecode-resume", "raydecode-loader"
 CATALOG_FORMAT = "raydecode-catalog"
-VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1, PROXY_FORMAT: 2, RESUME_FORMAT: 1}
+VERSIONS = {RUN_FORMAT: 1, INDEX_FORMAT: 1, PROXY_FORMAT: 3, RESUME_FORMAT: 1}
 VERSIONS |= {LOADER_FORMAT: 1, CATALOG_FORMAT: 1}
 APPENDED_VERSION = 2
 """Of a run's record once an append has been there, which version 0.1 would misread."""

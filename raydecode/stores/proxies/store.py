@@ -5,8 +5,8 @@ request can fetch it. A video has a *head* record, which holds the source's inde
 video's frames too. A longer one also has a record for each *segment* of its frames.
 
 An entry is a MessagePack map, which is parsed in a tenth of the time that Arrow takes for one row.
-It ends in its own checksum, and holds that of each packet. Those of version 0.1 are Arrow IPC
-streams, with no checksums.
+It ends in its own checksum, and holds that of each packet. Before format version 3 it is an Arrow
+IPC stream, which in version 1 has no checksums.
 """
 
 import hashlib
@@ -184,15 +184,22 @@ class ProxyStore:
 
 _MISREAD = versioned.Damaged, pa.ArrowException, OSError, ValueError, KeyError, TypeError
 """What parsing a damaged entry raises, where it has no checksum."""
+_ARROW_STREAM = b"\xff" * 4
+"""How one begins, and no MessagePack map does."""
 
 
 def _entry(data: bytes) -> dict[str, Any]:
+    is_sealed = versioned.check_seal(data, "the entry")
     entry: dict[str, Any]
-    if versioned.check_seal(data, "the entry"):
+    if is_sealed and not data.startswith(_ARROW_STREAM):
         entry = msgpack.unpackb(memoryview(data)[: -len(versioned.BLANK_SEAL)])
-    else:
-        (table := versioned.from_stream(data)).validate(full=True)
-        (entry,) = table.to_pylist()
+        return entry
+    table = versioned.from_stream(data)
+    if not is_sealed:
+        table.validate(full=True)
+        if table.schema.field("pieces").type.value_type.get_field_index("checksums") >= 0:
+            raise versioned.Damaged("the entry has lost its checksum")
+    (entry,) = table.to_pylist()
     return entry
 
 
