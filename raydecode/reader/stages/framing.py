@@ -44,6 +44,7 @@ class Framing:
         self._cuts = self._geometries if self.reshapes else None
         self._known: dict[tuple[int, Shape], tuple[Placement, Geometry | None]] = {}
         self._check_frames = lru_cache(1)(partial(budget.check_frames, options))
+        """It is asked the same for frame after frame."""
         is_random = options.random_crop or options.random_resized_crop or options.random_flip
         self.differs_by_sample = is_random or options.views > 1 or bool(options.box_column)
         if is_random:

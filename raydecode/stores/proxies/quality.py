@@ -82,7 +82,7 @@ def _decibels(errors: Floats) -> Floats:
     return 10 * np.log10(255**2 / np.maximum(errors, 1e-3))
 
 
-@lru_cache(64)
+@lru_cache(64)  # A central crop is the same for all videos of a shape.
 def _tile_weights(rows: tuple[float, float], columns: tuple[float, float]) -> Floats:
     return np.outer(_weights(*rows), _weights(*columns)).ravel()
 
