@@ -34,7 +34,7 @@ UNIT_BYTES = 128 << 20
 UNIT_ROW_BYTES = 16 << 20
 """About the most that a unit's manifest rows take."""
 _MIXED_VIDEOS = 16
-"""A shuffled unit draws on about this many videos."""
+"""A shuffled unit mixes about this many videos, or more."""
 _FEW_VIDEOS = 1024
 """A shuffled job of no more videos than this splits them, to mix their samples."""
 _MANY_UNITS, _MOST_GROWTH = 8192, 8
@@ -76,7 +76,7 @@ class Planner:
     spec: JobSpec
     executor: Executor
     unit_bytes: int = UNIT_BYTES
-    """The pixels that a unit should give at most."""
+    """The pixels that a unit should give at most, before any `_growth`."""
     streams: bool = False
     """The units feed a dataset: every epoch is planned anew, and none is stored."""
     is_ordered: bool = False
@@ -263,13 +263,16 @@ class Planner:
         # Cutting a video's rows wastes part of a GOP. But cameras are joined in memory.
         return max(self._full_rows, 1 if self.spec.has_cameras else _LEAST_ROWS_IN_A_RUN)
 
-    def _growth(self, job_videos: float, units_a_video: float) -> float:
-        """How many times the usual work a unit has. It then gives several parts or blocks."""
+    def _growth(self, units: float, has_runs: bool) -> float:
+        """How many times the usual work a unit has. It then gives several parts or blocks.
+
+        ``has_runs`` says that some video's rows are cut into several runs.
+        """
         if self.is_ordered:  # All but the oldest unit's blocks would wait in the object store.
             return 1
-        if self.shuffle:  # Or a unit would have several runs of a video, and put them together.
-            units_a_video = min(units_a_video, 1)
-        return min(max(job_videos * units_a_video / _MANY_UNITS, 1), _MOST_GROWTH)
+        if self.shuffle and has_runs:  # Those that met in a unit would come out together.
+            return 1
+        return min(max(units / _MANY_UNITS, 1), _MOST_GROWTH)
 
     def _pack(
         self, videos: Sequence[Ints], sizes: Floats, nbytes: Ints, job_videos: float, tapers: bool
@@ -288,7 +291,8 @@ class Planner:
             run_rows = max(1, full_rows // _MIXED_VIDEOS)
             run_bytes //= int(min(_MIXED_VIDEOS, job_videos))
         rows_a_video = sum(map(len, videos)) / len(videos)
-        growth = self._growth(job_videos, max(1 / per_unit, rows_a_video / full_rows))
+        units = job_videos * max(1 / per_unit, rows_a_video / full_rows)
+        growth = self._growth(units, has_runs=max(map(len, videos)) > run_rows)
         per_unit, full_rows = per_unit * growth, int(full_rows * growth)
         known = sizes[sizes > 0]
         relative_size = (

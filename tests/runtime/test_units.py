@@ -160,11 +160,9 @@ def test_a_job_of_very_many_videos_has_larger_units_unless_it_is_ordered(
     assert (max(counts), sum(counts)) == (most, 2000)
 
 
-@pytest.mark.parametrize("videos", [16, 80])
-def test_a_larger_shuffled_unit_has_no_more_rows_of_any_one_video(monkeypatch, videos):
-    rows = pa.table(
-        {"uri": [f"{n}.mp4" for n in range(videos)] * 400, "frame_index": [0] * 400 * videos}
-    )
+def test_a_long_video_among_very_many_is_spread_as_thinly_as_among_few(monkeypatch):
+    uris = [f"{n}.mp4" for n in range(2000)] + ["long.mp4"] * 4000
+    rows = pa.table({"uri": uris, "frame_index": [0] * len(uris)})
 
     def most_of_a_video():
         units = _planned(rows, {"streams": True}, shuffle=True)
@@ -172,4 +170,4 @@ def test_a_larger_shuffled_unit_has_no_more_rows_of_any_one_video(monkeypatch, v
 
     usual = most_of_a_video()
     monkeypatch.setattr(planner, "_MANY_UNITS", 16)
-    assert most_of_a_video() <= usual
+    assert most_of_a_video() == usual
