@@ -16,6 +16,7 @@ from raydecode.manifest.manifest import sample_urls
 from raydecode.manifest.rows import ROW_ID, user_columns
 from raydecode.manifest.table_videos import TableVideos
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
+from raydecode.reader import rules
 from raydecode.reader.columns import base, geometry, optional
 from raydecode.reader.columns.base import ManifestColumns, OutputColumn, PixelColumn
 from raydecode.reader.requests import WorkUnit
@@ -177,6 +178,7 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
     It refuses options that can't work on this manifest, and columns that clash with ours.
     ``reserved`` are further names that the manifest's kept columns can't have.
     """
+    rules.check(options, manifest)
     added = [column for kind in OUTPUT_COLUMNS for column in kind.for_job(options, manifest)]
     taken = {*reserved, *(name for column in added for name in column.names)}
     everything = [ROW_ID, *reserved, *(name for column in added for name in column.names)]

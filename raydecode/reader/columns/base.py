@@ -14,13 +14,12 @@ import pyarrow as pa
 from raydecode.errors import OptionError, VideoError
 from raydecode.manifest import LeRobotManifest, Manifest
 from raydecode.manifest.rows import FRAME_INDEX, ROW_ID
-from raydecode.manifest.schema import FRAME_ROLES, pass_through_hint
 from raydecode.options.models import DatasetOptions, ExtractOptions, FrameOptions
 from raydecode.reader import budget
 from raydecode.reader.columns.arrow import Encoder, size_columns, tensor_column
 from raydecode.reader.requests import WorkUnit
 from raydecode.reader.samples import Samples
-from raydecode.sampling import BUILT_IN, Window, clip_length_of, has_variable_length
+from raydecode.sampling import clip_length_of, has_variable_length
 from raydecode.video.pixels.color import DEPTH
 from raydecode.video.pixels.spec import PixelSpec
 
@@ -116,7 +115,7 @@ class FramePosition(OutputColumn):
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
-        if isinstance(manifest, LeRobotManifest) or _clip_length(options, manifest):
+        if isinstance(manifest, LeRobotManifest) or clip_length_in(options, manifest):
             return []
         replaces = manifest.roles.get("frame_index") == "frame_index"
         kept = options.keep_columns is None or "frame_index" in options.keep_columns
@@ -150,7 +149,7 @@ class ClipPosition(OutputColumn):
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
-        has_clips = not isinstance(manifest, LeRobotManifest) and _clip_length(options, manifest)
+        has_clips = not isinstance(manifest, LeRobotManifest) and clip_length_in(options, manifest)
         padding = None if options.sample else manifest.roles.get("is_pad")
         return [cls(has_variable_length(options.sample), padding)] if has_clips else []
 
@@ -189,7 +188,7 @@ class CameraPosition(OutputColumn):
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
         further = [] if isinstance(manifest, LeRobotManifest) else [*manifest.cameras][1:]
-        length, is_variable = _clip_length(options, manifest), has_variable_length(options.sample)
+        length, is_variable = clip_length_in(options, manifest), has_variable_length(options.sample)
         return [cls(camera, length, is_variable) for camera in further]
 
     @property
@@ -233,8 +232,7 @@ class PixelColumn(OutputColumn):
 
     @classmethod
     def for_job(cls, options: FrameOptions, manifest: Manifest) -> Sequence[Self]:
-        _check_sampler(options, manifest)
-        is_variable, length = has_variable_length(options.sample), _clip_length(options, manifest)
+        is_variable, length = has_variable_length(options.sample), clip_length_in(options, manifest)
         shape, encoder = None if options.transform or is_variable else options.fixed_shape, None
         if isinstance(options, ExtractOptions):
             encoder = Encoder(options.chosen_encoding, options.quality, options.pixel_format)
@@ -351,7 +349,8 @@ def fill(columns: Sequence[OutputColumn], rows: OutputRows) -> pa.Table:
     return pa.table(list(arrays.values()), schema=pa.schema(fields))
 
 
-def _clip_length(options: FrameOptions, manifest: Manifest) -> int | None:
+def clip_length_in(options: FrameOptions, manifest: Manifest) -> int | None:
+    """The frames of a job's clips, by its sampler or its manifest. None for single frames."""
     return clip_length_of(options.sample) or manifest.clip_length
 
 
@@ -359,62 +358,3 @@ def _unknown(samples: Samples) -> np.ndarray | None:
     """A mask of the samples that failed before their frames were chosen, if there are any."""
     unknown: np.ndarray = np.isnan(samples.times[:, 0])
     return unknown if unknown.any() else None
-
-
-def _check_sampler(options: FrameOptions, manifest: Manifest) -> None:
-    """Raises `OptionError` unless either the manifest or the sampler chooses the frames."""
-    sampler = options.sample
-    if isinstance(manifest, LeRobotManifest) and (sampler or options.tolerance):
-        raise OptionError(
-            "a LeRobot dataset names its own frames, so it takes no sample or tolerance; "
-            "use delta_timestamps for clips"
-        )
-    if isinstance(manifest, LeRobotManifest):
-        for name in ("audio", "measure", "drop", "views", "annotations", "geometry"):
-            if getattr(options, name) != FrameOptions.model_fields[name].default:
-                raise OptionError(f"{name} is for one video a row, and a LeRobot step has cameras")
-    _check_cameras(options, manifest)
-    if manifest.wants_frames and (
-        "duplicate" in (options.drop or ())
-        or (options.compares_samples and options.measure and not _clip_length(options, manifest))
-    ):
-        raise OptionError(
-            "motion and duplicate compare a row's samples, but the manifest names one for each "
-            "row; use a sampler, or measure phash and compare those"
-        )
-    if manifest.wants_frames and sampler and not isinstance(sampler, Window):
-        role = next((role for role in FRAME_ROLES if role in manifest.roles), "descriptor")
-        name = type(sampler).__name__ if isinstance(sampler, BUILT_IN) else "a sampler"
-        raise OptionError(
-            f"the manifest's {manifest.roles[role]} column already names the frames, so {name} "
-            "can't choose them; leave out sample, or use a Window"
-            + ("" if role == "descriptor" else f"; {pass_through_hint(role)}")
-        )
-    if isinstance(sampler, Window) and manifest.num_rows:
-        if not manifest.wants_frames:
-            raise OptionError("Window needs a frame_index or timestamp column in the manifest")
-        if manifest.clip_length:
-            raise OptionError("Window needs one frame a row to surround, but the rows hold lists")
-    if options.tolerance and manifest.wants_frames:
-        raise OptionError("tolerance is for samplers, but the manifest names its frames exactly")
-
-
-def _check_cameras(options: FrameOptions, manifest: Manifest) -> None:
-    if isinstance(manifest, LeRobotManifest) or len(manifest.cameras) < 2:
-        if options.max_skew is not None and manifest.num_rows:
-            raise OptionError("max_skew is for several topics or columns of paths; name cameras")
-    elif options.geometry or options.geometry_columns:
-        raise OptionError(
-            "a box, annotations and geometry are in the pixels of one video; name one camera"
-        )
-    elif options.compares_samples:
-        raise OptionError(
-            "Scenes, whole spans (as mp4 with no sampler gives), motion and duplicate read one "
-            "video through; name one camera in cameras, or choose another sampler"
-        )
-    members = {member_name(name).lower() for name in manifest.cameras}
-    if getattr(options, "format", None) == "webdataset" and len(members) < len(manifest.cameras):
-        raise OptionError(
-            f"two of the cameras {', '.join(manifest.cameras)} would have one name in a tar shard; "
-            "choose another format"
-        )
