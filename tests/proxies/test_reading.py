@@ -159,8 +159,8 @@ def test_a_folder_that_holds_no_proxies_or_newer_ones_is_refused(plain, tmp_path
     with pytest.raises(rd.RunError, match="holds no proxies; build them with `raydecode proxy`"):
         rd.FrameReader(proxies=tmp_path, size=SIZE)
     record = build([plain], tmp_path) / "_proxies.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
-    with pytest.raises(rd.RunError, match="format version 3"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 99}))
+    with pytest.raises(rd.RunError, match="format version 99"):
         rd.FrameReader(proxies=tmp_path, size=SIZE)
 
 
