@@ -22,6 +22,7 @@ from typing import Any, Protocol
 
 import cloudpickle
 import psutil
+import pyarrow as pa
 
 from raydecode import watchdog
 from raydecode.errors import RaydecodeError, RunError, VideoError, blame_of
@@ -30,6 +31,7 @@ from raydecode.stats import Stats, add_counts, take_counts
 CRASH_ATTEMPTS = 2
 """One death may be someone else's doing."""
 _POLL_SECONDS = 0.02
+_LARGE_BYTES = 64 << 10
 _ITEM, _END, _ERROR = range(3)
 _CHILD = (
     "import sys; sys.path[:] = sys.argv[3:]; "
@@ -234,7 +236,7 @@ class Child:
                         raise EOFError  # A process that it forked still has the pipe open.
                     if monitor.is_exhausting_memory():
                         raise Died("ran out of memory")
-                kind, value = pickle.loads(self._pipe.recv_bytes())
+                kind, value = _receive(self._pipe)
             except (EOFError, OSError):
                 raise self._death() from None
             if kind == _ITEM:
@@ -269,22 +271,51 @@ def serve(pipe_handle: int, log_handle: int) -> None:
             make, hang_timeout = pickle.loads(pipe.recv_bytes())
             handler = make()
         except Exception as error:
-            pipe.send((_ERROR, pickled_error(error)))
+            _send(pipe, _ERROR, pickled_error(error))
             return
-        pipe.send((_END, None))
+        _send(pipe, _END, None)
         while True:
             arguments = pickle.loads(pipe.recv_bytes())
             try:
                 items = handler(*arguments)
                 for item in watchdog.watched(items, hang_timeout, log) if hang_timeout else items:
-                    pipe.send_bytes(cloudpickle.dumps((_ITEM, item)))
+                    _send(pipe, _ITEM, item)
             except MemoryError:
                 failure = VideoError("crashed", "decoding it ran out of memory")
-                pipe.send((_ERROR, pickled_error(failure)))
+                _send(pipe, _ERROR, pickled_error(failure))
             except Exception as error:
-                pipe.send((_ERROR, pickled_error(error)))
+                _send(pipe, _ERROR, pickled_error(error))
             else:
-                pipe.send((_END, None))
+                _send(pipe, _END, None)
+
+
+def _send(pipe: Connection, kind: int, value: object) -> None:
+    """Sends a pickle, and then its large buffers as they are. That spares pixels three copies."""
+    large: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if not (is_small := buffer.raw().nbytes < _LARGE_BYTES):
+            large.append(buffer.raw())
+        return is_small
+
+    data = cloudpickle.dumps(value, buffer_callback=stays_inside)
+    pipe.send((kind, data, [len(each) for each in large]))
+    for rest in large:
+        while rest:
+            rest = rest[os.write(pipe.fileno(), rest) :]
+
+
+def _receive(pipe: Connection) -> tuple[int, Any]:
+    """The kind and the value that `_send` sent. Raises `EOFError` if its process has ended."""
+    kind, data, sizes = pipe.recv()
+    large = [pa.allocate_buffer(size) for size in sizes]  # Its pool spares the page faults.
+    for buffer in large:
+        rest = memoryview(buffer)
+        while rest:
+            if not (count := os.readv(pipe.fileno(), [rest])):
+                raise EOFError
+            rest = rest[count:]
+    return kind, pickle.loads(data, buffers=large)
 
 
 def pickled_error(error: Exception) -> bytes:

@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 import raydecode as rd
@@ -23,6 +25,18 @@ def handler():
 def guarded():
     with closing(Isolated(handler, hang_timeout=30)) as guarded:
         yield guarded
+
+
+def test_large_and_small_arrays_and_tables_come_from_the_child_unchanged():
+    pixels = np.random.default_rng(0).integers(256, size=(600, 500, 3), dtype=np.uint8)
+    arrays = [pixels, pixels[0], pixels[:, ::-1], np.asfortranarray(pixels), pixels.astype("f4")]
+    table = pa.table({"a": pixels.ravel()}).slice(7)
+    with closing(Isolated(lambda: iter, hang_timeout=30)) as echo:
+        found, same = echo([arrays, table])
+    assert same.equals(table)
+    for one, other in zip(found, arrays, strict=True):
+        np.testing.assert_array_equal(one, other, strict=True)
+        assert one.flags.writeable
 
 
 def test_items_before_a_crash_come_once_and_the_next_video_works(guarded):
