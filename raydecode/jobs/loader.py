@@ -42,6 +42,8 @@ from raydecode.video.decode import backends
 
 _AHEAD_BYTES = 2 << 30
 _PARTS_A_WORKER = 3
+_FIRST_PARTS = 4
+"""An epoch's first batch is shared among workers even if it is small, to shorten the pause."""
 _PASSING_KINDS = ("unreachable", "timed_out", "changed")
 _SPARES = 64
 """How many samples are tried in place of a batch that has failed whole."""
@@ -319,10 +321,9 @@ class Loader:
         spec, rows = self._spec, self._roster.rows.take(picks.row)
         frame_bytes = 3 * math.prod(form.size) if form.size else spec.frame_bytes
         nbytes = size * (form.length or spec.frames_per_sample) * frame_bytes
-        parts = []
-        for some in np.array_split(
-            np.arange(size), min(math.ceil(nbytes / budget.BATCH_BYTES), size)
-        ):
+        least, parts = 1 if any(place.taken) else _FIRST_PARTS, []
+        count = min(max(math.ceil(nbytes / budget.BATCH_BYTES), least), size)
+        for some in np.array_split(np.arange(size), count):
             unit = unit_of(
                 rows.take(some), Picks._make(each[some] for each in picks), place.epoch, form
             )
