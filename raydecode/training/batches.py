@@ -120,11 +120,13 @@ def _taken(chunks: list[Any], order: Ints, pins: bool) -> Any:
         rows = [row for chunk in chunks for row in (chunk.tolist() if _is_flat(chunk) else chunk)]
         return [rows[at] for at in order]
     shape, arrays = (len(order), *first.shape[1:]), [chunk.numpy() for chunk in chunks]
+    dtype = np.result_type(*arrays)  # A transform may give integers in one part, and floats next.
     if pins:
-        result = torch.empty(shape, dtype=first.dtype, pin_memory=True)
+        kind = torch.from_numpy(np.empty(0, dtype)).dtype
+        result = torch.empty(shape, dtype=kind, pin_memory=True)
     else:  # Arrow's pool keeps freed memory, which spares the page faults of a fresh tensor.
-        memory = pa.allocate_buffer(math.prod(shape) * arrays[0].itemsize)
-        result = torch.from_numpy(np.ndarray(shape, arrays[0].dtype, memory))
+        memory = pa.allocate_buffer(math.prod(shape) * dtype.itemsize)
+        result = torch.from_numpy(np.ndarray(shape, dtype, memory))
     if is_in_order:
         np.concatenate(arrays, out=result.numpy())
     else:

@@ -8,11 +8,14 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
 import raydecode as rd
+from raydecode.stats import Stats
 from raydecode.training import roster
+from raydecode.training.batches import Part, joined
 from raydecode.training.schedule import permuted
 from raydecode.video import synthetic
 from tests.support.tables import rows_of
@@ -298,3 +301,11 @@ def test_after_an_error_another_loop_reads_the_mended_video(plain, tmp_path):
             list(batches)
         path.write_bytes(Path(plain).read_bytes())
         assert real(batches) == [(0, 0)]
+
+
+def test_parts_whose_numbers_differ_in_type_are_joined_without_loss():
+    parts = [
+        Part(pa.table({"score": values}), np.arange(2), [], Stats())
+        for values in ([0, 1], [2.5, 0.1])
+    ]
+    assert joined(parts, np.zeros(4, bool), pins=False)["score"].tolist() == [0, 1, 2.5, 0.1]
