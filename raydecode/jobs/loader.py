@@ -43,7 +43,10 @@ from raydecode.video.decode import backends
 _AHEAD_BYTES = 2 << 30
 _PARTS_A_WORKER = 3
 _FIRST_PARTS = 4
-"""An epoch's first batch is shared among workers even if it is small, to shorten the pause."""
+"""An epoch's first batch is shared among workers even if it is small, to shorten the pause.
+
+Not so with a transform, whose calls would then be smaller than at other steps.
+"""
 _PASSING_KINDS = ("unreachable", "timed_out", "changed")
 _SPARES = 64
 """How many samples are tried in place of a batch that has failed whole."""
@@ -321,7 +324,7 @@ class Loader:
         spec, rows = self._spec, self._roster.rows.take(picks.row)
         frame_bytes = 3 * math.prod(form.size) if form.size else spec.frame_bytes
         nbytes = size * (form.length or spec.frames_per_sample) * frame_bytes
-        least, parts = 1 if any(place.taken) else _FIRST_PARTS, []
+        least, parts = 1 if any(place.taken) or self._options.transform else _FIRST_PARTS, []
         count = min(max(math.ceil(nbytes / budget.BATCH_BYTES), least), size)
         for some in np.array_split(np.arange(size), count):
             unit = unit_of(
