@@ -112,7 +112,7 @@ def _count(manifest: Manifest, spec: JobSpec, epochs: int) -> int | None:
     if options.transform or not (options.on_error == "raise" or keeps_all):
         return None
     with suppress(OptionError):
-        total = Census(spec).total(manifest)
+        total = Census(spec, manifest).total()
         return total and total * epochs
     return None
 

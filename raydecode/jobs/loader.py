@@ -9,7 +9,7 @@ import sys
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -20,25 +20,29 @@ import pyarrow as pa
 
 from raydecode.errors import OptionError, RunError, VideoError, logger
 from raydecode.jobs.catalog import facts_by_row
+from raydecode.manifest import Manifest
 from raydecode.options import validated
 from raydecode.options.models import CatalogOptions, LoaderKeywords, LoaderOptions
 from raydecode.output.as_manifest import manifest_of
 from raydecode.output.code.callables import name_of, without_code
 from raydecode.output.code.code_digest import code_digest
 from raydecode.reader import budget
+from raydecode.reader.facts import timeline_of
 from raydecode.reader.frame_reader import checked_epoch
 from raydecode.reader.opener import check_folders
 from raydecode.reader.requests import Form
-from raydecode.reader.spec import make_spec
+from raydecode.reader.spec import JobSpec, make_spec
 from raydecode.runtime.executor import ray_executor
 from raydecode.runtime.pool import Pool
 from raydecode.runtime.processes import is_for_ray
 from raydecode.stats import Once, Stats, add_counts, advise
-from raydecode.storage import versioned
+from raydecode.storage import VideoRef, versioned
 from raydecode.training.batches import IS_FILLER, Part, PartWorker, joined, unit_of
 from raydecode.training.roster import Roster
 from raydecode.training.schedule import Picks, Schedule, Step
 from raydecode.video.decode import backends
+from raydecode.video.decode.backends import BackendName
+from raydecode.video.index.timeline import Timeline
 
 _AHEAD_BYTES = 2 << 30
 _PARTS_A_WORKER = 3
@@ -104,8 +108,13 @@ class Loader:
         self._executor = ray_executor(own.model_copy(update={"backend": backend}), opened)
         self._shares_versions = bool(own.proxies and opened.sample_urls)
         shared = {name: value for name, value in own if name in CatalogOptions.model_fields}
-        probe = partial(facts_by_row, opened, CatalogOptions.model_construct(**shared))
-        self._roster = Roster(opened, self._spec, partial(_agreed, probe, self._ranks[1]))
+        probing, ranks = CatalogOptions.model_construct(**shared), self._ranks[1]
+        self._roster = Roster(
+            opened,
+            self._spec,
+            partial(_agreed_facts, opened, probing, ranks),
+            partial(_agreed_timeline, self._spec, probing, backend, ranks),
+        )
         self._schedule = Schedule(self._roster.groups, own.seed, own.shuffle, own.drop_last)
         self._start = self._now = self._beginning(0)
         """Where a loop would start, and where the last batch has left off."""
@@ -380,16 +389,30 @@ def _plans(loader: Loader, place: _Place) -> Iterator[_Pending]:
             del pending
 
 
-def _agreed(probe: Callable[[], pa.Table], ranks: int) -> pa.Table:
-    """The probe's facts, unless another rank may have found others, and so take other steps."""
-    facts = probe()
+def _agreed_facts(manifest: Manifest, options: CatalogOptions, ranks: int) -> pa.Table:
+    facts = facts_by_row(manifest, options)
     for error in facts["video_error"].drop_null().to_pylist() if ranks > 1 else ():
-        if error.startswith(_PASSING_KINDS):
-            raise RunError(
-                f"a video could not be probed ({error}), though another rank may have read it; "
-                "make a catalog, and give that as the manifest"
-            )
+        _refuse_passing(error, "make a catalog, and give that as the manifest")
     return facts
+
+
+def _agreed_timeline(
+    spec: JobSpec, options: CatalogOptions, backend: BackendName, ranks: int, video: VideoRef
+) -> Timeline | None:
+    try:
+        return timeline_of(video, spec.storage, options, backend)
+    except VideoError as error:
+        if ranks > 1:
+            _refuse_passing(f"{error.kind}: {error.of(video)}", "try again")
+        return None
+
+
+def _refuse_passing(error: str, remedy: str) -> None:
+    """Raises for a fault that another rank may not have met, as it would take other steps."""
+    if error.startswith(_PASSING_KINDS):
+        raise RunError(
+            f"a video could not be probed ({error}), though another rank may have read it; {remedy}"
+        )
 
 
 def _rank_and_size() -> tuple[int, int]:

@@ -1,8 +1,8 @@
 """Works out from a catalog's columns how many samples each row gives, and in which `Form`."""
 
 import math
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from raydecode.manifest import Manifest
 from raydecode.manifest import rows as names
 from raydecode.manifest.schema import plain
 from raydecode.reader import boxes, rng
-from raydecode.reader.requests import Form
+from raydecode.reader.requests import Form, rows_by_video
 from raydecode.reader.spec import JobSpec
 from raydecode.sampling import (
     BUILT_IN,
@@ -25,6 +25,7 @@ from raydecode.sampling import (
     has_variable_length,
     leaves_out_short,
 )
+from raydecode.storage import VideoRef
 from raydecode.video import limits
 from raydecode.video.index.model import Floats, Ints
 from raydecode.video.index.timeline import Timeline, between
@@ -35,19 +36,24 @@ _OF_TIME, _OF_SIZE = (
     ("video_frames", "video_fps", "video_duration"),
     ("video_height", "video_width"),
 )
-_ASPECT = "video_pixel_aspect"
+_ASPECT, _STEADY = "video_pixel_aspect", "video_steady"
+_THREADS = 8
+
+TimelineOf = Callable[[VideoRef], Timeline | None]
+"""Opens a video for its frames' times. None if it can't be read."""
 
 
 class Census:
-    """Counts a job's samples a table of rows at a time, without opening a video.
+    """Counts a job's samples a table of rows at a time.
 
-    A row's ``start`` and ``end`` are placed as if its video had a steady rate.
+    It opens a video only if a row has a span of it and its rate varies, since the catalog then
+    doesn't tell which frames lie in the span.
 
     Raises:
         OptionError: Only decoding tells which samples there are.
     """
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: JobSpec, manifest: Manifest) -> None:
         options, sampler = spec.options, spec.options.sample
         if isinstance(sampler, Scenes | Keyframes) or options.drop:
             what = "drop" if options.drop else type(sampler).__name__
@@ -66,34 +72,40 @@ class Census:
             self._per_row = int(count) * options.views
         self._has_lengths = has_variable_length(sampler)
         self._needs_time = not self._per_row or self._has_lengths or leaves_out_short(sampler)
+        self._manifest = manifest
+        self._places_spans = self._needs_time and bool(manifest.roles.keys() & {"start", "end"})
         self._needs_size = not (options.fixed_shape or spec.has_cameras)
         self.forms: dict[Form, int] = {}
         """Each that has been met, and its number."""
-        self._sampled = lru_cache(1 << 17)(self._sample)
+        self._sampled = lru_cache(1 << 17)(self._as_if_steady)
 
     @property
     def columns(self) -> list[str]:
         """The catalog's columns that it needs."""
         aspect = [_ASPECT] * (self._needs_size and self._spec.options.square_pixels)
-        return [*_OF_TIME * self._needs_time, *_OF_SIZE * self._needs_size, *aspect]
+        steady = [_STEADY] * self._places_spans
+        return [*_OF_TIME * self._needs_time, *steady, *_OF_SIZE * self._needs_size, *aspect]
 
-    def total(self, manifest: Manifest) -> int | None:
+    def total(self) -> int | None:
         """The samples of an epoch in which nothing fails, if the options or a catalog tell."""
+        manifest = self._manifest
         if not self._needs_time:
             return manifest.num_rows * (self._per_row or 0)
-        is_exact = not manifest.roles.keys() & {"start", "end"}
-        if not (is_exact and set(_OF_TIME) <= set(manifest.schema.names)):
+        if self._places_spans or not set(_OF_TIME) <= set(manifest.schema.names):
             return None
         tables = (rows for shard in manifest.select(_OF_TIME).shards for rows in shard.read())
         counts = np.concatenate([self._by_time(rows)[0] for rows in tables])
         return None if (counts < 0).any() else int(counts.sum())
 
-    def of(self, rows: pa.Table) -> tuple[Ints, Ints]:
+    def of(self, rows: pa.Table, timeline_of: TimelineOf) -> tuple[Ints, Ints]:
         """Each row's number of samples, or -1 if it is sure to fail; and its form's number."""
         counts = np.full(len(rows), self._per_row or 0)
         shapes = np.zeros((len(rows), 3))
         if self._needs_time:
             counts, shapes[:, 0] = self._by_time(rows)
+        if self._places_spans:
+            for at, found in self._uneven_spans(rows, timeline_of):
+                counts[at], shapes[at, 0] = found
         if self._needs_size:
             shapes[:, 1:] = self._regions(rows)
             counts[~(shapes[:, 1:] > 0).all(axis=1)] = -1
@@ -109,17 +121,41 @@ class Census:
         counts, lengths = np.array(found)[places].T
         return counts, lengths
 
-    def _sample(
+    def _as_if_steady(
         self, frames: Any, fps: Any, duration: Any, start: Any, end: Any
     ) -> tuple[int, int]:
+        if not (frames and fps and duration and 0 < frames <= limits.MAX_PACKETS):
+            return -1, 0
+        whole = Timeline(np.arange(int(frames)) / fps, np.zeros(1, np.int64), 0, duration)
+        return self._sample(whole, start, end)
+
+    def _uneven_spans(
+        self, rows: pa.Table, timeline_of: TimelineOf
+    ) -> list[tuple[int, tuple[int, int]]]:
+        """`_sample` of each row with a span of a video whose rate varies, after its position."""
+        has_span = np.asarray(pc.or_(rows[names.START].is_valid(), rows[names.END].is_valid()))
+        uneven = np.flatnonzero(has_span & (_numbers(rows, [_STEADY])[:, 0] == 0))
+
+        def of_video(found: tuple[VideoRef, Ints]) -> list[tuple[int, tuple[int, int]]]:
+            whole, starts, ends = timeline_of(found[0]), rows[names.START], rows[names.END]
+            return [
+                (at, self._sample(whole, starts[at].as_py(), ends[at].as_py()))
+                for at in uneven[found[1]].tolist()
+                if whole
+            ]
+
+        videos = rows_by_video(rows.take(uneven), 0) if len(uneven) else ()
+        with ThreadPoolExecutor(_THREADS) as threads:
+            return [each for some in threads.map(of_video, videos) for each in some]
+
+    def _sample(self, whole: Timeline, start: float | None, end: float | None) -> tuple[int, int]:
         """A row's number of samples, and their length if that varies."""
-        if frames and fps and duration and 0 < frames <= limits.MAX_PACKETS:
-            whole = Timeline(np.arange(int(frames)) / fps, np.zeros(1, np.int64), 0, duration)
-            sampler = self._spec.options.sample or Every()
-            with suppress(VideoError):
-                chosen = np.asarray(sampler(between(whole, start, end), rng.generator(0, 0, 0)))
-                return len(chosen) * self._spec.options.views, chosen.shape[-1] * self._has_lengths
-        return -1, 0
+        sampler = self._spec.options.sample or Every()
+        try:
+            chosen = np.asarray(sampler(between(whole, start, end), rng.generator(0, 0, 0)))
+        except VideoError:
+            return -1, 0
+        return len(chosen) * self._spec.options.views, chosen.shape[-1] * self._has_lengths
 
     def _regions(self, rows: pa.Table) -> Floats:
         """The height and width of what is resized: each row's frame, or its box."""

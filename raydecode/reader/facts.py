@@ -17,7 +17,7 @@ from raydecode.video.container.probe import probe_header
 from raydecode.video.decode.backends import BackendName
 from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.model import VideoIndex, index_by_timestamp
-from raydecode.video.index.timeline import Timeline
+from raydecode.video.index.timeline import SLACK_SECONDS, Timeline
 from raydecode.video.pixels import hdr
 from raydecode.video.pixels.images import upright_shape
 from raydecode.video.pixels.spec import PixelSpec
@@ -29,6 +29,7 @@ FACTS = pa.schema(
         "video_frames": pa.int64(),
         "video_fps": pa.float64(),
         "video_duration": pa.float64(),
+        "video_steady": pa.bool_(),
         "video_codec": pa.string(),
         "video_has_audio": pa.bool_(),
         "video_hdr": pa.bool_(),
@@ -47,28 +48,50 @@ _BLACK = 16
 def facts_of(
     video: VideoRef, storage: Storage, options: CatalogOptions, backend: BackendName, stats: Stats
 ) -> dict[str, Any]:
-    """A video's values for the catalog. Of an ordinary MP4, only the header is read."""
+    """A video's values for the catalog."""
     if not options.bars:
-        source = unzipped(video, storage.open(video, stats, head_bytes=_HEAD_BYTES))
-        with closing(source):
-            found = probe_header(source, options.stream_index)
-        if found and not hdr.seems_hdr(found[0]):
-            return _described(index_by_timestamp(found[0]), found[1])
+        return _described(*_indexed(video, storage, options, backend, stats))
     source = storage.open(video, stats)
     with closing(frame_source(video, source, options, backend, stats)) as opened:
-        box = {BOX.name: _inside_bars(opened)} if options.bars else {}
-        return _described(opened.index, opened.appearance) | box
+        box = _inside_bars(opened)
+        return _described(opened.index, opened.appearance) | {BOX.name: box}
+
+
+def timeline_of(
+    video: VideoRef, storage: Storage, options: CatalogOptions, backend: BackendName
+) -> Timeline:
+    """The time of each of a video's frames, which a catalog doesn't hold."""
+    return _timeline(_indexed(video, storage, options, backend, Stats())[0])
+
+
+def _indexed(
+    video: VideoRef, storage: Storage, options: CatalogOptions, backend: BackendName, stats: Stats
+) -> tuple[VideoIndex, Appearance]:
+    """Of an ordinary MP4, only the header is read."""
+    with closing(unzipped(video, storage.open(video, stats, head_bytes=_HEAD_BYTES))) as source:
+        found = probe_header(source, options.stream_index)
+    if found and not hdr.seems_hdr(found[0]):
+        return index_by_timestamp(found[0]), found[1]
+    source = storage.open(video, stats)
+    with closing(frame_source(video, source, options, backend, stats)) as opened:
+        return opened.index, opened.appearance
+
+
+def _timeline(index: VideoIndex) -> Timeline:
+    return Timeline(index.times, index.keyframes, 0, index.duration)
 
 
 def _described(index: VideoIndex, look: Appearance) -> dict[str, Any]:
-    stream = index.survey.stream
+    stream, fps = index.survey.stream, _timeline(index).fps
+    off_time = abs(index.times - np.arange(index.num_frames) / fps)
     height, width = upright_shape(index.survey.picture_size, stream)
     return {
         "video_width": width,
         "video_height": height,
         "video_frames": index.num_frames,
-        "video_fps": Timeline(index.times, index.keyframes, 0, index.duration).fps,
+        "video_fps": fps,
         "video_duration": index.duration,
+        "video_steady": bool(off_time.max() <= SLACK_SECONDS),
         "video_codec": stream.codec.name,
         "video_has_audio": any(each.type == "audio" for each in look.streams),
         "video_hdr": look.is_hdr,

@@ -17,7 +17,7 @@ from raydecode.manifest.schema import plain
 from raydecode.manifest.secrets import replaced_urls
 from raydecode.options.models import LoaderOptions
 from raydecode.reader import boxes
-from raydecode.reader.census import Census
+from raydecode.reader.census import Census, TimelineOf
 from raydecode.reader.columns.geometry import Annotations
 from raydecode.reader.requests import Form
 from raydecode.reader.spec import JobSpec
@@ -40,11 +40,17 @@ class Roster:
         digest: Differs if the rows ask for other samples, or the groups are others.
     """
 
-    def __init__(self, manifest: Manifest, spec: JobSpec, probe: Callable[[], pa.Table]) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        spec: JobSpec,
+        probe: Callable[[], pa.Table],
+        timeline_of: TimelineOf,
+    ) -> None:
         """``probe`` gives the catalog's columns. It is called if they are needed and missing."""
         assert isinstance(spec.options, LoaderOptions)
         self._spec, self._options, self.rows = spec, spec.options, RowStore()
-        census, known = Census(spec), set(manifest.schema.names)
+        census, known = Census(spec, manifest), set(manifest.schema.names)
         for option in ("weights", "balance"):
             if (name := getattr(spec.options, option)) and name not in known:
                 listed = ", ".join(manifest.schema.names)
@@ -74,7 +80,7 @@ class Roster:
                 rows = rows.drop_columns([name] * (name in known)).append_column(
                     name, facts[name][own]
                 )
-            counts[own], numbers[own] = census.of(rows)
+            counts[own], numbers[own] = census.of(rows, timeline_of)
             counts[own][self._failures(rows, counts[own] < 0)] = -1
         self._report(counts)
         drawn = _draws(counts.clip(0, out=counts), weights, classes)

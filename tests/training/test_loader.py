@@ -309,3 +309,23 @@ def test_parts_whose_numbers_differ_in_type_are_joined_without_loss():
         for values in ([0, 1], [2.5, 0.1])
     ]
     assert joined(parts, np.zeros(4, bool), pins=False)["score"].tolist() == [0, 1, 2.5, 0.1]
+
+
+@pytest.mark.parametrize(
+    "sample", ["every:1", "fps:4", "clips:8,count=all,pad=false", "clips:5+17+33,pad=false"]
+)
+def test_spans_of_a_video_whose_rate_varies_give_all_their_samples(awkward_videos, plain, sample):
+    uneven = str(awkward_videos / "h264_variable_rate.mp4")
+    spans = [(0, 1.2), (1.5, 4), (5, None), (None, None)]
+    rows = [{"uri": uneven, "start": start, "end": end} for start, end in spans]
+    rows.append({"uri": plain, "start": 1, "end": 2})
+    options = {"sample": sample, "size": (8, 8), "backend": "pyav"}
+    wanted = rd.FrameReader(**options).read(rows)
+    frames = "clip_frame_index" if "clips" in sample else "frame_index"
+    catalog = rd.catalog(rows, num_actors=0)
+    assert catalog["video_steady"].to_pylist() == [False] * 4 + [True]
+    for manifest in (rows, catalog):
+        batches = list(loader(manifest, on_error="raise", **options))
+        found = [(b["row_id"].item(), b[frames][0].tolist()) for b in batches]
+        right = zip(wanted["row_id"].to_pylist(), wanted[frames].to_pylist(), strict=True)
+        assert sorted(found) == sorted(right)
