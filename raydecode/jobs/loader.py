@@ -161,10 +161,10 @@ class Loader:
             return
         self._plan_from(self._start)
         while True:
-            self._read_ahead()
+            self._read_ahead(1)
             batch = self._batch_of(pending := self._ahead[0])
             self._ahead.popleft()
-            self._read_ahead()
+            self._read_ahead(0)
             self._now = pending.after
             if is_last := pending.after.epoch != epoch:
                 self._start = pending.after
@@ -299,10 +299,16 @@ class Loader:
                 future.cancel()
         self._planned = iter(())
 
-    def _read_ahead(self) -> None:
-        """Keeps the workers busy, on into the next epoch, within a bound on the bytes that wait."""
-        ahead, most = self._ahead, _PARTS_A_WORKER * self._workers().size
-        while len(ahead) < 2 or (
+    def _read_ahead(self, needed: int) -> None:
+        """Keeps the workers busy, on into the next epoch, within a bound on the bytes that wait.
+
+        A transform in this process shares torch's and Python's random generators with the trainer.
+        So it runs only while the trainer waits, for the batches that are ``needed`` now.
+        """
+        ahead, least, most = self._ahead, 2, _PARTS_A_WORKER * self._workers().size
+        if self._options.transform and self._options.num_actors == 0:
+            least, most = needed, 0
+        while len(ahead) < least or (
             sum(len(each.parts) for each in ahead) < most
             and sum(each.nbytes for each in ahead) < _AHEAD_BYTES
         ):

@@ -329,3 +329,16 @@ def test_spans_of_a_video_whose_rate_varies_give_all_their_samples(awkward_video
         found = [(b["row_id"].item(), b[frames][0].tolist()) for b in batches]
         right = zip(wanted["row_id"].to_pylist(), wanted[frames].to_pylist(), strict=True)
         assert sorted(found) == sorted(right)
+
+
+def test_a_transform_in_this_process_runs_only_for_the_batch_that_is_awaited(mixed):
+    calls = []
+
+    def noting(frames, rows):
+        calls.extend(rows["row_id"].to_pylist())
+        return frames
+
+    with loader(mixed, transform=noting, batch_size=6, **CLIPS) as each:
+        for step, _ in enumerate(each, 1):
+            assert not each._ahead
+            assert len(calls) == 6 * step
