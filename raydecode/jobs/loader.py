@@ -154,6 +154,7 @@ class Loader:
             raise OptionError(
                 f"drop_last leaves no step: no shape has the {self._width} samples that one takes"
             )
+        self._warn_of_rare_shapes()
         self._leave_inherited()
         self._loop, loop, epoch = self._loop + 1, self._loop + 1, self._start.epoch
         if epoch != self.epoch:  # What a state has left makes no step on this many ranks.
@@ -261,6 +262,17 @@ class Loader:
     @property
     def _width(self) -> int:
         return self._options.batch_size * self._ranks[1]
+
+    def _warn_of_rare_shapes(self) -> None:
+        groups = self._schedule.groups
+        rare = sum(group.slots for group in groups if group.slots < self._width)
+        if rare and len(groups) > 1 and self._once("rare shapes"):
+            logger.warning(
+                "A batch has one shape, and the shapes of %d of the samples fill no step, so %s. "
+                "For fewer shapes, give a crop, a size of (height, width), or fewer buckets",
+                rare,
+                "no epoch has them" if self._options.drop_last else "their batches have fillers",
+            )
 
     def _beginning(self, epoch: int) -> _Place:
         return _Place(epoch, (0,) * len(self._schedule.groups))

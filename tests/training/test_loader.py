@@ -342,3 +342,11 @@ def test_a_transform_in_this_process_runs_only_for_the_batch_that_is_awaited(mix
         for step, _ in enumerate(each, 1):
             assert not each._ahead
             assert len(calls) == 6 * step
+
+
+def test_shapes_that_fill_no_step_are_warned_of_once(mixed, caplog):
+    videos = [*map(str, mixed.glob("*-2.mp4")), str(mixed / "0-3.mp4")]
+    options = CLIPS | {"size": 16, "batch_size": 3, "drop_last": True}
+    with loader(videos, **options) as each:
+        assert [len(real(each)) for _ in range(2)] == [3, 3]
+    assert caplog.text.count("shapes of 1 of the samples fill no step, so no epoch") == 1
