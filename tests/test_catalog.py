@@ -101,3 +101,13 @@ def test_a_secret_that_a_template_puts_in_the_url_is_stored_nowhere(web, plain, 
     invoke("catalog", manifest, out, "--uri-template", url[:-5] + "{id}.mp4?X-Amz-Signature={sig}")
     [row] = pq.read_table(out).to_pylist()
     assert (row["uri"], row["sig"], row["video_frames"]) == (url, "", 100)
+
+
+def test_a_span_in_columns_of_other_names_is_not_lost(plain):
+    columns = {"start": "t0", "end": "t1"}
+    rows = [{"uri": plain, "t0": 1, "t1": 2, "end": "happy"}]
+    videos = rd.catalog(rows, columns=columns, num_actors=0)
+    assert videos["listed_end"].to_pylist() == ["happy"]
+    for given in (None, columns):
+        table = rd.FrameReader(sample="uniform:2", columns=given).read(videos)
+        assert table["frame_index"].to_pylist() == [31, 43]

@@ -224,7 +224,7 @@ def catalog(as_json: bool, verbose: bool, **flags: Any) -> None:
     table = catalog_of(opened, options, quiet=not verbose)
     write_catalog(
         table,
-        "uri" if opened.placed and not opened.cameras else opened.roles.get("uri"),
+        "uri" if opened.placed and opened.num_videos == 1 else opened.roles.get("uri"),
         *destination,
     )
     errors = len(table) - table["video_error"].null_count

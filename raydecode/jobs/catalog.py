@@ -35,6 +35,8 @@ from raydecode.video.decode.backends import BackendName
 _THREADS = 16
 _MOST_VIDEOS = 1024
 """Of a unit."""
+_ASKING_ROLES = ("offset", "length", "frame_index", "timestamp", "start", "end")
+"""Each gets a column of its usual name, since a job that overlooked one would give other frames."""
 
 
 def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False) -> pa.Table:
@@ -43,15 +45,9 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
     rows = pa.concat_tables(table for shard in manifest.shards for table in shard.read())
     own = [name for name in manifest.schema.names if name not in facts.schema.names]
     columns = {name: rows[name] for name in own}
-    if manifest.placed and not manifest.cameras:
-        for name, request in (
-            ("uri", names.URI),
-            ("offset", names.OFFSET),
-            ("length", names.LENGTH),
-        ):
-            if name in own and not rows[name].equals(rows[request]):
-                columns[f"listed_{name}"] = rows[name]
-            columns[name] = rows[request]
+    usual = {role: rows[manifest.roles[role]] for role in _ASKING_ROLES if role in manifest.roles}
+    if manifest.placed and manifest.num_videos == 1:
+        usual |= {role: rows[names.PREFIX + role] for role in ("uri", "offset", "length")}
     elif not manifest.placed:
         for camera in range(manifest.num_videos):
             if column := manifest.roles.get(names.of_camera("uri", camera)):
@@ -59,6 +55,10 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
                 columns[column] = (
                     pc.replace_substring_regex(uris, "#[^#]*$", "") if manifest.has_topics else uris
                 )
+    for role, values in usual.items():
+        if role in own and not rows[role].equals(values):
+            columns[f"listed_{role}"] = rows[role]
+        columns[role] = values
     return pa.table(columns | dict(zip(facts.schema.names, facts.columns, strict=True)))
 
 
