@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from raydecode.errors import ManifestError
+
 SOURCE_ROW_ID, SOURCE_IS_PAD = "source_row_id", "source_clip_is_pad"
 _KEPT_APART = (
     *("row_id", "sample_index", "view", "clip_is_pad", "error_kind", "error_message"),
@@ -11,10 +13,24 @@ _KEPT_APART = (
 _TOGETHER = (("audio", "has_audio"), ("affine", "source_size"), ("log_time", "message_index"))
 """Of each pair, one alone may be the user's own."""
 _OF_PIXELS = ("", "_height", "_width", "_frame_index", "_frame_time", "_file_name", "_file_names")
+_NOT_PIXELS = (*_OF_PIXELS[2:], "_offset")
 
 
 def is_extracted(names: Collection[str]) -> bool:
     return "row_id" in names and bool({"sample_index", "frame_time", "clip_frame_index"} & {*names})
+
+
+def check_first_camera(names: Collection[str], first: str, source: object) -> None:
+    """Refuses another first camera than the extraction's, whose frames its rows number."""
+    pictured = {name.removesuffix("_height") for name in names if not name.endswith(_NOT_PIXELS)}
+    cameras = (name for name in pictured if name[:1] == "/" or f"{name}_uri" in names)
+    firsts = [name for name in cameras if f"{name}_frame_index" not in names]
+    if f"{first}_frame_index" in names or (firsts and first not in firsts):
+        whose = firsts[0] if len(firsts) == 1 else "another camera"
+        raise ManifestError(
+            f"{source} holds an extraction's rows, which number the frames of {whose}, not of "
+            f"{first}; give first the camera that was first in that job"
+        )
 
 
 def as_requests(

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from raydecode.errors import ManifestError, logger
 from raydecode.manifest.cameras import camera_roles
 from raydecode.manifest.discover import Discovery, discover
+from raydecode.manifest.extracted import SOURCE_ROW_ID
 from raydecode.manifest.formats import Piece, Scan, Scannable
 from raydecode.manifest.formats.archive import Archive
 from raydecode.manifest.formats.csv import Csv
@@ -144,10 +145,10 @@ def open_manifest(
         if cameras is None and not scan.placed
         else naming.topics
     )
-    if topics and cameras is None and naming.met_extracted and not scan.placed:
+    if topics and cameras is None and SOURCE_ROW_ID in scan.schema.names:
         raise ManifestError(
             f"{name} holds an extraction's rows, which don't say whose frames they number; give "
-            f"cameras as that job had them. Its default was {', '.join(topics)}"
+            f"cameras as that job had them. If it named none, they are {', '.join(topics)}"
         )
     layout = replace(
         layout,

@@ -11,7 +11,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import pyarrow as pa
 
 from raydecode.errors import ManifestError
-from raydecode.manifest.extracted import SOURCE_IS_PAD, SOURCE_ROW_ID, as_requests, is_extracted
+from raydecode.manifest.extracted import (
+    SOURCE_IS_PAD,
+    SOURCE_ROW_ID,
+    as_requests,
+    check_first_camera,
+    is_extracted,
+)
 from raydecode.storage.urls import redact
 
 Roles = Mapping[str, str]  # By role, the name of its column.
@@ -155,7 +161,10 @@ class ColumnRoles:
         if is_extracted(names):
             self.met_extracted = True
             own = [*self.topics, *(c for c in self.cameras if uri_column(c) in names)]
-            new = as_requests(names, own, self.expected.get("frame_index") == "frame_index")
+            keeps_frames = self.expected.get("frame_index") == "frame_index"
+            if own and keeps_frames:
+                check_first_camera(names, own[0], source)
+            new = as_requests(names, own, keeps_frames)
             names = [each or UNUSED + old for old, each in zip(names, new, strict=True)]
         renamed = list(names)
         loose = [normalised(name) for name in names]

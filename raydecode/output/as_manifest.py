@@ -61,7 +61,7 @@ def manifest_of(source: Any, options: SourceOptions) -> Manifest:
         raise OptionError(f"{folder} was made with image_fps {rate:g}; give that again")
     cameras = [name for name in record.pixel_columns if name not in ("frame", "clip")]
     if options.cameras not in (None, tuple(cameras)):
-        raise OptionError(f"{folder} has its cameras already; leave out cameras, or give its rows")
+        raise OptionError(f"{folder} has its cameras already; leave out cameras")
     if (stream := made.get("stream_index")) != getattr(options, "stream_index", stream):
         raise OptionError(f"{folder} was made with stream_index {stream}; give that again")
     if (skew := made.get("max_skew")) and getattr(options, "max_skew", skew) is None:

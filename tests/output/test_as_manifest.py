@@ -194,3 +194,25 @@ def test_a_video_that_has_changed_fails_its_rows_until_it_is_appended(plain, tmp
     assert "its video has changed" in report.first_error
     rd.extract(archive, small, sample="uniform:1", append=True, **HERE)
     assert rd.extract(small, tmp_path / "again", **HERE).samples == 3
+
+
+def test_one_cameras_frame_numbers_are_never_taken_for_anothers(plain, tmp_path):
+    sent = camera("/a", "h264", packets("h264")) + camera("/b", "png", packets("png"), 10)
+    log, options = foxglove_log(tmp_path / "a.mcap", sent), {"sample": "uniform:1", **HERE}
+    rd.extract(log, both := tmp_path / "both", **options)
+    rd.extract(log, one := tmp_path / "one", cameras=["/b"], **options)
+    rd.extract([{"a": plain, "b": plain}], pair := tmp_path / "pair", cameras=["a", "b"], **options)
+    for rows, cameras, whose in (
+        (pq.read_table(both), ["/b"], "/a"),
+        (pq.read_table(both).drop_columns(["/a", "/a_height"]), ["/b", "/a"], "another camera"),
+        (pq.read_table(one), ["/a", "/b"], "/b"),
+        (pq.read_table(pair), ["b"], "a"),
+    ):
+        with pytest.raises(rd.ManifestError, match=f"number the frames of {whose},"):
+            rd.FrameReader(cameras=cameras).read(rows)
+    assert numbers(rd.FrameReader(cameras=["/a"]).read(pq.read_table(both)), "/a") == [20]
+    with pytest.raises(rd.ManifestError, match="cameras as that job"):
+        rd.FrameReader().read(rd.catalog(both, num_actors=0))
+    [stored] = extracted_rows(one)
+    again = rd.FrameReader(backend="pyav").read(rd.catalog(one, num_actors=0))
+    assert again["log_time"].to_pylist() == [stored["log_time"]]
