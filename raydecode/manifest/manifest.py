@@ -125,6 +125,11 @@ class Manifest(RowLayout):
             for field in self.schema
         }
 
+    @property
+    def names_members(self) -> bool:
+        """Whether its rows name their videos in the archives of ``root``."""
+        return self.placed and bool(self.content_versions)
+
     @cached_property
     def sample_urls(self) -> list[str]:
         return sample_urls(self)

@@ -13,7 +13,7 @@ from raydecode.manifest import open_manifest
 from raydecode.storage import zip_member
 from tests.manifest.reading import columns_of, tar_of, write, zip_of
 from tests.support.command import invoke, run
-from tests.support.tables import numbers, pixels
+from tests.support.tables import extracted_rows, numbers, pixels
 
 READER = rd.FrameReader(sample=rd.Uniform(8), on_error="keep", backend="pyav")
 
@@ -214,3 +214,28 @@ def test_a_zip_in_a_table_of_videos_is_called_a_zip(tmp_path):
     path = write(tmp_path / "a.zip", zip_of({"a.txt": b"a"}))
     with pytest.raises(rd.VideoError, match="a zip archive, which can be the manifest"):
         rd.FrameReader().read([{"uri": str(path)}])
+
+
+@pytest.mark.parametrize("span", [{}, {"start": 1}])
+def test_rows_keep_their_ids_and_samples_as_their_archives_come_and_go(plain, tmp_path, span):
+    video, out = Path(plain).read_bytes(), tmp_path / "out"
+    rows = [{"uri": f"{name}.mp4", **span} for name in "abc"]
+    options = {"root": tmp_path / "*.zip", "sample": "uniform:1", "num_actors": 0, "append": True}
+
+    def appended(present, **more):
+        for name in "abc":
+            if name not in present:
+                (tmp_path / f"{name}.zip").unlink(missing_ok=True)
+            elif not (tmp_path / f"{name}.zip").exists():
+                write(tmp_path / f"{name}.zip", zip_of({f"{name}.mp4": video}))
+        report = rd.extract(rows, out, **options, **more)
+        found = [(row["row_id"], row["uri"][0]) for row in extracted_rows(out)]
+        return found, report.errors, report.rows_added or 0
+
+    everything = [*enumerate("abc")]
+    assert appended("a")[:2] == (everything[:1], 2)
+    assert appended("c") == (everything[::2], 1, 0)
+    assert rd.extract(rows, out, **options | {"append": False}, retry_errors=True).samples == 2
+    assert appended("ab") == (everything, 0, 0)
+    assert appended("b", prune=True) == (everything[1:2], 2, 0)
+    assert appended("abc") == (everything, 0, 0)

@@ -42,9 +42,17 @@ class Fates:
 
 
 def by_place(old: Rows, new: Rows) -> Ints:
-    """For each old row, the position of the new one whose video lies where its own did, or -1."""
+    """For each old row, the position of the new one whose video lies where its own did, or -1.
+
+    A name that is looked up in archives counts as a place too, as its archive may come or go.
+    """
     partner = np.full(len(old.row_id), -1)
-    for key in (lambda v: (v.id, v.member), lambda v: (v.id.uri, v.member) if v.member else None):
+    keys: list[Key] = [
+        lambda v: None if v.is_looked_up and not v.is_valid else (v.id, v.member),
+        lambda v: (v.id.uri, v.member) if v.member else None,
+        lambda v: v.label if v.is_looked_up else None,
+    ]
+    for key in keys:
         _pair(partner, old, new, key, key)
     return partner
 
@@ -119,6 +127,9 @@ class Matcher:
 
         has_new_values = is_paired & (old.values != new.values[partner])
         differs = has_new_values | (is_paired & (old.place != new.place[partner]))
+        # A row whose archive has gone stays as it was planned, so that it can come back.
+        is_lost = self._of_pairs(lambda a, b: a.is_valid and not b.is_valid)
+        differs &= ~is_lost
         is_redone = is_paired & np.isin(verdict, (Verdict.UNSURE, Verdict.CHANGED))
         is_redone |= is_missing & old.is_begun & (self._prune | ~old.has_samples)
         # A row that was gone may lack samples, and a transform is given the row's columns.
@@ -130,6 +141,7 @@ class Matcher:
         is_empty = ~old.has_samples & (old.is_begun | (removal == GONE))
         is_dropped = ~is_paired & (is_absorbed | is_empty | self._prune)
         is_moved = is_absorbed | self._of_pairs(lambda a, b: (a.id, a.member) != (b.id, b.member))
+        is_moved &= ~is_lost
         is_changed = is_paired & (verdict == Verdict.CHANGED)
         is_removed = (~is_paired & ~is_absorbed) | (is_missing & old.has_samples)
         named = {
@@ -258,6 +270,11 @@ class Matcher:
         pins = spec.storage.content_versions_of(pinned)
 
         def verdict_of(was: Video, now: Video, is_begun: bool) -> Verdict:
+            if was.is_valid and not now.is_valid:
+                return Verdict.MISSING
+            if now.is_valid and not was.is_valid:
+                self._changed.add(now.label)
+                return Verdict.CHANGED
             verdict = Verdict.SAME
             if is_begun and was.is_valid:
                 place = now.url if was.id == now.id else was.id

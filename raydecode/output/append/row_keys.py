@@ -27,6 +27,7 @@ from raydecode.stores import index_store
 from raydecode.video.index.model import Ints
 
 _ASKED = (names.FRAME_INDEX, names.TIMESTAMP, names.START, names.END)
+_ASKING_ROLES = ("frame_index", "timestamp", "start", "end")
 _PLACE_ROLES = ("uri", "offset", "length", "descriptor")
 
 
@@ -47,6 +48,8 @@ class Video(NamedTuple):
     """The version that gave the row's samples."""
     pin: str | None = None
     """The content version that the plan holds it to."""
+    is_looked_up: bool = False
+    """Whether its label was looked for in archives, so that it has a place only if one has it."""
 
     @property
     def name(self) -> str:
@@ -135,6 +138,8 @@ class Keyer:
         source = [sources.setdefault(each, len(sources)) for each in zip(*videos, strict=True)]
         asked = [*_ASKED, *(names.of_camera(names.TIMESTAMP, n) for n in cameras[1:])]
         asked += [names.of_camera(names.PROBLEM, n) for n in cameras]
+        if self._manifest.names_members:  # A row whose video is in no archive has no requests.
+            asked = [name for role, name in self._manifest.roles.items() if role in _ASKING_ROLES]
         asked += [name for name in rows.schema.names if name.startswith(names.CLOCK)]
         place = [*self._place, *(names.of_camera(names.URI, n) for n in cameras)]
         return (
@@ -168,7 +173,8 @@ class Keyer:
                 url = stored if url == path else VideoRef(url, offset, length)
                 label = label or member or posixpath.basename(stored.uri)
                 read, pin = (more[0] and Version.parse(more[0]), more[1]) if more else (None, None)
-                known[facts] = Video(stored, url, member or "", label, size, is_valid, read, pin)
+                traits = size, is_valid, read, pin, self._manifest.names_members
+                known[facts] = Video(stored, url, member or "", label, *traits)
             yield known[facts]
 
     def _digests(self, rows: pa.Table, columns: Sequence[str]) -> np.ndarray:
