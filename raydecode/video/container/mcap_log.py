@@ -130,7 +130,8 @@ class Log:
                 cause = f"{name} holds {what}, not compressed video or images; {listed}"
                 raise VideoError("unsupported_codec", cause)
         lack = f"topic {name or number}" if name or number else "compressed video or images"
-        raise VideoError("no_video_stream", f"the log has no {lack}; {listed}")
+        log = "the log is cut off, and what is left" if self.is_cut else "the log"
+        raise VideoError("no_video_stream", f"{log} has no {lack}; {listed}")
 
     def places(self, topic: Topic) -> Places:
         rows = None if self._walked is not None else self._indexed(topic)
