@@ -243,7 +243,7 @@ class Loader:
         for name, value in self._identity.items():
             if was[name] != value and not (name == "code" and self._options.allow_changed_code):
                 change = {
-                    "rows": "the manifest's videos, their absolute paths, weights or buckets differ",
+                    "rows": "the manifest's videos, their paths, weights or buckets differ",
                     "code": "the sampler was edited; if it still chooses the same frames, give "
                     "allow_changed_code=True",
                 }.get(name, f"{name} was {was[name]} and is now {value}")
