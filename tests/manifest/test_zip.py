@@ -239,3 +239,31 @@ def test_rows_keep_their_ids_and_samples_as_their_archives_come_and_go(plain, tm
     assert appended("ab") == (everything, 0, 0)
     assert appended("b", prune=True) == (everything[1:2], 2, 0)
     assert appended("abc") == (everything, 0, 0)
+
+
+def test_a_time_in_another_spelling_asks_for_the_same_samples(plain, tmp_path):
+    root = write(tmp_path / "a.zip", zip_of({"a.mp4": Path(plain).read_bytes()}))
+    options = {"root": root, "sample": "uniform:1", "num_actors": 0, "append": True}
+    for start in ("0:01", "00:00:01.000"):
+        rd.extract([{"uri": "a.mp4", "start": start}], tmp_path / "out", **options)
+    assert [row["start"] for row in extracted_rows(tmp_path / "out")] == [start]
+
+
+def unless_stopped(frames, rows, flag):
+    if Path(flag).exists():
+        raise KeyboardInterrupt
+    return frames
+
+
+def test_an_unfinished_row_is_not_read_where_another_member_now_lies(plain, tmp_path):
+    video, root, flag = Path(plain).read_bytes(), tmp_path / "a.zip", tmp_path / "stop"
+    options = {"root": root, "sample": "uniform:1", "num_actors": 0, "append": True}
+    options |= {"transform": unless_stopped, "transform_kwargs": {"flag": str(flag)}}
+    write(root, zip_of({"a.mp4": video}))
+    flag.touch()
+    with pytest.raises(KeyboardInterrupt):
+        rd.extract(["a.mp4", "c.mp4"], tmp_path / "out", **options)
+    flag.unlink()
+    write(root, zip_of({"c.mp4": video}))
+    assert rd.extract(["a.mp4", "c.mp4"], tmp_path / "out", **options).errors == 1
+    assert [row["uri"] for row in extracted_rows(tmp_path / "out")] == ["c.mp4"]

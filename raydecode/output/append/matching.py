@@ -125,19 +125,20 @@ class Matcher:
         self._pair_by_bytes(onto, among=partner[is_paired & (verdict == Verdict.CHANGED)])
         is_absorbed = ~is_paired & (onto >= 0)
 
-        has_new_values = is_paired & (old.values != new.values[partner])
-        differs = has_new_values | (is_paired & (old.place != new.place[partner]))
-        # A row whose archive has gone stays as it was planned, so that it can come back.
-        is_lost = self._of_pairs(lambda a, b: a.is_valid and not b.is_valid)
-        differs &= ~is_lost
+        # A row whose archive has gone keeps its samples and its place, so that it can come back.
+        is_lost = self._of_pairs(_is_lost)
+        has_new_values = is_paired & ~is_lost & (old.values != new.values[partner])
+        differs = has_new_values | (is_paired & ~is_lost & (old.place != new.place[partner]))
         is_redone = is_paired & np.isin(verdict, (Verdict.UNSURE, Verdict.CHANGED))
         is_redone |= is_missing & old.is_begun & (self._prune | ~old.has_samples)
+        is_redone |= is_lost & ~old.has_samples
         # A row that was gone may lack samples, and a transform is given the row's columns.
         is_redone |= is_paired & ~is_missing & (old.removal == GONE) & old.has_work
         is_redone |= differs & ~is_missing & bool(self._spec.options.transform)
         is_redone |= has_new_values & ~is_missing & bool(self._spec.options.geometry_columns)
 
         removal = self._removals(~is_paired & ~is_absorbed)
+        removal[is_lost & ~is_redone] = GONE
         is_empty = ~old.has_samples & (old.is_begun | (removal == GONE))
         is_dropped = ~is_paired & (is_absorbed | is_empty | self._prune)
         is_moved = is_absorbed | self._of_pairs(lambda a, b: (a.id, a.member) != (b.id, b.member))
@@ -270,7 +271,7 @@ class Matcher:
         pins = spec.storage.content_versions_of(pinned)
 
         def verdict_of(was: Video, now: Video, is_begun: bool) -> Verdict:
-            if was.is_valid and not now.is_valid:
+            if _is_lost(was, now):
                 return Verdict.MISSING
             if now.is_valid and not was.is_valid:
                 self._changed.add(now.label)
@@ -327,15 +328,20 @@ class Matcher:
 
     def _names(self, is_chosen: np.ndarray) -> list[str]:
         """Of these old rows' videos, as they are called now."""
-        partners = self._partner[is_chosen]
-        videos = _videos(self._new, partners[partners >= 0])
-        videos += _videos(self._old, np.flatnonzero(is_chosen)[partners < 0])
+        has_no_new = (self._partner < 0) | self._of_pairs(_is_lost)
+        videos = _videos(self._new, self._partner[is_chosen & ~has_no_new])
+        videos += _videos(self._old, np.flatnonzero(is_chosen & has_no_new))
         return sorted(set(map(str, videos)))
 
 
 def _videos(rows: Rows, positions: Ints) -> list[Video]:
     sources = (rows.sources[each] for each in np.unique(rows.source[positions]))
     return list(dict.fromkeys(video for each in sources for video in each if video.is_valid))
+
+
+def _is_lost(was: Video, now: Video) -> bool:
+    """Whether it was in some archive, and is now in none."""
+    return was.is_valid and not now.is_valid
 
 
 def _size(video: Video) -> int | None:

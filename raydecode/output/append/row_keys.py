@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from raydecode.manifest import Manifest
 from raydecode.manifest import rows as names
+from raydecode.manifest.values import role_numbers
 from raydecode.output.append.changes import versions_in
 from raydecode.output.append.column_types import comparable, is_from_text
 from raydecode.output.commit import errors_of
@@ -27,7 +28,6 @@ from raydecode.stores import index_store
 from raydecode.video.index.model import Ints
 
 _ASKED = (names.FRAME_INDEX, names.TIMESTAMP, names.START, names.END)
-_ASKING_ROLES = ("frame_index", "timestamp", "start", "end")
 _PLACE_ROLES = ("uri", "offset", "length", "descriptor")
 
 
@@ -139,7 +139,10 @@ class Keyer:
         asked = [*_ASKED, *(names.of_camera(names.TIMESTAMP, n) for n in cameras[1:])]
         asked += [names.of_camera(names.PROBLEM, n) for n in cameras]
         if self._manifest.names_members:  # A row whose video is in no archive has no requests.
-            asked = [name for role, name in self._manifest.roles.items() if role in _ASKING_ROLES]
+            numbers = role_numbers(rows, self._manifest.roles)
+            asked = [names.PREFIX + role for role in numbers]
+            for name, values in zip(asked, numbers.values(), strict=True):
+                rows = rows.drop_columns(name).append_column(name, values)
         asked += [name for name in rows.schema.names if name.startswith(names.CLOCK)]
         place = [*self._place, *(names.of_camera(names.URI, n) for n in cameras)]
         return (
