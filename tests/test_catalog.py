@@ -108,6 +108,9 @@ def test_a_span_in_columns_of_other_names_is_not_lost(plain):
     rows = [{"uri": plain, "t0": 1, "t1": 2, "end": "happy"}]
     videos = rd.catalog(rows, columns=columns, num_actors=0)
     assert videos["listed_end"].to_pylist() == ["happy"]
-    for given in (None, columns):
-        table = rd.FrameReader(sample="uniform:2", columns=given).read(videos)
-        assert table["frame_index"].to_pylist() == [31, 43]
+    table = rd.FrameReader(sample="uniform:2").read(videos)
+    assert table["frame_index"].to_pylist() == [31, 43]
+    rows = [{"uri": plain, "start": 3, "listed_start": 4}]
+    videos = rd.catalog(rows, columns={"start": None}, num_actors=0)
+    [row] = rd.FrameReader(sample="uniform:1").read(videos).drop_columns("frame").to_pylist()
+    assert (row["frame_index"], row["listed_listed_start"], row["listed_start"]) == (50, 3, 4)

@@ -20,6 +20,7 @@ from raydecode.jobs.per_video import Task
 from raydecode.jobs.run import executor_for
 from raydecode.manifest import LeRobotManifest, Manifest, Shard
 from raydecode.manifest import rows as names
+from raydecode.manifest.schema import Roles
 from raydecode.manifest.secrets import stored_rows
 from raydecode.options.models import CatalogOptions
 from raydecode.reader.facts import BOX, FACTS, facts_of
@@ -36,7 +37,7 @@ _THREADS = 16
 _MOST_VIDEOS = 1024
 """Of a unit."""
 _ASKING_ROLES = ("offset", "length", "frame_index", "timestamp", "start", "end")
-"""Each gets a column of its usual name, since a job that overlooked one would give other frames."""
+_Columns = dict[str, pa.ChunkedArray]
 
 
 def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False) -> pa.Table:
@@ -45,9 +46,9 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
     rows = pa.concat_tables(table for shard in manifest.shards for table in shard.read())
     own = [name for name in manifest.schema.names if name not in facts.schema.names]
     columns = {name: rows[name] for name in own}
-    usual = {role: rows[manifest.roles[role]] for role in _ASKING_ROLES if role in manifest.roles}
+    places = {}
     if manifest.placed and manifest.num_videos == 1:
-        usual |= {role: rows[names.PREFIX + role] for role in ("uri", "offset", "length")}
+        places = {role: rows[names.PREFIX + role] for role in ("uri", "offset", "length")}
     elif not manifest.placed:
         for camera in range(manifest.num_videos):
             if column := manifest.roles.get(names.of_camera("uri", camera)):
@@ -55,11 +56,25 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
                 columns[column] = (
                     pc.replace_substring_regex(uris, "#[^#]*$", "") if manifest.has_topics else uris
                 )
-    for role, values in usual.items():
-        if role in own and not rows[role].equals(values):
-            columns[f"listed_{role}"] = rows[role]
-        columns[role] = values
+    columns = _in_usual_names(columns, manifest.roles, places)
     return pa.table(columns | dict(zip(facts.schema.names, facts.columns, strict=True)))
+
+
+def _in_usual_names(columns: _Columns, roles: Roles, places: _Columns) -> _Columns:
+    """Names each column by its role, and adds the ``places``. Others make way, as ``listed_``.
+
+    A job would else overlook a span, or take a user's column for one, and give other frames.
+    """
+    renamed = {roles[role]: role for role in _ASKING_ROLES if role in roles}
+    found = {}
+    for name, values in columns.items():
+        new, is_free = renamed.get(name, name), name in renamed or name not in _ASKING_ROLES
+        if not (values.equals(places[new]) if new in places else is_free):
+            new = f"listed_{name}"
+            while new in columns:
+                new = f"listed_{new}"
+        found[new] = values
+    return found | places
 
 
 def facts_by_row(manifest: Manifest, options: CatalogOptions, quiet: bool = False) -> pa.Table:
