@@ -20,8 +20,8 @@ def test_every_awkward_video_is_described_as_a_reader_sees_it(awkward_videos):
                 reader.probe(path)
             assert row["video_error"] == f"{raised.value.kind}: {raised.value.cause}"
             continue
-        info, is_steady = reader.probe(path), row.pop("video_steady")
-        assert not (is_steady and "variable_rate" in path)
+        info, jitter = reader.probe(path), row.pop("video_jitter")
+        assert jitter > 0.5 or "variable_rate" not in path
         assert row == {
             "uri": path,
             "video_width": info.width,

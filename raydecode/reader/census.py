@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from raydecode.errors import OptionError, VideoError
 from raydecode.manifest import Manifest
@@ -28,7 +29,7 @@ from raydecode.sampling import (
 from raydecode.storage import VideoRef
 from raydecode.video import limits
 from raydecode.video.index.model import Floats, Ints
-from raydecode.video.index.timeline import Timeline, between
+from raydecode.video.index.timeline import SLACK_SECONDS, Timeline, between
 from raydecode.video.pixels.geometry import PixelBudget, resized_shape
 from raydecode.video.pixels.placement import shape_of
 
@@ -36,7 +37,7 @@ _OF_TIME, _OF_SIZE = (
     ("video_frames", "video_fps", "video_duration"),
     ("video_height", "video_width"),
 )
-_ASPECT, _STEADY = "video_pixel_aspect", "video_steady"
+_ASPECT, _JITTER = "video_pixel_aspect", "video_jitter"
 _THREADS = 8
 
 TimelineOf = Callable[[VideoRef], Timeline | None]
@@ -46,8 +47,8 @@ TimelineOf = Callable[[VideoRef], Timeline | None]
 class Census:
     """Counts a job's samples a table of rows at a time.
 
-    It opens a video only if a row has a span of it and its rate varies, since the catalog then
-    doesn't tell which frames lie in the span.
+    It opens a video only if a row has a span of it, and its frames come too unevenly for the
+    catalog to tell which of them lie in that.
 
     Raises:
         OptionError: Only decoding tells which samples there are.
@@ -83,8 +84,8 @@ class Census:
     def columns(self) -> list[str]:
         """The catalog's columns that it needs."""
         aspect = [_ASPECT] * (self._needs_size and self._spec.options.square_pixels)
-        steady = [_STEADY] * self._places_spans
-        return [*_OF_TIME * self._needs_time, *steady, *_OF_SIZE * self._needs_size, *aspect]
+        jitter = [_JITTER] * self._places_spans
+        return [*_OF_TIME * self._needs_time, *jitter, *_OF_SIZE * self._needs_size, *aspect]
 
     def total(self) -> int | None:
         """The samples of an epoch in which nothing fails, if the options or a catalog tell."""
@@ -132,9 +133,8 @@ class Census:
     def _uneven_spans(
         self, rows: pa.Table, timeline_of: TimelineOf
     ) -> list[tuple[int, tuple[int, int]]]:
-        """`_sample` of each row with a span of a video whose rate varies, after its position."""
-        has_span = np.asarray(pc.or_(rows[names.START].is_valid(), rows[names.END].is_valid()))
-        uneven = np.flatnonzero(has_span & (_numbers(rows, [_STEADY])[:, 0] == 0))
+        """`_sample` of each row whose span is in doubt, after its position."""
+        uneven = np.flatnonzero(_is_in_doubt(rows))
 
         def of_video(found: tuple[VideoRef, Ints]) -> list[tuple[int, tuple[int, int]]]:
             whole, starts, ends = timeline_of(found[0]), rows[names.START], rows[names.END]
@@ -176,6 +176,18 @@ class Census:
         if isinstance(size, PixelBudget):
             size = size.for_clip(length or self._spec.pixel_columns[0].frames)
         return Form(length or None, resized_shape((height, width), size) if height else None)
+
+
+def _is_in_doubt(rows: pa.Table) -> NDArray[np.bool_]:
+    """Whether a row's span may hold other frames than it would at a steady rate.
+
+    A small jitter, as of times in whole milliseconds, matters only if an edge lies within it.
+    """
+    fps, jitter, *edges = _numbers(rows, ("video_fps", _JITTER, names.START, names.END)).T
+    with np.errstate(all="ignore"):  # A bad row may have any numbers.
+        frames = (np.array(edges) - np.minimum(SLACK_SECONDS, 0.5 / fps)) * fps
+        is_near = abs(frames - frames.round()) <= jitter * fps
+    return np.asarray((is_near | (np.isfinite(frames) & (jitter > SLACK_SECONDS))).any(axis=0))
 
 
 def _numbers(rows: pa.Table, columns: Iterable[str]) -> Floats:

@@ -17,7 +17,7 @@ from raydecode.video.container.probe import probe_header
 from raydecode.video.decode.backends import BackendName
 from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.model import VideoIndex, index_by_timestamp
-from raydecode.video.index.timeline import SLACK_SECONDS, Timeline
+from raydecode.video.index.timeline import Timeline
 from raydecode.video.pixels import hdr
 from raydecode.video.pixels.images import upright_shape
 from raydecode.video.pixels.spec import PixelSpec
@@ -29,7 +29,7 @@ FACTS = pa.schema(
         "video_frames": pa.int64(),
         "video_fps": pa.float64(),
         "video_duration": pa.float64(),
-        "video_steady": pa.bool_(),
+        "video_jitter": pa.float64(),
         "video_codec": pa.string(),
         "video_has_audio": pa.bool_(),
         "video_hdr": pa.bool_(),
@@ -91,7 +91,7 @@ def _described(index: VideoIndex, look: Appearance) -> dict[str, Any]:
         "video_frames": index.num_frames,
         "video_fps": fps,
         "video_duration": index.duration,
-        "video_steady": bool(off_time.max() <= SLACK_SECONDS),
+        "video_jitter": float(off_time.max()),
         "video_codec": stream.codec.name,
         "video_has_audio": any(each.type == "audio" for each in look.streams),
         "video_hdr": look.is_hdr,

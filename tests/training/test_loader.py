@@ -18,6 +18,7 @@ from raydecode.training import roster
 from raydecode.training.batches import Part, joined
 from raydecode.training.schedule import permuted
 from raydecode.video import synthetic
+from tests.support.awkward import ffmpeg
 from tests.support.tables import rows_of
 
 LEROBOT = Path(__file__).parents[1] / "data/lerobot/v3.0"
@@ -323,7 +324,7 @@ def test_spans_of_a_video_whose_rate_varies_give_all_their_samples(awkward_video
     wanted = rd.FrameReader(**options).read(rows)
     frames = "clip_frame_index" if "clips" in sample else "frame_index"
     catalog = rd.catalog(rows, num_actors=0)
-    assert catalog["video_steady"].to_pylist() == [False] * 4 + [True]
+    assert [each > 1e-6 for each in catalog["video_jitter"].to_pylist()] == [True] * 4 + [False]
     for manifest in (rows, catalog):
         batches = list(loader(manifest, on_error="raise", **options))
         found = [(b["row_id"].item(), b[frames][0].tolist()) for b in batches]
@@ -350,3 +351,10 @@ def test_shapes_that_fill_no_step_are_warned_of_once(mixed, caplog):
     with loader(videos, **options) as each:
         assert [len(real(each)) for _ in range(2)] == [3, 3]
     assert caplog.text.count("shapes of 1 of the samples fill no step, so no epoch") == 1
+
+
+def test_spans_are_counted_exactly_where_times_are_whole_milliseconds(tmp_path):
+    ffmpeg("-f lavfi -i testsrc2=32x32:r=30000/1001:d=1", video := tmp_path / "a.mkv")
+    rows = [{"uri": str(video), "start": ms / 1000, "end": 0.5} for ms in range(480)]
+    options = {"sample": "every:1", "size": (8, 8), "backend": "pyav"}
+    assert len(loader(rows, **options)) == len(rd.FrameReader(**options).read(rows))
