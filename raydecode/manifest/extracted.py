@@ -23,9 +23,9 @@ def is_extracted(names: Collection[str]) -> bool:
 def check_first_camera(names: Collection[str], first: str, source: object) -> None:
     """Refuses another first camera than the extraction's, whose frames its rows number."""
     pictured = {name.removesuffix("_height") for name in names if not name.endswith(_NOT_PIXELS)}
-    cameras = (name for name in pictured if name[:1] == "/" or f"{name}_uri" in names)
-    firsts = [name for name in cameras if f"{name}_frame_index" not in names]
-    if f"{first}_frame_index" in names or (firsts and first not in firsts):
+    firsts = [name for name in pictured if name[:1] == "/" and f"{name}_frame_index" not in names]
+    was_further = f"{first}_frame_index" in names and f"{first}_frame_time" in names
+    if was_further or (first[:1] == "/" and firsts and first not in firsts):
         whose = firsts[0] if len(firsts) == 1 else "another camera"
         raise ManifestError(
             f"{source} holds an extraction's rows, which number the frames of {whose}, not of "

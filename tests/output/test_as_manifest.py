@@ -206,7 +206,7 @@ def test_one_cameras_frame_numbers_are_never_taken_for_anothers(plain, tmp_path)
         (pq.read_table(both), ["/b"], "/a"),
         (pq.read_table(both).drop_columns(["/a", "/a_height"]), ["/b", "/a"], "another camera"),
         (pq.read_table(one), ["/a", "/b"], "/b"),
-        (pq.read_table(pair), ["b"], "a"),
+        (pq.read_table(pair), ["b"], "another camera"),
     ):
         with pytest.raises(rd.ManifestError, match=f"number the frames of {whose},"):
             rd.FrameReader(cameras=cameras).read(rows)
