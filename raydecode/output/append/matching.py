@@ -44,13 +44,13 @@ class Fates:
 def by_place(old: Rows, new: Rows) -> Ints:
     """For each old row, the position of the new one whose video lies where its own did, or -1.
 
-    A name that is looked up in archives counts as a place too, as its archive may come or go.
+    A name that is looked up in archives counts before its place, as its archive may come or go.
     """
     partner = np.full(len(old.row_id), -1)
     keys: list[Key] = [
+        lambda v: v.label if v.is_looked_up else None,
         lambda v: None if v.is_looked_up and not v.is_valid else (v.id, v.member),
         lambda v: (v.id.uri, v.member) if v.member else None,
-        lambda v: v.label if v.is_looked_up else None,
     ]
     for key in keys:
         _pair(partner, old, new, key, key)
