@@ -45,6 +45,8 @@ _MESSAGE = struct.Struct("<BQH4xQ8x")
 """And in a message: its channel and its log time."""
 _INDEX = struct.Struct("<BQHI")
 """And in a message index: its channel, and the bytes of its pairs."""
+_PAIR_BYTES = 16
+"""A message's log time, and its place in the chunk."""
 _SEQUENCE = struct.Struct("<BQHI")
 """A message again: its channel and its sequence number."""
 _SALVAGE_BYTES = 4096
@@ -180,23 +182,25 @@ class Log:
                 if not start < stop <= min(start + MAX_CHUNK_BYTES, self._source.size):
                     return None
                 found.append((chunk, (start, stop)))
-        rows, count = [np.empty((0, len(Places._fields)), np.int64)], 0
+        pairs, count = [], 0
         indexes = read_ranges(self._source, [span for _, span in found])
-        for (chunk, _), data in zip(found, indexes, strict=True):
+        for data in indexes:
             watchdog.beat()
             opcode, _, channel, size = _INDEX.unpack(data[: _INDEX.size].ljust(_INDEX.size))
-            is_whole = not size % 16 and size <= len(data) - _INDEX.size
+            is_whole = not size % _PAIR_BYTES and size <= len(data) - _INDEX.size
             if opcode != Opcode.MESSAGE_INDEX or channel not in topic.channels or not is_whole:
                 return None
-            pairs = np.frombuffer(data, "<i8", size // 8, _INDEX.size).reshape(-1, 2)
-            record = np.broadcast_to([chunk.chunk_start_offset, chunk.chunk_length], pairs.shape)
-            rows.append(np.column_stack([record, pairs[:, ::-1]]))
-            limits.check_count(count := count + len(pairs), "messages")
+            pairs.append(data[_INDEX.size : _INDEX.size + size])
+            limits.check_count(count := count + size // _PAIR_BYTES, "messages")
         for statistics in self._records[Statistics]:
             counts = statistics.channel_message_counts
             if counts and count != sum(counts.get(n, 0) for n in topic.channels):
                 return None
-        return np.concatenate(rows)
+        records = [(chunk.chunk_start_offset, chunk.chunk_length) for chunk, _ in found]
+        counts_in = np.array([len(each) // _PAIR_BYTES for each in pairs], np.int64)
+        chunks = np.array(records, np.uint64).view(np.int64).reshape(-1, 2).repeat(counts_in, 0)
+        times, within = np.frombuffer(b"".join(pairs), "<i8").reshape(-1, 2).T
+        return np.column_stack([chunks, within, times])
 
     def _walk(self) -> dict[int, array[int]]:
         """Reads every record. Gives the places of each camera's channel, four numbers each."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from itertools import takewhile
+from functools import cached_property, partial
+from itertools import chain, islice, takewhile
 
 import numpy as np
 
@@ -42,7 +42,6 @@ from raydecode.video.index.plan import Cost, Run, plan
 from raydecode.video.picture import BT2020, Picture
 from raydecode.video.pixels.spec import PixelSpec
 
-_RUNS_A_THREAD = 8
 _PAUSE = 1.25
 """In frame periods. A lost message makes 2, give or take the jitter."""
 _HINT_REACH = 8
@@ -183,46 +182,44 @@ class LoggedVideo(FrameSource):
         self._pictures.expect(numbers.tolist())
 
     def _on_threads(self, frames: Ints, spec: PixelSpec) -> Iterator[Framed]:
-        """Shares out a few GOPs at a time. From any fault on, one thread finds what is lost."""
+        """Shares out the runs. From a fault on, or a run too large to hold, one thread decodes."""
         done = 0
         if self.stream.codec.pixel_format != "yuv420p" or self.stream.codec.color_space in BT2020:
             _ = self.appearance  # HDR needs it, and threads may not fetch.
         with despite_damage(), suppress(IndexMismatch):
-            while done < len(frames):
-                runs = self._runs(frames[done:], _RUNS_A_THREAD * self._threads)
-                if not threads.can_share(self, runs, spec):
-                    break
-                for run in runs:
-                    # A run is drained at its end, which would hide a B-frame that follows it.
-                    first, last = run.packets[[0, -1]].tolist()
-                    self._inspector.inspect(self._pictures.data(first), False)
-                    check_order(self._pictures, self._inspector, first, last + 2)
-                data = (
-                    self._packet(n, run.packets[0]) for run in runs for n in run.packets.tolist()
-                )
-                shared = threads.decode_runs(
-                    self, runs, data, self._new_decoder, spec, self._threads, self._stats
-                )
-                for framed in shared:
+            later = takewhile(partial(threads.fits, self, spec), self._runs(frames))
+            if len(first := list(islice(later, 2))) > 1:
+                runs, count = chain(first, later), self._threads
+                for framed in threads.decode_runs(
+                    self, runs, self._packets_of, self._new_decoder, spec, count, self._stats
+                ):
                     yield framed
                     done += 1
         yield from self._as_frames(map(self._decoded, frames[done:].tolist()), spec)
 
-    def _runs(self, frames: Ints, most: int) -> list[Run]:
-        """The runs of the first of these frames, each from the keyframe before it."""
+    def _runs(self, frames: Ints) -> Iterator[Run]:
+        """The runs of these frames, each from the keyframe before it."""
         numbers, first = self.index.frame_packet, int(self.index.frame_packet[0])
-        found: list[tuple[int, list[int]]] = []
+        keyframe, reached, own = -1, -1, list[int]()
         for frame in map(int, frames):
-            start, reached = int(numbers[frame]), numbers[found[-1][1][-1]] if found else -1
+            start = int(numbers[frame])
             while start > max(reached, first) and not self._flags_of(start) & START:
                 start -= 1
-            if start == reached:
-                found[-1][1].append(frame)
-            elif len(found) < most:
-                found.append((start, [frame]))
-            else:
-                break
-        return [Run(np.arange(start, numbers[own[-1]] + 1), np.array(own)) for start, own in found]
+            if start != reached:
+                if own:
+                    yield Run(np.arange(keyframe, reached + 1), np.array(own))
+                keyframe, own = start, []
+            own.append(frame)
+            reached = int(numbers[frame])
+        if own:
+            yield Run(np.arange(keyframe, reached + 1), np.array(own))
+
+    def _packets_of(self, run: Run) -> list[bytes]:
+        first, last = run.packets[[0, -1]].tolist()
+        # A run is drained at its end, which would hide a B-frame that follows it.
+        self._inspector.inspect(self._pictures.data(first), False)
+        check_order(self._pictures, self._inspector, first, last + 2)
+        return [self._packet(number, first) for number in range(first, last + 1)]
 
     def _decoded(self, frame: int) -> Decoded:
         number = int(self.index.frame_packet[frame])

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from raydecode.video.index.model import (
     VideoIndex,
     index_by_timestamp,
 )
-from raydecode.video.index.plan import Plan, plan, with_lead_in
+from raydecode.video.index.plan import Plan, Run, plan, with_lead_in
 from raydecode.video.picture import Picture
 from raydecode.video.pixels.frame import Frame
 from raydecode.video.pixels.spec import PixelSpec
@@ -159,11 +160,14 @@ class OpenVideo(FrameSource):
     def _decode_plan(
         self, frames: Ints, chosen: Plan, data: Iterator[bytes], spec: PixelSpec | None = None
     ) -> Iterator[tuple[int, Any]]:
+        def packets_of(run: Run) -> Iterator[bytes]:
+            return islice(data, len(run.packets))
+
         def pictures() -> Iterator[tuple[int, Picture | Frame]]:
             index, runs = self.index, chosen.runs
             if spec and self._threads > 1 and threads.can_share(self, runs, spec):
                 yield from threads.decode_runs(
-                    self, runs, data, self._new_seeker, spec, self._threads, self._stats
+                    self, runs, packets_of, self._new_seeker, spec, self._threads, self._stats
                 )
                 return
             if self._decoder is None or not self._decoder.is_idle:

@@ -3,9 +3,8 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 
 from raydecode.stats import Stats, add_counts, take_counts
 from raydecode.video.bitstream import Inspection
@@ -29,25 +28,32 @@ class _Stopped(Exception):
 
 def can_share(video: FrameSource, runs: Sequence[Run], spec: PixelSpec) -> bool:
     """Whether there are several runs, and each is small enough to be held whole."""
-    return len(runs) > 1 and max(_bytes_held(video, runs, spec)) <= AHEAD_BYTES
+    return len(runs) > 1 and all(fits(video, spec, run) for run in runs)
 
 
-def _bytes_held(video: FrameSource, runs: Sequence[Run], spec: PixelSpec) -> list[int]:
+def fits(video: FrameSource, spec: PixelSpec, run: Run) -> bool:
+    return _bytes_held(video, spec, run) <= AHEAD_BYTES
+
+
+def _bytes_held(video: FrameSource, spec: PixelSpec, run: Run) -> int:
     height, width = spec.shape_for(video.index.survey.picture_size, video)
-    frame_bytes, sizes = spec.layout.nbytes * height * width, video.index.packets.size
-    return [frame_bytes * len(run.frames) + int(sizes[run.packets].sum()) for run in runs]
+    frames = spec.layout.nbytes * height * width * len(run.frames)
+    return frames + int(video.index.packets.size[run.packets].sum())
 
 
 def decode_runs(
     video: FrameSource,
-    runs: Sequence[Run],
-    data: Iterator[bytes],
+    runs: Iterable[Run],
+    packets_of: Callable[[Run], Iterable[bytes]],
     new_decoder: NewDecoder,
     spec: PixelSpec,
     threads: int,
     stats: Stats,
 ) -> Iterator[tuple[int, Frame]]:
-    """The runs' frames in order, converted. An exception comes where it would on one thread."""
+    """The runs' frames in order, converted. A decoder's error comes where it would on one thread.
+
+    The calling thread takes the runs and their packets as they are needed, while the others decode.
+    """
     index, own, stop = video.index, threading.local(), threading.Event()
 
     def unless_stopped(packets: list[bytes]) -> Iterator[bytes]:
@@ -70,27 +76,26 @@ def decode_runs(
             return done, error, take_counts(own.stats)
         return done, None, take_counts(own.stats)
 
-    waiting = deque(zip(runs, _bytes_held(video, runs, spec), strict=True))
+    def oldest() -> Iterator[tuple[int, Frame]]:
+        frames, error, counts = started.popleft()[0].result()
+        add_counts(stats, counts)
+        yield from frames
+        if error:
+            raise error
+
     started: deque[tuple[Future[_Done], int]] = deque()
-    pool, held = ThreadPoolExecutor(threads, "raydecode-decode"), 0
+    pool = ThreadPoolExecutor(threads, "raydecode-decode")
     try:
-        while waiting or started:
+        for run in runs:
+            nbytes = _bytes_held(video, spec, run)
             # Runs differ in length, so there are some to spare behind a long one.
-            while waiting and len(started) < 4 * threads:
-                if started and held + waiting[0][1] > AHEAD_BYTES:
-                    break
-                run, nbytes = waiting.popleft()
-                packets = list(islice(data, len(run.packets)))
-                started.append((pool.submit(decode, run, packets), nbytes))
-                held += nbytes
-            future, nbytes = started.popleft()
-            pictures, error, counts = future.result()
-            add_counts(stats, counts)
-            yield from pictures
-            if error:
-                raise error
-            held -= nbytes
-            del future, pictures
+            while started and (
+                len(started) == 4 * threads or nbytes + sum(n for _, n in started) > AHEAD_BYTES
+            ):
+                yield from oldest()
+            started.append((pool.submit(decode, run, list(packets_of(run))), nbytes))
+        while started:
+            yield from oldest()
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
