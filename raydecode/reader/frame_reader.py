@@ -21,14 +21,13 @@ from raydecode.manifest.rows import ROW_ID, no_rows
 from raydecode.manifest.values import resolve_uri
 from raydecode.options import validated
 from raydecode.options.models import FrameOptions, ReaderKeywords
-from raydecode.reader.columns.arrow import shape_of
 from raydecode.reader.engine import Engine
 from raydecode.reader.opener import choose_backend
 from raydecode.reader.requests import OPEN_END, Requests, WorkUnit, videos_at
 from raydecode.reader.samples import Batch, apply_on_error
 from raydecode.reader.spec import JobSpec, make_spec, manifest_of
 from raydecode.reader.stages.clips import mixed_sizes
-from raydecode.reader.stages.transform import as_torch, draws
+from raydecode.reader.stages.transform import draws
 from raydecode.reader.table import to_table
 from raydecode.reader.video_info import VideoInfo, describe
 from raydecode.stats import Once, Stats, advise
@@ -37,6 +36,7 @@ from raydecode.storage.source import given_video
 from raydecode.video.decode.source import FrameSource
 from raydecode.video.index.model import Floats, Ints
 from raydecode.video.limits import is_whole
+from raydecode.video.pixels import images
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -257,17 +257,10 @@ class FrameReader:
         rows = _row(uri if video.is_in_file else video.uri, video.offset, video.length, len(row))
         rows |= {"frame_index": indices, ROW_ID: row}
         unit = WorkUnit(pa.table(rows if options.transform else {}))
-        frames: list[Any] = [None] * len(indices)
-        for batch in apply_on_error(self._engine().read(spec, unit, [requests]), "raise"):
-            if isinstance(batch, Batch):
-                if batch.dropped or batch.results:
-                    raise OptionError("the transform names its results or drops frames; use read")
-                for at, frame in zip(batch.samples.row.tolist(), batch.pixels[0], strict=True):
-                    frames[at] = frame
+        outcomes = apply_on_error(self._engine().read(spec, unit, [requests]), "raise")
+        frames = _stacked((each for each in outcomes if isinstance(each, Batch)), len(row), video)
         advise(self.stats, self._once)
-        if len(shapes := {shape_of(frame) for frame in frames}) > 1:
-            raise mixed_sizes("the frames", shapes).of(video)
-        return as_torch(frames)
+        return frames
 
     @contextmanager
     def _open(self, key: VideoRef) -> Iterator[FrameSource]:
@@ -373,3 +366,20 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def _stacked(batches: Iterable[Batch], count: int, video: VideoRef) -> Tensor:
+    """Each row's frame, in one tensor. They are copied as they come, so none is held for long."""
+    import torch
+
+    stacked: Any = None
+    for batch in batches:
+        if batch.dropped or batch.results:
+            raise OptionError("the transform names its results or drops frames; use read")
+        for at, frame in zip(batch.samples.row.tolist(), batch.pixels[0], strict=True):
+            if stacked is None:
+                stacked = images.empty_like(frame, (count, *frame.shape))
+            if frame.shape != stacked.shape[1:]:
+                raise mixed_sizes("the frames", {frame.shape, stacked.shape[1:]}).of(video)
+            images.copy_into(stacked[at, ...], frame)
+    return torch.as_tensor(stacked)

@@ -16,7 +16,7 @@ from raydecode.options.models import Encoding
 from raydecode.reader import budget
 from raydecode.video import mp4_clip
 from raydecode.video.pixels.color import DEPTH, LAYOUTS
-from raydecode.video.pixels.images import copy_into
+from raydecode.video.pixels.images import copy_into, empty_like
 
 SUFFIXES = {"jpeg": ".jpg", "png": ".png", "mp4": ".mp4"}
 _LARGEST_JPEG_SIDE = 65_500
@@ -32,11 +32,8 @@ def shape_of(sample: Any) -> tuple[int, ...]:
 def stack(samples: Sequence[Any]) -> NDArray[Any]:
     """Copy samples of one shape into a new array. A None leaves zeros."""
     first = next(sample for sample in samples if sample is not None)
-    dtype = np.dtype((first[0] if isinstance(first, list) else first).dtype)
-    shape = (len(samples), *shape_of(first))
-    # Arrow's pool keeps freed memory, which spares the page faults of a fresh array.
-    buffer = pa.allocate_buffer(math.prod(shape) * dtype.itemsize)
-    stacked: NDArray[Any] = np.frombuffer(buffer, dtype).reshape(shape)
+    like = np.asarray(first[0] if isinstance(first, list) else first)
+    stacked: NDArray[Any] = empty_like(like, (len(samples), *shape_of(first)))
     for at, sample in enumerate(samples):
         if isinstance(sample, list):
             for frame, place in zip(sample, stacked[at], strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
@@ -56,14 +57,24 @@ def pooled(image: Image) -> Image:
     """
     if not isinstance(image, np.ndarray):
         return image
-    copy: Pixels = np.ndarray(image.shape, image.dtype, pa.allocate_buffer(image.nbytes))
+    copy: Pixels = empty_like(image, image.shape)
     copy_into(copy, image)
     return copy
 
 
+def empty_like(image: Any, shape: tuple[int, ...]) -> Any:
+    """Room for values of an image's type, on its device.
+
+    On the host it is in Arrow's pool, which keeps freed memory, and so spares page faults.
+    """
+    if not isinstance(image, np.ndarray | np.generic):
+        return image.new_empty(shape)
+    return np.ndarray(shape, image.dtype, pa.allocate_buffer(math.prod(shape) * image.itemsize))
+
+
 def copy_into(target: Any, source: Any) -> None:
-    is_packed = source.ndim != 3 or (source.strides[1] > 0 and source.strides[2] == source.itemsize)
-    if is_packed or source.shape[2] > 4:
+    is_image = isinstance(source, np.ndarray) and source.ndim == 3 and source.shape[2] <= 4
+    if not is_image or (source.strides[1] > 0 and source.strides[2] == source.itemsize):
         target[...] = source
     else:
         # NumPy would copy a mirrored or planar image three bytes at a time, which is much slower.
