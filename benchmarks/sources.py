@@ -78,7 +78,7 @@ def _write_log(path: Path, codec: str, packets: Sequence[bytes], seconds: int) -
 
 @main.command()
 @click.option("--seconds", type=click.IntRange(min=4), default=600, show_default=True)
-@click.option("--repeats", type=click.IntRange(min=1), default=5, show_default=True)
+@click.option("--repeats", type=click.IntRange(min=1), default=21, show_default=True)
 def mcap(seconds: int, repeats: int) -> None:
     """Opening a log and reading 32 scattered frames of a camera, on one core and on all."""
     import mcap_frames
@@ -105,9 +105,11 @@ def mcap(seconds: int, repeats: int) -> None:
                 os.sched_setaffinity(0, sorted(cores)[:threads])
                 runs = [[_timed(read, threads) for read in (ours, theirs)] for _ in range(repeats)]
                 own, other = map(median, zip(*runs, strict=True))
+                # A run is compared with its neighbour, as a shared machine's speed drifts.
+                low, ratio, high = np.percentile([b / a for a, b in runs], [25, 50, 75])
                 click.echo(
                     f"{codec}, {path.stat().st_size >> 20} MiB, {threads} cores: {own:.2f} s, and "
-                    f"mcap-frames {other:.2f} s: {other / own:.2f}"
+                    f"mcap-frames {other:.2f} s: {ratio:.2f} (quartiles {low:.2f} and {high:.2f})"
                 )
 
 
