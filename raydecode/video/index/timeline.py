@@ -86,19 +86,28 @@ class Timeline:
         """A frame that lasts longer than this is a still, as in a screen recording."""
         return min(1.5 * self.frame_seconds, _STILL_SECONDS)
 
+    @property
+    def jitter(self) -> float:
+        """The most seconds by which a frame of the whole video is off its average rate."""
+        whole = self._whole or self
+        return float(abs(whole.times - np.arange(whole.num_frames) / whole.fps).max())
+
     @cached_property
     def is_steady(self) -> bool:
         """Whether the whole video has a constant rate, give or take half a frame, and no still."""
         if self._whole:
             return self._whole.is_steady
-        on_time = np.arange(self.num_frames) / self.fps
-        is_on_time = abs(self.times - on_time).max() < 0.5 / self.fps
+        is_on_time = self.jitter < 0.5 / self.fps
         return bool(is_on_time and np.diff(self.times, append=self.end).max() <= self.still_seconds)
 
     @cached_property
     def _slack(self) -> float:
-        # High-speed video has frames closer together than the usual slack.
-        return min(SLACK_SECONDS, 0.5 / self.fps)
+        return float(slack_at(self.fps))
+
+
+def slack_at(fps: Floats | float) -> Floats:
+    """How early a time may be, and still name a frame. High-speed video needs less than usual."""
+    return np.asarray(np.minimum(SLACK_SECONDS, 0.5 / fps))
 
 
 def between(whole: Timeline, start: float | None, end: float | None) -> Timeline:
