@@ -222,11 +222,7 @@ def catalog(as_json: bool, verbose: bool, **flags: Any) -> None:
     destination = check_destination(path, options.storage_options)
     opened = manifest_of(manifest, options)
     table = catalog_of(opened, options, quiet=not verbose)
-    write_catalog(
-        table,
-        "uri" if opened.placed and opened.num_videos == 1 else opened.roles.get("uri"),
-        *destination,
-    )
+    write_catalog(table, opened, *destination)
     errors = len(table) - table["video_error"].null_count
     line = f"Wrote {display.counted(len(table), 'row')} to {redact(path)}; {errors:,} are bad."
     show(as_json, {"catalog": redact(path), "rows": len(table), "errors": errors}, [line])

@@ -20,23 +20,25 @@ from raydecode.jobs.per_video import Task
 from raydecode.jobs.run import executor_for
 from raydecode.manifest import LeRobotManifest, Manifest, Shard
 from raydecode.manifest import rows as names
-from raydecode.manifest.schema import Roles
+from raydecode.manifest.schema import INTEGER_ROLES, TIME_ROLES, Roles
 from raydecode.manifest.secrets import stored_rows
 from raydecode.options.models import CatalogOptions
-from raydecode.reader.facts import BOX, FACTS, facts_of
+from raydecode.reader.facts import BOX, FACTS, facts_of, timeline_of
 from raydecode.reader.requests import WorkUnit, by_video, videos_at
-from raydecode.reader.spec import storage_for
+from raydecode.reader.spec import JobSpec, storage_for
 from raydecode.runtime.guard import CrashGuard, Protection
 from raydecode.stats import Stats
-from raydecode.storage import Storage, versioned
+from raydecode.storage import Storage, VideoRef, versioned
 from raydecode.storage.folder import Folder
 from raydecode.storage.urls import StorageOptions, absolute, is_local
 from raydecode.video.decode.backends import BackendName
+from raydecode.video.index.timeline import Timeline
 
 _THREADS = 16
 _MOST_VIDEOS = 1024
 """Of a unit."""
-_ASKING_ROLES = ("offset", "length", "frame_index", "timestamp", "start", "end")
+_ASKING_ROLES = INTEGER_ROLES + TIME_ROLES
+_PASSING_KINDS = ("unreachable", "timed_out", "changed")
 _Columns = dict[str, pa.ChunkedArray]
 
 
@@ -47,7 +49,7 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
     own = [name for name in manifest.schema.names if name not in facts.schema.names]
     columns = {name: rows[name] for name in own}
     places = {}
-    if manifest.placed and manifest.num_videos == 1:
+    if _gains_places(manifest):
         places = {role: rows[names.PREFIX + role] for role in ("uri", "offset", "length")}
     elif not manifest.placed:
         for camera in range(manifest.num_videos):
@@ -58,6 +60,11 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
                 )
     columns = _in_usual_names(columns, manifest.roles, places)
     return pa.table(columns | dict(zip(facts.schema.names, facts.columns, strict=True)))
+
+
+def _gains_places(manifest: Manifest) -> bool:
+    """Whether its catalog gets ``uri``, ``offset`` and ``length``, which its own columns lack."""
+    return manifest.placed and manifest.num_videos == 1
 
 
 def _in_usual_names(columns: _Columns, roles: Roles, places: _Columns) -> _Columns:
@@ -96,6 +103,38 @@ def facts_by_row(manifest: Manifest, options: CatalogOptions, quiet: bool = Fals
     return facts.sort_by(names.ROW_ID).drop_columns(names.ROW_ID)
 
 
+class RankProbes:
+    """Probes a `Loader`'s videos, as each of its ranks does.
+
+    It raises for a fault that another rank may not have met, as they would take different steps.
+    """
+
+    def __init__(self, manifest: Manifest, spec: JobSpec, ranks: int) -> None:
+        self._manifest, self._spec, self._is_alone = manifest, spec, ranks == 1
+        shared = {name: each for name, each in spec.options if name in CatalogOptions.model_fields}
+        self._options = CatalogOptions.model_construct(**shared)
+
+    def facts(self) -> pa.Table:
+        facts = facts_by_row(self._manifest, self._options)
+        for error in facts["video_error"].drop_null().to_pylist():
+            self._refuse_passing(error, "make a catalog, and give that as the manifest")
+        return facts
+
+    def timeline(self, video: VideoRef) -> Timeline | None:
+        try:
+            return timeline_of(video, self._spec.storage, self._options, self._spec.backend)
+        except VideoError as error:
+            self._refuse_passing(f"{error.kind}: {error.of(video)}", "try again")
+            return None
+
+    def _refuse_passing(self, error: str, remedy: str) -> None:
+        if error.startswith(_PASSING_KINDS) and not self._is_alone:
+            raise RunError(
+                f"a video could not be probed ({error}), though another rank may have read it; "
+                f"{remedy}"
+            )
+
+
 def check_destination(path: str, storage_options: StorageOptions | None) -> tuple[Folder, str]:
     """The folder and the name of a catalog's file. It may replace nothing but a catalog."""
     place, name = posixpath.split(absolute(path))
@@ -114,8 +153,9 @@ def check_destination(path: str, storage_options: StorageOptions | None) -> tupl
     return folder, name
 
 
-def write_catalog(table: pa.Table, uri: str | None, folder: Folder, name: str) -> None:
-    """Writes it without the secrets of the URLs in its column ``uri``, wherever else they are."""
+def write_catalog(table: pa.Table, manifest: Manifest, folder: Folder, name: str) -> None:
+    """Writes a manifest's catalog without the secrets of its videos' URLs, in any column."""
+    uri = "uri" if _gains_places(manifest) else manifest.roles.get("uri")
     rows = stored_rows(table.append_column(names.URI, table[uri]) if uri else table)
     stamp = versioned.stamped(table.schema, versioned.CATALOG_FORMAT).metadata
     sink = pa.BufferOutputStream()
