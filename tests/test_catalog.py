@@ -1,10 +1,12 @@
 import json
+from pathlib import Path
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
 import raydecode as rd
+from raydecode.video import synthetic
 from tests.support import awkward
 from tests.support.command import invoke
 from tests.support.tables import collected
@@ -33,6 +35,7 @@ def test_every_awkward_video_is_described_as_a_reader_sees_it(awkward_videos):
             "video_has_audio": any(each.type == "audio" for each in info.streams),
             "video_hdr": bool(info.hdr_transfer),
             "video_pixel_aspect": info.pixel_aspect,
+            "video_stored_bytes": Path(path).stat().st_size,
             "video_error": None,
         }
 
@@ -58,6 +61,10 @@ def test_black_bars_are_found_and_can_be_cut_off(tmp_path):
     assert videos["video_box"].to_pylist() == [[16, 16, 112, 56], [0, 0, 64, 48]]
     table = rd.FrameReader(columns={"box": "video_box"}, sample="uniform:1").read(videos[:1])
     assert table["frame"].type.shape == [40, 96, 3]
+    awkward.ffmpeg("-y -f lavfi -i testsrc2=128x72:d=1", tmp_path / "barred.mp4")
+    with pytest.raises(rd.VideoError, match="make a new catalog"):
+        rd.FrameReader(columns={"box": "video_box"}, sample="uniform:1").read(videos[:1])
+    assert len(rd.FrameReader(sample="uniform:1").read(videos[:1])) == 1
 
 
 @pytest.mark.slow
@@ -114,3 +121,14 @@ def test_a_span_in_columns_of_other_names_is_not_lost(plain):
     videos = rd.catalog(rows, columns={"start": None}, num_actors=0)
     [row] = rd.FrameReader(sample="uniform:1").read(videos).drop_columns("frame").to_pylist()
     assert (row["frame_index"], row["listed_listed_start"], row["listed_start"]) == (50, 3, 4)
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_dataset_that_is_counted_by_a_catalog_fails_a_replaced_video(tmp_path):
+    (path := tmp_path / "a.mp4").write_bytes(synthetic.encoded("libx264", 3, (32, 48)))
+    videos = rd.catalog(tmp_path, num_actors=0)
+    path.write_bytes(synthetic.encoded("libx264", 12, (32, 48)))
+    options = {"sample": "every:1", "backend": "pyav", "num_actors": 1, "keep_columns": ["uri"]}
+    with pytest.raises(Exception, match="make a new catalog"):
+        collected(rd.read_frames(videos, **options))
+    assert rd.read_frames(videos.drop_columns("video_stored_bytes"), **options).count() == 12

@@ -67,6 +67,9 @@ def test_a_source_gives_its_frames_in_every_call(name, place, tmp_path):
         given = {stored: tmp_path / stored, **samples, **options}
         with rd.Loader(source, batch_size=4, **given) as loader:
             [batch] = loader
+        if name != "extraction":  # It probes, and then checks each video against what it found.
+            with rd.Loader(source, on_error="raise", **given | {"sample": "every:20"}) as loader:
+                assert len(list(loader)) == 2
         stats = rd.extract(source, tmp_path / f"by-{stored}", **given).stats
         assert getattr(stats, counter) >= len(columns)
         assert stats.proxy_misses == stats.stale_indexes == 0

@@ -16,7 +16,7 @@ import pyarrow as pa
 from raydecode.errors import OptionError, RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.fingerprint import identify
-from raydecode.manifest.rows import ROW_ID, no_rows
+from raydecode.manifest.rows import ROW_ID, STORED_BYTES, no_rows
 from raydecode.options.models import DatasetOptions
 from raydecode.output.code.callables import name_of, without_state
 from raydecode.output.code.code_digest import code_digest
@@ -55,6 +55,8 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
         "torchcodec" if options.gpu and options.decoder == "auto" else options.decoder
     )
     spec = spec.with_backend(backend)
+    if (census := _census(manifest, spec)) and census.counts_by_catalog:
+        spec = replace(spec, bytes_column=STORED_BYTES)
     executor = ray_executor(options, manifest)
     reservation = executor.reserve(shares_cluster=True)
     from raydecode.runtime import ray_data
@@ -102,7 +104,15 @@ def _schema(manifest: Manifest, spec: JobSpec) -> pa.Schema | None:
 
 
 def _count(manifest: Manifest, spec: JobSpec, epochs: int) -> int | None:
-    """The rows of a pass, unless a failure or a transform could change their number."""
+    """The rows of a pass, if they are known without decoding."""
+    with suppress(OptionError):
+        total = census.total() if (census := _census(manifest, spec)) else None
+        return total and total * epochs
+    return None
+
+
+def _census(manifest: Manifest, spec: JobSpec) -> Census | None:
+    """Counts the job's rows, unless a failure, a transform or decoding decides their number."""
     options = spec.options
     keeps_all = (
         options.on_error == "keep"
@@ -112,8 +122,7 @@ def _count(manifest: Manifest, spec: JobSpec, epochs: int) -> int | None:
     if options.transform or not (options.on_error == "raise" or keeps_all):
         return None
     with suppress(OptionError):
-        total = Census(spec, manifest).total()
-        return total and total * epochs
+        return Census(spec, manifest)
     return None
 
 

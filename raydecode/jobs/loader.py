@@ -16,33 +16,28 @@ from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
-import pyarrow as pa
 
 from raydecode.errors import OptionError, RunError, VideoError, logger
-from raydecode.jobs.catalog import facts_by_row
-from raydecode.manifest import Manifest
+from raydecode.jobs.catalog import RankProbes
 from raydecode.options import validated
-from raydecode.options.models import CatalogOptions, LoaderKeywords, LoaderOptions
+from raydecode.options.models import LoaderKeywords, LoaderOptions
 from raydecode.output.as_manifest import manifest_of
 from raydecode.output.code.callables import name_of, without_code
 from raydecode.output.code.code_digest import code_digest
 from raydecode.reader import budget
-from raydecode.reader.facts import timeline_of
 from raydecode.reader.frame_reader import checked_epoch
 from raydecode.reader.opener import check_folders
 from raydecode.reader.requests import Form
-from raydecode.reader.spec import JobSpec, make_spec
+from raydecode.reader.spec import make_spec
 from raydecode.runtime.executor import ray_executor
 from raydecode.runtime.pool import Pool
 from raydecode.runtime.processes import is_for_ray
 from raydecode.stats import Once, Stats, add_counts, advise
-from raydecode.storage import VideoRef, versioned
+from raydecode.storage import versioned
 from raydecode.training.batches import IS_FILLER, Part, PartWorker, joined, unit_of
 from raydecode.training.roster import Roster
 from raydecode.training.schedule import Picks, Schedule, Step
 from raydecode.video.decode import backends
-from raydecode.video.decode.backends import BackendName
-from raydecode.video.index.timeline import Timeline
 
 _AHEAD_BYTES = 2 << 30
 _PARTS_A_WORKER = 3
@@ -51,7 +46,6 @@ _FIRST_PARTS = 4
 
 Not so with a transform, whose calls would then be smaller than at other steps.
 """
-_PASSING_KINDS = ("unreachable", "timed_out", "changed")
 _SPARES = 64
 """How many samples are tried in place of a batch that has failed whole."""
 
@@ -104,17 +98,10 @@ class Loader:
         backend = backends.choose(
             "torchcodec" if own.gpu and own.decoder == "auto" else own.decoder
         )
-        self._spec = make_spec(own, opened, [IS_FILLER]).with_backend(backend)
+        spec = make_spec(own, opened, [IS_FILLER]).with_backend(backend)
         self._executor = ray_executor(own.model_copy(update={"backend": backend}), opened)
         self._shares_versions = bool(own.proxies and opened.sample_urls)
-        shared = {name: value for name, value in own if name in CatalogOptions.model_fields}
-        probing, ranks = CatalogOptions.model_construct(**shared), self._ranks[1]
-        self._roster = Roster(
-            opened,
-            self._spec,
-            partial(_agreed_facts, opened, probing, ranks),
-            partial(_agreed_timeline, self._spec, probing, backend, ranks),
-        )
+        self._roster = Roster(opened, spec, RankProbes(opened, spec, self._ranks[1]))
         self._schedule = Schedule(self._roster.groups, own.seed, own.shuffle, own.drop_last)
         self._start = self._now = self._beginning(0)
         """Where a loop would start, and where the last batch has left off."""
@@ -337,7 +324,7 @@ class Loader:
                 from raydecode.runtime.cluster import exchange_with_cache
 
                 exchange = partial(exchange_with_cache, shelf=uuid.uuid4().hex)
-            make = partial(PartWorker, self._spec, exchange)
+            make = partial(PartWorker, self._roster.spec, exchange)
             self._pool = Pool(make, self._executor, self._ranks[1])
             if exchange:
                 exchange([], {})  # The cache ends with whoever starts it, and actors may die.
@@ -348,7 +335,7 @@ class Loader:
         size, form = self._options.batch_size, self._roster.forms[step.group]
         slots = step.start + self._ranks[0] * size + np.arange(size)
         picks = self._schedule.picks(place.epoch, step.group, slots)
-        spec, rows = self._spec, self._roster.rows.take(picks.row)
+        spec, rows = self._roster.spec, self._roster.rows.take(picks.row)
         frame_bytes = 3 * math.prod(form.size) if form.size else spec.frame_bytes
         nbytes = size * (form.length or spec.frames_per_sample) * frame_bytes
         least, parts = 1 if any(place.taken) or self._options.transform else _FIRST_PARTS, []
@@ -405,32 +392,6 @@ def _plans(loader: Loader, place: _Place) -> Iterator[_Pending]:
             place = pending.after
             yield pending
             del pending
-
-
-def _agreed_facts(manifest: Manifest, options: CatalogOptions, ranks: int) -> pa.Table:
-    facts = facts_by_row(manifest, options)
-    for error in facts["video_error"].drop_null().to_pylist() if ranks > 1 else ():
-        _refuse_passing(error, "make a catalog, and give that as the manifest")
-    return facts
-
-
-def _agreed_timeline(
-    spec: JobSpec, options: CatalogOptions, backend: BackendName, ranks: int, video: VideoRef
-) -> Timeline | None:
-    try:
-        return timeline_of(video, spec.storage, options, backend)
-    except VideoError as error:
-        if ranks > 1:
-            _refuse_passing(f"{error.kind}: {error.of(video)}", "try again")
-        return None
-
-
-def _refuse_passing(error: str, remedy: str) -> None:
-    """Raises for a fault that another rank may not have met, as it would take other steps."""
-    if error.startswith(_PASSING_KINDS):
-        raise RunError(
-            f"a video could not be probed ({error}), though another rank may have read it; {remedy}"
-        )
 
 
 def _rank_and_size() -> tuple[int, int]:

@@ -38,6 +38,11 @@ CONTENT_VERSION = PREFIX + "pin"
 CAMERA_VERSION = PREFIX + "camera_version"
 # Only in the work units of a resumed dataset: the indices of the samples to leave out.
 CONSUMED = PREFIX + "consumed"
+# Only in the work units of a Loader that has probed its videos itself: their `STORED_BYTES`.
+PROBED_BYTES = PREFIX + "probed_bytes"
+
+STORED_BYTES = "video_stored_bytes"
+"""The column of a catalog by which a job tells that a video was replaced."""
 
 _Columns = dict[str, pa.Array]
 

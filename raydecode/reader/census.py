@@ -29,7 +29,7 @@ from raydecode.sampling import (
 from raydecode.storage import VideoRef
 from raydecode.video import limits
 from raydecode.video.index.model import Floats, Ints
-from raydecode.video.index.timeline import SLACK_SECONDS, Timeline, between
+from raydecode.video.index.timeline import SLACK_SECONDS, Timeline, between, slack_at
 from raydecode.video.pixels.geometry import PixelBudget, resized_shape
 from raydecode.video.pixels.placement import shape_of
 
@@ -82,17 +82,25 @@ class Census:
 
     @property
     def columns(self) -> list[str]:
-        """The catalog's columns that it needs."""
+        """The catalog's columns that it needs. If any, the job must `check_unchanged` too."""
         aspect = [_ASPECT] * (self._needs_size and self._spec.options.square_pixels)
         jitter = [_JITTER] * self._places_spans
-        return [*_OF_TIME * self._needs_time, *jitter, *_OF_SIZE * self._needs_size, *aspect]
+        facts = [*_OF_TIME * self._needs_time, *jitter, *_OF_SIZE * self._needs_size, *aspect]
+        return facts and [*facts, names.STORED_BYTES]
+
+    @property
+    def counts_by_catalog(self) -> bool:
+        """Whether `total` comes from the manifest's own facts."""
+        has_facts = {*_OF_TIME, names.STORED_BYTES} <= set(self._manifest.schema.names)
+        is_enough = not (self._places_spans or self._manifest.has_topics)
+        return self._needs_time and has_facts and is_enough
 
     def total(self) -> int | None:
         """The samples of an epoch in which nothing fails, if the options or a catalog tell."""
         manifest = self._manifest
         if not self._needs_time:
             return manifest.num_rows * (self._per_row or 0)
-        if self._places_spans or not set(_OF_TIME) <= set(manifest.schema.names):
+        if not self.counts_by_catalog:
             return None
         tables = (rows for shard in manifest.select(_OF_TIME).shards for rows in shard.read())
         counts = np.concatenate([self._by_time(rows)[0] for rows in tables])
@@ -178,6 +186,18 @@ class Census:
         return Form(length or None, resized_shape((height, width), size) if height else None)
 
 
+def check_unchanged(rows: pa.Table, column: str, positions: Ints, size: int) -> None:
+    """Raises unless a video has the bytes that these rows' facts were found in.
+
+    Frames aren't compared, as a good file's header may miscount them.
+    """
+    listed = _numbers(rows.select([column]).take(positions), [column])
+    if len(others := listed[abs(listed - size) > 0]):
+        maker = "Loader" if column == names.PROBED_BYTES else "catalog"
+        cause = f"it has {size:,} bytes, but the {maker} lists {others[0]:,.0f}; make a new {maker}"
+        raise VideoError("changed", cause)
+
+
 def _is_in_doubt(rows: pa.Table) -> NDArray[np.bool_]:
     """Whether a row's span may hold other frames than it would at a steady rate.
 
@@ -185,7 +205,7 @@ def _is_in_doubt(rows: pa.Table) -> NDArray[np.bool_]:
     """
     fps, jitter, *edges = _numbers(rows, ("video_fps", _JITTER, names.START, names.END)).T
     with np.errstate(all="ignore"):  # A bad row may have any numbers.
-        frames = (np.array(edges) - np.minimum(SLACK_SECONDS, 0.5 / fps)) * fps
+        frames = (np.array(edges) - slack_at(fps)) * fps
         is_near = abs(frames - frames.round()) <= jitter * fps
     return np.asarray((is_near | (np.isfinite(frames) & (jitter > SLACK_SECONDS))).any(axis=0))
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import VideoError
+from raydecode.manifest.rows import STORED_BYTES
 from raydecode.options.models import CatalogOptions
 from raydecode.reader.opener import frame_source
 from raydecode.stats import Stats
@@ -34,6 +35,7 @@ FACTS = pa.schema(
         "video_has_audio": pa.bool_(),
         "video_hdr": pa.bool_(),
         "video_pixel_aspect": pa.float64(),
+        STORED_BYTES: pa.int64(),
         "video_error": pa.string(),
     }
 )
@@ -54,7 +56,7 @@ def facts_of(
     source = storage.open(video, stats)
     with closing(frame_source(video, source, options, backend, stats)) as opened:
         box = _inside_bars(opened)
-        return _described(opened.index, opened.appearance) | {BOX.name: box}
+        return _described(opened.index, opened.appearance, source.size) | {BOX.name: box}
 
 
 def timeline_of(
@@ -66,36 +68,36 @@ def timeline_of(
 
 def _indexed(
     video: VideoRef, storage: Storage, options: CatalogOptions, backend: BackendName, stats: Stats
-) -> tuple[VideoIndex, Appearance]:
-    """Of an ordinary MP4, only the header is read."""
+) -> tuple[VideoIndex, Appearance, int]:
+    """Its index, appearance and stored bytes. Of an ordinary MP4, only the header is read."""
     with closing(unzipped(video, storage.open(video, stats, head_bytes=_HEAD_BYTES))) as source:
         found = probe_header(source, options.stream_index)
     if found and not hdr.seems_hdr(found[0]):
-        return index_by_timestamp(found[0]), found[1]
+        return index_by_timestamp(found[0]), found[1], source.stored.size
     source = storage.open(video, stats)
     with closing(frame_source(video, source, options, backend, stats)) as opened:
-        return opened.index, opened.appearance
+        return opened.index, opened.appearance, source.size
 
 
 def _timeline(index: VideoIndex) -> Timeline:
     return Timeline(index.times, index.keyframes, 0, index.duration)
 
 
-def _described(index: VideoIndex, look: Appearance) -> dict[str, Any]:
-    stream, fps = index.survey.stream, _timeline(index).fps
-    off_time = abs(index.times - np.arange(index.num_frames) / fps)
+def _described(index: VideoIndex, look: Appearance, stored_bytes: int) -> dict[str, Any]:
+    stream, timeline = index.survey.stream, _timeline(index)
     height, width = upright_shape(index.survey.picture_size, stream)
     return {
         "video_width": width,
         "video_height": height,
         "video_frames": index.num_frames,
-        "video_fps": fps,
+        "video_fps": timeline.fps,
         "video_duration": index.duration,
-        "video_jitter": float(off_time.max()),
+        "video_jitter": timeline.jitter,
         "video_codec": stream.codec.name,
         "video_has_audio": any(each.type == "audio" for each in look.streams),
         "video_hdr": look.is_hdr,
         "video_pixel_aspect": look.pixel_aspect ** (-1 if stream.quarter_turns % 2 else 1),
+        STORED_BYTES: stored_bytes,
     }
 
 

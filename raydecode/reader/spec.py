@@ -13,7 +13,7 @@ from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
 from raydecode.manifest.lerobot_union import open_all
 from raydecode.manifest.manifest import sample_urls
-from raydecode.manifest.rows import ROW_ID, user_columns
+from raydecode.manifest.rows import ROW_ID, STORED_BYTES, user_columns
 from raydecode.manifest.table_videos import TableVideos
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader import rules
@@ -63,6 +63,8 @@ class JobSpec:
     """By URI, the version of the file in which the manifest's byte ranges were found."""
     storage: Storage = field(default_factory=Storage)
     table_videos: TableVideos | None = field(default=None, repr=False)
+    bytes_column: str | None = None
+    """If the job relies on what was probed of its videos, the column of the bytes that they had."""
     leave_on_device: bool = False
     settled_backend: BackendName | None = None
 
@@ -164,6 +166,7 @@ class JobSpec:
     def input_columns(self) -> set[str] | None:
         """The manifest's columns that workers need. None is all, which a transform is given."""
         needed = {*self.columns[0].names, *self.options.geometry_columns}
+        needed.update(filter(None, [self.bytes_column]))
         return None if self.options.transform else needed
 
     def without_unused_columns(self, rows: pa.Table) -> pa.Table:
@@ -203,9 +206,11 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
         wanted |= {f"{name}_is_pad" for name in (*names, *manifest.cameras)}
     kept = ManifestColumns(tuple(name for name in manifest.schema.names if name in wanted))
     versions, storage = manifest.content_versions, storage_for(manifest, options)
-    return JobSpec(
+    spec = JobSpec(
         options, (kept, *added), manifest.wants_frames, versions, storage, manifest.table_videos
     )
+    cuts_bars = options.box_column == "video_box" and STORED_BYTES in present
+    return replace(spec, bytes_column=STORED_BYTES) if cuts_bars else spec
 
 
 def storage_for(manifest: Manifest, options: SourceOptions) -> Storage:

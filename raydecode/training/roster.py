@@ -2,8 +2,9 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,19 +18,30 @@ from raydecode.manifest.schema import plain
 from raydecode.manifest.secrets import replaced_urls
 from raydecode.options.models import LoaderOptions
 from raydecode.reader import boxes
-from raydecode.reader.census import Census, TimelineOf
+from raydecode.reader.census import Census
 from raydecode.reader.columns.geometry import Annotations
 from raydecode.reader.requests import Form
 from raydecode.reader.spec import JobSpec
 from raydecode.runtime.buckets import Source, SpillFile
-from raydecode.storage import versioned
+from raydecode.storage import VideoRef, versioned
 from raydecode.storage.urls import without_secrets
 from raydecode.training.schedule import Group
 from raydecode.video.index.model import Floats, Ints
+from raydecode.video.index.timeline import Timeline
 
 _HELD_BYTES = 128 << 20
 _PAGE_ROWS, _PAGE_BYTES = 1024, 240 << 10
 _ERROR = "video_error"
+
+
+class Probes(Protocol):
+    """Finds what the manifest doesn't say of its videos."""
+
+    def facts(self) -> pa.Table:
+        """The catalog's columns, for each row."""
+
+    def timeline(self, video: VideoRef) -> Timeline | None:
+        """None if the video can't be read."""
 
 
 class Roster:
@@ -38,18 +50,12 @@ class Roster:
     Attributes:
         groups, forms: The samples of each shape, and that shape.
         digest: Differs if the rows ask for other samples, or the groups are others.
+        spec: The job, which fails a video that is no longer the one whose samples were counted.
     """
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        spec: JobSpec,
-        probe: Callable[[], pa.Table],
-        timeline_of: TimelineOf,
-    ) -> None:
-        """``probe`` gives the catalog's columns. It is called if they are needed and missing."""
+    def __init__(self, manifest: Manifest, spec: JobSpec, probes: Probes) -> None:
         assert isinstance(spec.options, LoaderOptions)
-        self._spec, self._options, self.rows = spec, spec.options, RowStore()
+        self._options, self.rows = spec.options, RowStore()
         census, known = Census(spec, manifest), set(manifest.schema.names)
         for option in ("weights", "balance"):
             if (name := getattr(spec.options, option)) and name not in known:
@@ -57,10 +63,13 @@ class Roster:
                 raise OptionError(f"{option} names {name!r}, but the manifest has only {listed}")
         # A catalog of logs doesn't say which topic it describes.
         has_facts = (set() if manifest.has_topics else known).issuperset(census.columns)
-        facts = None if has_facts else probe()
+        facts = None if has_facts else probes.facts()
+        if census.columns:
+            spec = replace(spec, bytes_column=names.PROBED_BYTES if facts else names.STORED_BYTES)
+        self.spec = spec
         counts, numbers = (np.empty(manifest.num_rows, np.int32) for _ in range(2))
-        weights = np.empty(manifest.num_rows if spec.options.weights else 0)
-        classes = np.empty(manifest.num_rows if spec.options.balance else 0, np.int32)
+        weights = np.empty(manifest.num_rows if self._options.weights else 0)
+        classes = np.empty(manifest.num_rows if self._options.balance else 0, np.int32)
         self._classes: dict[object, int] = {}
         self._first_failure: str | None = None
         fingerprint, first = Fingerprint(pa.schema([]), manifest.roles), 0
@@ -70,17 +79,20 @@ class Roster:
             own, first = slice(first, first + len(rows)), first + len(rows)
             self._check_boxes(rows)
             fingerprint.add_rows(_requests_in(rows, manifest))
-            self.rows.add(spec.without_unused_columns(rows))
-            if name := spec.options.weights:
+            kept = spec.without_unused_columns(rows)
+            if facts:
+                kept = kept.append_column(names.PROBED_BYTES, facts[names.STORED_BYTES][own])
+            self.rows.add(kept)
+            if name := self._options.weights:
                 weights[own] = _weights_in(rows, name)
-            if name := spec.options.balance:
+            if name := self._options.balance:
                 classes[own] = self._classes_in(rows, name)
             for name in [*census.columns, _ERROR] if facts else ():
                 assert facts
                 rows = rows.drop_columns([name] * (name in known)).append_column(
                     name, facts[name][own]
                 )
-            counts[own], numbers[own] = census.of(rows, timeline_of)
+            counts[own], numbers[own] = census.of(rows, probes.timeline)
             counts[own][self._failures(rows, counts[own] < 0)] = -1
         self._report(counts)
         drawn = _draws(counts.clip(0, out=counts), weights, classes)
@@ -100,13 +112,13 @@ class Roster:
             raise ManifestError(f"no row gives a sample: {cause}")
 
     def _tables(self, manifest: Manifest, census: Census) -> Iterator[pa.Table]:
-        options, needed = self._options, self._spec.input_columns
+        options, needed = self._options, self.spec.input_columns
         more = filter(None, [*census.columns, _ERROR, options.weights, options.balance])
         shards = manifest.select(needed and {*needed, *more}).shards
         return (rows for shard in shards for rows in shard.read() if len(rows))
 
     def _check_boxes(self, rows: pa.Table) -> None:
-        columns = [column for column in self._spec.columns if isinstance(column, Annotations)]
+        columns = [column for column in self.spec.columns if isinstance(column, Annotations)]
         for column, name in ((None, self._options.box_column), *((c, c.name) for c in columns)):
             for at, value in enumerate(map(boxes.parsed, rows[name].to_pylist()) if name else ()):
                 try:

@@ -358,3 +358,19 @@ def test_spans_are_counted_exactly_where_times_are_whole_milliseconds(tmp_path):
     rows = [{"uri": str(video), "start": ms / 1000, "end": 0.5} for ms in range(480)]
     options = {"sample": "every:1", "size": (8, 8), "backend": "pyav"}
     assert len(loader(rows, **options)) == len(rd.FrameReader(**options).read(rows))
+
+
+@pytest.mark.parametrize("maker", ["catalog", "Loader"])
+def test_a_video_that_was_replaced_since_its_samples_were_counted_fails(tmp_path, maker, caplog):
+    for name in "ab":
+        (tmp_path / f"{name}.mp4").write_bytes(synthetic.encoded("libx264", 3, (32, 48)))
+    manifest = rd.catalog(tmp_path, num_actors=0) if maker == "catalog" else tmp_path
+    options = {"sample": "every:1", "size": (16, 24), "keep_columns": [], "backend": "pyav"}
+    filling, raising = (loader(manifest, on_error=each, **options) for each in ("skip", "raise"))
+    uncounted = loader(manifest, **CLIPS)
+    (tmp_path / "a.mp4").write_bytes(synthetic.encoded("libx264", 12, (32, 48)))
+    assert real(filling) == [(1, 0), (1, 1), (1, 2)]
+    assert "Filling in (changed)" in caplog.text
+    with pytest.raises(rd.VideoError, match=rf"a\.mp4: it has .* bytes, .* make a new {maker}"):
+        list(raising)
+    assert real(uncounted) == [(0, 0), (1, 0)]
