@@ -6,29 +6,33 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydecode.manifest.extracted import source_time_column
 from raydecode.manifest.rows import (
     CLOCK,
     LENGTH,
     OFFSET,
     PROBLEM,
     SIZE,
+    SOURCE_TIME,
     TIMESTAMP,
     URI,
     RowLayout,
     of_camera,
 )
-from raydecode.manifest.schema import Roles, plain, uri_column
+from raydecode.manifest.schema import Roles, is_list, plain, uri_column
 from raydecode.manifest.values import BadCell, resolve_uris, role_numbers, shown
 from raydecode.storage.urls import is_whole_log
 
 
 def camera_roles(cameras: Iterable[str], are_topics: bool, names: Sequence[str]) -> Roles:
-    """The columns of each camera's paths, and of its offset in time."""
+    """The columns of each camera's paths, of its offset in time, and of an extraction's times."""
     roles: dict[str, str] = {}
     for number, camera in enumerate(cameras):
         roles |= {} if are_topics else {of_camera("uri", number): uri_column(camera)}
         if f"{camera}_offset" in names:
             roles[of_camera("clock", number)] = f"{camera}_offset"
+        if (times := source_time_column(camera if number else None)) in names:
+            roles[of_camera("source_time", number)] = times
     return roles
 
 
@@ -61,6 +65,8 @@ def with_cameras(rows: pa.Table, scanned: pa.Table, layout: RowLayout, base: str
             of_camera(CLOCK, number) if of_camera(CLOCK, number) in scanned.schema.names else None
         )
         own[CLOCK] = _offsets(scanned, planned or layout.roles.get(of_camera("clock", number)))
+        if times := layout.roles.get(of_camera("source_time", number)):
+            own[SOURCE_TIME] = _times(scanned, times)
         if number:
             own[TIMESTAMP] = pa.nulls(len(rows), rows[TIMESTAMP].type)
         columns |= {of_camera(name, number): values for name, values in own.items()}
@@ -70,6 +76,14 @@ def with_cameras(rows: pa.Table, scanned: pa.Table, layout: RowLayout, base: str
             [*rows.schema, *((n, c.type) for n, c in columns.items() if n not in rows.schema.names)]
         ),
     )
+
+
+def _times(table: pa.Table, name: str) -> pa.Array:
+    """A column of a frame's or a clip's seconds, as lists."""
+    times = role_numbers(table, {"timestamp": name}, in_text=True)["timestamp"]
+    if not is_list(times.type):
+        times = pa.FixedSizeListArray.from_arrays(times, 1)
+    return times.cast(pa.list_(pa.float64()))
 
 
 def _offsets(table: pa.Table, name: str | None) -> pa.Array:

@@ -33,12 +33,18 @@ def check_first_camera(names: Collection[str], first: str, source: object) -> No
         )
 
 
+def source_time_column(camera: str | None) -> str:
+    """The column of the times that an extraction found for a further camera, or for the first."""
+    return f"source_{camera}_frame_time" if camera else "source_frame_time"
+
+
 def as_requests(
-    names: Sequence[str], cameras: Collection[str], keeps_frames: bool
+    names: Sequence[str], cameras: Sequence[str], keeps_frames: bool
 ) -> list[str | None]:
     """Each column's name in the manifest, or None for one that the new job makes anew.
 
-    A clip's frames become the list in ``frame_index``, if the new job ``keeps_frames``.
+    A clip's frames become the list in ``frame_index``, if the new job ``keeps_frames``. Several
+    cameras' times are kept, as they show whether the new job aligns those as the first did.
     """
     is_clip = "clip_frame_index" in names
     own = ["clip", "clip_frame_time"] if is_clip else ["frame", "frame_time"]
@@ -53,5 +59,9 @@ def as_requests(
         renamed["frame_index"] = "source_frame_index"
     if is_clip:
         renamed["clip_frame_index"] = "frame_index" if keeps_frames else "source_clip_frame_index"
+    times = {f"{name}_frame_time": source_time_column(name) for name in cameras[1:]}
+    if own[1] in names and times.keys() & {*names}:
+        renamed |= times | {own[1]: source_time_column(None)}
+        unused -= {*times, own[1]}
     unused.update(new for old, new in renamed.items() if old in names and new != "frame_index")
     return [None if name in unused else renamed.get(name, name) for name in names]

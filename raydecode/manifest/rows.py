@@ -27,6 +27,8 @@ END = PREFIX + "end"
 PROBLEM = PREFIX + "problem"
 # Only in rows with cameras: when each one's first frame lies on a clock that they share.
 CLOCK = PREFIX + "clock"
+# Only in an extraction's rows with cameras: the times of each one's frames in that extraction.
+SOURCE_TIME = PREFIX + "source_time"
 
 # Only in work units: the row gives just this range of its samples. A null is an open end.
 SAMPLE_START = PREFIX + "sample_start"

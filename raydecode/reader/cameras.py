@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from raydecode.manifest.rows import CLOCK, of_camera
+from raydecode.manifest.rows import CLOCK, SOURCE_TIME, of_camera
 from raydecode.reader import budget, heap
 from raydecode.reader.columns.base import PixelColumn, position_columns
 from raydecode.reader.requests import Requests
@@ -21,12 +22,13 @@ from raydecode.reader.samples import (
     CameraRequests,
     Failure,
     Outcome,
+    Pairs,
     Samples,
     sample_failed,
 )
 from raydecode.reader.spec import JobSpec
 from raydecode.reader.stages.select import CHOSEN
-from raydecode.video.index.model import Ints
+from raydecode.video.index.model import Floats, Ints
 
 Read = Callable[[PixelColumn, Sequence[Requests]], Iterator[Outcome]]
 Ask = Callable[[int, Ints], Iterator[Outcome]]
@@ -83,8 +85,23 @@ def nearest_to(
     asked = []
     for requests in _only(videos, samples.row):
         is_own = np.isin(samples.row, requests.row)
-        asked.append(_of_camera(requests, given=samples[is_own], origins=origins[is_own]))
+        given = samples[is_own]
+        earlier = _pairs_in(rows, camera, given.row, shift[is_own, 0])
+        asked.append(_of_camera(requests, given=given, origins=origins[is_own], earlier=earlier))
     return asked
+
+
+def _pairs_in(rows: pa.Table, camera: int, positions: Ints, shift: Floats) -> Pairs | None:
+    """The times that these rows hold of a further camera and the first, if they hold any."""
+    columns = [SOURCE_TIME, of_camera(SOURCE_TIME, camera)]
+    if not (camera and {*columns} <= {*rows.schema.names}):
+        return None
+    first, own = (rows[name].take(positions).combine_chunks() for name in columns)
+    are_alike = pc.equal(pc.list_value_length(first), pc.list_value_length(own)).fill_null(False)
+    first, own = first.filter(are_alike), own.filter(are_alike)
+    sample = np.flatnonzero(are_alike)[pc.list_parent_indices(first).to_numpy()]
+    wanted, found = (each.flatten().to_numpy(zero_copy_only=False) for each in (first, own))
+    return Pairs(sample, wanted + shift[sample], found)
 
 
 def _of_camera(requests: Requests, **more: Any) -> CameraRequests:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,6 +85,16 @@ class Samples:
 _FIELDS = tuple(field.name for field in fields(Samples))
 
 
+class Pairs(NamedTuple):
+    """The frames that an extraction took together, of its first camera and of a further one."""
+
+    sample: Ints
+    """For each pair, the position of the sample whose row holds it."""
+    wanted: Floats
+    """The first camera's time, with both cameras' offsets in it."""
+    found: Floats
+
+
 @dataclass(frozen=True, kw_only=True)
 class CameraRequests(Requests):
     """What rows with several cameras ask of one: to choose their samples, or to give those."""
@@ -93,6 +103,8 @@ class CameraRequests(Requests):
     """The first camera's, once they are chosen. Their times have both cameras' offsets in them."""
     origins: Ints | None = None
     """For each, the log time of the first camera's first frame, or -1 if that is in no log."""
+    earlier: Pairs | None = None
+    """If the rows are an extraction's, what that found."""
 
 
 @dataclass(frozen=True)

@@ -212,3 +212,26 @@ def test_a_loader_takes_no_other_topics_length_from_a_catalog(takes):
     catalog = rd.catalog(takes / "a.mcap", cameras=["/front"], num_actors=0)
     with rd.Loader(catalog, cameras=["/top"], batch_size=1, num_actors=0) as loader:
         assert len(loader) == COUNTS["top"]
+
+
+@pytest.mark.parametrize("sample", ["every:4", "clips:3,count=all"])
+@pytest.mark.parametrize("kind", ["files", "log"])
+def test_an_extractions_rows_are_never_aligned_otherwise_in_silence(takes, kind, sample):
+    cameras = [f"{'/' * (kind == 'log')}{name}" for name in ("top", "front")]
+    front, offset = cameras[1], f"{cameras[1]}_offset"
+    paths = {"uri": "a.mcap"} if kind == "log" else {name: f"{name}.mp4" for name in cameras}
+    options = {"cameras": cameras, "root": takes, "on_error": "keep"}
+    first = rd.FrameReader(sample=sample, **options).read([paths | {offset: -0.07}])
+    rows, reader = first.filter(first["error_kind"].is_null()), rd.FrameReader(**options)
+    name = f"{front}_frame_index"
+    assert reader.read(rows)[name].to_pylist() == rows[name].to_pylist()
+    messages = reader.read(rows.drop_columns(offset))["error_message"].to_pylist()
+    assert len(messages) > 5
+    assert all(f"_offset columns, or drop {front}_frame_time" in each for each in messages)
+    anew = reader.read(rows.drop_columns([offset, f"{front}_frame_time"]))
+    assert anew["error_kind"].null_count == len(anew)
+    assert anew[name].to_pylist() != rows[name].to_pylist()
+    if sample == "every:4":
+        at = rows.schema.get_field_index("frame_index")
+        moved = reader.read(rows.set_column(at, "frame_index", [rows[at].to_numpy() + 1]))
+        assert moved[name].to_pylist()[:-1] == [each + 3 for each in rows[name].to_pylist()[:-1]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from raydecode.errors import OptionError, VideoError, call_user_code
+from raydecode.errors import ErrorKind, OptionError, VideoError, call_user_code
 from raydecode.options.models import FrameOptions
 from raydecode.reader import rng
 from raydecode.reader.columns.base import PixelColumn
@@ -14,6 +14,7 @@ from raydecode.reader.samples import (
     Batch,
     CameraRequests,
     Failure,
+    Pairs,
     Samples,
     Selection,
     row_failed,
@@ -23,8 +24,8 @@ from raydecode.reader.samples import (
 from raydecode.reader.stages.stage import Events, VideoReading
 from raydecode.sampling import Every, Scenes, Window, spans_of
 from raydecode.video import limits
-from raydecode.video.index.model import Ints, Loss
-from raydecode.video.index.timeline import Timeline, between
+from raydecode.video.index.model import Floats, Ints, Loss
+from raydecode.video.index.timeline import SLACK_SECONDS, Timeline, between
 
 CHOSEN = "chosen"
 _ROUNDING_SECONDS = 1e-6
@@ -161,18 +162,37 @@ class _Selector:
         if not self.column.camera:  # Its index may have been corrected since it chose them.
             frames, most = np.minimum(given.frames, whole.num_frames - 1), 0
         off = abs(whole.times[frames] - wanted)
-        is_far = np.asarray((off > most + _ROUNDING_SECONDS).any(axis=1))
-        for at in np.flatnonzero(is_far).tolist():
+        errors = self._misaligned(requests.earlier, shift[:, 0]) if requests.earlier else {}
+        for at in np.flatnonzero((off > most + _ROUNDING_SECONDS).any(axis=1)).tolist():
             step = off[at].argmax()
             cause = (
                 f"the frame of {self.column.name} that is nearest to its {wanted[at, step]:.3f} s "
                 f"is {off[at, step]:.3f} s away, and max_skew is {most:.3g}"
             )
-            error = VideoError("out_of_range" if self.column.camera else "changed", cause)
-            self.failures.append(sample_failed(given, at, error.of(requests.video)))
-        return replace(given, frames=frames, times=whole.times[frames], span=given.span + shift)[
-            ~is_far
-        ]
+            kind: ErrorKind = "out_of_range" if self.column.camera else "changed"
+            errors.setdefault(at, VideoError(kind, cause))
+        for at in sorted(errors):
+            self.failures.append(sample_failed(given, at, errors[at].of(requests.video)))
+        found = replace(given, frames=frames, times=whole.times[frames], span=given.span + shift)
+        return found[np.delete(np.arange(len(found)), list(errors))]
+
+    def _misaligned(self, earlier: Pairs, shift: Floats) -> dict[int, VideoError]:
+        """By position, the samples whose rows this camera would now give other frames than it did.
+
+        Times are compared, so the rows' frames may have been edited or sampled anew.
+        """
+        wanted, name = earlier.wanted + shift[earlier.sample], self.column.name
+        now = self.whole.times[self._nearest(wanted)]
+        differs = abs(abs(now - wanted) - abs(earlier.found - wanted)) > 2 * SLACK_SECONDS
+        return {
+            int(earlier.sample[at]): VideoError(
+                "invalid_row",
+                f"the extraction has the frame of {name} at {earlier.found[at]:.3f} s, but the "
+                f"nearest is now at {now[at]:.3f} s; keep the cameras' _offset columns, or drop "
+                f"{name}_frame_time to align them anew",
+            )
+            for at in np.flatnonzero(differs).tolist()
+        }
 
     def sampled(self, epoch: int) -> list[Samples]:
         """The samples that the sampler chooses from each row's span."""
