@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -112,10 +113,16 @@ class Roster:
             raise ManifestError(f"no row gives a sample: {cause}")
 
     def _tables(self, manifest: Manifest, census: Census) -> Iterator[pa.Table]:
+        """The manifest's row tables. Each is read while the one before is counted."""
         options, needed = self._options, self.spec.input_columns
         more = filter(None, [*census.columns, _ERROR, options.weights, options.balance])
         shards = manifest.select(needed and {*needed, *more}).shards
-        return (rows for shard in shards for rows in shard.read() if len(rows))
+        tables = (rows for shard in shards for rows in shard.read() if len(rows))
+        with ThreadPoolExecutor(1, "raydecode-roster") as thread:
+            coming = thread.submit(next, tables, None)
+            while (rows := coming.result()) is not None:
+                coming = thread.submit(next, tables, None)
+                yield rows
 
     def _check_boxes(self, rows: pa.Table) -> None:
         columns = [column for column in self.spec.columns if isinstance(column, Annotations)]
