@@ -267,3 +267,13 @@ def test_an_unfinished_row_is_not_read_where_another_member_now_lies(plain, tmp_
     write(root, zip_of({"c.mp4": video}))
     assert rd.extract(["a.mp4", "c.mp4"], tmp_path / "out", **options).errors == 1
     assert [row["uri"] for row in extracted_rows(tmp_path / "out")] == ["c.mp4"]
+
+
+def test_an_append_tells_of_no_video_where_only_a_row_without_one_differs(plain, tmp_path, caplog):
+    root = write(tmp_path / "a.zip", zip_of({"a.mp4": Path(plain).read_bytes()}))
+    options = {"root": root, "sample": "uniform:1", "num_actors": 0, "append": True}
+    for label in ("cat", "dog"):
+        rows = [{"uri": "a.mp4", "label": "cow"}, {"uri": "b.mp4", "label": label}]
+        report = rd.extract(rows, tmp_path / "out", **options)
+    assert report.rows_changed == 1
+    assert "videos have" not in caplog.text

@@ -158,7 +158,11 @@ class Matcher:
             "rows_changed": int((is_changed | has_new_values).sum()),
             "rows_moved": int(named["moved"].sum()),
         }
-        names = {kind: self._names(chosen) for kind, chosen in named.items() if chosen.any()}
+        names = {
+            kind: videos
+            for kind, chosen in named.items()
+            if chosen.any() and (videos := self._names(chosen))  # An invalid row names none.
+        }
         if is_changed.any():  # A step's other cameras are done again too, but haven't changed.
             names["changed"] = sorted(self._changed)
         return Fates(partner, is_redone, differs & ~is_redone, is_dropped, removal, counts, names)
