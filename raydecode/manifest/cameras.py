@@ -80,7 +80,10 @@ def with_cameras(rows: pa.Table, scanned: pa.Table, layout: RowLayout, base: str
 
 def _times(table: pa.Table, name: str) -> pa.Array:
     """A column of a frame's or a clip's seconds, as lists."""
-    times = role_numbers(table, {"timestamp": name}, in_text=True)["timestamp"]
+    try:
+        times = role_numbers(table, {"timestamp": name}, in_text=True)["timestamp"]
+    except BadCell as bad:
+        raise _no_time(name.removeprefix("source_"), table[name], bad.index) from None
     if not is_list(times.type):
         times = pa.FixedSizeListArray.from_arrays(times, 1)
     return times.cast(pa.list_(pa.float64()))
@@ -96,7 +99,9 @@ def _offsets(table: pa.Table, name: str | None) -> pa.Array:
     except BadCell as bad:
         index = bad.index
     if index is not None:
-        raise BadCell(
-            index, f"{name} is {shown(table[name][index].as_py())}, not a time in seconds"
-        )
+        raise _no_time(name, table[name], index)
     return pa.array(np.nan_to_num(seconds))
+
+
+def _no_time(name: str, cells: pa.ChunkedArray, index: int) -> BadCell:
+    return BadCell(index, f"{name} is {shown(cells[index].as_py())}, not a time in seconds")

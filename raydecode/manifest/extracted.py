@@ -60,6 +60,7 @@ def as_requests(
     if is_clip:
         renamed["clip_frame_index"] = "frame_index" if keeps_frames else "source_clip_frame_index"
     times = {f"{name}_frame_time": source_time_column(name) for name in cameras[1:]}
+    unused.update(times.values())
     if own[1] in names and times.keys() & {*names}:
         renamed |= times | {own[1]: source_time_column(None)}
         unused -= {*times, own[1]}

@@ -228,7 +228,9 @@ def test_an_extractions_rows_are_never_aligned_otherwise_in_silence(takes, kind,
     messages = reader.read(rows.drop_columns(offset))["error_message"].to_pylist()
     assert len(messages) > 5
     assert all(f"_offset columns, or drop {front}_frame_time" in each for each in messages)
-    anew = reader.read(rows.drop_columns([offset, f"{front}_frame_time"]))
+    with pytest.raises(rd.ManifestError, match=f"row 1: {front}_frame_time is 'x', not a time"):
+        reader.read([{**rows.slice(0, 1).to_pylist()[0], f"{front}_frame_time": "x"}])
+    anew = reader.read(reader.read(rows).drop_columns([offset, f"{front}_frame_time"]))
     assert anew["error_kind"].null_count == len(anew)
     assert anew[name].to_pylist() != rows[name].to_pylist()
     if sample == "every:4":
