@@ -9,6 +9,7 @@ import raydecode as rd
 from raydecode.video import synthetic
 from tests.support import awkward
 from tests.support.command import invoke
+from tests.support.sources import frames_in
 from tests.support.tables import collected
 
 
@@ -62,8 +63,12 @@ def test_black_bars_are_found_and_can_be_cut_off(tmp_path):
     table = rd.FrameReader(columns={"box": "video_box"}, sample="uniform:1").read(videos[:1])
     assert table["frame"].type.shape == [40, 96, 3]
     awkward.ffmpeg("-y -f lavfi -i testsrc2=128x72:d=1", tmp_path / "barred.mp4")
+    cutting = {"columns": {"box": "video_box"}, "sample": "uniform:1", "num_actors": 0}
+    assert "make a new catalog" in rd.plan(videos[:1], **cutting).first_error
+    boxes = videos.select(["uri", "video_box", "video_stored_bytes"])
     with pytest.raises(rd.VideoError, match="make a new catalog"):
-        rd.FrameReader(columns={"box": "video_box"}, sample="uniform:1").read(videos[:1])
+        list(rd.Loader(boxes, on_error="raise", **cutting))
+    assert "video_box" not in rd.catalog(videos, num_actors=0).schema.names
     assert len(rd.FrameReader(sample="uniform:1").read(videos[:1])) == 1
 
 
@@ -132,3 +137,12 @@ def test_a_dataset_that_is_counted_by_a_catalog_fails_a_replaced_video(tmp_path)
     with pytest.raises(Exception, match="make a new catalog"):
         collected(rd.read_frames(videos, **options))
     assert rd.read_frames(videos.drop_columns("video_stored_bytes"), **options).count() == 12
+
+
+def test_frames_that_were_catalogued_at_another_rate_are_not_miscounted(tmp_path):
+    frames_in(tmp_path / "frames", range(10), "{:06d}.jpg")
+    options = {"sample": "fps:5", "num_actors": 0, "on_error": "raise"}
+    videos = rd.catalog(tmp_path / "frames", image_fps=25, num_actors=0)
+    assert len(list(rd.Loader(videos, image_fps=25, **options))) == 2
+    with pytest.raises(rd.VideoError, match="image_fps is 5, but the catalog was made with 25"):
+        list(rd.Loader(videos, image_fps=5, **options))

@@ -46,7 +46,9 @@ def catalog_of(manifest: Manifest, options: CatalogOptions, quiet: bool = False)
     """The manifest's rows with their `FACTS`. Paths are made absolute, so it can lie anywhere."""
     facts = facts_by_row(manifest, options, quiet)
     rows = pa.concat_tables(table for shard in manifest.shards for table in shard.read())
-    own = [name for name in manifest.schema.names if name not in facts.schema.names]
+    # An earlier catalog's bars may be of a video that has been replaced since.
+    stale = {*facts.schema.names, *[BOX.name] * (names.STORED_BYTES in manifest.schema.names)}
+    own = [name for name in manifest.schema.names if name not in stale]
     columns = {name: rows[name] for name in own}
     places = {}
     if _gains_places(manifest):

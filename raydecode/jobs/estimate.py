@@ -106,7 +106,7 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
     options = for_manifest(options, manifest)
     spec = extraction_spec(options, manifest)
     rows, videos = _some_videos(manifest, spec, max_videos)
-    examine = partial(_examine_all, spec, options, WorkUnit(rows.select(options.geometry_columns)))
+    examine = partial(_examine_all, spec, options, WorkUnit(rows.select(_needed_columns(spec))))
     columns = spec.pixel_columns
     if spec.has_cameras and not spec.has_steps:
         found = _of_aligned_cameras(examine, columns, rows)
@@ -139,6 +139,10 @@ def run_plan(source: object, options: ExtractOptions, max_videos: int) -> Estima
     )
 
 
+def _needed_columns(spec: JobSpec) -> list[str]:
+    return [*spec.options.geometry_columns, *spec.checked_columns]
+
+
 def _proxy_size(options: ExtractOptions) -> int | None:
     """None if the job has proxies, or can use none."""
     if options.proxies or what_rules_out(options):
@@ -155,9 +159,7 @@ def _some_videos(manifest: Manifest, spec: JobSpec, count: int) -> tuple[pa.Tabl
     rows, hashes = None, np.empty(0, np.uint64)
     lowest = np.empty(0, np.uint64)
     for table in (
-        table
-        for shard in manifest.select(spec.options.geometry_columns).shards
-        for table in shard.read()
+        table for shard in manifest.select(_needed_columns(spec)).shards for table in shard.read()
     ):
         seen.append(np.unique(_hashes(table, spec)))
         hashes = np.append(hashes, own := video_hashes(table, in_runs=False))

@@ -28,7 +28,8 @@ from raydecode.sampling import (
 )
 from raydecode.storage import VideoRef
 from raydecode.video import limits
-from raydecode.video.index.model import Floats, Ints
+from raydecode.video.decode.source import FrameSource
+from raydecode.video.index.model import FRAME_FILES, Floats, Ints
 from raydecode.video.index.timeline import SLACK_SECONDS, Timeline, between, slack_at
 from raydecode.video.pixels.geometry import PixelBudget, resized_shape
 from raydecode.video.pixels.placement import shape_of
@@ -37,7 +38,8 @@ _OF_TIME, _OF_SIZE = (
     ("video_frames", "video_fps", "video_duration"),
     ("video_height", "video_width"),
 )
-_ASPECT, _JITTER = "video_pixel_aspect", "video_jitter"
+_ASPECT, _JITTER, _FPS = "video_pixel_aspect", "video_jitter", "video_fps"
+_SAME_RATE = 1e-4
 _THREADS = 8
 
 TimelineOf = Callable[[VideoRef], Timeline | None]
@@ -82,11 +84,16 @@ class Census:
 
     @property
     def columns(self) -> list[str]:
-        """The catalog's columns that it needs. If any, the job must `check_unchanged` too."""
+        """The catalog's columns that it needs."""
         aspect = [_ASPECT] * (self._needs_size and self._spec.options.square_pixels)
         jitter = [_JITTER] * self._places_spans
         facts = [*_OF_TIME * self._needs_time, *jitter, *_OF_SIZE * self._needs_size, *aspect]
         return facts and [*facts, names.STORED_BYTES]
+
+    @property
+    def checked_columns(self) -> list[str]:
+        """Those of its `columns` by which `check_facts` tells that the others no longer hold."""
+        return [name for name in (names.STORED_BYTES, _FPS) if name in self.columns]
 
     @property
     def counts_by_catalog(self) -> bool:
@@ -186,16 +193,22 @@ class Census:
         return Form(length or None, resized_shape((height, width), size) if height else None)
 
 
-def check_unchanged(rows: pa.Table, column: str, positions: Ints, size: int) -> None:
-    """Raises unless a video has the bytes that these rows' facts were found in.
+def check_facts(column: pa.Table, video: FrameSource) -> None:
+    """Raises unless a video agrees with one of the `JobSpec.checked_columns`, for its own rows.
 
     Frames aren't compared, as a good file's header may miscount them.
     """
-    listed = _numbers(rows.select([column]).take(positions), [column])
-    if len(others := listed[abs(listed - size) > 0]):
-        maker = "Loader" if column == names.PROBED_BYTES else "catalog"
-        cause = f"it has {size:,} bytes, but the {maker} lists {others[0]:,.0f}; make a new {maker}"
-        raise VideoError("changed", cause)
+    (name,), listed = column.schema.names, _numbers(column, column.schema.names)
+    if name == _FPS:
+        fps = video.timeline.fps
+        others = listed[abs(listed - fps) > _SAME_RATE * fps]
+        if len(others) and video.stream.container == FRAME_FILES:
+            cause = f"image_fps is {fps:g}, but the catalog was made with {others[0]:g}"
+            raise VideoError("invalid_row", f"{cause}; give that again")
+    elif len(others := listed[abs(listed - (size := video.source.stored.size)) > 0]):
+        maker = "Loader" if name == names.PROBED_BYTES else "catalog"
+        cause = f"it has {size:,} bytes, but its row's facts are of a video of {others[0]:,.0f}"
+        raise VideoError("changed", f"{cause}; make a new {maker}")
 
 
 def _is_in_doubt(rows: pa.Table) -> NDArray[np.bool_]:
@@ -203,7 +216,7 @@ def _is_in_doubt(rows: pa.Table) -> NDArray[np.bool_]:
 
     A small jitter, as of times in whole milliseconds, matters only if an edge lies within it.
     """
-    fps, jitter, *edges = _numbers(rows, ("video_fps", _JITTER, names.START, names.END)).T
+    fps, jitter, *edges = _numbers(rows, (_FPS, _JITTER, names.START, names.END)).T
     with np.errstate(all="ignore"):  # A bad row may have any numbers.
         frames = (np.array(edges) - slack_at(fps)) * fps
         is_near = abs(frames - frames.round()) <= jitter * fps

@@ -12,7 +12,6 @@ from raydecode.errors import VideoError
 from raydecode.manifest.table_videos import TableReader
 from raydecode.options.models import ExtractOptions, FrameOptions
 from raydecode.reader.cameras import aligned, steps
-from raydecode.reader.census import check_unchanged
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.opener import Opener
 from raydecode.reader.requests import Requests, WorkUnit, requests_of
@@ -155,9 +154,6 @@ class Engine:
         only_chooses = isinstance(requests, CameraRequests) and requests.given is None
         stages = [only_select] if only_chooses else stages_for(spec, reading.column.camera).of_video
         try:
-            if spec.bytes_column and not reading.column.camera:
-                size = video.source.stored.size
-                check_unchanged(unit.rows, spec.bytes_column, requests.row, size)
             return video, through(stages, iter(()), reading.of(requests, video))
         except BaseException:
             video.close()

@@ -63,8 +63,8 @@ class JobSpec:
     """By URI, the version of the file in which the manifest's byte ranges were found."""
     storage: Storage = field(default_factory=Storage)
     table_videos: TableVideos | None = field(default=None, repr=False)
-    bytes_column: str | None = None
-    """If the job relies on what was probed of its videos, the column of the bytes that they had."""
+    checked_columns: tuple[str, ...] = ()
+    """Those of a catalog that each video must still agree with, as the job relies on its facts."""
     leave_on_device: bool = False
     settled_backend: BackendName | None = None
 
@@ -133,6 +133,10 @@ class JobSpec:
         """The job with its back end settled. All workers use one, as pixels can differ by it."""
         return replace(self, settled_backend=backend)
 
+    def checking(self, columns: Sequence[str]) -> JobSpec:
+        """The job, with these among its ``checked_columns``."""
+        return replace(self, checked_columns=(*dict.fromkeys([*self.checked_columns, *columns]),))
+
     def for_unit(self, unit: WorkUnit) -> JobSpec:
         """The job, with the length and the size that the unit's ``form`` settles."""
         if not unit.form or not (any(unit.form) or unit.stands_in):
@@ -165,8 +169,7 @@ class JobSpec:
     @property
     def input_columns(self) -> set[str] | None:
         """The manifest's columns that workers need. None is all, which a transform is given."""
-        needed = {*self.columns[0].names, *self.options.geometry_columns}
-        needed.update(filter(None, [self.bytes_column]))
+        needed = {*self.columns[0].names, *self.options.geometry_columns, *self.checked_columns}
         return None if self.options.transform else needed
 
     def without_unused_columns(self, rows: pa.Table) -> pa.Table:
@@ -209,8 +212,7 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
     spec = JobSpec(
         options, (kept, *added), manifest.wants_frames, versions, storage, manifest.table_videos
     )
-    cuts_bars = options.box_column == "video_box" and STORED_BYTES in present
-    return replace(spec, bytes_column=STORED_BYTES) if cuts_bars else spec
+    return spec.checking([STORED_BYTES]) if options.box_column and STORED_BYTES in present else spec
 
 
 def storage_for(manifest: Manifest, options: SourceOptions) -> Storage:

@@ -8,6 +8,7 @@ import numpy as np
 from raydecode.errors import ErrorKind, OptionError, VideoError, call_user_code
 from raydecode.options.models import FrameOptions
 from raydecode.reader import rng
+from raydecode.reader.census import check_facts
 from raydecode.reader.columns.base import PixelColumn
 from raydecode.reader.requests import Requests
 from raydecode.reader.samples import (
@@ -51,6 +52,9 @@ def selection_of(reading: VideoReading) -> Selection:
     `Scenes` chooses only while decoding, so its selection has no samples, only ``open_rows``.
     """
     options, requests, video = reading.options, reading.requests, reading.video
+    if not reading.column.camera:
+        for name in reading.spec.checked_columns:
+            check_facts(reading.unit.rows.select([name]).take(requests.row), video)
     selector = _Selector(options, reading.column, requests, video.timeline, video.index.survey.loss)
     if isinstance(options.sample, Scenes):
         return Selection(Samples.join([], 1), selector.failures, selector.rows_with_frames())
@@ -189,7 +193,7 @@ class _Selector:
                 "invalid_row",
                 f"the extraction has the frame of {name} at {earlier.found[at]:.3f} s, but the "
                 f"nearest is now at {now[at]:.3f} s; keep the cameras' _offset columns, or drop "
-                f"{name}_frame_time to align them anew",
+                f"{name}_frame_time (or source_{name}_frame_time) to align them anew",
             )
             for at in np.flatnonzero(differs).tolist()
         }
