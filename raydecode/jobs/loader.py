@@ -344,7 +344,7 @@ class Loader:
             unit = unit_of(
                 rows.take(some), Picks._make(each[some] for each in picks), place.epoch, form
             )
-            parts.append(self._workers().submit(unit))
+            parts.append(self._workers().submit(unit, place.epoch > self._start.epoch))
         taken = list(place.taken)
         taken[step.group] = min(step.start + self._width, self._schedule.groups[step.group].slots)
         after = self._settled(_Place(place.epoch, tuple(taken)))

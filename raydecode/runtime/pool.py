@@ -9,10 +9,10 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import cloudpickle
 import psutil
@@ -27,7 +27,20 @@ from raydecode.runtime.worker import Worker, prepare_process
 from raydecode.storage import retry
 
 _MOST_DEATHS = 10
-_Waiting = queue.SimpleQueue[tuple[Future[list[Any]], WorkUnit] | None]
+_YIELD_SECONDS = 1.0
+"""The longest that an early unit waits for other pools."""
+
+_unfinished: dict[Future[list[Any]], tuple[int, int]] = {}
+"""Every pool's units, each with the IDs of its process and its pool."""
+
+
+class _Order(NamedTuple):
+    future: Future[list[Any]]
+    unit: WorkUnit
+    after: list[Future[list[Any]]]
+
+
+_Waiting = queue.SimpleQueue[_Order | None]
 
 
 class _Seat(Protocol):
@@ -64,15 +77,26 @@ class Pool:
             threading.Thread(target=_serve, args=(seat, self._waiting), daemon=True).start()
         self.close = weakref.finalize(self, _close, seats, self._waiting, len(takers), os.getpid())
 
-    def submit(self, unit: WorkUnit) -> Future[list[Any]]:
-        """What a worker yields for the unit. It can be cancelled until it starts."""
+    def submit(self, unit: WorkUnit, is_early: bool = False) -> Future[list[Any]]:
+        """What a worker yields for the unit. It can be cancelled until it starts.
+
+        An early unit, which nobody will need soon, lets other pools finish theirs first. So the
+        next validation doesn't take the cores from the batch that a trainer is waiting for.
+        """
         future: Future[list[Any]] = Future()
-        self._waiting.put((future, unit))
+        pid, others = os.getpid(), _unfinished.copy() if is_early else {}
+        after = [each for each, (by, pool) in others.items() if by == pid and pool != id(self)]
+        _unfinished[future] = pid, id(self)
+        future.add_done_callback(_unfinished.pop)
+        self._waiting.put(_Order(future, unit, after))
         return future
 
 
 def _serve(seat: _Seat, waiting: _Waiting) -> None:
-    for future, unit in iter(waiting.get, None):
+    for future, unit, after in iter(waiting.get, None):
+        if not future.cancelled():
+            wait(after, _YIELD_SECONDS)
+        after.clear()
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(seat.run(unit))
@@ -85,8 +109,8 @@ def _close(seats: Sequence[_Seat], waiting: _Waiting, threads: int, pid: int) ->
     if os.getpid() != pid:
         return
     with suppress(queue.Empty):
-        while item := waiting.get_nowait():
-            item[0].cancel()
+        while order := waiting.get_nowait():
+            order.future.cancel()
     for _ in range(threads):
         waiting.put(None)
     for seat in seats:

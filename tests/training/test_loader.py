@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import pickle
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -13,9 +14,10 @@ import pytest
 import torch
 
 import raydecode as rd
+from raydecode.runtime import pool
 from raydecode.stats import Stats
 from raydecode.training import roster
-from raydecode.training.batches import Part, joined
+from raydecode.training.batches import Part, PartWorker, joined
 from raydecode.training.schedule import permuted
 from raydecode.video import synthetic
 from tests.support.awkward import ffmpeg
@@ -374,3 +376,22 @@ def test_a_video_that_was_replaced_since_its_samples_were_counted_fails(tmp_path
     with pytest.raises(rd.VideoError, match=rf"a\.mp4: it has .* bytes, .* make a new {maker}"):
         list(raising)
     assert real(uncounted) == [(0, 0), (1, 0)]
+
+
+def test_the_next_validation_is_read_after_the_batches_that_a_trainer_awaits(copies, monkeypatch):
+    monkeypatch.setattr(pool, "_YIELD_SECONDS", 60)
+    read, may_go_on, order = PartWorker.__call__, threading.Event(), []
+
+    def held_back(worker, unit, protection):
+        name = "train" if worker.spec.options.shuffle else "validation"
+        assert (name, unit.epoch) != ("train", 1) or may_go_on.wait(60)
+        order.append((name, unit.epoch))
+        return read(worker, unit, protection)
+
+    monkeypatch.setattr(PartWorker, "__call__", held_back)
+    videos = copies(3)
+    with loader(videos, shuffle=True, **CLIPS) as train, loader(videos, **CLIPS) as validation:
+        assert len(list(train)) == len(list(validation)) == 3
+        may_go_on.set()
+        assert len(list(validation)) == 3
+    assert order.index(("train", 1)) < order.index(("validation", 1))
