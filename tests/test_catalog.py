@@ -32,6 +32,7 @@ def test_every_awkward_video_is_described_as_a_reader_sees_it(awkward_videos):
             "video_frames": info.num_frames,
             "video_fps": pytest.approx(info.fps),
             "video_duration": pytest.approx(info.duration),
+            "video_stream_index": next(s.index for s in info.streams if s.type == "video"),
             "video_codec": info.codec,
             "video_has_audio": any(each.type == "audio" for each in info.streams),
             "video_hdr": bool(info.hdr_transfer),
@@ -146,3 +147,13 @@ def test_frames_that_were_catalogued_at_another_rate_are_not_miscounted(tmp_path
     assert len(list(rd.Loader(videos, image_fps=25, **options))) == 2
     with pytest.raises(rd.VideoError, match="image_fps is 5, but the catalog was made with 25"):
         list(rd.Loader(videos, image_fps=5, **options))
+
+
+def test_one_streams_facts_are_not_taken_for_anothers(tmp_path):
+    inputs = "-f lavfi -i testsrc2=64x48:d=0.4 -f lavfi -i testsrc2=64x48:d=0.2"
+    awkward.ffmpeg(f"{inputs} -map 0 -map 1 -pix_fmt yuv420p", tmp_path / "a.mp4")
+    options = {"sample": "every:1", "num_actors": 0, "on_error": "raise"}
+    videos = rd.catalog(tmp_path, stream_index=1, num_actors=0)
+    assert len(list(rd.Loader(videos, stream_index=1, **options))) == 5
+    with pytest.raises(rd.VideoError, match="stream_index is 0, but the catalog was made with 1"):
+        list(rd.Loader(videos, **options))

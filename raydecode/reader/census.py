@@ -38,7 +38,8 @@ _OF_TIME, _OF_SIZE = (
     ("video_frames", "video_fps", "video_duration"),
     ("video_height", "video_width"),
 )
-_ASPECT, _JITTER, _FPS = "video_pixel_aspect", "video_jitter", "video_fps"
+_ASPECT, _JITTER = "video_pixel_aspect", "video_jitter"
+_FPS, _STREAM = "video_fps", "video_stream_index"
 _SAME_RATE = 1e-4
 _THREADS = 8
 
@@ -92,8 +93,9 @@ class Census:
 
     @property
     def checked_columns(self) -> list[str]:
-        """Those of its `columns` by which `check_facts` tells that the others no longer hold."""
-        return [name for name in (names.STORED_BYTES, _FPS) if name in self.columns]
+        """The catalog's columns by which `check_facts` tells whether its `columns` hold."""
+        checked = [names.STORED_BYTES, _STREAM, *[_FPS] * self._needs_time]
+        return [name for name in checked if self.columns and name in self._manifest.schema.names]
 
     @property
     def counts_by_catalog(self) -> bool:
@@ -199,16 +201,17 @@ def check_facts(column: pa.Table, video: FrameSource) -> None:
     Frames aren't compared, as a good file's header may miscount them.
     """
     (name,), listed = column.schema.names, _numbers(column, column.schema.names)
-    if name == _FPS:
-        fps = video.timeline.fps
-        others = listed[abs(listed - fps) > _SAME_RATE * fps]
-        if len(others) and video.stream.container == FRAME_FILES:
-            cause = f"image_fps is {fps:g}, but the catalog was made with {others[0]:g}"
-            raise VideoError("invalid_row", f"{cause}; give that again")
-    elif len(others := listed[abs(listed - (size := video.source.stored.size)) > 0]):
-        maker = "Loader" if name == names.PROBED_BYTES else "catalog"
-        cause = f"it has {size:,} bytes, but its row's facts are of a video of {others[0]:,.0f}"
-        raise VideoError("changed", f"{cause}; make a new {maker}")
+    if name in (names.STORED_BYTES, names.PROBED_BYTES):
+        if len(others := listed[abs(listed - (size := video.source.stored.size)) > 0]):
+            maker = "Loader" if name == names.PROBED_BYTES else "catalog"
+            cause = f"it has {size:,} bytes, but its row's facts are of a video of {others[0]:,.0f}"
+            raise VideoError("changed", f"{cause}; make a new {maker}")
+    elif name == _STREAM or video.stream.container == FRAME_FILES:
+        option = "stream_index" if name == _STREAM else "image_fps"
+        value = video.stream.number if name == _STREAM else video.timeline.fps
+        if len(others := listed[abs(listed - value) > _SAME_RATE * value]):
+            cause = f"{option} is {value:g}, but the catalog was made with {others[0]:g}"
+            raise VideoError("invalid_row", f"{cause}; give that again, or make a new catalog")
 
 
 def _is_in_doubt(rows: pa.Table) -> NDArray[np.bool_]:
