@@ -383,14 +383,16 @@ def test_the_next_validation_is_read_after_the_batches_that_a_trainer_awaits(cop
     read, may_go_on, order = PartWorker.__call__, threading.Event(), []
 
     def held_back(worker, unit, protection):
-        name = "train" if worker.spec.options.shuffle else "validation"
+        # An earlier test's loader may still be reading ahead.
+        name = {101: "train", 102: "validation"}.get(worker.spec.options.seed)
         assert (name, unit.epoch) != ("train", 1) or may_go_on.wait(60)
         order.append((name, unit.epoch))
         return read(worker, unit, protection)
 
     monkeypatch.setattr(PartWorker, "__call__", held_back)
     videos = copies(3)
-    with loader(videos, shuffle=True, **CLIPS) as train, loader(videos, **CLIPS) as validation:
+    train, validation = (loader(videos, seed=seed, **CLIPS) for seed in (101, 102))
+    with train, validation:
         assert len(list(train)) == len(list(validation)) == 3
         may_go_on.set()
         assert len(list(validation)) == 3
