@@ -148,6 +148,7 @@ class Loader:
             self._move_to(self._settled(self._start))
             return
         self._plan_from(self._start)
+        self._workers().hurry()
         while True:
             self._read_ahead(1)
             batch = self._batch_of(pending := self._ahead[0])

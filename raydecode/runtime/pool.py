@@ -7,9 +7,10 @@ each pass.
 import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, cast
@@ -38,6 +39,9 @@ class _Order(NamedTuple):
     future: Future[list[Any]]
     unit: WorkUnit
     after: list[Future[list[Any]]]
+    """Other pools' units. It waits for them until the ``deadline``, or until it is ``needed``."""
+    deadline: float
+    needed: Future[Any]
 
 
 _Waiting = queue.SimpleQueue[_Order | None]
@@ -71,6 +75,7 @@ class Pool:
             count = max(min(processes.usable_cores(), fitting) // here, 1)
             seats = [_InProcess(make_worker, options) for _ in range(count)]
         self.size, self._waiting = len(seats), _Waiting()
+        self._needed: Future[None] = Future()
         # An actor is sent a second unit while the result of its first is on the way.
         takers = [seat for seat in seats for _ in range(1 + isinstance(seat, _OnRay))]
         for seat in takers:
@@ -88,14 +93,20 @@ class Pool:
         after = [each for each, (by, pool) in others.items() if by == pid and pool != id(self)]
         _unfinished[future] = pid, id(self)
         future.add_done_callback(_unfinished.pop)
-        self._waiting.put(_Order(future, unit, after))
+        deadline = time.monotonic() + _YIELD_SECONDS
+        self._waiting.put(_Order(future, unit, after, deadline, self._needed))
         return future
+
+    def hurry(self) -> None:
+        """Ends the wait of the early units that it has been given so far."""
+        needed, self._needed = self._needed, Future()
+        needed.set_result(None)
 
 
 def _serve(seat: _Seat, waiting: _Waiting) -> None:
-    for future, unit, after in iter(waiting.get, None):
-        if not future.cancelled():
-            wait(after, _YIELD_SECONDS)
+    for future, unit, after, deadline, needed in iter(waiting.get, None):
+        while after and not future.cancelled():
+            wait([after.pop(), needed], deadline - time.monotonic(), FIRST_COMPLETED)
         after.clear()
         if future.set_running_or_notify_cancel():
             try:
@@ -111,6 +122,7 @@ def _close(seats: Sequence[_Seat], waiting: _Waiting, threads: int, pid: int) ->
     with suppress(queue.Empty):
         while order := waiting.get_nowait():
             order.future.cancel()
+            order.future.set_running_or_notify_cancel()  # Only this wakes those who `wait` for it.
     for _ in range(threads):
         waiting.put(None)
     for seat in seats:

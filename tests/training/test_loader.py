@@ -378,14 +378,17 @@ def test_a_video_that_was_replaced_since_its_samples_were_counted_fails(tmp_path
     assert real(uncounted) == [(0, 0), (1, 0)]
 
 
-def test_the_next_validation_is_read_after_the_batches_that_a_trainer_awaits(copies, monkeypatch):
-    monkeypatch.setattr(pool, "_YIELD_SECONDS", 60)
+@pytest.fixture
+def held_training(copies, monkeypatch):
+    """Two loaders after an epoch each, an event that lets training read on, and what was read."""
+    monkeypatch.setattr(pool, "_YIELD_SECONDS", 120)
     read, may_go_on, order = PartWorker.__call__, threading.Event(), []
 
     def held_back(worker, unit, protection):
         # An earlier test's loader may still be reading ahead.
         name = {101: "train", 102: "validation"}.get(worker.spec.options.seed)
-        assert (name, unit.epoch) != ("train", 1) or may_go_on.wait(60)
+        if (name, unit.epoch) == ("train", 1):
+            may_go_on.wait(60)
         order.append((name, unit.epoch))
         return read(worker, unit, protection)
 
@@ -394,6 +397,18 @@ def test_the_next_validation_is_read_after_the_batches_that_a_trainer_awaits(cop
     train, validation = (loader(videos, seed=seed, **CLIPS) for seed in (101, 102))
     with train, validation:
         assert len(list(train)) == len(list(validation)) == 3
+        yield train, validation, may_go_on, order
         may_go_on.set()
-        assert len(list(validation)) == 3
+
+
+def test_the_next_validation_is_read_after_the_batches_that_a_trainer_awaits(held_training):
+    train, validation, may_go_on, order = held_training
+    may_go_on.set()
+    assert len(list(train)) == len(list(validation)) == 3
     assert order.index(("train", 1)) < order.index(("validation", 1))
+
+
+def test_a_loop_that_has_begun_waits_for_no_other_loader(held_training):
+    _, validation, _, order = held_training
+    assert len(list(validation)) == 3
+    assert ("train", 1) not in order
