@@ -32,7 +32,8 @@ def test_every_awkward_video_is_described_as_a_reader_sees_it(awkward_videos):
             "video_frames": info.num_frames,
             "video_fps": pytest.approx(info.fps),
             "video_duration": pytest.approx(info.duration),
-            "video_stream_index": next(s.index for s in info.streams if s.type == "video"),
+            "video_stream_index": None,
+            "video_image_fps": None,
             "video_codec": info.codec,
             "video_has_audio": any(each.type == "audio" for each in info.streams),
             "video_hdr": bool(info.hdr_transfer),
@@ -140,20 +141,32 @@ def test_a_dataset_that_is_counted_by_a_catalog_fails_a_replaced_video(tmp_path)
     assert rd.read_frames(videos.drop_columns("video_stored_bytes"), **options).count() == 12
 
 
+@pytest.mark.usefixtures("ray_cluster")
 def test_frames_that_were_catalogued_at_another_rate_are_not_miscounted(tmp_path):
     frames_in(tmp_path / "frames", range(10), "{:06d}.jpg")
     options = {"sample": "fps:5", "num_actors": 0, "on_error": "raise"}
     videos = rd.catalog(tmp_path / "frames", image_fps=25, num_actors=0)
     assert len(list(rd.Loader(videos, image_fps=25, **options))) == 2
-    with pytest.raises(rd.VideoError, match="image_fps is 5, but the catalog was made with 25"):
-        list(rd.Loader(videos, image_fps=5, **options))
+    # At the catalog's rate it would be too short, and so never be opened.
+    options |= {"sample": rd.Clips(4, fps=4, pad=False), "image_fps": 5}
+    with pytest.raises(rd.OptionError, match="the catalog was made with image_fps 25"):
+        rd.Loader(videos, **options)
+    assert len(rd.Loader(tmp_path / "frames", **options)) == 1
+    assert rd.read_frames(videos, sample="fps:5", image_fps=5, num_actors=1).count() == 10
 
 
 def test_one_streams_facts_are_not_taken_for_anothers(tmp_path):
     inputs = "-f lavfi -i testsrc2=64x48:d=0.4 -f lavfi -i testsrc2=64x48:d=0.2"
     awkward.ffmpeg(f"{inputs} -map 0 -map 1 -pix_fmt yuv420p", tmp_path / "a.mp4")
-    options = {"sample": "every:1", "num_actors": 0, "on_error": "raise"}
-    videos = rd.catalog(tmp_path, stream_index=1, num_actors=0)
+    (tmp_path / "b.mp4").write_text("no video")
+    options = {"sample": "every:1", "num_actors": 0}
+    videos = rd.catalog(tmp_path, stream_index=1, bars=True, num_actors=0)
     assert len(list(rd.Loader(videos, stream_index=1, **options))) == 5
-    with pytest.raises(rd.VideoError, match="stream_index is 0, but the catalog was made with 1"):
-        list(rd.Loader(videos, **options))
+    with pytest.raises(rd.OptionError, match="the catalog was made with stream_index 1"):
+        rd.Loader(videos, **options)
+    with pytest.raises(rd.OptionError, match="the catalog was made without stream_index"):
+        rd.Loader(rd.catalog(tmp_path, num_actors=0), stream_index=1, **options)
+    cutting = {"columns": {"box": "video_box"}, "sample": "uniform:1"}
+    assert len(rd.FrameReader(stream_index=1, **cutting).read(videos[:1])) == 1
+    with pytest.raises(rd.VideoError, match="the catalog was made with stream_index 1"):
+        rd.FrameReader(**cutting).read(videos[:1])

@@ -16,7 +16,7 @@ import pyarrow as pa
 from raydecode.errors import OptionError, RunError
 from raydecode.manifest import Manifest
 from raydecode.manifest.fingerprint import identify
-from raydecode.manifest.rows import ROW_ID, no_rows
+from raydecode.manifest.rows import ROW_ID, STORED_BYTES, no_rows
 from raydecode.options.models import DatasetOptions
 from raydecode.output.code.callables import name_of, without_state
 from raydecode.output.code.code_digest import code_digest
@@ -56,7 +56,7 @@ def frames_dataset(manifest: Manifest, options: DatasetOptions) -> Dataset:
     )
     spec = spec.with_backend(backend)
     if (census := _census(manifest, spec)) and census.counts_by_catalog:
-        spec = spec.checking(census.checked_columns)
+        spec = spec.checking([STORED_BYTES])
     executor = ray_executor(options, manifest)
     reservation = executor.reserve(shares_cluster=True)
     from raydecode.runtime import ray_data

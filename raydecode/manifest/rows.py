@@ -45,6 +45,9 @@ PROBED_BYTES = PREFIX + "probed_bytes"
 
 STORED_BYTES = "video_stored_bytes"
 """The column of a catalog by which a job tells that a video was replaced."""
+STREAM_INDEX, IMAGE_FPS = "video_stream_index", "video_image_fps"
+"""And those that hold the options with which it was made, as its facts depend on them."""
+BARS = "video_box"
 
 _Columns = dict[str, pa.Array]
 

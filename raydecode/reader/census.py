@@ -15,6 +15,7 @@ from raydecode.errors import OptionError, VideoError
 from raydecode.manifest import Manifest
 from raydecode.manifest import rows as names
 from raydecode.manifest.schema import plain
+from raydecode.options.models import FrameOptions
 from raydecode.reader import boxes, rng
 from raydecode.reader.requests import Form, rows_by_video
 from raydecode.reader.spec import JobSpec
@@ -29,7 +30,7 @@ from raydecode.sampling import (
 from raydecode.storage import VideoRef
 from raydecode.video import limits
 from raydecode.video.decode.source import FrameSource
-from raydecode.video.index.model import FRAME_FILES, Floats, Ints
+from raydecode.video.index.model import Floats, Ints
 from raydecode.video.index.timeline import SLACK_SECONDS, Timeline, between, slack_at
 from raydecode.video.pixels.geometry import PixelBudget, resized_shape
 from raydecode.video.pixels.placement import shape_of
@@ -38,8 +39,8 @@ _OF_TIME, _OF_SIZE = (
     ("video_frames", "video_fps", "video_duration"),
     ("video_height", "video_width"),
 )
-_ASPECT, _JITTER = "video_pixel_aspect", "video_jitter"
-_FPS, _STREAM = "video_fps", "video_stream_index"
+_ASPECT, _JITTER, _FPS = "video_pixel_aspect", "video_jitter", "video_fps"
+_TO_COUNT = (*_OF_TIME, names.STORED_BYTES, names.STREAM_INDEX, names.IMAGE_FPS)
 _SAME_RATE = 1e-4
 _THREADS = 8
 
@@ -89,18 +90,13 @@ class Census:
         aspect = [_ASPECT] * (self._needs_size and self._spec.options.square_pixels)
         jitter = [_JITTER] * self._places_spans
         facts = [*_OF_TIME * self._needs_time, *jitter, *_OF_SIZE * self._needs_size, *aspect]
-        return facts and [*facts, names.STORED_BYTES]
-
-    @property
-    def checked_columns(self) -> list[str]:
-        """The catalog's columns by which `check_facts` tells whether its `columns` hold."""
-        checked = [names.STORED_BYTES, _STREAM, *[_FPS] * self._needs_time]
-        return [name for name in checked if self.columns and name in self._manifest.schema.names]
+        made_with = [names.STREAM_INDEX, *[names.IMAGE_FPS] * self._needs_time]
+        return facts and [*facts, names.STORED_BYTES, *made_with]
 
     @property
     def counts_by_catalog(self) -> bool:
         """Whether `total` comes from the manifest's own facts."""
-        has_facts = {*_OF_TIME, names.STORED_BYTES} <= set(self._manifest.schema.names)
+        has_facts = set(_TO_COUNT) <= set(self._manifest.schema.names)
         is_enough = not (self._places_spans or self._manifest.has_topics)
         return self._needs_time and has_facts and is_enough
 
@@ -111,12 +107,18 @@ class Census:
             return manifest.num_rows * (self._per_row or 0)
         if not self.counts_by_catalog:
             return None
-        tables = (rows for shard in manifest.select(_OF_TIME).shards for rows in shard.read())
-        counts = np.concatenate([self._by_time(rows)[0] for rows in tables])
-        return None if (counts < 0).any() else int(counts.sum())
+        tables = (rows for shard in manifest.select(_TO_COUNT).shards for rows in shard.read())
+        total = 0
+        for rows in tables:
+            self._check_options(rows)
+            if ((counts := self._by_time(rows)[0]) < 0).any():
+                return None
+            total += int(counts.sum())
+        return total
 
     def of(self, rows: pa.Table, timeline_of: TimelineOf) -> tuple[Ints, Ints]:
         """Each row's number of samples, or -1 if it is sure to fail; and its form's number."""
+        self._check_options(rows)
         counts = np.full(len(rows), self._per_row or 0)
         shapes = np.zeros((len(rows), 3))
         if self._needs_time:
@@ -132,6 +134,12 @@ class Census:
         forms = (self._form(*map(int, key)) for key in keys)
         numbers = [self.forms.setdefault(form, len(self.forms)) for form in forms]
         return counts, np.array(numbers)[places]
+
+    def _check_options(self, rows: pa.Table) -> None:
+        """Refuses facts that were found with other options, before they leave a row out."""
+        for name in (names.STREAM_INDEX, names.IMAGE_FPS):
+            if name in self.columns and (cause := _other_option(rows, name, self._spec.options)):
+                raise OptionError(cause)
 
     def _by_time(self, rows: pa.Table) -> tuple[Ints, Ints]:
         keys, places = _distinct(_numbers(rows, (*_OF_TIME, names.START, names.END)))
@@ -195,23 +203,35 @@ class Census:
         return Form(length or None, resized_shape((height, width), size) if height else None)
 
 
-def check_facts(column: pa.Table, video: FrameSource) -> None:
-    """Raises unless a video agrees with one of the `JobSpec.checked_columns`, for its own rows.
+def check_facts(rows: pa.Table, video: FrameSource, options: FrameOptions) -> None:
+    """Raises unless a video and the options agree with its rows' `JobSpec.checked_columns`.
 
     Frames aren't compared, as a good file's header may miscount them.
     """
-    (name,), listed = column.schema.names, _numbers(column, column.schema.names)
-    if name in (names.STORED_BYTES, names.PROBED_BYTES):
-        if len(others := listed[abs(listed - (size := video.source.stored.size)) > 0]):
+    for name in rows.schema.names:
+        if name == names.STREAM_INDEX:
+            if cause := _other_option(rows, name, options):
+                raise VideoError("invalid_row", cause)
+            continue
+        listed, size = _numbers(rows, [name]), video.source.stored.size
+        if len(others := listed[abs(listed - size) > 0]):
             maker = "Loader" if name == names.PROBED_BYTES else "catalog"
             cause = f"it has {size:,} bytes, but its row's facts are of a video of {others[0]:,.0f}"
             raise VideoError("changed", f"{cause}; make a new {maker}")
-    elif name == _STREAM or video.stream.container == FRAME_FILES:
-        option = "stream_index" if name == _STREAM else "image_fps"
-        value = video.stream.number if name == _STREAM else video.timeline.fps
-        if len(others := listed[abs(listed - value) > _SAME_RATE * value]):
-            cause = f"{option} is {value:g}, but the catalog was made with {others[0]:g}"
-            raise VideoError("invalid_row", f"{cause}; give that again, or make a new catalog")
+
+
+def _other_option(rows: pa.Table, name: str, options: FrameOptions) -> str | None:
+    """Says so if some of a catalog's rows were made with another value of this column's option."""
+    option = name.removeprefix("video_")
+    value, (listed, sizes) = getattr(options, option), _numbers(rows, [name, names.STORED_BYTES]).T
+    # A bad video's row has no facts, and only a folder of frames has a rate.
+    listed = listed[~np.isnan(sizes if name == names.STREAM_INDEX else listed)]
+    is_same = np.isclose(listed, np.nan if value is None else value, _SAME_RATE, equal_nan=True)
+    if is_same.all():
+        return None
+    made = listed[is_same.argmin()]
+    was = f"without {option}" if np.isnan(made) else f"with {option} {made:g}"
+    return f"the catalog was made {was}; read it so too, or make a new catalog"
 
 
 def _is_in_doubt(rows: pa.Table) -> NDArray[np.bool_]:

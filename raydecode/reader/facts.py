@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydecode.errors import VideoError
-from raydecode.manifest.rows import STORED_BYTES
+from raydecode.manifest.rows import BARS, IMAGE_FPS, STORED_BYTES, STREAM_INDEX
 from raydecode.options.models import CatalogOptions
 from raydecode.reader.opener import frame_source
 from raydecode.stats import Stats
@@ -17,7 +17,7 @@ from raydecode.video.container.appearance import Appearance
 from raydecode.video.container.probe import probe_header
 from raydecode.video.decode.backends import BackendName
 from raydecode.video.decode.source import FrameSource
-from raydecode.video.index.model import VideoIndex, index_by_timestamp
+from raydecode.video.index.model import FRAME_FILES, VideoIndex, index_by_timestamp
 from raydecode.video.index.timeline import Timeline
 from raydecode.video.pixels import hdr
 from raydecode.video.pixels.images import upright_shape
@@ -31,16 +31,17 @@ FACTS = pa.schema(
         "video_fps": pa.float64(),
         "video_duration": pa.float64(),
         "video_jitter": pa.float64(),
-        "video_stream_index": pa.int32(),
         "video_codec": pa.string(),
         "video_has_audio": pa.bool_(),
         "video_hdr": pa.bool_(),
         "video_pixel_aspect": pa.float64(),
         STORED_BYTES: pa.int64(),
+        STREAM_INDEX: pa.int32(),
+        IMAGE_FPS: pa.float64(),
         "video_error": pa.string(),
     }
 )
-BOX = pa.field("video_box", pa.list_(pa.int32()))
+BOX = pa.field(BARS, pa.list_(pa.int32()))
 
 _HEAD_BYTES = 16 << 10
 _FRAMES_SEEN, _LEAST_KEYFRAMES = 8, 3
@@ -53,11 +54,11 @@ def facts_of(
 ) -> dict[str, Any]:
     """A video's values for the catalog."""
     if not options.bars:
-        return _described(*_indexed(video, storage, options, backend, stats))
+        return _described(*_indexed(video, storage, options, backend, stats), options)
     source = storage.open(video, stats)
     with closing(frame_source(video, source, options, backend, stats)) as opened:
         box = _inside_bars(opened)
-        return _described(opened.index, opened.appearance, source.size) | {BOX.name: box}
+        return _described(opened.index, opened.appearance, source.size, options) | {BOX.name: box}
 
 
 def timeline_of(
@@ -84,7 +85,9 @@ def _timeline(index: VideoIndex) -> Timeline:
     return Timeline(index.times, index.keyframes, 0, index.duration)
 
 
-def _described(index: VideoIndex, look: Appearance, stored_bytes: int) -> dict[str, Any]:
+def _described(
+    index: VideoIndex, look: Appearance, stored_bytes: int, options: CatalogOptions
+) -> dict[str, Any]:
     stream, timeline = index.survey.stream, _timeline(index)
     height, width = upright_shape(index.survey.picture_size, stream)
     return {
@@ -94,12 +97,13 @@ def _described(index: VideoIndex, look: Appearance, stored_bytes: int) -> dict[s
         "video_fps": timeline.fps,
         "video_duration": index.duration,
         "video_jitter": timeline.jitter,
-        "video_stream_index": stream.number,
         "video_codec": stream.codec.name,
         "video_has_audio": any(each.type == "audio" for each in look.streams),
         "video_hdr": look.is_hdr,
         "video_pixel_aspect": look.pixel_aspect ** (-1 if stream.quarter_turns % 2 else 1),
         STORED_BYTES: stored_bytes,
+        STREAM_INDEX: options.stream_index,
+        IMAGE_FPS: options.image_fps if stream.container == FRAME_FILES else None,
     }
 
 

@@ -13,7 +13,7 @@ from raydecode.errors import ManifestError, OptionError
 from raydecode.manifest import LeRobotManifest, Manifest, is_lerobot, open_lerobot, open_manifest
 from raydecode.manifest.lerobot_union import open_all
 from raydecode.manifest.manifest import sample_urls
-from raydecode.manifest.rows import ROW_ID, STORED_BYTES, user_columns
+from raydecode.manifest.rows import BARS, ROW_ID, STORED_BYTES, STREAM_INDEX, user_columns
 from raydecode.manifest.table_videos import TableVideos
 from raydecode.options.models import FrameOptions, LeRobotOptions, SourceOptions
 from raydecode.reader import rules
@@ -212,7 +212,10 @@ def make_spec(options: FrameOptions, manifest: Manifest, reserved: Sequence[str]
     spec = JobSpec(
         options, (kept, *added), manifest.wants_frames, versions, storage, manifest.table_videos
     )
-    return spec.checking([STORED_BYTES]) if options.box_column and STORED_BYTES in present else spec
+    if options.box_column and STORED_BYTES in present:
+        has_bars = options.box_column == BARS and STREAM_INDEX in present
+        return spec.checking([STORED_BYTES, *[STREAM_INDEX] * has_bars])
+    return spec
 
 
 def storage_for(manifest: Manifest, options: SourceOptions) -> Storage:

@@ -64,7 +64,9 @@ class Roster:
         # A catalog of logs doesn't say which topic it describes.
         has_facts = (set() if manifest.has_topics else known).issuperset(census.columns)
         facts = None if has_facts else probes.facts()
-        self.spec = spec = spec.checking([names.PROBED_BYTES] if facts else census.checked_columns)
+        if census.columns:
+            spec = spec.checking([names.PROBED_BYTES if facts else names.STORED_BYTES])
+        self.spec = spec
         counts, numbers = (np.empty(manifest.num_rows, np.int32) for _ in range(2))
         weights = np.empty(manifest.num_rows if self._options.weights else 0)
         classes = np.empty(manifest.num_rows if self._options.balance else 0, np.int32)

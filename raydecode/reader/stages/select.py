@@ -52,9 +52,8 @@ def selection_of(reading: VideoReading) -> Selection:
     `Scenes` chooses only while decoding, so its selection has no samples, only ``open_rows``.
     """
     options, requests, video = reading.options, reading.requests, reading.video
-    if not reading.column.camera:
-        for name in reading.spec.checked_columns:
-            check_facts(reading.unit.rows.select([name]).take(requests.row), video)
+    if (checked := reading.spec.checked_columns) and not reading.column.camera:
+        check_facts(reading.unit.rows.select(checked).take(requests.row), video, options)
     selector = _Selector(options, reading.column, requests, video.timeline, video.index.survey.loss)
     if isinstance(options.sample, Scenes):
         return Selection(Samples.join([], 1), selector.failures, selector.rows_with_frames())
